@@ -1,0 +1,2 @@
+from ._gram import gram, matvec
+from .kernels import *

@@ -1,0 +1,145 @@
+"""What a kernel is, and the two things that one does with it: Gram matrices and products."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from ._columns import Columns
+from ._runtime import arrays, memory
+from ._runtime.arrays import FLOAT64
+from ._types import Array, Points
+
+
+class Kernel(ABC):
+    """The base of all kernels. ``kernel(X, Z)`` is ``gram(kernel, X, Z)``."""
+
+    def __call__(self, X: Any, Z: Any = None) -> Array:
+        return gram(self, X, Z)
+
+    @abstractmethod
+    def _points(self, X: Any, name: str) -> Points:
+        """X, validated as input to this kernel."""
+
+    @abstractmethod
+    def _columns(self, Z: Points, dtype: np.dtype[Any] = FLOAT64) -> Columns:
+        """The kernel with its second argument fixed."""
+
+    @abstractmethod
+    def _diagonal(self, X: Points) -> Array:
+        """K(x, x) for each row."""
+
+
+def as_kernel(kernel: Any) -> Kernel:
+    if not isinstance(kernel, Kernel):
+        raise TypeError(
+            f"kernel must be a kernel object such as rkhs_fast.Gaussian(), got {kernel!r}. "
+            "Wrap a function in rkhs_fast.CustomKernel."
+        )
+    return kernel
+
+
+def gram(kernel: Kernel, X: Any, Z: Any = None, *, out: Array | None = None) -> Array:
+    """The matrix of kernel values between the rows of X and of Z.
+
+    Parameters
+    ----------
+    kernel : Kernel
+    X : array-like or sparse matrix of shape (m, d)
+    Z : array-like or sparse matrix of shape (n, d), optional
+        By default X, and the result is then symmetric bit for bit.
+    out : ndarray of shape (m, n), optional
+        Receives the result, whose dtype it must have.
+
+    Returns
+    -------
+    ndarray of shape (m, n)
+        float32 if X and Z are, else float64.
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf
+    >>> rf.gram(rf.Exponential(), [[0.0], [1.0]]).round(4)
+    array([[1.    , 0.3679],
+           [0.3679, 1.    ]])
+    """
+    symmetric = Z is None
+    X = as_kernel(kernel)._points(X, "X")
+    Z = X if symmetric else _second_points(kernel, X, Z)
+    shape, dtype = (X.shape[0], Z.shape[0]), arrays.precision(X, Z)
+    target = _writable(out, shape, dtype, X, Z)
+    if target is None:
+        memory.require(
+            shape[0] * shape[1] * dtype.itemsize,
+            "the Gram matrix",
+            "Use matvec, which never stores it, or ask for fewer rows at a time.",
+        )
+    columns = kernel._columns(Z, dtype)
+    K = columns.symmetric_gram(target) if symmetric else columns.gram(X, target)
+    return _deliver(K, out)
+
+
+def matvec(kernel: Kernel, X: Any, Z: Any, W: Any, *, out: Array | None = None) -> Array:
+    """The product ``gram(kernel, X, Z) @ W``, without storing the Gram matrix.
+
+    Parameters
+    ----------
+    kernel : Kernel
+    X : array-like or sparse matrix of shape (m, d)
+    Z : array-like or sparse matrix of shape (n, d)
+    W : array-like of shape (n,) or (n, k)
+    out : ndarray of shape (m,) or (m, k), optional
+        Receives the result, whose dtype it must have.
+
+    Returns
+    -------
+    ndarray of shape (m,) or (m, k)
+        float32 if X, Z and W are, else float64.
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf
+    >>> rf.matvec(rf.Linear(), [[1.0], [2.0]], [[3.0], [4.0]], [1.0, 1.0])
+    array([ 7., 14.])
+    """
+    X = as_kernel(kernel)._points(X, "X")
+    Z = _second_points(kernel, X, Z)
+    W = arrays.as_columns(W, "W", Z.shape[0], "Z")
+    shape, dtype = X.shape[:1] + W.shape[1:], arrays.precision(X, Z, W)
+    target = _writable(out, shape, dtype, X, Z, W)
+    f = kernel._columns(Z, dtype).product(
+        X,
+        arrays.clean(arrays.as_matrix(W), dtype),
+        None if target is None else arrays.as_matrix(target),
+    )
+    return _deliver(f.reshape(shape), out)
+
+
+def _second_points(kernel: Kernel, X: Points, Z: Any) -> Points:
+    Z = kernel._points(Z, "Z")
+    arrays.check_features(Z, "Z", X.shape[1], "X")
+    return Z
+
+
+def _writable(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], *inputs: Any) -> Array | None:
+    """`out`, if the native code can write straight into it."""
+    if out is None:
+        return None
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"out must be a NumPy array, got {type(out).__name__}")
+    if out.shape != shape or out.dtype != dtype:
+        raise ValueError(
+            f"out must have shape {shape} and dtype {dtype}, got {out.shape} and {out.dtype}"
+        )
+    if not out.flags.writeable:
+        raise ValueError("out is read-only")
+    overlaps = any(arrays.is_dense(a) and np.may_share_memory(out, a) for a in inputs)
+    return np.asarray(out) if out.flags.carray and not overlaps else None
+
+
+def _deliver(result: Array, out: Array | None) -> Array:
+    if out is None:
+        return result
+    if not np.may_share_memory(result, out):
+        out[...] = result
+    return out

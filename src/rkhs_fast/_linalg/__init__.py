@@ -1,0 +1,1 @@
+"""Linear algebra and optimisation on plain arrays. Callers hold `serial_blas`."""

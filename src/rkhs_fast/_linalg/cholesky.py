@@ -1,0 +1,108 @@
+"""A Cholesky factorisation in place on one triangle, by BLAS calls of bounded size."""
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .._native import blas
+from .._runtime import threads
+from .._types import Array
+
+
+def _bands(n: int) -> list[slice]:
+    """Taller bands run gemm faster; more of them share better between threads."""
+    return threads.slices(n, max(n, 1) if n <= 640 else 256 if n <= 5000 else 512)
+
+
+class Triangle:
+    """The lower triangle of a symmetric matrix, and after `factor` its Cholesky factor L.
+
+    It is held as bands of rows, each of which ends with its square block on the diagonal.
+    """
+
+    def __init__(self, bands: list[Array]) -> None:
+        self.bands = bands
+        self.n = bands[-1].shape[1] if bands else 0
+        self.spans = _bands(self.n)
+
+    @classmethod
+    def empty(cls, n: int, dtype: DTypeLike) -> "Triangle":
+        return cls([np.empty((span.stop - span.start, span.stop), dtype) for span in _bands(n)])
+
+    @classmethod
+    def of(cls, square: Array) -> "Triangle":
+        """A view of the lower triangle of a square matrix."""
+        return cls([square[span, : span.stop] for span in _bands(len(square))])
+
+    @staticmethod
+    def entries(n: int) -> int:
+        return sum((span.stop - span.start) * span.stop for span in _bands(n))
+
+    def diagonal(self) -> Array:
+        parts = [band.diagonal(band.shape[1] - len(band)) for band in self.bands]
+        return np.concatenate([np.empty(0), *parts])
+
+    def factor(self) -> bool:
+        """Overwrite the matrix with L. False means that it is not positive definite."""
+
+        def finish(tile: tuple[int, int]) -> None:
+            i, j = tile
+            span = self.spans[j]
+            left, block = self.bands[i][:, : span.start], self.bands[i][:, span]
+            if i == j:
+                blas.syrk(left, block, -1.0)
+                if not blas.potrf(block):
+                    raise np.linalg.LinAlgError
+            else:
+                blas.gemm(left, self.bands[j][:, : span.start].T, block, -1.0, 1.0)
+                blas.solve_rows(self.bands[j][:, span], block)
+
+        def needs(tile: tuple[int, int]) -> list[tuple[int, int]]:
+            i, j = tile
+            return [(i, j - 1)] * (j > 0) + [(j, j)] * (i > j)
+
+        # Column by column, but each diagonal block early, since its whole column waits for it.
+        count = len(self.bands)
+        tiles = [(i, j) for j in range(count) for i in range(j, count)]
+        tiles.sort(key=lambda t: (t[1] - 1, t[0] + 1.5) if t[0] == t[1] else (t[1], t[0]))
+        try:
+            threads.run(finish, tiles, needs=needs)
+        except np.linalg.LinAlgError:
+            return False
+        return True
+
+    def solve_rows(self, B: Array, *, transposed: bool = False) -> Array:
+        """Overwrite each row b of B with the x that solves L x = b, or L' x = b."""
+
+        def substitute(part: slice) -> None:
+            rows = B[part]
+            steps = list(zip(self.spans, self.bands, strict=True))
+            for span, band in reversed(steps) if transposed else steps:
+                left, before, here = band[:, : span.start], rows[:, : span.start], rows[:, span]
+                if transposed:
+                    blas.solve_rows(band[:, span], here, True)
+                    _subtract(here, left, before)
+                else:
+                    _subtract(before, left.T, here)
+                    blas.solve_rows(band[:, span], here)
+
+        threads.run(substitute, threads.split(len(B), self.n**2 / 2, multiple=128, least=128))
+        return B
+
+    def solve(self, B: Array) -> Array:
+        """(L L')^-1 B in float64, whatever the factor's precision."""
+        if not self.bands:
+            return B.copy()
+        # Unit columns stay within float32's range.
+        size = np.abs(B).max(axis=0)
+        size[size == 0] = 1
+        rows = np.array((B / size).T, self.bands[0].dtype, order="C")
+        self.solve_rows(self.solve_rows(rows), transposed=True)
+        return np.multiply(rows.T, size, order="C")
+
+
+def _subtract(A: Array, B: Array, out: Array) -> None:
+    """out -= A B; a single row goes through gemv, which does not copy B."""
+    if len(out) == 1:
+        blas.gemm(B.T, A.T, out.T, -1.0, 1.0)
+    else:
+        blas.gemm(A, B, out, -1.0, 1.0)

@@ -1,0 +1,1 @@
+"""Compiled code: serial, free of the GIL, and trusting of its callers."""

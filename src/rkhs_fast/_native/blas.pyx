@@ -1,0 +1,216 @@
+"""The one door to BLAS and LAPACK: scipy's, on NumPy views, without copies or the GIL.
+
+Matrices are float32 or float64 views with one contiguous axis. Those written to have contiguous
+rows, which Fortran sees transposed: our lower triangle is its upper one.
+"""
+
+from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
+from cython cimport floating
+from libc.stdint cimport int32_t, int64_t
+
+from .core cimport rk_flush_subnormals, rk_restore_subnormals
+
+import numpy as np
+from scipy.linalg import cython_blas, cython_lapack
+
+# scipy builds differ in the width of their integers. The routines are therefore looked up at
+# import, and take this union, which reads the same at both widths on little-endian machines.
+ctypedef union integer:
+    int64_t wide
+    int32_t narrow
+
+
+cdef inline integer count(Py_ssize_t value) noexcept nogil:
+    cdef integer result
+    result.wide = 0
+    result.narrow = <int32_t>value
+    return result
+
+
+ctypedef const void *arg
+ctypedef void (*takes5)(arg, arg, arg, arg, arg) noexcept nogil
+ctypedef void (*takes8)(arg, arg, arg, arg, arg, arg, arg, arg) noexcept nogil
+ctypedef void (*takes10)(arg, arg, arg, arg, arg, arg, arg, arg, arg, arg) noexcept nogil
+ctypedef void (*takes11)(arg, arg, arg, arg, arg, arg, arg, arg, arg, arg, arg) noexcept nogil
+ctypedef void (*takes13)(
+    arg, arg, arg, arg, arg, arg, arg, arg, arg, arg, arg, arg, arg) noexcept nogil
+
+cdef struct Routines:
+    takes13 gemm
+    takes11 gemv
+    takes10 syrk
+    takes11 trsm
+    takes8 trsv
+    takes5 potrf
+
+
+cdef void *routine(module, name) except NULL:
+    capsule = module.__pyx_capi__[name]
+    return PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule))
+
+
+cdef Routines look_up(prefix) except *:
+    return Routines(
+        <takes13>routine(cython_blas, prefix + "gemm"),
+        <takes11>routine(cython_blas, prefix + "gemv"),
+        <takes10>routine(cython_blas, prefix + "syrk"),
+        <takes11>routine(cython_blas, prefix + "trsm"),
+        <takes8>routine(cython_blas, prefix + "trsv"),
+        <takes5>routine(cython_lapack, prefix + "potrf"),
+    )
+
+
+cdef Routines singles = look_up("s"), doubles = look_up("d")
+
+cdef struct View:
+    char *data
+    Py_ssize_t rows, columns, lead, itemsize
+    bint transposed  # whether it is the columns that are contiguous
+
+
+cdef View view_of(const floating[:, :] A, bint written) except *:
+    cdef View view = View(
+        <char *>&A[0, 0], A.shape[0], A.shape[1], 0, sizeof(floating), False)
+    cdef Py_ssize_t down = A.strides[0] // view.itemsize, across = A.strides[1] // view.itemsize
+    if view.rows == 0 or view.columns == 0:
+        view.lead = max(view.columns, 1)
+    elif (across == 1 or view.columns == 1) and (down >= view.columns or view.rows == 1):
+        view.lead = down if view.rows > 1 else view.columns
+    elif not written and (down == 1 or view.rows == 1) and across >= view.rows:
+        view.lead, view.transposed = across, True
+    else:
+        raise ValueError("BLAS cannot take a matrix with these strides")
+    return view
+
+
+cdef View view(A, like, bint written=False) except *:
+    if A.dtype != like.dtype:
+        raise ValueError(f"BLAS cannot mix {A.dtype} and {like.dtype}")
+    if A.itemsize == 4:
+        return view_of[float](A, written)
+    return view_of[double](A, written)
+
+
+cdef inline View part(View A, Py_ssize_t row, Py_ssize_t rows, Py_ssize_t column,
+                      Py_ssize_t columns) noexcept nogil:
+    A.data += A.itemsize * (column * A.lead + row if A.transposed else row * A.lead + column)
+    A.rows, A.columns = rows, columns
+    return A
+
+
+cdef inline View flip(View A) noexcept nogil:
+    return View(A.data, A.columns, A.rows, A.lead, A.itemsize, not A.transposed)
+
+
+cdef inline Routines *routines(View A) noexcept nogil:
+    return &singles if A.itemsize == 4 else &doubles
+
+
+cdef inline const char *flag(bint transposed) noexcept nogil:
+    return "T" if transposed else "N"
+
+
+ctypedef union scalar:
+    float single
+    double wide
+
+
+cdef inline scalar number(double value, View like) noexcept nogil:
+    cdef scalar result
+    result.wide = value
+    if like.itemsize == 4:
+        result.single = <float>value
+    return result
+
+
+cdef void multiply(View A, View B, View C, double alpha, double beta) noexcept nogil:
+    cdef integer m = count(C.rows), n = count(C.columns), k = count(A.columns)
+    cdef integer lda = count(A.lead), ldb = count(B.lead), ldc = count(C.lead), step
+    cdef scalar a = number(alpha, C), b = number(beta, C)
+    if C.columns == 1 and A.columns:
+        step = count(1 if B.transposed else B.lead)
+        routines(C).gemv(flag(not A.transposed), &m if A.transposed else &k,
+                         &k if A.transposed else &m, &a, A.data, &lda, B.data, &step,
+                         &b, C.data, &ldc)
+    else:
+        routines(C).gemm(flag(B.transposed), flag(A.transposed), &n, &m, &k, &a, B.data, &ldb,
+                         A.data, &lda, &b, C.data, &ldc)
+
+
+def gemm(A, B, C, double alpha=1, double beta=0):
+    """C = alpha A B + beta C"""
+    cdef View a = view(A, C), b = view(B, C), c = view(C, C, True)
+    cdef unsigned mode
+    if a.rows != c.rows or a.columns != b.rows or b.columns != c.columns:
+        raise ValueError(f"cannot multiply {A.shape} by {B.shape} into {C.shape}")
+    with nogil:
+        mode = rk_flush_subnormals()
+        multiply(a, b, c, alpha, beta)
+        rk_restore_subnormals(mode)
+
+
+def syrk(A, C, double alpha=1):
+    """Add alpha A A' to the lower triangle of C."""
+    cdef View a = view(A, C), c = view(C, C, True)
+    cdef integer n = count(c.rows), k = count(a.columns), lda = count(a.lead), ldc = count(c.lead)
+    cdef scalar factor = number(alpha, c), one = number(1, c)
+    cdef unsigned mode
+    if not a.rows == c.rows == c.columns:
+        raise ValueError(f"cannot square {A.shape} into {C.shape}")
+    with nogil:
+        mode = rk_flush_subnormals()
+        routines(c).syrk(b"U", flag(not a.transposed), &n, &k, &factor, a.data, &lda,
+                         &one, c.data, &ldc)
+        rk_restore_subnormals(mode)
+
+
+cdef void substitute(View L, View B, bint transposed) noexcept nogil:
+    """Halving puts most of the work in gemm, which runs twice as fast as trsm."""
+    cdef Py_ssize_t half = L.rows // 32 * 16, rest = L.rows - half
+    cdef integer n = count(L.rows), m = count(B.rows), ldl = count(L.lead), ldb = count(B.lead)
+    cdef integer step = count(1)
+    cdef scalar one = number(1, B)
+    cdef View left, right, below
+    if B.rows == 1:
+        routines(B).trsv(b"U", flag(not transposed), b"N", &n, L.data, &ldl, B.data, &step)
+    elif L.rows <= 48:
+        routines(B).trsm(b"L", b"U", flag(not transposed), b"N", &n, &m, &one, L.data, &ldl,
+                         B.data, &ldb)
+    else:
+        left, right = part(B, 0, B.rows, 0, half), part(B, 0, B.rows, half, rest)
+        below = part(L, half, rest, 0, half)
+        if transposed:
+            substitute(part(L, half, rest, half, rest), right, True)
+            multiply(right, below, left, -1, 1)
+            substitute(part(L, 0, half, 0, half), left, True)
+        else:
+            substitute(part(L, 0, half, 0, half), left, False)
+            multiply(left, flip(below), right, -1, 1)
+            substitute(part(L, half, rest, half, rest), right, False)
+
+
+def solve_rows(L, B, bint transposed=False):
+    """Replace each row b of B by the x with L x = b, or L' x = b; L is lower triangular."""
+    cdef View factor = view(L, B, True), b = view(B, B, True)
+    cdef unsigned mode
+    if not factor.rows == factor.columns == b.columns:
+        raise ValueError(f"cannot solve {L.shape} for rows of {B.shape}")
+    with nogil:
+        mode = rk_flush_subnormals()
+        substitute(factor, b, transposed)
+        rk_restore_subnormals(mode)
+
+
+def potrf(A):
+    """Replace the lower triangle of A by its Cholesky factor; False if there is none."""
+    cdef View a = view(A, A, True)
+    cdef integer n = count(a.rows), lda = count(a.lead), info = count(0)
+    cdef unsigned mode
+    if a.rows != a.columns:
+        raise ValueError(f"cannot factor {A.shape}")
+    with nogil:
+        mode = rk_flush_subnormals()
+        routines(a).potrf(b"U", &n, a.data, &lda, &info)
+        rk_restore_subnormals(mode)
+    # OpenBLAS does not report a NaN pivot.
+    return info.narrow == 0 and bool(np.isfinite(A.diagonal()).all())

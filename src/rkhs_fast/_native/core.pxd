@@ -1,0 +1,46 @@
+# Declarations of the vector core; simd/api.h says what each one does.
+
+cdef extern from "api.h" nogil:
+    enum:
+        RK_GAUSSIAN, RK_EXPONENTIAL, RK_MATERN32, RK_MATERN52
+        RK_INVERSE_MULTIQUADRIC, RK_LAPLACIAN_L1, RK_POLYNOMIAL
+        RK_ALIGN, RK_MAX_VARIANTS
+
+    ctypedef struct rk_profile:
+        int kind
+        double offset, power
+
+    ctypedef struct rk_centers:
+        rk_profile profile
+        ptrdiff_t n, d
+        void *memory
+
+    ctypedef void (*rk_slopes)(void *, ptrdiff_t, ptrdiff_t, double *) noexcept nogil
+
+    ctypedef struct rk_gradients:
+        double *d_weights
+        double *d_centers
+        double *d_log_scale
+
+    ctypedef struct rk_table:
+        int (*pack)(rk_centers *, const double *, const void *, const void *,
+                    ptrdiff_t) noexcept nogil
+        int (*gram)(const rk_centers *, ptrdiff_t, ptrdiff_t, const void *, ptrdiff_t,
+                    void *, ptrdiff_t) noexcept nogil
+        int (*product)(const rk_centers *, ptrdiff_t, ptrdiff_t, const void *, ptrdiff_t,
+                       const void *, ptrdiff_t, void *) noexcept nogil
+        int (*fused)(const rk_centers *, ptrdiff_t, ptrdiff_t, const double *, ptrdiff_t,
+                     const double *, ptrdiff_t, rk_slopes, void *,
+                     const rk_gradients *) noexcept nogil
+        void (*apply)(const rk_profile *, void *, ptrdiff_t) noexcept nogil
+
+    ctypedef struct rk_variant:
+        const char *name
+        const rk_table *f32
+        const rk_table *f64
+
+    int rk_variants(rk_variant *)
+
+cdef extern from "subnormals.h" nogil:
+    unsigned rk_flush_subnormals()
+    void rk_restore_subnormals(unsigned)

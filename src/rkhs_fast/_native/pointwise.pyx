@@ -1,0 +1,123 @@
+"""The losses V(f, y) with their derivatives, as the fused pass calls them."""
+
+from libc.math cimport copysign, exp, fabs, fmax, fmin, log, log1p, sqrt
+
+import numpy as np
+
+
+cdef class Pointwise:
+    """V = y f. A subclass overrides `term`, or `row` if it couples the outputs."""
+
+    cdef double term(self, double *f, double y, double *curvature) noexcept nogil:
+        """Return V, replace f by dV/df, and store the second derivative."""
+        cdef double value = y * f[0]
+        f[0], curvature[0] = y, 0
+        return value
+
+    cdef double row(self, double *f, const double *y, Py_ssize_t k,
+                    double *curvature) noexcept nogil:
+        cdef double value = 0
+        cdef Py_ssize_t o
+        for o in range(k):
+            value += self.term(f + o, y[o], curvature + o)
+        return value
+
+    def evaluate(self, predictions, const double[:, ::1] y):
+        """V for each row, and its first and second derivatives in each prediction."""
+        slopes = np.array(predictions, dtype=np.float64, order="C")
+        if slopes.shape != (y.shape[0], y.shape[1]):
+            raise ValueError("predictions and y differ in shape")
+        values, curvatures = np.empty(len(slopes)), np.empty_like(slopes)
+        cdef double[::1] value = values
+        cdef double[:, ::1] f = slopes, curvature = curvatures
+        cdef Py_ssize_t i
+        with nogil:
+            for i in range(f.shape[0]):
+                value[i] = self.row(&f[i, 0], &y[i, 0], f.shape[1], &curvature[i, 0])
+        return values, slopes, curvatures
+
+
+cdef class Square(Pointwise):
+    cdef double term(self, double *f, double y, double *curvature) noexcept nogil:
+        cdef double error = f[0] - y
+        f[0], curvature[0] = 2 * error, 2
+        return error * error
+
+
+cdef class Huber(Pointwise):
+    cdef double delta
+
+    def __init__(self, delta):
+        self.delta = delta
+
+    cdef double term(self, double *f, double y, double *curvature) noexcept nogil:
+        cdef double error = f[0] - y
+        cdef double clipped = fmax(fmin(error, self.delta), -self.delta)
+        f[0], curvature[0] = 2 * clipped, 2 if clipped == error else 0
+        return clipped * (2 * error - clipped)
+
+
+cdef class Logistic(Pointwise):
+    cdef double term(self, double *f, double y, double *curvature) noexcept nogil:
+        cdef double margin = y * f[0]
+        cdef double tail = exp(-fabs(margin))
+        f[0] = -y * (tail if margin > 0 else 1) / (1 + tail)
+        curvature[0] = tail / ((1 + tail) * (1 + tail))
+        return log1p(tail) + fmax(-margin, 0)
+
+
+cdef class Softmax(Pointwise):
+    """The curvature is the diagonal of the row's Hessian."""
+
+    cdef double row(self, double *f, const double *y, Py_ssize_t k,
+                    double *curvature) noexcept nogil:
+        cdef double top = f[0], total = 0, value = 0, probability
+        cdef Py_ssize_t o
+        for o in range(k):
+            top = f[o] if f[o] > top else top
+        for o in range(k):
+            value += y[o] * (top - f[o])
+            f[o] = exp(f[o] - top)
+            total += f[o]
+        for o in range(k):
+            probability = f[o] / total
+            f[o], curvature[o] = probability - y[o], probability * (1 - probability)
+        return value + log(total)
+
+
+cdef class Kinked(Pointwise):
+    """V = max of alpha (y - f) - epsilon |alpha| over alpha in [low, high].
+
+    With `margin` the interval is from 0 to y. A positive `width` rounds each corner by a
+    logarithmic barrier on alpha, which keeps -dV/df strictly inside the interval.
+    """
+
+    cdef double low, high, epsilon, width
+    cdef bint margin
+
+    def __init__(self, low, high, epsilon, margin, width):
+        self.low, self.high, self.epsilon = low, high, epsilon
+        self.margin, self.width = margin, width
+
+    cdef double term(self, double *f, double y, double *curvature) noexcept nogil:
+        cdef double r = y - f[0]
+        f[0], curvature[0] = 0, 0
+        if self.margin:
+            return corner(r, fmin(y, 0), fmax(y, 0), self.width, f, curvature)
+        if self.epsilon == 0:
+            return corner(r, self.low, self.high, self.width, f, curvature)
+        return (corner(r - self.epsilon, 0, self.high, self.width, f, curvature)
+                + corner(r + self.epsilon, self.low, 0, self.width, f, curvature))
+
+
+cdef inline double corner(double r, double low, double high, double width,
+                          double *slope, double *curvature) noexcept nogil:
+    """max(low r, high r), rounded over `width`; adds its derivatives in f = y - r."""
+    cdef double middle = (high + low) / 2, half = (high - low) / 2, root
+    if width == 0:
+        slope[0] -= middle + (copysign(half, r) if r != 0 else 0)
+        return middle * r + half * fabs(r)
+    root = sqrt(r * r + width * width)
+    slope[0] -= middle + half * r / (width + root)
+    curvature[0] += half * width / (root * (width + root))
+    return middle * r + half * (root - width * log(0.5 + 0.5 * root / width))

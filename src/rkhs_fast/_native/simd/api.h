@@ -1,0 +1,79 @@
+/* The interface of the vector core: one table of functions per instruction set and precision.
+ *
+ * Every function is serial, reentrant and free of Python. Matrices are row-major. A `void *`
+ * holds float or double, as its table does. An `int` result is 0, or -1 when out of memory. */
+#ifndef RK_API_H
+#define RK_API_H
+
+#include <stddef.h>
+
+/* A kernel is a profile phi(t) of one argument t, taken after dividing by the length scale:
+ * |x - z|_1 for RK_LAPLACIAN_L1, x.z for RK_POLYNOMIAL and |x - z|^2 for the rest. */
+enum rk_kind {
+    RK_GAUSSIAN,
+    RK_EXPONENTIAL,
+    RK_MATERN32,
+    RK_MATERN52,
+    RK_INVERSE_MULTIQUADRIC,
+    RK_LAPLACIAN_L1,
+    RK_POLYNOMIAL
+};
+
+typedef struct {
+    int kind;
+    double offset, power;
+} rk_profile;
+
+/* Centres packed into panels: [panel][feature][lane]. */
+typedef struct {
+    rk_profile profile;
+    ptrdiff_t n, d;
+    void *memory;        /* the one allocation behind the arrays below; release with free() */
+    void *inverse_scale; /* d */
+    void *shift;         /* d: the origin of `scaled` */
+    void *raw;           /* panels of the centres as given */
+    void *scaled;        /* panels of -2 (z - shift) / scale; of z / scale for RK_POLYNOMIAL */
+    void *norms;         /* |(z - shift) / scale|^2 for each centre */
+} rk_centers;
+
+/* Turns the predictions of rows [first, first + count) into p_i V'(f_i, y_i), in place. */
+typedef void (*rk_slopes)(void *context, ptrdiff_t first, ptrdiff_t count, double *f);
+
+/* What a fused pass writes. A NULL member is not computed. */
+typedef struct {
+    double *d_weights;   /* n x k */
+    double *d_centers;   /* n x d */
+    double *d_log_scale; /* d */
+} rk_gradients;
+
+typedef struct {
+    /* Packs the n rows of Z. The origin is a median of the n_anchors rows of `anchors`. */
+    int (*pack)(rk_centers *centers, const double *scale, const void *Z, const void *anchors,
+                ptrdiff_t n_anchors);
+    /* out = K(X, Z[start:stop]), with `stride` elements between rows of out. */
+    int (*gram)(const rk_centers *centers, ptrdiff_t start, ptrdiff_t stop, const void *X,
+                ptrdiff_t m, void *out, ptrdiff_t stride);
+    /* out = K(X, Z[start:stop]) W, for W of stop - start rows and k columns. */
+    int (*product)(const rk_centers *centers, ptrdiff_t start, ptrdiff_t stop, const void *X,
+                   ptrdiff_t m, const void *W, ptrdiff_t k, void *out);
+    /* The gradients of sum_i p_i V(f_i), f = K(X, Z[start:stop]) W. NULL in float tables. */
+    int (*fused)(const rk_centers *centers, ptrdiff_t start, ptrdiff_t stop, const double *X,
+                 ptrdiff_t m, const double *W, ptrdiff_t k, rk_slopes slopes, void *context,
+                 const rk_gradients *out);
+    /* t = phi(t) for `count` values. */
+    void (*apply)(const rk_profile *profile, void *t, ptrdiff_t count);
+} rk_table;
+
+/* `start` above is a multiple of this, which every panel width divides. */
+#define RK_ALIGN 64
+
+typedef struct {
+    const char *name;
+    const rk_table *f32, *f64;
+} rk_variant;
+
+/* Fills in the variants that this CPU can run, fastest first, and returns their number. */
+#define RK_MAX_VARIANTS 4
+int rk_variants(rk_variant *variants);
+
+#endif

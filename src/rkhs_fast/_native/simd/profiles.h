@@ -1,0 +1,109 @@
+/* The kernels' profiles phi(t), each with its slope dphi/dt. */
+#ifndef RK_PROFILES_H
+#define RK_PROFILES_H
+
+#include "api.h"
+#include "maths.h"
+
+typedef struct {
+    vec value, slope;
+} point;
+
+/* exp(-r) is 0 beyond this, and a polynomial in r is still finite. */
+#define FAR 1000
+
+INLINE point gaussian(vec t)
+{
+    vec value = v_exp(t * (real)-0.5);
+    return (point){value, value * (real)-0.5};
+}
+
+INLINE point exponential(vec t)
+{
+    vec r = v_sqrt(t), value = v_exp(-r);
+    return (point){value, if_greater(r, splat(0), value * (real)-0.5 / r, splat(0))};
+}
+
+INLINE point matern32(vec t)
+{
+    vec r = v_min(v_sqrt(t * 3), splat(FAR)), decay = v_exp(-r);
+    return (point){(r + 1) * decay, decay * (real)-1.5};
+}
+
+INLINE point matern52(vec t)
+{
+    vec r = v_min(v_sqrt(t * 5), splat(FAR)), decay = v_exp(-r);
+    return (point){(r * (r * (real)(1. / 3) + 1) + 1) * decay, (r + 1) * decay * (real)(-5. / 6)};
+}
+
+/* height (1 + rate t)^-power, with rate = offset^-2 and height = rate^power */
+INLINE point inverse_multiquadric(vec t, real rate, real height, real power)
+{
+    vec u = v_min(t * rate, splat(REAL_MAX / 4));
+    vec value = power == (real)0.5 ? height / v_sqrt(u + 1) : height * v_exp(v_log1p(u) * -power);
+    return (point){value, value * (-power * rate) / (u + 1)};
+}
+
+INLINE point laplacian_l1(vec t)
+{
+    vec value = v_exp(-t);
+    return (point){value, -value};
+}
+
+INLINE point polynomial(vec t, real offset, int degree)
+{
+    vec base = t + offset, lower = splat(1), square = base;
+    for (int rest = degree - 1; rest; rest >>= 1, square *= square)
+        if (rest & 1) lower *= square;
+    return (point){lower * base, lower * (real)degree};
+}
+
+/* A length t0 with |phi'(t)| <= phi(0) / (t0 + t): an error in t matters only relative to t0 + t. */
+static double flat_top(const rk_profile *profile)
+{
+    switch (profile->kind) {
+    case RK_GAUSSIAN: return 2;
+    case RK_MATERN32: return 0.6;
+    case RK_MATERN52: return 1.2;
+    case RK_INVERSE_MULTIQUADRIC: return profile->offset * profile->offset / fmax(profile->power, 1);
+    default: return 0;
+    }
+}
+
+/* Two loops, so that the slope is not even computed where it is not wanted. */
+#define SWEEP(expression)                                                     \
+    if (slopes)                                                               \
+        for (ptrdiff_t i = 0; i < rows; i++) EACH_VECTOR(v) {                 \
+            vec t = load(arguments + i * WIDTH + v * LANES);                  \
+            point at = expression;                                            \
+            store(values + i * stride + v * LANES, at.value);                 \
+            store(slopes + i * WIDTH + v * LANES, at.slope);                  \
+        }                                                                     \
+    else                                                                      \
+        for (ptrdiff_t i = 0; i < rows; i++) EACH_VECTOR(v) {                 \
+            vec t = load(arguments + i * WIDTH + v * LANES);                  \
+            store(values + i * stride + v * LANES, (expression).value);       \
+        }                                                                     \
+    break
+
+/* The profile over rows x WIDTH arguments. `values` may be `arguments`, and `slopes` NULL. */
+static void sweep_profile(const rk_profile *profile, const real *arguments, ptrdiff_t rows,
+                          real *values, ptrdiff_t stride, real *slopes)
+{
+    const real offset = (real)profile->offset, power = (real)profile->power;
+    switch (profile->kind) {
+    case RK_GAUSSIAN: SWEEP(gaussian(t));
+    case RK_EXPONENTIAL: SWEEP(exponential(t));
+    case RK_MATERN32: SWEEP(matern32(t));
+    case RK_MATERN52: SWEEP(matern52(t));
+    case RK_LAPLACIAN_L1: SWEEP(laplacian_l1(t));
+    case RK_POLYNOMIAL: SWEEP(polynomial(t, offset, (int)power));
+    case RK_INVERSE_MULTIQUADRIC: {
+        const double rate = 1 / (profile->offset * profile->offset);
+        const real height = (real)pow(rate, profile->power);
+        SWEEP(inverse_multiquadric(t, (real)rate, height, power));
+    }
+    }
+}
+
+#endif

@@ -1,0 +1,23 @@
+/* x86 takes a hundred cycles for each subnormal result, and narrow kernels make them by the
+ * million. The first call flushes them to zero in this thread; the second restores the mode. */
+#ifndef RK_SUBNORMALS_H
+#define RK_SUBNORMALS_H
+
+#if defined(__x86_64__) || defined(_M_X64)
+#include <xmmintrin.h>
+
+static inline unsigned rk_flush_subnormals(void)
+{
+    unsigned mode = _mm_getcsr();
+    _mm_setcsr(mode | _MM_FLUSH_ZERO_ON);
+    return mode;
+}
+
+static inline void rk_restore_subnormals(unsigned mode) { _mm_setcsr(mode); }
+#else
+static inline unsigned rk_flush_subnormals(void) { return 0; }
+
+static inline void rk_restore_subnormals(unsigned mode) { (void)mode; }
+#endif
+
+#endif

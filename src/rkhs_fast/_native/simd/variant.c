@@ -1,0 +1,7 @@
+/* One table of the core. Compiled once for each instruction set and precision. */
+#include "forward.h"
+#if RK_BITS == 64
+#include "fused.h"
+#endif
+
+const rk_table RK_TABLE = {pack_centers, gram, product, BY_PRECISION(NULL, fused), apply};

@@ -1,0 +1,109 @@
+"""The profile's arguments between sparse rows, through an index of the centres by feature."""
+
+from libc.math cimport fabs
+from libc.stdint cimport int64_t
+
+import numpy as np
+
+cdef enum:
+    DOT, SQUARED, L1
+
+# |x| + |z| less what they share is kept while it is at least this part of |x| + |z|.
+cdef double CANCELLED = 1. / 64
+
+
+cdef class Compressed:
+    """The arrays of a canonical CSR or CSC matrix."""
+
+    cdef const int64_t[::1] starts, indices
+    cdef const double[::1] values
+
+    def __init__(self, matrix):
+        self.starts = np.ascontiguousarray(matrix.indptr, dtype=np.int64)
+        self.indices = np.ascontiguousarray(matrix.indices, dtype=np.int64)
+        self.values = np.ascontiguousarray(matrix.data, dtype=np.float64)
+
+
+cdef inline double size(double value, int metric) noexcept nogil:
+    return fabs(value) if metric == L1 else value * value
+
+
+cdef class Centers:
+    cdef Compressed by_row, by_feature
+    cdef const double[::1] inverse
+    cdef double[::1] norms
+    cdef int metric
+
+    def __init__(self, str kind, scale, Z):
+        cdef Py_ssize_t j
+        self.metric = {"polynomial": DOT, "laplacian_l1": L1}.get(kind, SQUARED)
+        self.by_row, self.by_feature = Compressed(Z), Compressed(Z.tocsc())
+        self.inverse = 1 / scale
+        self.norms = np.empty(Z.shape[0])
+        for j in range(self.norms.shape[0]):
+            self.norms[j] = self.norm(self.by_row, j)
+
+    cdef double norm(self, Compressed X, Py_ssize_t i) noexcept nogil:
+        cdef double total = 0
+        cdef int64_t a
+        for a in range(X.starts[i], X.starts[i + 1]):
+            total += size(X.values[a] * self.inverse[X.indices[a]], self.metric)
+        return total
+
+    cdef double distance(self, Compressed X, Py_ssize_t i, Compressed Z,
+                         Py_ssize_t j) noexcept nogil:
+        """By direct differences, merging the two rows' features."""
+        cdef int64_t a = X.starts[i], b = Z.starts[j], end = self.inverse.shape[0]
+        cdef int64_t in_x, in_z
+        cdef double total = 0, gap
+        while True:
+            in_x = X.indices[a] if a < X.starts[i + 1] else end
+            in_z = Z.indices[b] if b < Z.starts[j + 1] else end
+            if in_x == end and in_z == end:
+                return total
+            gap = (X.values[a] if in_x <= in_z else 0) - (Z.values[b] if in_z <= in_x else 0)
+            total += size(gap * self.inverse[min(in_x, in_z)], self.metric)
+            a += in_x <= in_z
+            b += in_z <= in_x
+
+    cdef void add_shared(self, Compressed Z, int64_t feature, double x, double *row,
+                         Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
+        cdef int64_t b = Z.starts[feature], end = Z.starts[feature + 1], high = end, middle
+        cdef double inverse = self.inverse[feature], z
+        while b < high:
+            middle = (b + high) // 2
+            if Z.indices[middle] < start:
+                b = middle + 1
+            else:
+                high = middle
+        x *= inverse
+        while b < end and Z.indices[b] < stop:
+            z = Z.values[b] * inverse
+            row[Z.indices[b] - start] += (
+                (fabs(x) + fabs(z) - fabs(x - z)) / 2 if self.metric == L1 else x * z)
+            b += 1
+
+    def arguments(self, rows, Py_ssize_t start, Py_ssize_t stop):
+        """t(x, z) for each CSR row x and each centre z in Z[start:stop]."""
+        if rows.shape[1] != self.inverse.shape[0] or not 0 <= start <= stop <= len(self.norms):
+            raise ValueError("the rows or the range do not fit the centres")
+        result = np.zeros((rows.shape[0], stop - start))
+        cdef double[:, ::1] t = result
+        cdef Compressed X = Compressed(rows)
+        cdef Py_ssize_t i, j
+        cdef int64_t a
+        cdef double norm, both
+        with nogil:
+            for i in range(t.shape[0]):
+                for a in range(X.starts[i], X.starts[i + 1]):
+                    self.add_shared(self.by_feature, X.indices[a], X.values[a], &t[i, 0],
+                                    start, stop)
+                if self.metric == DOT:
+                    continue
+                norm = self.norm(X, i)
+                for j in range(t.shape[1]):
+                    both = norm + self.norms[start + j]
+                    t[i, j] = both - 2 * t[i, j]
+                    if not t[i, j] > CANCELLED * both:
+                        t[i, j] = self.distance(X, i, self.by_row, start + j)
+        return result

@@ -1,0 +1,1 @@
+"""Threads, memory, validation and progress: what every call needs and no solver sees."""

@@ -1,0 +1,188 @@
+"""Validation of arrays. Nothing here changes the caller's data or copies a numeric array."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+from scipy import sparse
+
+from .._types import Array, Points
+
+FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_BLOCK = 1 << 20  # elements examined at a time
+
+
+def is_lazy(value: Any) -> bool:
+    return hasattr(type(value), "__dask_graph__")
+
+
+def is_dense(X: Points) -> bool:
+    return isinstance(X, np.ndarray)
+
+
+def as_array(value: Any, name: str) -> Array:
+    """A plain array of any dtype."""
+    if type(value) is np.ndarray:
+        return value
+    if is_lazy(value):
+        raise TypeError(
+            f"{name} is a Dask collection, which this call would have to load whole. "
+            f"Pass {name}.compute() if it fits in memory."
+        )
+    if sparse.issparse(value):
+        raise TypeError(f"{name} must be dense, got a sparse matrix; pass {name}.toarray()")
+    if np.ma.is_masked(value):
+        place = _place(np.argwhere(np.ma.getmaskarray(value))[0])
+        raise ValueError(f"{name} is masked at {name}{place}; fill or drop the masked entries")
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array: {error}") from error
+
+
+def as_real(value: Any, name: str) -> Array:
+    """An array of finite real numbers, in whatever dtype it came."""
+    array = as_array(value, name)
+    if array.dtype.kind not in "fiub":
+        array = _from_objects(array, name)
+    if array.dtype.kind == "f":
+        _check_finite(array, name)
+    return array
+
+
+def as_points(X: Any, name: str, *, numeric: bool = True) -> Points:
+    """A matrix with one point per row, dense or sparse."""
+    if type(X) is not np.ndarray and sparse.issparse(X):
+        X = _as_csr(X, name)
+    else:
+        X = as_array(X, name)
+        X = as_real(X, name) if numeric or X.dtype.kind in "fc" else X
+    if X.ndim != 2:
+        raise ValueError(
+            f"{name} must be 2-D with one point per row, got shape {X.shape}. Use "
+            f"{name}.reshape(-1, 1) for a single feature or {name}.reshape(1, -1) for one point."
+        )
+    if X.shape[1] == 0:
+        raise ValueError(f"{name} has no features: its shape is {X.shape}")
+    return X
+
+
+def as_columns(value: Any, name: str, rows: int, of: str) -> Array:
+    """A vector or matrix with one row for each of the `rows` rows of the argument `of`."""
+    array = as_real(value, name)
+    if array.ndim not in (1, 2) or array.shape[1:] == (0,):
+        raise ValueError(f"{name} must have shape ({rows},) or ({rows}, k), got {array.shape}")
+    if len(array) != rows:
+        raise ValueError(f"{name} has {len(array)} rows, but {of} has {rows}")
+    return array
+
+
+def as_matrix(array: Array) -> Array:
+    """A view in which a vector is one column."""
+    return array if array.ndim == 2 else array[:, None]
+
+
+def check_features(X: Points, name: str, d: int, of: str) -> None:
+    if X.shape[1] != d:
+        raise ValueError(f"{name} has {X.shape[1]} features, but {of} has {d}")
+
+
+def precision(*arrays: Any) -> np.dtype[Any]:
+    """float32 if all the arrays are, else float64."""
+    for array in arrays:
+        if array.dtype.char != "f":
+            return FLOAT64
+    return FLOAT32
+
+
+def clean(array: Array, dtype: DTypeLike = FLOAT64) -> Array:
+    """Contiguous, aligned and of this dtype; a copy only if need be."""
+    array = np.ascontiguousarray(array, dtype)
+    return array if array.flags.aligned else array.copy()
+
+
+def frozen(array: Array, dtype: DTypeLike | None = None) -> Array:
+    """A read-only copy."""
+    array = np.array(array, dtype=dtype, order="C")
+    array.flags.writeable = False
+    return array
+
+
+def stack(first: Points, second: Points) -> Points:
+    if is_dense(first) and is_dense(second):
+        return np.concatenate([first, second])
+    return sparse.vstack([sparse.csr_array(first), sparse.csr_array(second)], format="csr")
+
+
+def distinct_rows(X: Points) -> tuple[Array, Array]:
+    """The first index of each distinct row, ascending, and each row's place in that list."""
+    if is_dense(X) and X.dtype.kind in "fiub":
+        rows = np.ascontiguousarray(X + X.dtype.type(0))  # the sum turns -0.0 into 0.0
+        keys = rows.view(f"V{rows.itemsize * rows.shape[1]}").ravel()
+    else:
+        seen: dict[Any, int] = {}
+        keys = np.array([seen.setdefault(key, len(seen)) for key in _row_keys(X)], dtype=np.intp)
+    _, first, group = np.unique(keys, return_index=True, return_inverse=True)
+    return np.sort(first), np.argsort(np.argsort(first))[group]
+
+
+def blocks(array: Array) -> Iterator[tuple[int, Array]]:
+    """Consecutive slices of bounded size, each with its first row."""
+    step = max(1, _BLOCK * len(array) // max(array.size, 1))
+    return ((start, array[start : start + step]) for start in range(0, len(array), step))
+
+
+def _row_keys(X: Points) -> Iterator[Any]:
+    if is_dense(X):
+        return (tuple(v if isinstance(v, str | bytes) else id(v) for v in row) for row in X)
+    spans = map(slice, X.indptr[:-1], X.indptr[1:])
+    return ((X.indices[span].tobytes(), X.data[span].tobytes()) for span in spans)
+
+
+def _place(index: Any) -> str:
+    return str([int(i) for i in index]) if len(index) else ""
+
+
+def _check_finite(array: Array, name: str) -> None:
+    if array.size <= _BLOCK and np.isfinite(array).all():
+        return
+    for start, block in blocks(np.atleast_1d(array)):
+        if not (finite := np.isfinite(block)).all():
+            index = np.argwhere(~finite)[0]
+            place = _place([index[0] + start, *index[1:]][: array.ndim])
+            raise _not_finite(name, place, block[tuple(index)])
+
+
+def _not_finite(name: str, place: str, value: float) -> ValueError:
+    shown = "NaN" if np.isnan(value) else f"{'-' * bool(value < 0)}infinity"
+    return ValueError(f"{name} must be finite, but {name}{place} is {shown}")
+
+
+def _from_objects(array: Array, name: str) -> Array:
+    if array.dtype.kind == "c":
+        place = _place(np.argwhere(array.imag)[0]) if array.imag.any() else ""
+        raise ValueError(f"{name} must be real, but {name}{place} is complex")
+    if array.dtype.kind != "O":
+        raise TypeError(f"{name} must hold numbers, got dtype {array.dtype}")
+    try:
+        return array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        for index, entry in np.ndenumerate(array):
+            if not hasattr(entry, "__float__") or np.ndim(entry):
+                message = f"{name} must hold real numbers, but {name}{_place(index)} is {entry!r}"
+                raise type(error)(message) from error
+        raise
+
+
+def _as_csr(X: Any, name: str) -> Points:
+    if X.dtype.kind == "c":
+        raise ValueError(f"{name} must be real, but it is complex")
+    X = sparse.csr_array(X, dtype=precision(X), copy=True)
+    X.sum_duplicates()
+    X.eliminate_zeros()
+    if not (finite := np.isfinite(X.data)).all():
+        at = np.argmin(finite)
+        row = np.searchsorted(X.indptr, at, side="right") - 1
+        raise _not_finite(name, _place([row, X.indices[at]]), X.data[at])
+    return X

@@ -1,0 +1,154 @@
+"""One pool of threads for all the library's loops.
+
+Work is split by its shape alone and summed in a fixed order, so results do not depend on the
+number of threads. The calling thread takes tasks too, and sees Ctrl-C between them.
+"""
+
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from . import config
+
+Task = TypeVar("Task")
+Sum = TypeVar("Sum")
+
+# Costs count multiply-adds; a core does about 2e10 a second.
+MIN_TASK, _MAX_TASK, _USUAL_TASKS = 1e7, 2e9, 32
+
+_inside = threading.local()
+
+
+def _reset_pool() -> None:
+    global _pool
+    _pool = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="rkhs_fast")
+
+
+_pool: ThreadPoolExecutor
+_reset_pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_pool)
+
+
+def split(
+    length: int, cost: float, *, multiple: int = 1, least: int = 1, most: float = math.inf
+) -> list[slice]:
+    """Cut range(length), whose items each take `cost`, into tasks of `least` to `most` items."""
+    total = length * cost
+    count = max(min(total / MIN_TASK, _USUAL_TASKS, length / least), total / _MAX_TASK, 1)
+    count = 2 ** int(math.log2(count)) if count <= _USUAL_TASKS else count
+    size = max(1, math.ceil(min(length / count, most)))
+    return slices(length, size + -size % multiple)
+
+
+def slices(length: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+class _Job:
+    """Tasks handed out in order to whichever thread asks."""
+
+    def __init__(
+        self,
+        function: Callable[[Any], object],
+        tasks: Sequence[Any],
+        needs: Callable[[Any], Iterable[Any]] | None,
+    ) -> None:
+        self.function, self.needs = function, needs
+        self.tasks = list(reversed(tasks))
+        self.finished: set[Any] = set()
+        self.changed = threading.Condition(threading.Lock())
+        self.failed = False
+
+    def work(self) -> None:
+        try:
+            _inside.busy = True
+            while (task := self._next()) is not None:
+                self.function(task)
+                if self.needs:
+                    with self.changed:
+                        self.finished.add(task)
+                        self.changed.notify_all()
+        except BaseException:
+            self.failed = True
+            raise
+        finally:
+            _inside.busy = False
+
+    def _next(self) -> Any:
+        try:
+            task = self.tasks.pop()
+        except IndexError:
+            return None
+        if self.needs:
+            needed = set(self.needs(task))
+            with self.changed:
+                while not (self.failed or needed <= self.finished):
+                    self.changed.wait(0.05)  # a failure does not notify
+        return None if self.failed else task
+
+
+def run(
+    function: Callable[[Task], object],
+    tasks: Sequence[Task],
+    *,
+    needs: Callable[[Task], Iterable[Task]] | None = None,
+    parallel: bool = True,
+) -> None:
+    """Call `function` on every task, each after the earlier tasks that it `needs`."""
+    alone = len(tasks) < 2 or not parallel or getattr(_inside, "busy", False)
+    helpers = 0 if alone else min(config.n_threads(), len(tasks)) - 1
+    if not helpers:
+        for task in tasks:
+            function(task)
+        return
+    job = _Job(function, tasks, needs)
+    futures = []
+    try:
+        for _ in range(helpers):
+            futures.append(_pool.submit(job.work))
+        job.work()
+    except BaseException:
+        job.failed = True
+        raise
+    finally:
+        errors = [future.exception() for future in futures if not future.cancel()]
+    for error in errors:
+        if error is not None:
+            raise error
+
+
+def add(total: Any, term: Any) -> Any:
+    """The sum of numbers, arrays or tuples of them, in which None is nothing. Reuses `total`."""
+    if total is None:
+        return term
+    if isinstance(total, tuple):
+        parts = map(add, total, term)
+        return total._make(parts) if hasattr(total, "_make") else tuple(parts)
+    total += term
+    return total
+
+
+def add_up(function: Callable[[Task], Sum], tasks: Sequence[Task], *, parallel: bool = True) -> Sum:
+    """The sum of `function` over at least one task, added in the tasks' order."""
+    if len(tasks) == 1:
+        return function(tasks[0])
+    waiting: dict[int, Sum] = {}
+    lock = threading.Lock()
+    total: Any = None
+    added = 0
+
+    def compute(index: int) -> None:
+        nonlocal total, added
+        waiting[index] = function(tasks[index])
+        with lock:
+            while added in waiting:
+                total = add(total, waiting.pop(added))
+                added += 1
+
+    run(compute, range(len(tasks)), parallel=parallel)
+    result: Sum = total
+    return result

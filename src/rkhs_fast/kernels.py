@@ -1,0 +1,244 @@
+"""Kernels.
+
+A kernel is a frozen value. Its ``length_scale``, one number or one per feature, divides the
+inputs; in the formulas x and z are already divided, and r = ``|x - z|``.
+"""
+
+import dataclasses
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ._columns import Columns, CustomColumns, DenseColumns, SparseColumns
+from ._gram import Kernel
+from ._native import tiles
+from ._runtime import arrays, threads
+from ._runtime.arrays import FLOAT64
+from ._runtime.scalars import as_count, as_number
+from ._types import Array, Points, Profile
+
+__all__ = [
+    "CustomKernel",
+    "Exponential",
+    "Gaussian",
+    "InverseMultiquadric",
+    "Kernel",
+    "LaplacianL1",
+    "Linear",
+    "Matern",
+    "Polynomial",
+]
+
+
+@dataclass(frozen=True)
+class ScaledKernel(Kernel):
+    """A built-in kernel: a profile of a distance or product of scaled inputs."""
+
+    length_scale: Any = 1.0
+
+    def __post_init__(self) -> None:
+        scale = arrays.as_real(self.length_scale, "length_scale").astype(np.float64)
+        if scale.ndim > 1 or scale.size == 0:
+            raise ValueError(
+                f"length_scale must be a number or one per feature, got shape {scale.shape}"
+            )
+        if (bad := np.flatnonzero(scale < 1e-300)).size:
+            place = f"[{bad[0]}]" if scale.ndim else ""
+            raise ValueError(
+                f"length_scale must be positive, but length_scale{place} is {scale.flat[bad[0]]:g}"
+            )
+        self._set("length_scale", tuple(scale.tolist()) if scale.ndim else float(scale))
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+    @property
+    @abstractmethod
+    def _profile(self) -> Profile:
+        """The native profile."""
+
+    def _rescaled(self, length_scale: ArrayLike) -> Self:
+        return dataclasses.replace(self, length_scale=length_scale)
+
+    def _scales(self, d: int) -> Array:
+        scales = np.empty(d)
+        scales[:] = self.length_scale
+        return scales
+
+    def _points(self, X: Any, name: str) -> Points:
+        X = arrays.as_points(X, name)
+        if isinstance(self.length_scale, tuple):
+            arrays.check_features(X, name, len(self.length_scale), "length_scale")
+        return X
+
+    def _columns(self, Z: Points, dtype: np.dtype[Any] = FLOAT64) -> Columns:
+        kind = DenseColumns if arrays.is_dense(Z) else SparseColumns
+        return kind(self._profile, self._scales(Z.shape[1]), Z, dtype)
+
+    def _diagonal(self, X: Points) -> Array:
+        t = np.zeros((1, X.shape[0]))
+        if self._profile[0] == "polynomial":
+            inverse = 1 / self._scales(X.shape[1])
+            for rows in threads.slices(X.shape[0], 4096):
+                scaled = X[rows] * inverse
+                t[0, rows] = (scaled * scaled).sum(axis=1)
+        tiles.apply_profile(self._profile, t)
+        if not np.isfinite(t).all():
+            raise ValueError(f"{self} overflows on these points; use a larger length_scale")
+        return t.ravel()
+
+
+@dataclass(frozen=True)
+class Gaussian(ScaledKernel):
+    """exp(-r^2 / 2)
+
+    Examples
+    --------
+    >>> Gaussian(length_scale=2.0)([[0.0]], [[0.0], [2.0]]).round(4)
+    array([[1.    , 0.6065]])
+    """
+
+    @classmethod
+    def from_gamma(cls, gamma: float) -> Self:
+        """The kernel ``exp(-gamma |x - z|^2)`` of unscaled inputs: scikit-learn's "rbf"."""
+        return cls(math.sqrt(0.5 / as_number(gamma, "gamma", above=0)))
+
+    @property
+    def _profile(self) -> Profile:
+        return "gaussian", 0.0, 0.0
+
+
+@dataclass(frozen=True)
+class Exponential(ScaledKernel):
+    """exp(-r)"""
+
+    @property
+    def _profile(self) -> Profile:
+        return "exponential", 0.0, 0.0
+
+
+_MATERN = {0.5: "exponential", 1.5: "matern32", 2.5: "matern52"}
+
+
+@dataclass(frozen=True)
+class Matern(ScaledKernel):
+    """The Matérn kernel of order ``nu`` = 0.5, 1.5 or 2.5, as scikit-learn defines it."""
+
+    _: KW_ONLY
+    nu: float = 1.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("nu", as_number(self.nu, "nu"))
+        if self.nu not in _MATERN:
+            raise ValueError(f"nu must be 0.5, 1.5 or 2.5, got {self.nu:g}")
+
+    @property
+    def _profile(self) -> Profile:
+        return _MATERN[self.nu], 0.0, 0.0
+
+
+@dataclass(frozen=True)
+class InverseMultiquadric(ScaledKernel):
+    """(offset^2 + r^2)^-power"""
+
+    _: KW_ONLY
+    offset: float = 1.0
+    power: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("offset", as_number(self.offset, "offset", above=0))
+        self._set("power", as_number(self.power, "power", above=0))
+
+    @property
+    def _profile(self) -> Profile:
+        return "inverse_multiquadric", self.offset, self.power
+
+
+@dataclass(frozen=True)
+class LaplacianL1(ScaledKernel):
+    """``exp(-sum |x - z|)``: scikit-learn's "laplacian" with gamma = 1 / length_scale."""
+
+    @property
+    def _profile(self) -> Profile:
+        return "laplacian_l1", 0.0, 0.0
+
+
+@dataclass(frozen=True)
+class Polynomial(ScaledKernel):
+    """(offset + x.z)^degree"""
+
+    _: KW_ONLY
+    degree: int = 3
+    offset: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("degree", as_count(self.degree, "degree"))
+        self._set("offset", as_number(self.offset, "offset", at_least=0))
+        if self.degree > 1000:
+            raise ValueError(f"degree must be at most 1000, got {self.degree}")
+
+    @property
+    def _profile(self) -> Profile:
+        return "polynomial", self.offset, self.degree
+
+
+@dataclass(frozen=True)
+class Linear(ScaledKernel):
+    """x.z"""
+
+    @property
+    def _profile(self) -> Profile:
+        return "polynomial", 0.0, 1.0
+
+
+@dataclass(frozen=True)
+class CustomKernel(Kernel):
+    """A kernel computed by ``function(A, B)``, which returns one value per pair of rows.
+
+    A and B are read-only blocks of rows of X, in X's own dtype, so they can hold strings,
+    objects, or indices into a list or a precomputed matrix. The function must be symmetric and
+    positive semidefinite. It is only ever called from the thread that called the library.
+
+    Examples
+    --------
+    >>> table = np.array([[2.0, 1.0], [1.0, 3.0]])
+    >>> kernel = CustomKernel(lambda A, B: table[A, B.T])
+    >>> kernel([[1], [0]])
+    array([[3., 1.],
+           [1., 2.]])
+    """
+
+    function: Callable[[Any, Any], Any]
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TypeError(f"function must be callable, got {self.function!r}")
+
+    def _points(self, X: Any, name: str) -> Points:
+        return arrays.as_points(X, name, numeric=False)
+
+    def _columns(self, Z: Points, dtype: np.dtype[Any] = FLOAT64) -> Columns:
+        return CustomColumns(self.function, Z, dtype)
+
+    def _diagonal(self, X: Points) -> Array:
+        diagonal = np.empty(X.shape[0])
+        for rows in threads.slices(X.shape[0], 32):
+            diagonal[rows] = self._columns(X[rows]).symmetric_gram().diagonal()
+        return diagonal
+
+
+def with_gradient(kernel: Kernel, purpose: str, *points: Points) -> ScaledKernel:
+    """The kernel, if it can be differentiated at these points."""
+    if not isinstance(kernel, ScaledKernel):
+        raise ValueError(f"{purpose} needs the kernel's gradient, which a CustomKernel lacks")
+    if not all(map(arrays.is_dense, points)):
+        raise ValueError(f"{purpose} needs dense points, but got a sparse matrix")
+    return kernel
