@@ -29,6 +29,15 @@ class Kernel(ABC):
     def _diagonal(self, X: Points) -> Array:
         """K(x, x) for each row."""
 
+    def _own(self, Z: Points, dtype: np.dtype[Any]) -> Points:
+        """A read-only copy of centres, for a model of this precision."""
+        if arrays.is_dense(Z):
+            return arrays.frozen(Z, dtype)
+        Z = Z.astype(dtype, copy=True)
+        for part in (Z.data, Z.indices, Z.indptr):
+            part.flags.writeable = False
+        return Z
+
 
 def as_kernel(kernel: Any) -> Kernel:
     if not isinstance(kernel, Kernel):

@@ -228,6 +228,9 @@ class CustomKernel(Kernel):
     def _columns(self, Z: Points, dtype: np.dtype[Any] = FLOAT64) -> Columns:
         return CustomColumns(self.function, Z, dtype)
 
+    def _own(self, Z: Points, dtype: np.dtype[Any]) -> Points:
+        return super()._own(Z, Z.dtype)
+
     def _diagonal(self, X: Points) -> Array:
         diagonal = np.empty(X.shape[0])
         for rows in threads.slices(X.shape[0], 32):

@@ -1,7 +1,8 @@
 """Dense products and eigenvalues, on our threads and scipy's BLAS."""
 
+from contextlib import nullcontext
+
 import numpy as np
-import scipy.linalg
 
 from .._native import blas
 from .._runtime import threads
@@ -81,11 +82,9 @@ _UPPER = ~np.tri(64, dtype=bool)
 
 
 def eigh(A: Array) -> tuple[Array, Array]:
-    """Ascending eigenvalues and their vectors, from the lower triangle of A, which is lost."""
-    # Divide and conquer is fastest, but its workspace of 2 n^2 must fit a 32-bit integer.
-    driver = "evd" if len(A) < 30000 else "evr"
-    with threaded_blas():
-        values, vectors = scipy.linalg.eigh(  # type: ignore[call-overload]
-            A.T, lower=False, overwrite_a=True, check_finite=False, driver=driver
-        )
-    return values, vectors
+    """Ascending eigenvalues and their vectors. A is symmetric and contiguous, and is lost."""
+    if len(A) < 200:
+        return blas.syevd(A) if len(A) else np.empty(0), A.T
+    # Threaded BLAS is not safe on very large matrices.
+    with threaded_blas() if 1000 < len(A) <= 12000 else nullcontext():
+        return threads.interruptibly(lambda: blas.syevd(A)), A.T

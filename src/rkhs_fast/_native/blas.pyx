@@ -42,6 +42,7 @@ cdef struct Routines:
     takes11 trsm
     takes8 trsv
     takes5 potrf
+    takes11 syevd
 
 
 cdef void *routine(module, name) except NULL:
@@ -57,6 +58,7 @@ cdef Routines look_up(prefix) except *:
         <takes11>routine(cython_blas, prefix + "trsm"),
         <takes8>routine(cython_blas, prefix + "trsv"),
         <takes5>routine(cython_lapack, prefix + "potrf"),
+        <takes11>routine(cython_lapack, prefix + "syevd"),
     )
 
 
@@ -214,3 +216,21 @@ def potrf(A):
         rk_restore_subnormals(mode)
     # OpenBLAS does not report a NaN pivot.
     return info.narrow == 0 and bool(np.isfinite(A.diagonal()).all())
+
+
+def syevd(double[:, ::1] A):
+    """The ascending eigenvalues of a symmetric A. A's rows become the eigenvectors."""
+    cdef Py_ssize_t size = A.shape[0]
+    if not 0 < A.shape[1] == size < 32000:
+        raise ValueError("LAPACK's workspace limits eigenvalues to square orders below 32000")
+    values = np.empty(size)
+    cdef double[::1] value = values, work = np.empty(1 + 128 * size + 2 * size * size)
+    cdef int64_t[::1] indices = np.empty(3 + 5 * size, np.int64)
+    cdef integer n = count(size), info = count(0)
+    cdef integer n_work = count(work.shape[0]), n_indices = count(indices.shape[0])
+    with nogil:
+        doubles.syevd(b"V", b"L", &n, &A[0, 0], &n, &value[0], &work[0], &n_work,
+                      &indices[0], &n_indices, &info)
+    if info.narrow:
+        raise np.linalg.LinAlgError("the eigenvalues did not converge")
+    return values

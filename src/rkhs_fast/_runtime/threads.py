@@ -121,6 +121,11 @@ def run(
             raise error
 
 
+def interruptibly(function: Callable[[], Sum]) -> Sum:
+    """Wait for one long native call. Ctrl-C ends the wait, and the call runs out unseen."""
+    return _pool.submit(function).result()
+
+
 def add(total: Any, term: Any) -> Any:
     """The sum of numbers, arrays or tuples of them, in which None is nothing. Reuses `total`."""
     if total is None:

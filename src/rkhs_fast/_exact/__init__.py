@@ -1,0 +1,1 @@
+"""Solvers over the whole RKHS, with one unit per row of data."""

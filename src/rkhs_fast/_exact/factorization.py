@@ -1,0 +1,131 @@
+"""A reusable factorisation, for Gaussian processes."""
+
+from typing import Any
+
+import numpy as np
+
+from .._gram import Kernel, as_kernel
+from .._linalg import dense
+from .._linalg.cg import conjugate_gradients
+from .._linalg.cholesky import Triangle
+from .._lowrank import check_definite, indefinite
+from .._runtime import arrays, memory, threads
+from .._runtime.alerts import AccuracyWarning, warn
+from .._runtime.arrays import FLOAT64
+from .._runtime.blas_limit import serial_blas
+from .._types import Array
+from .system import System
+
+
+class Factorization:
+    """The Cholesky factor of ``M = K + diag(noise + jitter)``, made by :func:`factorize`.
+
+    Attributes
+    ----------
+    jitter : float
+        What had to be added to the diagonal; 0 unless a warning said otherwise.
+    """
+
+    def __init__(self, system: System, factor: Triangle, jitter: float) -> None:
+        self._system, self._factor = system, factor
+        self.jitter = jitter
+
+    def solve(self, y: Any) -> Array:
+        """``M^-1 y``, for y of shape (m,) or (m, k)."""
+        y = arrays.as_columns(y, "y", self._system.m, "X")
+        B = arrays.clean(arrays.as_matrix(y))
+        size = np.maximum(dense.column_dots(B, B), 1e-300)
+        with serial_blas():
+            steps = conjugate_gradients(self._system.apply, self._factor.solve, 0 * B, B)
+            for _, state in zip(range(2), steps, strict=False):
+                error = float(np.sqrt(dense.column_dots(state.residual, state.residual) / size).max())
+        if error > 1e-6:
+            warn(
+                f"the solve has a relative residual of {error:.1e}, because K + diag(noise) is "
+                "nearly singular; use more noise",
+                AccuracyWarning,
+            )
+        return state.x.reshape(y.shape)
+
+    def logdet(self) -> float:
+        """The natural logarithm of M's determinant."""
+        return 2 * float(np.log(self._factor.diagonal()).sum())
+
+    def variance(self, X_new: Any) -> Array:
+        """``K(x, x) - K(x, X) M^-1 K(X, x)`` for each row x: the posterior variance, no noise."""
+        system = self._system
+        X = system.kernel._points(X_new, "X_new")
+        arrays.check_features(X, "X_new", system.X.shape[1], "X")
+        variance = system.kernel._diagonal(X)
+
+        def subtract(rows: slice) -> None:
+            features = self._factor.solve_rows(system.columns.gram(X[rows]))
+            variance[rows] -= dense.row_dots(features, features)
+
+        tasks = threads.slices(X.shape[0], int(np.clip(2e10 / system.m**2, 32, 256)))
+        with serial_blas():
+            threads.run(subtract, tasks, parallel=system.columns.parallel)
+        return np.maximum(variance, 0)
+
+
+def factorize(X: Any, kernel: Kernel, *, noise: Any) -> Factorization:
+    """Factor ``M = K(X, X) + diag(noise)`` in float64, storing one triangle.
+
+    Parameters
+    ----------
+    X : array-like or sparse matrix of shape (m, d)
+    kernel : Kernel
+    noise : float or array-like of shape (m,)
+        Variances, not negative.
+
+    Warns
+    -----
+    AccuracyWarning
+        If M is singular to working precision and needs jitter.
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf
+    >>> M = rf.factorize([[0.0]], rf.Gaussian(), noise=1.0)
+    >>> M.solve([4.0]).round(6), M.variance([[0.0]]).round(6)
+    (array([2.]), array([0.5]))
+    """
+    X = as_kernel(kernel)._points(X, "X")
+    if X.shape[0] == 0:
+        raise ValueError("X has no rows")
+    noise = _as_noise(noise, X.shape[0])
+    X = kernel._own(X, FLOAT64)
+    system = System(kernel, X, noise)
+    memory.require(
+        system.cholesky_bytes(FLOAT64),
+        f"a Cholesky factor of {system.m} rows",
+        'For the posterior mean alone, use fit_exact with solver="cg".',
+    )
+    with serial_blas():
+        check_definite(kernel, X)
+        size = float(system.diagonal.max()) or 1.0
+        for jitter in (0.0, *(size * 10.0**power for power in range(-12, -4))):
+            system.noise = noise + jitter
+            factor = system.cholesky()
+            if factor and (factor.diagonal() ** 2 > 1e-14 * system.diagonal).all():
+                break
+            del factor
+        else:
+            raise indefinite("its Cholesky factorisation fails even with jitter")
+    if jitter:
+        warn(
+            f"K + diag(noise) is singular to working precision, as repeated or close rows make "
+            f"it with so little noise; a jitter of {jitter:.1e} was added to its diagonal",
+            AccuracyWarning,
+        )
+    return Factorization(system, factor, jitter)
+
+
+def _as_noise(noise: Any, m: int) -> Array:
+    values = arrays.as_real(noise, "noise")
+    if values.shape not in ((), (m,)):
+        raise ValueError(f"noise must be a number or have shape ({m},), got {values.shape}")
+    if values.min() < 0:
+        place = f"[{np.argmax(values < 0)}]" if values.ndim else ""
+        raise ValueError(f"noise must not be negative, but noise{place} is")
+    return np.full(m, values, FLOAT64)

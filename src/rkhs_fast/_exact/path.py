@@ -1,0 +1,71 @@
+"""The exact square-loss model at every reg, from one eigendecomposition."""
+
+import numpy as np
+
+from .._linalg import dense
+from .._linalg.ridge import leave_one_out_sums
+from .._problem import Problem, Solution
+from .._runtime import memory, threads
+from .._types import Array
+
+#: The decomposition takes a quarter of an hour at this order, and grows with its cube.
+MAX_ROWS = 16000
+_ALTERNATIVE = "Pass centers= (to reg_path, or to fit_units), whose cost is linear in the rows."
+
+
+class ExactPath:
+    """P^1/2 K P^1/2 = U diag(mu) U', after projecting out the constant if there is an intercept."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.rows, self.indices = problem.rows.in_memory("an exact reg_path").positive()
+        m = self.rows.shape[0]
+        memory.require(24 * m * m, f"the exact leave-one-out path of {m} rows", _ALTERNATIVE)
+        if m > MAX_ROWS:
+            raise MemoryError(
+                f"the exact leave-one-out path takes at most {MAX_ROWS} rows, but X has {m}, whose "
+                f"decomposition needs {24 * m * m} bytes and hours of time. {_ALTERNATIVE}"
+            )
+        self.root = root = np.sqrt(self.rows.p)[:, None]
+        S = problem.kernel._columns(self.rows.X).symmetric_gram()
+        S *= root
+        S *= root.T
+        self.scale = float(S.trace()) or 1.0
+        self.means = dense.matmul(S, root)  # P^1/2 K p
+        if problem.intercept:
+            # The constant gets the eigenvalue -scale, so that it comes first and can be dropped.
+            side = self.means - root * (dense.dot(root, self.means) - self.scale) / 2
+            dense.matmul(np.hstack([root, side]), np.hstack([side, root]).T, add_to=S, factor=-1.0)
+        mu, U = dense.eigh(S)
+        self.mu, self.U = np.maximum(mu[problem.intercept :], 0), U[:, problem.intercept :]
+        self.z = dense.matmul(self.U.T, root * (self.rows.y - problem.offset))
+
+    def loo_error(self, regs: Array) -> Array:
+        """y_i - f(x_i) without row i is (M^-1 y)_i / (M^-1)_ii, for M = K + reg (1 - p_i) / p."""
+        p = self.rows.p
+        regs = np.maximum(regs, 1e-16 * self.scale)
+
+        def term(rows: slice) -> Array:
+            total = np.empty((len(regs), self.problem.k))
+            sums = leave_one_out_sums(self.U[rows], self.mu, self.z, regs, p[rows])
+            for index, (solved, diagonal) in enumerate(sums):
+                errors = solved / diagonal[:, None]
+                total[index] = dense.column_dots(errors, errors)
+            return total
+
+        return threads.add_up(term, threads.slices(len(p), 128))
+
+    def solution(self, reg: float) -> Solution:
+        problem, shifted = self.problem, self.mu[:, None] + reg
+        weights = self.root * dense.matmul(self.U, self.z / shifted)
+        fitted_mean = np.einsum("ij,ik->k", self.means / self.root, weights)
+        return Solution(
+            problem.kernel,
+            self.rows.X,
+            weights,
+            problem.offset - problem.intercept * fitted_mean,
+            objective=reg * float((self.z**2 / shifted).sum()),
+            reg=reg,
+            solver="eigen",
+            center_indices=self.indices,
+        )

@@ -1,0 +1,55 @@
+"""The exact square-loss model when K + reg / p is singular to working precision."""
+
+import numpy as np
+import scipy.linalg
+
+from .._linalg import dense
+from .._lowrank import LowRank
+from .._problem import Problem, Rows, Solution
+from .._problem.sums import objective
+from .._runtime import memory, threads
+from .._types import Array
+
+
+def solve_singular(problem: Problem, rows: Rows, indices: Array) -> Solution:
+    """Least squares, of least norm, over the rows that are independent in the RKHS.
+
+    `rows` are distinct, and their y is less `problem.offset`.
+    """
+    m, p = rows.shape[0], rows.p
+    max_rank = min(m, int(min(memory.available() / (48 * m), m)))
+    factor = LowRank(problem.kernel, rows.X, max_rank).grow(None)
+    if not factor.exhausted:
+        memory.require(
+            48 * m * m,
+            f"a singular kernel matrix of {m} rows (reg is {problem.reg:g})",
+            "Use a larger reg, or fit_units.",
+        )
+    mean = np.einsum("i,ij", p, factor.F) * problem.intercept
+    root = np.sqrt(p)[:, None]
+    v = np.zeros((factor.rank, problem.k))
+    if factor.rank:
+        A = root * (factor.F - mean)
+        U, s, Vt = threads.interruptibly(lambda: scipy.linalg.svd(A, full_matrices=False))
+        kept = s > 1e-9 * np.sqrt(dense.dot(p, factor.diagonal))
+        gain = np.divide(s, s * s + problem.reg, out=np.zeros_like(s), where=kept)
+        v = dense.matmul(Vt.T, gain[:, None] * dense.matmul(U.T, root * rows.y))
+    b = problem.offset - np.einsum("i,ij", mean, v)
+    weights = factor.triangle().solve_rows(np.array(v.T, order="C"), transposed=True).T
+    order = np.argsort(factor.pivots)
+    pivots, weights = factor.pivots[order], np.ascontiguousarray(weights[order])
+    return Solution(
+        problem.kernel,
+        rows.X[pivots],
+        weights,
+        b,
+        objective=objective(problem, rows.X[pivots], weights, b).value,
+        reg=problem.reg,
+        solver="pivoted",
+        center_indices=indices[pivots],
+        caveat=(
+            f"the kernel matrix is singular to working precision at reg={problem.reg:g}, with "
+            f"rank {factor.rank} for {m} distinct rows. The model is the least-squares fit over "
+            "the independent rows; a larger reg avoids this."
+        ),
+    )

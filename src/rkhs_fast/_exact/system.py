@@ -1,0 +1,110 @@
+"""The matrix M = K + diag(noise): its products, and the ways to invert it."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._gram import Kernel
+from .._linalg.cg import Operator
+from .._linalg.cholesky import Triangle
+from .._lowrank import LowRank, woodbury
+from .._native.tiles import ALIGN
+from .._runtime import config, memory, threads
+from .._runtime.arrays import FLOAT32, FLOAT64
+from .._types import Array, Points
+
+#: Unless `max_memory` offers more, the low-rank factor takes at most this many bytes.
+_FACTOR_BYTES = 3e9
+#: The steps that conjugate gradients usually need with the default rank.
+USUAL_STEPS = 80
+
+
+class System:
+    """Costs are in float64 multiply-adds at the speed of BLAS."""
+
+    def __init__(self, kernel: Kernel, X: Points, noise: Array, k: int = 1) -> None:
+        self.kernel, self.X, self.noise, self.k = kernel, X, noise, k
+        self.m = len(noise)
+        self.columns = kernel._columns(X)
+
+    @cached_property
+    def diagonal(self) -> Array:
+        return self.kernel._diagonal(self.X)
+
+    @cached_property
+    def condition_bound(self) -> float:
+        """1 + trace(K / noise), which bounds the condition number of M scaled by its noise."""
+        if self.noise.min() < 1e-200:
+            return math.inf
+        return 1 + float((self.diagonal / self.noise).sum())
+
+    @property
+    def suits_float32(self) -> bool:
+        """Whether a float32 factor can precondition M, and saves more than refinement costs."""
+        in_range = 1e-20 < self.noise.min() <= self.noise.max() < 1e20
+        saves = 8 * self.product_cost < self.cholesky_cost(FLOAT32)
+        return bool(in_range and self.condition_bound < 2e7 and saves)
+
+    def apply(self, C: Array) -> Array:
+        return np.asarray(self.columns.symmetric_product(C) + self.noise[:, None] * C)
+
+    @property
+    def product_cost(self) -> float:
+        return self.m**2 * (0.7 * self.columns.cost + 1.5 * self.k)
+
+    def cholesky_cost(self, dtype: np.dtype[Any]) -> float:
+        return self.m**3 * dtype.itemsize / 48
+
+    def cholesky_bytes(self, dtype: np.dtype[Any]) -> float:
+        return Triangle.entries(self.m) * dtype.itemsize + self._vector_bytes
+
+    def cholesky(self, dtype: np.dtype[Any] = FLOAT64) -> Triangle | None:
+        """M's factor, or None if rounding leaves it indefinite. Entries are computed in float64."""
+        triangle = Triangle.empty(self.m, dtype)
+
+        def fill(task: tuple[int, slice]) -> None:
+            band, rows = task
+            first = triangle.spans[band].start
+            out = triangle.bands[band][rows.start - first : rows.stop - first, : rows.stop]
+            block = out if dtype == FLOAT64 else np.empty(out.shape)
+            self.columns.lower_block(rows, block)
+            own = np.arange(len(block))
+            block[own, rows.start + own] += self.noise[rows]
+            if block is not out:
+                out[:] = block
+
+        height = ALIGN if self.columns.parallel else self.m
+        tasks = [
+            (band, slice(start, min(start + height, span.stop)))
+            for band, span in enumerate(triangle.spans)
+            for start in range(span.start, span.stop, height)
+        ]
+        threads.run(fill, tasks[::-1], parallel=self.columns.parallel and self.m > 500)
+        return triangle if triangle.factor() else None
+
+    @property
+    def _vector_bytes(self) -> float:
+        return 8 * self.m * (12 * self.k + 8)
+
+    def low_rank_bytes(self, rank: int) -> float:
+        return 8 * rank * (self.m + 2 * rank + min(self.m, 2048)) + self._vector_bytes
+
+    def affordable_rank(self, share: float = 1.0) -> int:
+        """The rank at which building the factor costs about what it saves, if memory allows."""
+        budget = share * min(0.8 * memory.available(), config.max_memory() or _FACTOR_BYTES)
+        rank = min(self.m, int(3 * math.sqrt(self.m * (self.columns.cost + self.k))))
+        while rank > 1 and self.low_rank_bytes(rank) > budget:
+            rank = int(0.95 * rank)
+        return rank
+
+    def low_rank_cost(self, rank: int) -> float:
+        """Of a whole solve by conjugate gradients."""
+        return 1.3 * self.m * rank**2 + USUAL_STEPS * (self.product_cost + 40 * self.m * rank)
+
+    def low_rank_inverse(self, rank: int, rng: np.random.Generator) -> Operator:
+        noise = np.maximum(self.noise, 1e-11 * (self.diagonal.sum() or 1))
+        # The preconditioned condition number is at most 1 + the residual's trace over the noise.
+        factor = LowRank(self.kernel, self.X, rank, 1 / noise).grow(rng, trace=3.0)
+        return woodbury(factor.F, noise)

@@ -1,0 +1,64 @@
+"""A fit's history, callback and progress bar."""
+
+import time
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from .._model import KernelModel
+from .problem import Problem, Solution
+
+
+class State:
+    """What a callback is given after each iteration.
+
+    Attributes
+    ----------
+    n_iter : int
+    objective : float
+    elapsed : float
+        Seconds since the fit began.
+    """
+
+    def __init__(
+        self, n_iter: int, objective: float, elapsed: float, build: Callable[[], KernelModel]
+    ) -> None:
+        self.n_iter, self.objective, self.elapsed = n_iter, objective, elapsed
+        self._build = build
+
+    @cached_property
+    def model(self) -> KernelModel:
+        """The model at this iteration, built when first asked for."""
+        return self._build()
+
+
+class Monitor:
+    """Solvers report each iteration to a monitor. `Monitor(problem)` only counts them."""
+
+    def __init__(
+        self, problem: Problem, callback: Callable[[State], Any] | None = None, bar: Any = None
+    ) -> None:
+        self._problem, self._callback, self._bar = problem, callback, bar
+        self._start = time.perf_counter()
+        self.history: list[float] = []
+        self.stopped = False
+
+    def report(self, objective: float, solution: Callable[[], Solution]) -> bool:
+        """Record an iteration, and return whether to stop. `solution` may be called later."""
+        self.history.append(float(objective))
+        count = len(self.history)
+        if self._bar is not None:
+            self._bar.set_postfix_str(f"objective={objective:.6g}", refresh=False)
+            self._bar.update()
+        if self._callback is not None and not self.stopped:
+
+            def build() -> KernelModel:
+                current = solution().but(stop_reason="callback")
+                return self._problem.model(current, self.history[:count])
+
+            state = State(count, float(objective), time.perf_counter() - self._start, build)
+            self.stopped = bool(self._callback(state))
+        return self.stopped
+
+    def record(self, solution: Solution) -> bool:
+        return self.report(solution.objective, lambda: solution)

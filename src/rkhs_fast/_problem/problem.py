@@ -1,0 +1,104 @@
+"""A problem, and a solver's answer to it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .._gram import Kernel
+from .._info import FitInfo
+from .._model import KernelModel
+from .._types import Array, Points
+from ..losses import Loss, _short_form
+from .rows import Source
+from .targets import Moments
+
+
+@dataclass(frozen=True)
+class Solution:
+    """Fields that FitInfo also has mean the same there. Weights are a matrix."""
+
+    kernel: Kernel
+    centers: Points
+    weights: Array
+    intercept: Array
+    objective: float
+    reg: float  # in `objective`
+    solver: str
+    stop_reason: str = "tolerance"
+    effective_reg: float | None = None
+    rank: int | None = None
+    center_indices: Array | None = None
+    residual: float | None = None
+    gap: float | None = None
+    multipliers: Array | None = None
+    excess: float | None = None
+    #: Why the answer is not quite the one asked for.
+    caveat: str | None = None
+
+    def but(self, **changes: Any) -> "Solution":
+        return replace(self, **changes)
+
+    def function(self) -> KernelModel:
+        """The bare model, with a matrix of weights."""
+        return KernelModel(self.kernel, self.centers, self.weights, self.intercept)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Minimise sum_i p_i V(f(x_i) + b, y_i) + reg |f|^2, with |f| at most `max_norm`."""
+
+    rows: Source
+    kernel: Kernel
+    loss: Loss
+    reg: float
+    intercept: bool
+    max_norm: float | None
+    outputs: tuple[int, ...]  # y.shape[1:]
+    weighted: bool
+    moments: Moments
+
+    def but(self, **changes: Any) -> "Problem":
+        return replace(self, **changes)
+
+    @property
+    def k(self) -> int:
+        return self.outputs[0] if self.outputs else 1
+
+    @property
+    def offset(self) -> Array:
+        """A first guess at the intercept, which takes y's level out of the arithmetic."""
+        return self.moments.mean * (self.intercept and self.loss._targets == "values")
+
+    @property
+    def spread(self) -> Array:
+        """The mean square of each output about `offset`."""
+        spread: Array = self.moments.variance + (self.moments.mean - self.offset) ** 2
+        return spread
+
+    def model(self, solution: Solution, history: Sequence[float] = ()) -> KernelModel:
+        s = solution
+        info = FitInfo(
+            loss=_short_form(self.loss),
+            reg=float(s.reg),
+            effective_reg=float(s.reg if s.effective_reg is None else s.effective_reg),
+            intercept=self.intercept,
+            max_norm=self.max_norm,
+            weighted=self.weighted,
+            objective=float(s.objective),
+            converged=s.stop_reason in ("tolerance", "rounding"),
+            stop_reason=s.stop_reason,
+            n_iter=len(history),
+            solver=s.solver,
+            rank=len(s.weights) if s.rank is None else s.rank,
+            history=tuple(history),
+            center_indices=s.center_indices,
+            residual=s.residual,
+            gap=s.gap,
+            multipliers=None if s.multipliers is None else self._shaped(s.multipliers),
+            excess=s.excess,
+        )
+        intercept = s.intercept.reshape(self.outputs)
+        return KernelModel(s.kernel, s.centers, self._shaped(s.weights), intercept, info=info)
+
+    def _shaped(self, matrix: Array) -> Array:
+        return matrix.reshape(len(matrix), *self.outputs)

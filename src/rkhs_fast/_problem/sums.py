@@ -1,0 +1,75 @@
+"""E and its gradients for a function of n units, as sums over the rows."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from .._columns import LossSums
+from .._gram import Kernel
+from .._linalg.dense import dot
+from .._types import Array, Points
+from ..losses import Loss
+from .problem import Problem, Solution
+from .rows import Rows
+
+
+def loss_sums(
+    rows: Rows,
+    kernel: Kernel,
+    centers: Points,
+    W: Array,
+    intercept: Array,
+    loss: Loss,
+    width: float,
+    wrt: Collection[str],
+    *,
+    zero_targets: bool = False,
+) -> LossSums:
+    targets = rows.targets._replace(y=None) if zero_targets else rows.targets
+    columns = kernel._columns(centers)
+    return columns.loss_sums(rows.X, targets, W, intercept, loss._pointwise(width), wrt)
+
+
+def add_penalty(
+    sums: LossSums, kernel: Kernel, centers: Points, W: Array, reg: float, wrt: Collection[str]
+) -> LossSums:
+    """Add reg |f|^2 = reg W'KW and its gradients."""
+    if reg == 0:
+        return sums
+    columns = kernel._columns(centers)
+    if "centers" not in wrt and "length_scale" not in wrt:
+        pull = reg * columns.symmetric_product(W)
+        d_weights = sums.d_weights + 2 * pull if "weights" in wrt else None
+        return sums._replace(value=sums.value + dot(W, pull), d_weights=d_weights)
+    # The pairing moves one side of K, and by symmetry that is half of each gradient. The length
+    # scale moves both sides already.
+    half = columns.pairing(centers, reg * W, W, wrt)
+    return LossSums(
+        sums.value + half.value,
+        sums.d_intercept,
+        sums.d_weights + 2 * half.d_weights if "weights" in wrt else None,
+        sums.d_centers + 2 * half.d_centers if "centers" in wrt else None,
+        sums.d_log_scale + half.d_log_scale if "length_scale" in wrt else None,
+    )
+
+
+def objective(
+    problem: Problem,
+    centers: Points,
+    W: Array,
+    intercept: Array,
+    wrt: Collection[str] = (),
+    width: float = 0.0,
+) -> LossSums:
+    """E, with the loss's kinks rounded over `width`."""
+    sums = problem.rows.sum(loss_sums, problem.kernel, centers, W, intercept, problem.loss, width, wrt)
+    return add_penalty(sums, problem.kernel, centers, W, problem.reg, wrt)
+
+
+def data_term(problem: Problem, solution: Solution | None) -> float:
+    """The mean loss of a solution, or of the constant `problem.offset`."""
+    if solution is None:
+        nothing = problem.rows.sample(1, np.random.default_rng(0)).rows.X
+        return objective(problem, nothing, np.zeros((1, problem.k)), problem.offset).value
+    unpenalised = problem.but(reg=0.0, kernel=solution.kernel)
+    return objective(unpenalised, solution.centers, solution.weights, solution.intercept).value

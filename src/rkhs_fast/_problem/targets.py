@@ -1,0 +1,85 @@
+"""What a loss requires of y, and y's mean and spread."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._runtime import threads
+from .._types import Array
+from ..losses import Loss, _short_form
+from .rows import Rows, Source
+
+
+class Moments(NamedTuple):
+    """Weighted, for each output."""
+
+    mean: Array
+    variance: Array
+
+
+def moments(source: Source) -> Moments:
+    rough = source.sum(_powers, 0.0)[0]
+    shift, squares = source.sum(_powers, rough)
+    return Moments(rough + shift, np.maximum(squares - shift**2, 0))
+
+
+def _powers(rows: Rows, origin: Array | float) -> Array:
+    def term(block: slice) -> Array:
+        part = rows[block]
+        y = part.y - origin
+        return np.array([np.einsum("i,ij", part.p, y), np.einsum("i,ij,ij->j", part.p, y, y)])
+
+    return threads.add_up(term, rows.blocks())
+
+
+def check_labels(source: Source, loss: Loss, outputs: tuple[int, ...], *, fitting: bool) -> None:
+    """A fit also needs more than one class."""
+    if loss._targets == "values":
+        return
+    name = _short_form(loss)
+    if loss._targets == "probabilities" and outputs in ((), (1,)):
+        raise ValueError(
+            f"the {name} loss needs y of shape (m, classes), each row holding class "
+            "probabilities. For integer labels pass np.eye(classes)[labels]."
+        )
+    positive, negative = source.sum(_count_classes, loss)
+    if not fitting:
+        return
+    if loss._targets == "signs" and not (positive.all() and negative.all()):
+        column = int(np.argmin((positive > 0) & (negative > 0)))
+        raise ValueError(
+            f"{f'y[:, {column}]' if outputs else 'y'} has a single class among the rows of "
+            f"positive weight; the {name} loss needs examples of both -1 and +1"
+        )
+    if np.count_nonzero(positive) < 2 and loss._targets == "probabilities":
+        raise ValueError(
+            f"y has a single class among the rows of positive weight; the {name} loss needs "
+            "examples of at least two"
+        )
+
+
+def _count_classes(rows: Rows, loss: Loss) -> Array:
+    counts = np.zeros((2, rows.y.shape[1]))
+    for block in rows.blocks():
+        part = rows[block]
+        (_check_signs if loss._targets == "signs" else _check_probabilities)(part.y, block, loss)
+        y = part.y[part.p > 0]
+        counts += (y > 0).sum(axis=0), (y < 0).sum(axis=0)
+    return counts
+
+
+def _check_signs(y: Array, block: slice, loss: Loss) -> None:
+    if len(bad := np.argwhere(np.abs(y) != 1)):
+        i, o = bad[0]
+        raise ValueError(
+            f"the {_short_form(loss)} loss takes the labels -1 and +1, but y holds {y[i, o]:g} "
+            f"in row {block.start + i}. For labels 0 and 1 pass 2 * y - 1."
+        )
+
+
+def _check_probabilities(y: Array, block: slice, loss: Loss) -> None:
+    if len(bad := np.flatnonzero((y < 0).any(axis=1) | (np.abs(y.sum(axis=1) - 1) > 1e-6))):
+        raise ValueError(
+            f"the {_short_form(loss)} loss needs each row of y to be class probabilities, not "
+            f"negative and summing to 1, but row {block.start + bad[0]} is {y[bad[0]]}"
+        )

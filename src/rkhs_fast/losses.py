@@ -1,0 +1,242 @@
+"""Losses V(f, y) of a prediction f for a target y. In the formulas r = y - f.
+
+Wherever a loss is expected, one without parameters can be given by its name.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy import special
+
+from ._native import pointwise
+from ._runtime.scalars import as_number
+from ._types import Array
+
+__all__ = [
+    "Absolute",
+    "EpsilonInsensitive",
+    "Hinge",
+    "Huber",
+    "Logistic",
+    "Loss",
+    "Quantile",
+    "Softmax",
+    "Square",
+]
+
+
+class Loss(ABC):
+    """The base of all losses.
+
+    Below, y and the multipliers alpha are matrices with a column per output. A multiplier is
+    feasible if it is -dV/df for some f.
+    """
+
+    #: What y holds: "values", "signs" or "probabilities".
+    _targets: ClassVar[str] = "values"
+    #: Whether the outputs interact, so that the Hessian of a row is not diagonal.
+    _coupled: ClassVar[bool] = False
+
+    @abstractmethod
+    def _pointwise(self, width: float = 0.0) -> pointwise.Pointwise:
+        """The native V, with any kinks rounded over `width`."""
+
+    @abstractmethod
+    def _dual(self, alpha: Array, y: Array) -> Array:
+        """psi(alpha) = min over f of V(f, y) + alpha f, entry by entry, for feasible alpha."""
+
+    @abstractmethod
+    def _box(self, y: Array) -> tuple[Array, Array]:
+        """The lowest and highest feasible multipliers. Zero always lies between them."""
+
+    def _hessian_root(self, slopes: Array, curvatures: Array, y: Array) -> "HessianRoot":
+        return HessianRoot(np.sqrt(curvatures))
+
+
+@dataclass(frozen=True)
+class HessianRoot:
+    """For each row, a matrix S with S S' the Hessian of V: (I - pi 1') diag(root)."""
+
+    root: Array
+    pi: Array | None = None
+
+    def apply(self, u: Array) -> Array:
+        v: Array = self.root * u
+        return v if self.pi is None else v - self.pi * v.sum(axis=1, keepdims=True)
+
+    def apply_transposed(self, f: Array) -> Array:
+        centred = f if self.pi is None else f - (self.pi * f).sum(axis=1, keepdims=True)
+        return np.asarray(self.root * centred)
+
+
+def _constant_box(y: Array, low: float, high: float) -> tuple[Array, Array]:
+    return np.broadcast_to(low, y.shape), np.broadcast_to(high, y.shape)
+
+
+@dataclass(frozen=True)
+class Square(Loss):
+    """``"square"``: r^2"""
+
+    def _pointwise(self, width: float = 0.0) -> pointwise.Pointwise:
+        return pointwise.Square()
+
+    def _dual(self, alpha: Array, y: Array) -> Array:
+        return np.asarray(alpha * (y - alpha / 4))
+
+    def _box(self, y: Array) -> tuple[Array, Array]:
+        return _constant_box(y, -np.inf, np.inf)
+
+
+@dataclass(frozen=True)
+class Huber(Loss):
+    """r^2 while ``|r| <= delta``, and ``2 delta |r| - delta^2`` beyond."""
+
+    delta: float = 1.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "delta", as_number(self.delta, "delta", above=0))
+
+    def _pointwise(self, width: float = 0.0) -> pointwise.Pointwise:
+        return pointwise.Huber(self.delta)
+
+    def _dual(self, alpha: Array, y: Array) -> Array:
+        return Square()._dual(alpha, y)
+
+    def _box(self, y: Array) -> tuple[Array, Array]:
+        return _constant_box(y, -2 * self.delta, 2 * self.delta)
+
+
+@dataclass(frozen=True)
+class Logistic(Loss):
+    """``"logistic"``: ln(1 + exp(-y f)), for labels -1 and +1."""
+
+    _targets = "signs"
+
+    def _pointwise(self, width: float = 0.0) -> pointwise.Pointwise:
+        return pointwise.Logistic()
+
+    def _dual(self, alpha: Array, y: Array) -> Array:
+        t = np.clip(alpha * y, 0, 1)
+        return np.asarray(special.entr(t) - special.xlog1py(1 - t, -t))
+
+    def _box(self, y: Array) -> tuple[Array, Array]:
+        return np.minimum(y, 0), np.maximum(y, 0)
+
+
+@dataclass(frozen=True)
+class Softmax(Loss):
+    """``"softmax"``: logsumexp(f) - y.f, where each row of y holds class probabilities."""
+
+    _targets = "probabilities"
+    _coupled = True
+
+    def _pointwise(self, width: float = 0.0) -> pointwise.Pointwise:
+        return pointwise.Softmax()
+
+    def _dual(self, alpha: Array, y: Array) -> Array:
+        """Each row of a feasible alpha also sums to zero."""
+        return np.asarray(special.entr(np.maximum(y - alpha, 0)))
+
+    def _box(self, y: Array) -> tuple[Array, Array]:
+        return y - 1, y
+
+    def _hessian_root(self, slopes: Array, curvatures: Array, y: Array) -> HessianRoot:
+        pi = np.maximum(slopes + y, 0)
+        return HessianRoot(np.sqrt(pi), pi)
+
+
+class KinkedLoss(Loss):
+    """V = the largest alpha r - epsilon |alpha| over the box."""
+
+    @property
+    @abstractmethod
+    def _shape(self) -> tuple[float, float, float]:
+        """The box's two ends, and epsilon. For signs, the box is the half on y's side."""
+
+    def _pointwise(self, width: float = 0.0) -> pointwise.Pointwise:
+        return pointwise.Kinked(*self._shape, self._targets == "signs", width)
+
+    def _dual(self, alpha: Array, y: Array) -> Array:
+        return np.asarray(alpha * y - self._shape[2] * np.abs(alpha))
+
+    def _box(self, y: Array) -> tuple[Array, Array]:
+        if self._targets == "signs":
+            return np.minimum(y, 0), np.maximum(y, 0)
+        return _constant_box(y, *self._shape[:2])
+
+
+@dataclass(frozen=True)
+class Absolute(KinkedLoss):
+    """``"absolute"``: ``|r|``"""
+
+    @property
+    def _shape(self) -> tuple[float, float, float]:
+        return -1.0, 1.0, 0.0
+
+
+@dataclass(frozen=True)
+class Hinge(KinkedLoss):
+    """``"hinge"``: max(1 - y f, 0), for labels -1 and +1."""
+
+    _targets = "signs"
+
+    @property
+    def _shape(self) -> tuple[float, float, float]:
+        return -1.0, 1.0, 0.0
+
+
+@dataclass(frozen=True)
+class EpsilonInsensitive(KinkedLoss):
+    """``max(|r| - epsilon, 0)``"""
+
+    epsilon: float = 0.1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "epsilon", as_number(self.epsilon, "epsilon", at_least=0))
+
+    @property
+    def _shape(self) -> tuple[float, float, float]:
+        return -1.0, 1.0, self.epsilon
+
+
+@dataclass(frozen=True)
+class Quantile(KinkedLoss):
+    """max(level r, (level - 1) r), whose minimiser is that quantile of y."""
+
+    level: float = 0.5
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "level", as_number(self.level, "level", above=0))
+        if self.level >= 1:
+            raise ValueError(f"level must be less than 1, got {self.level:g}")
+
+    @property
+    def _shape(self) -> tuple[float, float, float]:
+        return self.level - 1, self.level, 0.0
+
+
+_NAMED: dict[str, Loss] = {
+    "square": Square(),
+    "absolute": Absolute(),
+    "hinge": Hinge(),
+    "logistic": Logistic(),
+    "softmax": Softmax(),
+}
+
+
+def _as_loss(loss: Any) -> Loss:
+    if isinstance(loss, Loss):
+        return loss
+    if isinstance(loss, str) and loss in _NAMED:
+        return _NAMED[loss]
+    raise (ValueError if isinstance(loss, str) else TypeError)(
+        f"loss must be one of {', '.join(map(repr, _NAMED))}, or an object such as "
+        f"rkhs_fast.losses.Huber(1.0), EpsilonInsensitive(0.1) or Quantile(0.5); got {loss!r}"
+    )
+
+
+def _short_form(loss: Loss) -> str | Loss:
+    """The loss's name if it has one."""
+    return next((name for name, named in _NAMED.items() if named == loss), loss)
