@@ -1,2 +1,52 @@
-from ._gram import gram, matvec
-from .kernels import *
+"""Fast kernel learning on a CPU: exact models, small models, and proofs of the gap between them."""
+
+from importlib.metadata import version as _version
+
+from . import kernels, losses
+from ._exact.factorization import Factorization, factorize
+from ._fit.exact import fit_exact
+from ._gram import Kernel, gram, matvec
+from ._info import FitInfo
+from ._model import KernelModel
+from ._problem import State
+from ._runtime.alerts import AccuracyWarning, ConvergenceWarning
+from ._runtime.config import config_context
+from ._show_config import show_config
+from .kernels import (
+    CustomKernel,
+    Exponential,
+    Gaussian,
+    InverseMultiquadric,
+    LaplacianL1,
+    Linear,
+    Matern,
+    Polynomial,
+)
+
+__version__ = _version("rkhs_fast")
+
+__all__ = [
+    "AccuracyWarning",
+    "ConvergenceWarning",
+    "CustomKernel",
+    "Exponential",
+    "Factorization",
+    "FitInfo",
+    "Gaussian",
+    "InverseMultiquadric",
+    "Kernel",
+    "KernelModel",
+    "LaplacianL1",
+    "Linear",
+    "Matern",
+    "Polynomial",
+    "State",
+    "config_context",
+    "factorize",
+    "fit_exact",
+    "gram",
+    "kernels",
+    "losses",
+    "matvec",
+    "show_config",
+]

@@ -93,7 +93,9 @@ class LowRank:
         threshold = max(keep * block.diagonal().max(), noise.min())
         U, order, count, _ = lapack.dpstrf(block.T, tol=threshold, overwrite_a=1)
         order = order[:count] - 1
-        count = min(room, int(np.argmin(np.append(U.diagonal()[:count] ** 2 > noise[order], False))))
+        count = min(
+            room, int(np.argmin(np.append(U.diagonal()[:count] ** 2 > noise[order], False)))
+        )
         if count == 0:  # the running residual overstated the best candidate
             self.residual[candidates[order[:1]] if len(order) else candidates] = 0
             return

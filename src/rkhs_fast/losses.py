@@ -40,8 +40,8 @@ class Loss(ABC):
     _coupled: ClassVar[bool] = False
 
     @abstractmethod
-    def _pointwise(self, width: float = 0.0) -> pointwise.Pointwise:
-        """The native V, with any kinks rounded over `width`."""
+    def _pointwise(self) -> pointwise.Pointwise:
+        """The native V."""
 
     @abstractmethod
     def _dual(self, alpha: Array, y: Array) -> Array:
@@ -79,7 +79,7 @@ def _constant_box(y: Array, low: float, high: float) -> tuple[Array, Array]:
 class Square(Loss):
     """``"square"``: r^2"""
 
-    def _pointwise(self, width: float = 0.0) -> pointwise.Pointwise:
+    def _pointwise(self) -> pointwise.Pointwise:
         return pointwise.Square()
 
     def _dual(self, alpha: Array, y: Array) -> Array:
@@ -98,7 +98,7 @@ class Huber(Loss):
     def __post_init__(self) -> None:
         object.__setattr__(self, "delta", as_number(self.delta, "delta", above=0))
 
-    def _pointwise(self, width: float = 0.0) -> pointwise.Pointwise:
+    def _pointwise(self) -> pointwise.Pointwise:
         return pointwise.Huber(self.delta)
 
     def _dual(self, alpha: Array, y: Array) -> Array:
@@ -114,7 +114,7 @@ class Logistic(Loss):
 
     _targets = "signs"
 
-    def _pointwise(self, width: float = 0.0) -> pointwise.Pointwise:
+    def _pointwise(self) -> pointwise.Pointwise:
         return pointwise.Logistic()
 
     def _dual(self, alpha: Array, y: Array) -> Array:
@@ -132,7 +132,7 @@ class Softmax(Loss):
     _targets = "probabilities"
     _coupled = True
 
-    def _pointwise(self, width: float = 0.0) -> pointwise.Pointwise:
+    def _pointwise(self) -> pointwise.Pointwise:
         return pointwise.Softmax()
 
     def _dual(self, alpha: Array, y: Array) -> Array:
@@ -155,7 +155,10 @@ class KinkedLoss(Loss):
     def _shape(self) -> tuple[float, float, float]:
         """The box's two ends, and epsilon. For signs, the box is the half on y's side."""
 
-    def _pointwise(self, width: float = 0.0) -> pointwise.Pointwise:
+    def _pointwise(self) -> pointwise.Pointwise:
+        return self._rounded(0.0)
+
+    def _rounded(self, width: float) -> pointwise.Pointwise:
         return pointwise.Kinked(*self._shape, self._targets == "signs", width)
 
     def _dual(self, alpha: Array, y: Array) -> Array:
@@ -165,6 +168,27 @@ class KinkedLoss(Loss):
         if self._targets == "signs":
             return np.minimum(y, 0), np.maximum(y, 0)
         return _constant_box(y, *self._shape[:2])
+
+
+@dataclass(frozen=True)
+class Smoothed(Loss):
+    """A loss whose kinks are rounded over `width`. It shares the dual of the true loss."""
+
+    loss: KinkedLoss
+    width: float
+
+    @property
+    def _targets(self) -> str:  # type: ignore[override]
+        return self.loss._targets
+
+    def _pointwise(self) -> pointwise.Pointwise:
+        return self.loss._rounded(self.width)
+
+    def _dual(self, alpha: Array, y: Array) -> Array:
+        return self.loss._dual(alpha, y)
+
+    def _box(self, y: Array) -> tuple[Array, Array]:
+        return self.loss._box(y)
 
 
 @dataclass(frozen=True)

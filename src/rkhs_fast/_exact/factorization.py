@@ -38,7 +38,9 @@ class Factorization:
         with serial_blas():
             steps = conjugate_gradients(self._system.apply, self._factor.solve, 0 * B, B)
             for _, state in zip(range(2), steps, strict=False):
-                error = float(np.sqrt(dense.column_dots(state.residual, state.residual) / size).max())
+                error = float(
+                    np.sqrt(dense.column_dots(state.residual, state.residual) / size).max()
+                )
         if error > 1e-6:
             warn(
                 f"the solve has a relative residual of {error:.1e}, because K + diag(noise) is "

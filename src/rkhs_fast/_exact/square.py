@@ -17,7 +17,7 @@ from .._runtime import memory
 from .._runtime.arrays import FLOAT32, FLOAT64, distinct_rows
 from .._types import Array
 from .singular import solve_singular
-from .start import Start, weights_on
+from .start import weights_on
 from .system import USUAL_STEPS, System
 
 SOLVERS = ("auto", "cholesky", "cg")
@@ -44,7 +44,9 @@ class _Task(NamedTuple):
     constant: float  # what merging repeated rows took out of E
 
 
-def solve_square(problem: Problem, settings: Settings, solver: str, start: Start) -> Solution:
+def solve_square(
+    problem: Problem, settings: Settings, solver: str, start: Solution | None
+) -> Solution:
     task = _prepare(problem)
     weights = weights_on(task.system.X, start, problem.k)
     solution = None

@@ -2,15 +2,12 @@
 
 import numpy as np
 
-from .._model import KernelModel
 from .._problem import Solution
-from .._runtime.arrays import as_matrix, distinct_rows, stack
+from .._runtime.arrays import distinct_rows, stack
 from .._types import Array, Points
 
-Start = KernelModel | Solution | None
 
-
-def weights_on(X: Points, start: Start, k: int) -> Array | None:
+def weights_on(X: Points, start: Solution | None, k: int) -> Array | None:
     """The weights of those of the start's centres that are rows of X; None if none is."""
     if start is None:
         return None
@@ -20,7 +17,7 @@ def weights_on(X: Points, start: Start, k: int) -> Array | None:
     keys = [_numbered(part, len(group)) for part in (group[:m], group[m:])]
     _, rows, units = np.intersect1d(keys[0], keys[1], assume_unique=True, return_indices=True)
     weights = np.zeros((m, k))
-    weights[rows] = as_matrix(start.weights)[units]
+    weights[rows] = start.weights[units]
     return weights if weights.any() else None
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Protocol
 
 import numpy as np
 
@@ -44,6 +45,25 @@ def reg_for_norm(mu: Array, z: Array, reg: float, max_norm: float) -> float:
     return reg
 
 
+class Path(Protocol):
+    """The solutions of one square-loss problem at every reg."""
+
+    scale: float  # the mean of K(x, x), or of the part that the centres explain
+
+    def loo_error(self, regs: Array) -> Array:
+        """The weighted mean square error for each reg and output."""
+
+
 def default_regs(scale: float) -> Array:
-    """The grid of `reg="auto"`, for a kernel whose diagonal has this mean."""
+    """The grid of `reg="auto"`."""
     return np.asarray(scale * np.logspace(-11, 2, 53))
+
+
+def least(regs: Array, errors: Array) -> float:
+    """The reg with the least error summed over outputs; of equals, the largest."""
+    return float(regs[np.lexsort([-regs, errors.sum(axis=1)])[0]])
+
+
+def best_reg(path: Path) -> float:
+    regs = default_regs(path.scale)
+    return least(regs, path.loo_error(regs))

@@ -8,9 +8,10 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..losses import Square
 from .problem import Problem, Solution
 from .settings import Settings
-from .sums import data_term
+from .sums import data_term, kernel_height
 
 #: Solves the problem without its constraint, starting from an earlier solution if there is one.
 Solver = Callable[[Problem, Solution | None], Solution]
@@ -24,16 +25,19 @@ class _Trial(NamedTuple):
 
 
 def solve_bounded(
-    problem: Problem, solve: Solver, settings: Settings, precision: float, guess: float | None = None
+    problem: Problem,
+    solve: Solver,
+    settings: Settings,
+    precision: float,
+    guess: float | None = None,
 ) -> Solution:
     """`precision` is how near, relatively, the norm must come to an active bound."""
     assert problem.max_norm is not None
     bound = problem.max_norm
     # reg |f|^2 <= E(0), so this penalty is always enough.
     ceiling = max(data_term(problem, None) / bound**2, problem.reg, 1e-300)
-    diagonal = problem.kernel._diagonal(problem.rows.sample(256, settings.rng).rows.X).mean()
-    floor = problem.reg or min(1e-13 * (diagonal or 1), 1e-9 * ceiling)
-    reg = min(max(guess or ceiling / 30, floor), ceiling)
+    floor = problem.reg or min(1e-13 * kernel_height(problem), 1e-9 * ceiling)
+    reg = min(max(ceiling / 30 if guess is None else guess, floor), ceiling)
     trials: list[_Trial] = []
     solution = best = None
     for _ in range(settings.cap(_TRIALS)):
@@ -42,7 +46,7 @@ def solve_bounded(
         feasible = _within_bound(problem, solution, norm)
         trials.append(_Trial(math.log(reg), math.log(max(norm / bound, 1e-300))))
         if reg == floor and norm <= bound:
-            best = feasible.but(effective_reg=problem.reg)
+            best = _inactive(problem, solve, solution)
         elif abs(trials[-1].log_excess) <= precision or _bracket_width(trials) <= precision:
             best = feasible
         else:
@@ -55,6 +59,17 @@ def solve_bounded(
         return best
     assert best is not None
     return best.but(stop_reason="max_iter")
+
+
+def _inactive(problem: Problem, solve: Solver, solution: Solution) -> Solution:
+    """The answer when the least penalty tried is within the bound."""
+    assert problem.max_norm is not None
+    if problem.reg == 0 and problem.loss == Square():  # which alone is solved with no penalty
+        unpenalised = solve(problem.but(max_norm=None), solution)
+        if unpenalised.function().rkhs_norm() <= problem.max_norm:
+            return unpenalised
+    norm = solution.function().rkhs_norm()
+    return _within_bound(problem, solution, norm).but(effective_reg=problem.reg)
 
 
 def _within_bound(problem: Problem, solution: Solution, norm: float) -> Solution:

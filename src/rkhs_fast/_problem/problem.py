@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from .._gram import Kernel
 from .._info import FitInfo
 from .._model import KernelModel
+from .._runtime.arrays import FLOAT64, as_matrix, clean
 from .._types import Array, Points
 from ..losses import Loss, _short_form
 from .rows import Source
@@ -56,6 +59,8 @@ class Problem:
     outputs: tuple[int, ...]  # y.shape[1:]
     weighted: bool
     moments: Moments
+    #: Which of the caller's rows are in `rows`, if not all.
+    counted: Array | None = None
 
     def but(self, **changes: Any) -> "Problem":
         return replace(self, **changes)
@@ -75,8 +80,22 @@ class Problem:
         spread: Array = self.moments.variance + (self.moments.mean - self.offset) ** 2
         return spread
 
+    def start_from(self, model: KernelModel) -> Solution:
+        """A model's function as a starting point, whose objective is not known."""
+        centers, weights = self.kernel._own(model.centers, FLOAT64), clean(as_matrix(model.weights))
+        intercept = np.full(self.k, model.intercept, FLOAT64) * self.intercept
+        effective = None if model.info is None else model.info.effective_reg
+        return Solution(
+            self.kernel, centers, weights, intercept, np.inf, self.reg, "", effective_reg=effective
+        )
+
+    def constant(self, like: Points) -> Solution:
+        """The function without units, as a starting point. `like` is any matrix of points."""
+        weights = np.empty((0, self.k))
+        return Solution(self.kernel, like[:0], weights, self.offset, np.inf, self.reg, "")
+
     def model(self, solution: Solution, history: Sequence[float] = ()) -> KernelModel:
-        s = solution
+        s = self._in_callers_rows(solution)
         info = FitInfo(
             loss=_short_form(self.loss),
             reg=float(s.reg),
@@ -99,6 +118,18 @@ class Problem:
         )
         intercept = s.intercept.reshape(self.outputs)
         return KernelModel(s.kernel, s.centers, self._shaped(s.weights), intercept, info=info)
+
+    def _in_callers_rows(self, solution: Solution) -> Solution:
+        if self.counted is None:
+            return solution
+        if solution.center_indices is not None:
+            indices = np.flatnonzero(self.counted)[solution.center_indices]
+            solution = solution.but(center_indices=indices)
+        if solution.multipliers is not None:
+            multipliers = np.zeros((len(self.counted), self.k))
+            multipliers[self.counted] = solution.multipliers
+            solution = solution.but(multipliers=multipliers)
+        return solution
 
     def _shaped(self, matrix: Array) -> Array:
         return matrix.reshape(len(matrix), *self.outputs)

@@ -20,14 +20,13 @@ def loss_sums(
     W: Array,
     intercept: Array,
     loss: Loss,
-    width: float,
     wrt: Collection[str],
     *,
     zero_targets: bool = False,
 ) -> LossSums:
     targets = rows.targets._replace(y=None) if zero_targets else rows.targets
     columns = kernel._columns(centers)
-    return columns.loss_sums(rows.X, targets, W, intercept, loss._pointwise(width), wrt)
+    return columns.loss_sums(rows.X, targets, W, intercept, loss._pointwise(), wrt)
 
 
 def add_penalty(
@@ -59,10 +58,9 @@ def objective(
     W: Array,
     intercept: Array,
     wrt: Collection[str] = (),
-    width: float = 0.0,
 ) -> LossSums:
-    """E, with the loss's kinks rounded over `width`."""
-    sums = problem.rows.sum(loss_sums, problem.kernel, centers, W, intercept, problem.loss, width, wrt)
+    """E, with the gradients named in `wrt`."""
+    sums = problem.rows.sum(loss_sums, problem.kernel, centers, W, intercept, problem.loss, wrt)
     return add_penalty(sums, problem.kernel, centers, W, problem.reg, wrt)
 
 
@@ -73,3 +71,13 @@ def data_term(problem: Problem, solution: Solution | None) -> float:
         return objective(problem, nothing, np.zeros((1, problem.k)), problem.offset).value
     unpenalised = problem.but(reg=0.0, kernel=solution.kernel)
     return objective(unpenalised, solution.centers, solution.weights, solution.intercept).value
+
+
+def kernel_height(problem: Problem) -> float:
+    """The weighted mean of K(x, x), which is the scale of `reg`; 1 if that is zero."""
+    return problem.rows.sum(_diagonal_sum, problem.kernel) or 1.0
+
+
+def _diagonal_sum(rows: Rows, kernel: Kernel) -> float:
+    parts = (rows[block] for block in rows.blocks())
+    return sum(dot(part.p, kernel._diagonal(part.X)) for part in parts)

@@ -1,0 +1,1 @@
+"""The front doors: they validate, choose solvers and warn, and hold no maths."""

@@ -1,0 +1,119 @@
+"""fit_exact."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._exact.path import ExactPath
+from .._exact.solve import solve_exact, solvers_for
+from .._gram import Kernel
+from .._linalg.ridge import best_reg
+from .._model import KernelModel
+from .._problem import Settings, Solution, State
+from .._problem.arguments import as_problem
+from .._runtime.scalars import as_choice
+from ..losses import Loss
+from .running import as_start, check_penalised, is_auto, run
+
+
+def fit_exact(
+    X: Any,
+    y: Any,
+    kernel: Kernel,
+    *,
+    reg: float | str,
+    loss: str | Loss = "square",
+    sample_weight: Any = None,
+    intercept: bool = False,
+    max_norm: float | None = None,
+    solver: str = "auto",
+    init: KernelModel | None = None,
+    tol: float | None = None,
+    max_iter: int | None = None,
+    random_state: Any = 0,
+    callback: Callable[[State], Any] | None = None,
+    progress: bool = False,
+) -> KernelModel:
+    """Minimise ``E(f) = sum_i p_i V(f(x_i) + b, y_i) + reg |f|^2`` over the whole RKHS.
+
+    The model has one unit for each row that matters to it, and is computed in float64.
+
+    Parameters
+    ----------
+    X : array-like or sparse matrix of shape (m, d)
+    y : array-like of shape (m,) or (m, k)
+    kernel : Kernel
+    reg : float or "auto"
+        "auto" minimises the leave-one-out error; see :func:`reg_path`. Only the square loss
+        takes it, or takes 0 without ``max_norm``.
+    loss : str or Loss
+        V; see :mod:`rkhs_fast.losses`.
+    sample_weight : array-like of shape (m,), optional
+        p is this divided by its sum.
+    intercept : bool
+        Whether to fit b, which is not penalised.
+    max_norm : float, optional
+        A bound on ``|f|``: Ivanov's problem with ``reg=0``, and Miller's otherwise.
+    solver : str
+        "auto" chooses by predicted time and available memory. Smooth losses also take
+        "cholesky", which stores one triangle of K, and "cg", which never stores K. Losses with
+        kinks take "dual".
+    init : KernelModel, optional
+        A model to start from. Its units count where their centres are rows of X.
+    tol : float, optional
+        The relative residual for the square loss (by default 1e-11). For the other losses, the
+        duality gap relative to E (1e-12 if smooth, 1e-5 with kinks).
+    max_iter : int, optional
+    random_state : int, numpy.random.Generator or None
+        Seeds the preconditioner of "cg".
+    callback : callable, optional
+        Called with a :class:`State` after each iteration. A true result stops the fit.
+    progress : bool
+        Whether to show a progress bar.
+
+    Raises
+    ------
+    MemoryError
+        Before allocating, if the solver would not fit.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If ``max_iter`` comes before ``tol``.
+    AccuracyWarning
+        If K is singular to working precision at this ``reg``.
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf
+    >>> model = rf.fit_exact([[0.0], [1.0], [2.0]], [0.0, 1.0, 4.0], rf.Gaussian(), reg=1e-9)
+    >>> model.predict([[1.0], [2.0]]).round(4)
+    array([1., 4.])
+    """
+    auto = is_auto(reg, loss)
+    problem = as_problem(
+        X,
+        y,
+        kernel,
+        reg=0.0 if auto else reg,
+        loss=loss,
+        sample_weight=sample_weight,
+        intercept=intercept,
+        max_norm=max_norm,
+    )
+    check_penalised(problem)
+    as_choice(solver, "solver", solvers_for(problem.loss))
+    start = as_start(init, problem)
+
+    def solve(settings: Settings) -> Solution:
+        chosen = problem.but(reg=best_reg(ExactPath(problem))) if auto else problem
+        return solve_exact(chosen, settings, solver, start)
+
+    return run(
+        problem,
+        solve,
+        tol=tol,
+        max_iter=max_iter,
+        random_state=random_state,
+        callback=callback,
+        progress=progress,
+    )

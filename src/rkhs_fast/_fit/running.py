@@ -1,0 +1,94 @@
+"""What every fit does before and after its solver."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from .._model import KernelModel, as_model
+from .._problem import Monitor, Problem, Settings, Solution
+from .._runtime.alerts import AccuracyWarning, ConvergenceWarning, warn
+from .._runtime.arrays import as_matrix, check_features
+from .._runtime.blas_limit import serial_blas
+from .._runtime.scalars import as_count, as_flag, as_generator, as_number
+from ..losses import Square, _as_loss, _short_form
+
+
+def is_auto(reg: Any, loss: Any) -> bool:
+    """Whether `reg` is left to the fit."""
+    if not isinstance(reg, str):
+        return False
+    if reg != "auto":
+        raise ValueError(f'reg must be a number or "auto", got {reg!r}')
+    if _as_loss(loss) != Square():
+        raise ValueError(f'reg="auto" needs the square loss, got {loss!r}; pass a number')
+    return True
+
+
+def check_penalised(problem: Problem) -> None:
+    if problem.reg == 0 and problem.max_norm is None and problem.loss != Square():
+        raise ValueError(
+            f"with reg=0 the loss {_short_form(problem.loss)!r} may have no minimiser; pass a "
+            "positive reg, or max_norm"
+        )
+
+
+def as_start(init: Any, problem: Problem) -> Solution | None:
+    """A model to start from, in float64 and with the problem's kernel."""
+    if init is None:
+        return None
+    model = as_model(init, "init")
+    centers = problem.kernel._points(model.centers, "init.centers")
+    check_features(centers, "init", problem.rows.shape[1], "X")
+    if as_matrix(model.weights).shape[1] != problem.k:
+        raise ValueError(
+            f"init has {as_matrix(model.weights).shape[1]} outputs, but y has {problem.k}"
+        )
+    return problem.start_from(model)
+
+
+def run(
+    problem: Problem,
+    solve: Callable[[Settings], Solution],
+    *,
+    tol: Any,
+    max_iter: Any,
+    random_state: Any,
+    callback: Any,
+    progress: Any,
+) -> KernelModel:
+    tol = None if tol is None else as_number(tol, "tol", at_least=0)
+    max_iter = None if max_iter is None else as_count(max_iter, "max_iter")
+    rng = as_generator(random_state)
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be callable, got {callback!r}")
+    with tqdm() if as_flag(progress, "progress") else nullcontext() as bar, serial_blas():
+        monitor = Monitor(problem, callback, bar)
+        solution = solve(Settings(rng, monitor, tol, max_iter))
+    if monitor.stopped:
+        solution = solution.but(stop_reason="callback")
+    _warn_of(solution, len(monitor.history))
+    return problem.model(solution, monitor.history)
+
+
+def _warn_of(solution: Solution, n_iter: int) -> None:
+    if solution.caveat:
+        warn(solution.caveat, AccuracyWarning)
+    if solution.stop_reason == "max_iter":
+        left = f"the objective at {solution.objective:.6g}"
+        if solution.gap is not None:
+            left += f" and a duality gap of {solution.gap:.3g}"
+        if solution.residual is not None:
+            left += f" and a relative residual of {solution.residual:.3g}"
+        warn(
+            f"the fit reached max_iter after {n_iter} iterations, with {left}. Raise max_iter, "
+            "tol or reg, or go on from this model with init=.",
+            ConvergenceWarning,
+        )
+    if solution.stop_reason == "max_units":
+        warn(
+            f"the fit reached its cap of {len(solution.weights)} units with a certified excess of "
+            f"{solution.excess:.3g}, which is above max_excess. Raise n_units or max_excess.",
+            ConvergenceWarning,
+        )

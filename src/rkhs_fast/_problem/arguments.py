@@ -1,0 +1,58 @@
+"""From a caller's arguments to a problem."""
+
+from typing import Any
+
+import numpy as np
+
+from .._gram import Kernel, as_kernel
+from .._lowrank import check_definite
+from .._runtime.scalars import as_flag, as_number
+from .._types import Array
+from ..losses import _as_loss
+from .problem import Problem
+from .rows import Rows, Source, as_rows
+from .targets import check_labels, moments
+
+
+def as_source(X: Any, y: Any, kernel: Kernel, sample_weight: Any) -> tuple[Source, tuple[int, ...]]:
+    """The validated rows, and y's shape beyond its first axis."""
+    return as_rows(as_kernel(kernel)._points(X, "X"), y, sample_weight)
+
+
+def as_problem(
+    X: Any,
+    y: Any,
+    kernel: Kernel,
+    *,
+    reg: Any,
+    loss: Any = "square",
+    sample_weight: Any = None,
+    intercept: Any = False,
+    max_norm: Any = None,
+) -> Problem:
+    loss, intercept = _as_loss(loss), as_flag(intercept, "intercept")
+    reg = as_number(reg, "reg", at_least=0)
+    if max_norm is not None:
+        max_norm = as_number(max_norm, "max_norm", above=0)
+    source, outputs = as_source(X, y, kernel, sample_weight)
+    check_labels(source, loss, outputs, fitting=True)
+    counted = None
+    if isinstance(source, Rows):
+        if not isinstance(X, np.memmap):
+            source, counted = _without_idle_rows(source)
+        check_definite(kernel, source.X)
+    weighted = sample_weight is not None
+    return Problem(
+        source, kernel, loss, reg, intercept, max_norm, outputs, weighted, moments(source), counted
+    )
+
+
+def _without_idle_rows(rows: Rows) -> tuple[Rows, Array | None]:
+    """Rows of weight 0 and equal weights must not even change what is drawn at random."""
+    counted = None
+    if rows.weight is not None and not rows.weight.all():
+        counted = rows.weight > 0
+        rows = rows[np.flatnonzero(counted)]
+    if rows.weight is not None and rows.weight.min() == rows.weight.max():
+        rows = Rows.normalised(rows.X, rows.y, None)
+    return rows, counted
