@@ -1,0 +1,171 @@
+"""A slow, plain statement of the maths, in float64. It shares no code with the package.
+
+Kernels and losses are read only for their class names and parameters.
+"""
+
+import numpy as np
+from scipy import sparse, special
+
+import rkhs_fast as rf
+
+KERNELS = [
+    rf.Gaussian(1.3),
+    rf.Exponential(1.7),
+    rf.Matern(1.4, nu=1.5),
+    rf.Matern(1.2, nu=2.5),
+    rf.InverseMultiquadric(1.1, offset=0.8, power=0.7),
+    rf.LaplacianL1(2.5),
+    rf.Polynomial(2.0, degree=3, offset=0.9),
+    rf.Linear(1.5),
+]
+
+LOSSES = [
+    "square",
+    "absolute",
+    "hinge",
+    "logistic",
+    "softmax",
+    rf.losses.Huber(0.4),
+    rf.losses.EpsilonInsensitive(0.15),
+    rf.losses.Quantile(0.7),
+]
+
+
+def name_of(thing):
+    """The lower-case name of a kernel or loss, which also serves as a test's id."""
+    return thing if isinstance(thing, str) else type(thing).__name__.lower()
+
+
+def _dense(X):
+    return np.asarray(X.toarray() if sparse.issparse(X) else X, dtype=np.float64)
+
+
+def gram(kernel, X, Z=None):
+    """K(X, Z) from direct differences, taken before they are scaled."""
+    Z = X if Z is None else Z
+    name = name_of(kernel)
+    if name == "customkernel":
+        return np.asarray(kernel.function(np.asarray(X), np.asarray(Z)), dtype=np.float64)
+    X, Z = _dense(X), _dense(Z)
+    scale = np.asarray(kernel.length_scale)
+    if name == "linear":
+        return (X / scale) @ (Z / scale).T
+    if name == "polynomial":
+        return (kernel.offset + (X / scale) @ (Z / scale).T) ** kernel.degree
+    gaps = np.abs(X[:, None, :] - Z[None, :, :]) / scale
+    if name == "laplacianl1":
+        return np.exp(-gaps.sum(axis=2))
+    r = np.sqrt((gaps**2).sum(axis=2))
+    if name == "gaussian":
+        return np.exp(-(r**2) / 2)
+    if name == "exponential":
+        return np.exp(-r)
+    if name == "inversemultiquadric":
+        return (kernel.offset**2 + r**2) ** -kernel.power
+    assert name == "matern"
+    s = np.sqrt(2 * kernel.nu) * r
+    return {0.5: 1, 1.5: 1 + s, 2.5: 1 + s + s**2 / 3}[kernel.nu] * np.exp(-s)
+
+
+def _loss(loss, f, y):
+    """V for each row, summed over the outputs: shape (m,)."""
+    f, y = (np.asarray(a, dtype=np.float64).reshape(len(a), -1) for a in (f, y))
+    r = y - f
+    match name_of(loss):
+        case "square":
+            values = r**2
+        case "absolute":
+            values = np.abs(r)
+        case "hinge":
+            values = np.maximum(1 - y * f, 0)
+        case "logistic":
+            values = np.logaddexp(0, -y * f)
+        case "softmax":
+            return special.logsumexp(f, axis=1) - (y * f).sum(axis=1)
+        case "huber":
+            delta = loss.delta
+            values = np.where(np.abs(r) <= delta, r**2, 2 * delta * np.abs(r) - delta**2)
+        case "epsiloninsensitive":
+            values = np.maximum(np.abs(r) - loss.epsilon, 0)
+        case "quantile":
+            values = np.maximum(loss.level * r, (loss.level - 1) * r)
+    return values.sum(axis=1)
+
+
+loss = _loss
+
+
+def shares(m, sample_weight=None):
+    """p: the sample weights, scaled to sum to one."""
+    p = np.ones(m) if sample_weight is None else np.asarray(sample_weight, dtype=np.float64)
+    return p / p.sum()
+
+
+def objective(kernel, centers, weights, intercept, X, y, reg, loss="square", sample_weight=None):
+    """E = sum_i p_i V(f(x_i) + b, y_i) + reg |f|^2."""
+    weights = np.asarray(weights, dtype=np.float64)
+    f = gram(kernel, X, centers) @ weights + intercept
+    penalty = np.sum(weights * (gram(kernel, centers) @ weights))
+    return shares(len(y), sample_weight) @ _loss(loss, f, y) + reg * penalty
+
+
+def ridge(kernel, X, y, reg, centers=None, sample_weight=None, intercept=False):
+    """The weights and intercept that minimise E for the square loss.
+
+    Without `centers` there is a weight for every row of X, zero where its sample weight is.
+    """
+    y = np.asarray(y, dtype=np.float64)
+    Y, p = y.reshape(len(y), -1), shares(len(y), sample_weight)
+    if centers is None:
+        weights, b = _exact_ridge(gram(kernel, X), Y, p, reg, intercept)
+    else:
+        weights, b = _unit_ridge(
+            gram(kernel, X, centers), gram(kernel, centers), Y, p, reg, intercept
+        )
+    return weights.reshape((-1, *y.shape[1:])), b.reshape(y.shape[1:])[()]
+
+
+def _exact_ridge(K, Y, p, reg, intercept):
+    """(K + reg / p) c + b = y, with sum(c) = 0 if b is free."""
+    kept = np.flatnonzero(p)
+    m = len(kept)
+    A, B = np.zeros((m + 1, m + 1)), np.zeros((m + 1, Y.shape[1]))
+    A[:m, :m], B[:m] = K[np.ix_(kept, kept)] + np.diag(reg / p[kept]), Y[kept]
+    if intercept:
+        A[m, :m] = A[:m, m] = 1
+    else:
+        A[m, m] = 1
+    solution = np.linalg.solve(A, B)
+    weights = np.zeros(Y.shape)
+    weights[kept] = solution[:m]
+    return weights, solution[m]
+
+
+def _unit_ridge(K_xc, K_cc, Y, p, reg, intercept):
+    """Least squares on the features K_xc K_cc^(-1/2), with the penalty as extra rows."""
+    values, vectors = np.linalg.eigh(K_cc)
+    kept = values > 1e-13 * values.max()
+    to_weights = vectors[:, kept] / np.sqrt(values[kept])
+    n, root = kept.sum(), np.sqrt(p)[:, None]
+    features = np.column_stack([K_xc @ to_weights, np.full(len(Y), float(intercept))])
+    A = np.vstack([root * features, np.sqrt(reg) * np.eye(n, n + 1)])
+    B = np.vstack([root * Y, np.zeros((n, Y.shape[1]))])
+    solution = np.linalg.lstsq(A, B, rcond=None)[0]
+    return to_weights @ solution[:n], solution[n] * intercept
+
+
+def make_data(rng, m, d, loss="square", k=None):
+    """Normal X, and a noisy smooth y that suits the loss: shape (m,), or (m, k) if k is given.
+
+    For softmax y is one-hot, with 3 classes unless k is given.
+    """
+    name = name_of(loss)
+    outputs = k or (3 if name == "softmax" else 1)
+    X = rng.normal(size=(m, d))
+    y = np.sin(X @ rng.normal(size=(d, outputs)) * 1.5 / np.sqrt(d)) + 0.2
+    y += 0.2 * rng.normal(size=y.shape)
+    if name == "softmax":
+        return X, np.eye(outputs)[y.argmax(axis=1)]
+    if name in ("hinge", "logistic"):
+        y = np.where(y > 0, 1.0, -1.0)
+    return X, y if k else y[:, 0]
