@@ -7,7 +7,7 @@ from ._exact.factorization import Factorization, factorize
 from ._fit.exact import fit_exact
 from ._gram import Kernel, gram, matvec
 from ._info import FitInfo
-from ._model import KernelModel
+from ._model import KernelModel, load
 from ._problem import State
 from ._runtime.alerts import AccuracyWarning, ConvergenceWarning
 from ._runtime.config import config_context
@@ -46,6 +46,7 @@ __all__ = [
     "fit_exact",
     "gram",
     "kernels",
+    "load",
     "losses",
     "matvec",
     "show_config",

@@ -1,6 +1,7 @@
 """The record of a fit."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ._runtime.arrays import frozen
 from ._types import Array
@@ -50,6 +51,8 @@ class FitInfo:
         The certified excess of a fit with ``max_excess``.
     """
 
+    __module__ = "rkhs_fast"  # pickles hold this name, which outlasts the private layout
+
     loss: str | Loss
     reg: float
     effective_reg: float
@@ -74,3 +77,6 @@ class FitInfo:
         for name in ("center_indices", "multipliers"):
             if (array := getattr(self, name)) is not None:
                 object.__setattr__(self, name, frozen(array))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        FitInfo.__init__(self, **state)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from . import _archive
 from ._columns import Columns, DenseColumns
 from ._gram import Kernel, as_kernel
 from ._info import FitInfo
@@ -39,6 +40,8 @@ class KernelModel:
     >>> model.predict([[0.0], [99.0]]), model.rkhs_norm()
     (array([4., 1.]), 3.0)
     """
+
+    __module__ = "rkhs_fast"  # pickles hold this name, which outlasts the private layout
 
     kernel: Kernel
     centers: Any
@@ -147,6 +150,24 @@ class KernelModel:
         weights = self.weights.astype(dtype)
         return KernelModel(self.kernel, centers, weights, self.intercept, info=self.info)
 
+    def save(self, path: _archive.FilePath) -> None:
+        """Write the model and its ``info`` to a file that :func:`load` reads.
+
+        The file is an ``.npz`` archive without pickles. It appears whole or not at all, so a
+        failed save leaves an earlier file as it was.
+
+        Parameters
+        ----------
+        path : str or path-like
+            Used as given: no suffix is added.
+
+        Raises
+        ------
+        TypeError
+            If the kernel is a ``CustomKernel``, whose function no such file can hold.
+        """
+        _archive.write(path, **self.__getstate__())
+
     def _queries(self, X: Any) -> Points:
         X = self.kernel._points(X, "X")
         arrays.check_features(X, "X", self.centers.shape[1], "the model")
@@ -168,6 +189,37 @@ class KernelModel:
                 f"other has different outputs: weights of shape {other.weights.shape} "
                 f"against {self.weights.shape}"
             )
+
+
+def load(path: _archive.FilePath) -> KernelModel:
+    """Read a model that :meth:`KernelModel.save` wrote, in this release or an earlier one.
+
+    Nothing in the file is unpickled or run.
+
+    Parameters
+    ----------
+    path : str or path-like
+
+    Returns
+    -------
+    KernelModel
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, is not a saved model, or has a newer format.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> import rkhs_fast as rf
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "model.npz")
+    ...     rf.KernelModel(rf.Gaussian(2.0), [[0.0]], [3.0]).save(path)
+    ...     rf.load(path)
+    KernelModel(Gaussian(length_scale=2.0), n_units=1)
+    """
+    return _archive.read(path, KernelModel)
 
 
 def as_model(model: Any, name: str) -> KernelModel:

@@ -1,0 +1,326 @@
+import copy
+import dataclasses
+import errno
+import json
+import os
+import pickle
+import pickletools
+import stat
+from pathlib import Path
+
+import joblib
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+
+import rkhs_fast as rf
+from rkhs_fast import _archive, losses
+
+V1 = Path(__file__).parent / "fixtures" / "v1"
+Z = np.array([[0.5, 0.0, -1.0], [0.0, 0.0, 0.0], [1.5, 0.25, 0.0]])
+W = np.array([[1.0, -0.5], [-2.0, 0.125], [0.75, 3.0]])
+SCALES = (0.7, 1.1, 2.3)
+
+
+def record(loss, **changes):
+    fields = {
+        "reg": 1e-3,
+        "effective_reg": 2e-3,
+        "intercept": True,
+        "max_norm": None,
+        "weighted": False,
+        "objective": 0.1,
+        "converged": True,
+        "stop_reason": "tolerance",
+        "n_iter": 0,
+        "solver": "cholesky",
+        "rank": 3,
+    }
+    return rf.FitInfo(loss=loss, **fields | changes)
+
+
+FULL = record(
+    losses.Quantile(0.9),
+    max_norm=4.5,
+    weighted=True,
+    converged=False,
+    stop_reason="max_iter",
+    n_iter=2,
+    jitter=1e-12,
+    history=(0.3, 0.1),
+    center_indices=np.array([4, 0, 2]),
+    residual=1e-9,
+    gap=1e-4,
+    multipliers=np.arange(10).reshape(5, 2) / 20,
+    excess=np.inf,
+)
+# The files in fixtures/v1 hold these models, as version 1 wrote them. Never write them again.
+MODELS = {
+    "bare": rf.KernelModel(rf.Gaussian(1.3), Z, W[:, 0]),
+    "full": rf.KernelModel(rf.Matern(SCALES, nu=2.5), Z, W, [0.1, -0.2], info=FULL),
+    "float32": rf.KernelModel(
+        rf.InverseMultiquadric(2.0, offset=0.5, power=1.5), Z, W, 0.3, info=record("softmax")
+    ).astype(np.float32),
+    "sparse": rf.KernelModel(
+        rf.Polynomial(SCALES, degree=2, offset=0.5),
+        sparse.csr_array(Z),
+        W[:, 1],
+        -1.0,
+        info=record("hinge", multipliers=np.array([1.0, 0.0, -0.5])),
+    ),
+    "no_units": rf.KernelModel(rf.Linear(), Z[:0], W[:0, 0], 7.0, info=record("square", rank=0)),
+    "huber": rf.KernelModel(rf.Exponential(0.9), Z, W[:, :1], info=record(losses.Huber(0.4))),
+    "epsilon": rf.KernelModel(
+        rf.LaplacianL1(3.0), Z, W[:, 0], info=record(losses.EpsilonInsensitive(0.05))
+    ),
+}
+each_model = pytest.mark.parametrize("name", MODELS)
+
+
+def assert_same(model, original):
+    assert type(model) is rf.KernelModel
+    assert model.kernel == original.kernel
+    assert sparse.issparse(model.centers) == sparse.issparse(original.centers)
+    for name in ("centers", "weights", "intercept"):
+        assert_same_value(getattr(model, name), getattr(original, name))
+    assert (model.info is None) == (original.info is None)
+    for field in dataclasses.fields(original.info) if original.info else ():
+        assert_same_value(getattr(model.info, field.name), getattr(original.info, field.name))
+
+
+def assert_same_value(value, original):
+    assert type(value) is type(original)
+    if sparse.issparse(value):
+        assert_array_equal(value.toarray(), original.toarray(), strict=True)
+        assert not value.data.flags.writeable
+    elif isinstance(value, np.ndarray):
+        assert_array_equal(value, original, strict=True)
+        assert not value.flags.writeable
+    else:
+        assert value == original
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.npz"
+
+
+def rewritten(path, name, changes):
+    """Save a model with some members changed, or dropped if None, and its contents to match."""
+    MODELS[name].save(path)
+    with np.load(path) as archive:
+        members = {k: v for k, v in (dict(archive) | changes).items() if v is not None}
+    np.savez(path, **members | {"contents": sorted(members)})
+    return path
+
+
+@each_model
+def test_round_trip(name, path):
+    MODELS[name].save(path)
+    assert_same(rf.load(path), MODELS[name])
+    with np.load(path, allow_pickle=False) as archive:
+        assert all(array.dtype.kind in "fibU" for array in archive.values())
+
+
+@pytest.mark.parametrize("points", [np.asarray, np.float32, sparse.csr_array])
+def test_fitted_model(points, rng, path):
+    X, y = points(rng.normal(size=(30, 3))), rng.normal(size=(30, 2))
+    weight = rng.integers(3, size=30)
+    model = rf.fit_exact(X, y, rf.Gaussian(SCALES), reg=1e-3, sample_weight=weight, intercept=True)
+    model.save(str(path))
+    loaded = rf.load(str(path))
+    assert_same(loaded, model)
+    assert_array_equal(loaded.predict(X), model.predict(X), strict=True)
+
+
+@pytest.mark.parametrize("centers", [sparse.csr_array((0, 3)), sparse.csr_array(np.float32(Z))])
+def test_sparse_corner_cases(centers, path):
+    model = rf.KernelModel(rf.Gaussian([2.0] * 3), centers, np.ones(centers.shape[0], np.float32))
+    model.save(path)
+    assert_same(rf.load(path), model)
+
+
+def test_the_format_covers_the_library():
+    assert {"loss", *_archive._INFO} == {field.name for field in dataclasses.fields(rf.FitInfo)}
+    assert set(_archive._KERNELS) == set(rf.kernels.__all__) - {"Kernel", "CustomKernel"}
+    assert set(_archive._LOSSES) == set(losses.__all__) - {"Loss"}
+    for cls, parameters in (_archive._KERNELS | _archive._LOSSES).values():
+        assert parameters == tuple(field.name for field in dataclasses.fields(cls))
+
+
+@each_model
+def test_version_1_opens(name):
+    expected = json.loads((V1 / "predictions.json").read_text())
+    unpickled = pickle.loads((V1 / "models.pickle").read_bytes())[name]
+    for model in (rf.load(V1 / f"{name}.npz"), unpickled):
+        assert_same(model, MODELS[name])
+        assert_allclose(model.predict(expected["X"]), expected[name], rtol=1e-12)
+
+
+def test_the_path_is_used_as_given(tmp_path):
+    for name in ("model", "model.bin", "m" * 255):
+        MODELS["bare"].save(tmp_path / name)
+        assert os.listdir(tmp_path) == [name]
+        assert_same(rf.load(tmp_path / name), MODELS["bare"])
+        (tmp_path / name).unlink()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="POSIX permissions and links")
+def test_permissions_and_links(path, tmp_path):
+    (tmp_path / "ordinary").touch()
+    MODELS["bare"].save(path)
+    assert path.stat().st_mode == (tmp_path / "ordinary").stat().st_mode
+    path.chmod(0o640)
+    link = tmp_path / "link"
+    link.symlink_to(path)
+    MODELS["full"].save(link)
+    assert link.is_symlink()
+    assert stat.S_IMODE(path.stat().st_mode) == 0o640
+    assert_same(rf.load(path), MODELS["full"])
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "disk full"), KeyboardInterrupt()])
+def test_a_failed_save_leaves_the_old_file(error, path, monkeypatch):
+    def fail_halfway(file, **members):
+        file.write(b"PK half a file")
+        raise error
+
+    MODELS["bare"].save(path)
+    before = path.read_bytes()
+    monkeypatch.setattr(np, "savez", fail_halfway)
+    with pytest.raises(type(error)):
+        MODELS["full"].save(path)
+    assert path.read_bytes() == before
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_bad_paths(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"model\.npz"):
+        MODELS["bare"].save(tmp_path / "missing" / "model.npz")
+    with pytest.raises(ValueError, match="regular file"):
+        MODELS["bare"].save(tmp_path)
+    with pytest.raises(FileNotFoundError):
+        rf.load(tmp_path / "model.npz")
+    assert os.listdir(tmp_path) == []
+
+
+def test_the_users_code_cannot_be_saved(path):
+    class Narrow(rf.Gaussian):
+        pass
+
+    with pytest.raises(TypeError, match="CustomKernel cannot be saved"):
+        rf.KernelModel(rf.CustomKernel(np.inner), Z, W).save(path)
+    with pytest.raises(TypeError, match="its kernel is a Narrow"):
+        rf.KernelModel(Narrow(), Z, W).save(path)
+    assert os.listdir(path.parent) == []
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda file: file.write(b"x,y\n1,2\n"),
+        lambda file: pickle.dump(MODELS["bare"], file),
+        lambda file: np.save(file, Z),
+        lambda file: np.savez(file),
+        lambda file: np.savez(file, weights=W, other=np.array([None])),
+        lambda file: sparse.save_npz(file, sparse.csr_array(Z)),
+    ],
+)
+def test_foreign_files(write, path):
+    with path.open("wb") as file:
+        write(file)
+    with pytest.raises(ValueError, match=r"model\.npz' is not a model saved by rkhs_fast"):
+        rf.load(path)
+
+
+def test_newer_file(path):
+    with pytest.raises(ValueError, match=r"format version 99.*Upgrade"):
+        rf.load(rewritten(path, "bare", {"version": 99, "weights": None}))
+
+
+def test_truncated_files(path):
+    whole = (V1 / "full.npz").read_bytes()
+    for size in [0, *range(2, len(whole), 97), len(whole) - 1]:
+        path.write_bytes(whole[:size])
+        with pytest.raises(ValueError, match="damaged or incomplete" if size else "is empty"):
+            rf.load(path)
+
+
+def test_a_flipped_bit_never_gives_another_model(path, rng):
+    whole, refused = (V1 / "full.npz").read_bytes(), 0
+    for place in rng.choice(len(whole), 150, replace=False):
+        damaged = bytearray(whole)
+        damaged[place] ^= 1 << int(rng.integers(8))
+        path.write_bytes(damaged)
+        try:
+            model = rf.load(path)
+        except ValueError as error:
+            assert "damaged" in str(error) or "is not a model" in str(error)
+            refused += 1
+        else:  # the bit was in a date or the like
+            assert_same(model, MODELS["full"])
+    assert refused > 75
+
+
+def test_a_damaged_length_is_noticed(path):
+    info = record("square", history=(1.0,) * 9000)
+    rf.KernelModel(rf.Linear(), Z, W, info=info).save(path)
+    path.write_bytes(path.read_bytes().replace(b"(9000,)", b"(1000,)"))
+    with pytest.raises(ValueError, match="checksum"):
+        rf.load(path)
+
+
+def test_a_lost_member_is_noticed(path):
+    with np.load(V1 / "full.npz") as archive:
+        np.savez(path, **{key: array for key, array in archive.items() if key != "info.max_norm"})
+    with pytest.raises(ValueError, match=r"damaged.*info\.max_norm"):
+        rf.load(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("bare", {"version": 0}, "no format version 0"),
+        ("bare", {"version": "1"}, "its version has dtype"),
+        ("bare", {"weights": None}, "no member 'weights'"),
+        ("bare", {"weights": [1.0, 2.0]}, "weights has 2 rows"),
+        ("bare", {"weights": [1.0, np.nan, 2.0]}, "weights must be finite"),
+        ("bare", {"weights": np.array([1, 2, 3], object)}, "allow_pickle"),
+        ("bare", {"kernel": "CustomKernel"}, "unknown 'CustomKernel'"),
+        ("bare", {"kernel.length_scale": -1.0}, "length_scale must be positive"),
+        ("sparse", {"centers.indices": [0, 2, 0, 70]}, "must be < 3"),
+        ("full", {"info.reg": "small"}, "its info.reg has dtype"),
+        ("full", {"info.solver": None}, "no member 'info.solver'"),
+        ("full", {"info.loss.level": 2.0}, "level must be less than 1"),
+    ],
+)
+def test_inconsistent_files(name, changes, cause, path):
+    with pytest.raises(ValueError, match=f"damaged or incomplete: .*{cause}"):
+        rf.load(rewritten(path, name, changes))
+
+
+@each_model
+def test_pickle_and_joblib(name, path):
+    original = MODELS[name]
+    expected = original.predict(Z)  # which leaves native memory in the model
+    joblib.dump(original, path)
+    mapped = joblib.load(path, mmap_mode="r")
+    for model in (pickle.loads(pickle.dumps(original)), copy.deepcopy(original), mapped):
+        assert_same(model, original)
+        assert_array_equal(model.predict(Z), expected)
+
+
+def test_a_custom_kernel_pickles():
+    model = rf.KernelModel(rf.CustomKernel(np.inner), Z, W)
+    assert_allclose(pickle.loads(pickle.dumps(model)).predict(Z), Z @ Z.T @ W)
+
+
+def test_pickles_hold_only_public_names():
+    names = {
+        argument
+        for opcode, argument, _ in pickletools.genops(pickle.dumps(MODELS, protocol=2))
+        if opcode.name == "GLOBAL" and argument.startswith("rkhs_fast")
+    }
+    assert {"rkhs_fast KernelModel", "rkhs_fast FitInfo"} <= names
+    assert not [name for name in names if "._" in name or " _" in name]
