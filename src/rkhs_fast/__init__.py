@@ -2,7 +2,7 @@
 
 from importlib.metadata import version as _version
 
-from . import kernels, losses
+from . import bounds, kernels, losses, theory
 from ._exact.factorization import Factorization, factorize
 from ._fit.exact import fit_exact
 from ._gram import Kernel, gram, matvec
@@ -41,6 +41,7 @@ __all__ = [
     "Matern",
     "Polynomial",
     "State",
+    "bounds",
     "config_context",
     "factorize",
     "fit_exact",
@@ -50,4 +51,5 @@ __all__ = [
     "losses",
     "matvec",
     "show_config",
+    "theory",
 ]

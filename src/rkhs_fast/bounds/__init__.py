@@ -1,0 +1,39 @@
+"""Bounds that are known before any n-unit model is fitted.
+
+They follow V. Kůrková and M. Sanguineti, "Learning with generalization capability by kernel
+methods of bounded complexity", whose numbering the docstrings use. They are guarantees, and far
+too loose for choosing a number of units: :func:`rkhs_fast.certify` is for that.
+
+In the formulas p holds the rows' weights, P = diag(p), g is the exact minimiser of E, and the
+excess of f is E(f) - E(g). s^2 is the largest K(x, x) over the rows.
+"""
+
+from ._approximation import compression_bound, maurey_jones_barron, variation
+from ._condition import Condition, condition
+from ._general import GeneralRate, general_rate
+from ._methods import METHODS, rate
+from ._moduli import Modulus, modulus_of_continuity, modulus_of_convexity
+from ._pointwise import pointwise_distance
+from ._rate import Rate
+from ._sample import HypothesisError
+from ._solution import SolutionBounds, solution_bounds
+
+__all__ = [
+    "METHODS",
+    "Condition",
+    "GeneralRate",
+    "HypothesisError",
+    "Modulus",
+    "Rate",
+    "SolutionBounds",
+    "compression_bound",
+    "condition",
+    "general_rate",
+    "maurey_jones_barron",
+    "modulus_of_continuity",
+    "modulus_of_convexity",
+    "pointwise_distance",
+    "rate",
+    "solution_bounds",
+    "variation",
+]
