@@ -1,0 +1,20 @@
+"""Sphinx's settings. The API pages document the installed package."""
+
+from importlib import metadata
+
+project = "rkhs_fast"
+author = "the rkhs_fast developers"
+copyright = f"2026, {author}"
+release = version = metadata.version("rkhs_fast")
+
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+exclude_patterns = ["_build"]
+
+myst_enable_extensions = ["dollarmath"]
+myst_heading_anchors = 3
+
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"  # the docstrings give shapes, which say more
+napoleon_google_docstring = False
+napoleon_use_ivar = True  # a dataclass's field would otherwise be described twice
+default_role = "literal"
