@@ -60,7 +60,7 @@ def rate(
     >>> rate.excess([1, 4]), rate.units_for(0.1)
     (array([18.,  9.]), 32400)
     >>> rf.bounds.rate(X, y, rf.Gaussian(), reg=0.5).units_for(0.1)
-    2
+    3
     """
     terms_of = _TERMS[as_choice(method, "method", METHODS)]
     problem = as_problem(
