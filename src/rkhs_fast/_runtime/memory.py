@@ -68,7 +68,9 @@ def _container_limits() -> Iterator[float]:
         for folder in (root / path for path in (relative, *relative.parents)):
             with suppress(OSError, ValueError):  # not mounted here, or "max"
                 limit, used = (int((folder / name).read_text()) for name in names[:2])
-                yield limit - used + _fields(folder / "memory.stat").get(names[2], 0)
+                with suppress(OSError):  # some sandboxes keep no statistics
+                    used -= _fields(folder / "memory.stat").get(names[2], 0)
+                yield limit - used
 
 
 def _address_space_limit() -> Iterator[float]:

@@ -9,9 +9,11 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from . import config
+from .blas_limit import limit_this_thread
 
 Task = TypeVar("Task")
 Sum = TypeVar("Sum")
@@ -24,7 +26,7 @@ _inside = threading.local()
 
 def _reset_pool() -> None:
     global _pool
-    _pool = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="rkhs_fast")
+    _pool = ThreadPoolExecutor(1024, thread_name_prefix="rkhs_fast", initializer=limit_this_thread)
 
 
 _pool: ThreadPoolExecutor
@@ -62,6 +64,21 @@ class _Job:
         self.finished: set[Any] = set()
         self.changed = threading.Condition(threading.Lock())
         self.failed = False
+        self.helpers = 0
+        self.errors: list[BaseException] = []
+
+    def help(self) -> None:
+        """Work in a thread of the pool. A helper that starts late finds nothing to do."""
+        with self.changed:
+            self.helpers += 1
+        try:
+            self.work()
+        except BaseException as error:
+            self.errors.append(error)
+        finally:
+            with self.changed:
+                self.helpers -= 1
+                self.changed.notify_all()
 
     def work(self) -> None:
         try:
@@ -106,24 +123,28 @@ def run(
             function(task)
         return
     job = _Job(function, tasks, needs)
-    futures = []
     try:
-        for _ in range(helpers):
-            futures.append(_pool.submit(job.work))
+        # Once the main thread has ended, or no more threads can start, the caller does it all.
+        with suppress(RuntimeError):
+            for _ in range(helpers):
+                _pool.submit(job.help)
         job.work()
     except BaseException:
         job.failed = True
         raise
     finally:
-        errors = [future.exception() for future in futures if not future.cancel()]
-    for error in errors:
-        if error is not None:
-            raise error
+        with job.changed:
+            job.changed.wait_for(lambda: not job.helpers)
+    if job.errors:
+        raise job.errors[0]
 
 
 def interruptibly(function: Callable[[], Sum]) -> Sum:
     """Wait for one long native call. Ctrl-C ends the wait, and the call runs out unseen."""
-    return _pool.submit(function).result()
+    main = threading.main_thread()
+    if threading.current_thread() is main and main.is_alive():  # no other thread sees Ctrl-C
+        return _pool.submit(function).result()
+    return function()
 
 
 def add(total: Any, term: Any) -> Any:

@@ -1,0 +1,334 @@
+"""Settings, memory limits and threads."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import reference
+import threadpoolctl
+
+import rkhs_fast as rf
+from rkhs_fast._native import tiles
+from rkhs_fast._runtime import blas_limit, config, memory, threads
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def python(code, **environment):
+    """Run code in a new interpreter."""
+    command = [sys.executable, "-c", code]
+    return subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=300
+    )
+
+
+class TestSettings:
+    def test_contexts_nest_and_end(self):
+        before = config.n_threads()
+        with pytest.raises(KeyError), rf.config_context(n_threads=7, max_memory=1e6):
+            with rf.config_context(n_threads=3):
+                assert (config.n_threads(), memory.available()) == (3, 1e6)
+            assert config.n_threads() == 7
+            raise KeyError
+        assert (config.n_threads(), config.max_memory()) == (before, None)
+
+    @pytest.mark.parametrize(
+        ("name", "value"),
+        [("n_threads", 0), ("n_threads", 1.5), ("max_memory", 0), ("max_memory", "1GB")],
+    )
+    def test_bad_values(self, name, value):
+        with (
+            pytest.raises((ValueError, TypeError), match=f"{name} must be"),
+            rf.config_context(**{name: value}),
+        ):
+            pass
+
+    @pytest.mark.parametrize(("value", "expected"), [("2", 2), ("3,1", 3), ("9", 4), ("x", 4)])
+    def test_threads_follow_affinity_and_openmp(self, monkeypatch, value, expected):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 5}, raising=False)
+        monkeypatch.setenv("OMP_NUM_THREADS", value)
+        assert config.n_threads() == expected
+
+    def test_show_config(self, capsys):
+        with rf.config_context(n_threads=5, max_memory=2e6):
+            rf.show_config()
+        shown = capsys.readouterr().out
+        for line in (f"SIMD: {tiles.selected()} ", "threads: 5\n", "memory: 0.002 GB"):
+            assert line in shown
+
+    def test_the_environment_chooses_the_instructions(self):
+        shown = python("import rkhs_fast; rkhs_fast.show_config()", RKHS_FAST_SIMD="portable")
+        assert "SIMD: portable" in shown.stdout
+        with pytest.raises(ValueError, match=r"RKHS_FAST_SIMD is 'mmx'.*portable"):
+            tiles.select("mmx")
+
+
+@linux_only
+class TestMemory:
+    @pytest.fixture
+    def write(self, tmp_path, monkeypatch):
+        """Writes the files of an imaginary machine with 8192e6 bytes free."""
+        monkeypatch.setattr(memory, "_PROC", tmp_path / "proc")
+        monkeypatch.setattr(memory, "_CGROUPS", tmp_path / "cgroup")
+
+        def write(files):
+            for name, text in files.items():
+                (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+                (tmp_path / name).write_text(f"{text}\n")
+
+        write({"proc/meminfo": "MemTotal: 9000000 kB\nMemAvailable: 8000000 kB"})
+        return write
+
+    def test_without_a_container(self, write):
+        assert memory.available() == 8192e6
+
+    def test_the_tightest_of_nested_control_groups(self, write):
+        write({"proc/self/cgroup": "0::/pod/job"})
+        for group, limit in [("", 5000), ("pod", 3000), ("pod/job", "max")]:
+            files = {"max": limit, "current": 1000, "stat": "anon 800\ninactive_file 200"}
+            write({f"cgroup/{group}/memory.{name}": text for name, text in files.items()})
+        assert memory.available() == 2200
+
+    def test_old_control_groups_mounted_at_the_containers_own(self, write):
+        write({"proc/self/cgroup": "3:cpu,cpuacct:/docker/a\n2:memory:/docker/a"})
+        files = {"limit_in_bytes": 900, "usage_in_bytes": 500, "stat": "total_inactive_file 50"}
+        write({f"cgroup/memory/memory.{name}": text for name, text in files.items()})
+        assert memory.available() == 450
+
+    def test_a_control_group_without_statistics(self, write):
+        write({"proc/self/cgroup": "0::/", "cgroup/memory.max": 900, "cgroup/memory.current": 500})
+        assert memory.available() == 400
+
+    def test_refusal_gives_the_need_and_the_alternative(self, write):
+        with pytest.raises(MemoryError, match=r"needs 80000000000 bytes.*8\.19 GB.*matvec"):
+            rf.gram(rf.Gaussian(), np.zeros((100_000, 1)))
+
+    def test_a_cap_on_the_address_space(self):
+        result = python(
+            """
+import resource, numpy as np, rkhs_fast as rf
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 600_000_000,) * 2)
+X, kernel = np.random.default_rng(0).normal(size=(20000, 2)), rf.Gaussian()
+with rf.config_context(n_threads=2):
+    for call in (
+        lambda: rf.gram(kernel, X),
+        lambda: rf.factorize(X, kernel, noise=1),
+        lambda: rf.fit_exact(X, X[:, 0], kernel, reg=1e-3, solver="cholesky"),
+        lambda: rf.fit_exact(X, X[:, 0], kernel, reg="auto"),
+    ):
+        try:
+            call()
+        except MemoryError as error:
+            print("are available" in str(error))
+    print(rf.fit_exact(X[:3000], X[:3000, 0], kernel, reg=1e-3).info.converged)
+"""
+        )
+        assert result.stdout.split() == ["True"] * 5, result.stderr
+
+
+def work(seed=0):
+    """The bytes of results that are each large enough to be shared between threads."""
+    rng = np.random.default_rng(seed)
+    X, y = reference.make_data(rng, 2100, 3)
+    kernel, wide = rf.Gaussian(), rng.normal(size=(30000, 3))
+    model = rf.KernelModel(kernel, X, y)
+    results = [
+        rf.gram(kernel, X, X[:600]),
+        rf.matvec(kernel, X[:50], wide, wide),
+        model.predict(X),
+        model.predict_gradient(X),
+        model.rkhs_norm(),
+        rf.fit_exact(X[:700], y[:700], kernel, reg=1e-4, solver="cholesky").weights,
+        rf.fit_exact(X[:1100], y[:1100], kernel, reg=1e-3, solver="cg").weights,
+    ]
+    return [np.asarray(result).tobytes() for result in results]
+
+
+@pytest.fixture(scope="module")
+def serial():
+    with rf.config_context(n_threads=1):
+        return work()
+
+
+def on_three_threads(_=None):
+    with rf.config_context(n_threads=3):
+        return work()
+
+
+def blas_threads():
+    info = threadpoolctl.threadpool_info()
+    return [library["num_threads"] for library in info if library["user_api"] == "blas"]
+
+
+class TestThreads:
+    def test_same_bits_on_any_number(self, serial):
+        assert on_three_threads() == serial
+
+    def test_python_threads_at_once(self, serial):
+        with threadpoolctl.threadpool_limits(2, "blas"), ThreadPoolExecutor(2) as pool:
+            before = blas_threads()
+            assert all(result == serial for result in pool.map(on_three_threads, range(2)))
+            assert blas_threads() == before
+
+    @linux_only
+    @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+    def test_after_fork(self, serial):
+        with rf.config_context(n_threads=3):
+            threads.run(abs, [1, 2, 3])
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.apply_async(on_three_threads).get(timeout=200) == serial
+
+    @linux_only
+    @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+    def test_a_child_forked_during_a_fit_gets_its_blas_threads_back(self):
+        inside, done = threading.Event(), threading.Event()
+
+        def pause(state):
+            inside.set()
+            done.wait(200)
+
+        with threadpoolctl.threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as other:
+            before = blas_threads()
+            other.submit(rf.fit_exact, [[0]], [1], rf.Gaussian(), reg=1, callback=pause)
+            assert inside.wait(200)
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                done.set()
+                assert pool.apply_async(blas_threads).get(timeout=200) == before
+
+    def test_blas_is_limited_from_any_thread_and_stays_the_users_to_limit(self):
+        def fit():
+            seen = []
+            rf.fit_exact(
+                [[0]], [1], rf.Gaussian(), reg=1, callback=lambda _: seen.extend(blas_threads())
+            )
+            return set(seen)
+
+        def limit():
+            with threadpoolctl.threadpool_limits(1, "blas"):
+                return set(blas_threads())
+
+        with ThreadPoolExecutor(1) as other:
+            with threadpoolctl.threadpool_limits(2, "blas"):
+                assert other.submit(fit).result() <= {1}
+            assert fit() <= {1}
+            assert other.submit(limit).result() <= {1}
+
+    def test_a_blas_with_a_limit_for_each_thread(self, monkeypatch):
+        class Library(threading.local):
+            internal_api, num_threads = "mkl", 8
+
+            def set_num_threads(self, count):
+                self.num_threads = count
+
+        library, barrier, seen = Library(), threading.Barrier(2), []
+        monkeypatch.setattr(blas_limit, "libraries", lambda: [library])
+        threads._reset_pool()
+        with blas_limit.serial_blas(), rf.config_context(n_threads=2):
+            threads.run(lambda _: seen.append((barrier.wait(200), library.num_threads)), range(2))
+        threads._reset_pool()
+        assert (sorted(seen), library.num_threads) == ([(0, 1), (1, 1)], 8)
+
+    def test_blas_limits_survive_an_interrupt(self):
+        def interrupt(state):
+            assert set(blas_threads()) <= {1}
+            raise KeyboardInterrupt
+
+        with threadpoolctl.threadpool_limits(2, "blas"):
+            before = blas_threads()
+            with pytest.raises(KeyboardInterrupt):
+                rf.fit_exact([[0]], [1], rf.Gaussian(), reg=1, callback=interrupt)
+            assert blas_threads() == before
+
+    def test_calls_work_while_the_interpreter_shuts_down(self):
+        """So does a thread that outlives the main one: executors then take no more work."""
+        result = python(
+            """
+import atexit, numpy as np, rkhs_fast as rf
+@atexit.register
+def late():
+    X = np.random.default_rng(0).normal(size=(2000, 2))
+    with rf.config_context(n_threads=2):
+        print(rf.gram(rf.Gaussian(), X, X).trace())
+        print(rf.fit_exact(X[:250], X[:250, 0], rf.Gaussian(), reg="auto").n_units > 0)
+"""
+        )
+        assert result.stdout.split() == ["2000.0", "True"], result.stderr
+
+    def test_a_custom_kernel_is_called_from_the_callers_thread_alone(self, rng):
+        callers = set()
+
+        def function(A, B):
+            callers.add(threading.get_ident())
+            return np.minimum(A, B.T)
+
+        X, kernel = rng.random((700, 1)), rf.CustomKernel(function)
+        with rf.config_context(n_threads=3):
+            for solver in ("cholesky", "cg"):
+                rf.fit_exact(X, X, kernel, reg=1e-2, solver=solver).predict(X)
+            rf.factorize(X, kernel, noise=1).variance(X)
+        assert callers == {threading.get_ident()}
+
+    def test_tasks_run_at_once(self):
+        barrier, arrivals = threading.Barrier(3), []
+        with rf.config_context(n_threads=3):
+            threads.run(lambda _: arrivals.append(barrier.wait(200)), range(3))
+        assert sorted(arrivals) == [0, 1, 2]
+
+    def test_a_helpers_error_reaches_the_caller(self):
+        barrier, caller = threading.Barrier(2), threading.get_ident()
+
+        def task(_):
+            barrier.wait(200)
+            if threading.get_ident() != caller:
+                raise ZeroDivisionError
+
+        with rf.config_context(n_threads=2), pytest.raises(ZeroDivisionError):
+            threads.run(task, range(2))
+
+    def test_a_failure_ends_the_tasks_that_wait_for_it(self):
+        started = []
+
+        def task(index):
+            started.append(index)
+            raise ZeroDivisionError
+
+        with rf.config_context(n_threads=3), pytest.raises(ZeroDivisionError):
+            threads.run(task, range(9), needs=range)
+        assert started == [0]
+
+
+@linux_only
+def test_small_calls_leak_nothing():
+    """A leak of the smallest allocation in any one of the calls would take 400 kB."""
+    result = python(
+        """
+import gc, resource, sys, numpy as np, rkhs_fast as rf
+X, kernel = np.arange(6.0).reshape(3, 2), rf.Matern()
+model, w = rf.KernelModel(kernel, X, X), X[:, 0].copy()
+calls = [
+    lambda: rf.gram(kernel, X.copy()),
+    lambda: rf.matvec(kernel, X.copy(), X.copy(), w.copy()),
+    lambda: model.predict(X.copy()),
+    lambda: model.predict_gradient(X.copy()),
+]
+def measure(rounds):
+    for _ in range(rounds):
+        for call in calls:
+            call()
+    gc.collect()
+    pages = int(open("/proc/self/statm").read().split()[1])
+    return np.array([pages * resource.getpagesize(), sys.getallocatedblocks()])
+before = measure(1000)
+print(*measure(25_000) - before)
+"""
+    )
+    assert result.returncode == 0, result.stderr
+    resident, objects = map(int, result.stdout.split())
+    assert resident < 200_000
+    assert objects < 1000
