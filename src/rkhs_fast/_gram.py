@@ -1,5 +1,6 @@
 """What a kernel is, and the two things that one does with it: Gram matrices and products."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -28,6 +29,10 @@ class Kernel(ABC):
     @abstractmethod
     def _diagonal(self, X: Points) -> Array:
         """K(x, x) for each row."""
+
+    def _dimension(self, d: int) -> float:
+        """The dimension of the RKHS on d features, which no Gram matrix's rank exceeds."""
+        return math.inf
 
     def _own(self, Z: Points, dtype: np.dtype[Any]) -> Points:
         """A read-only copy of centres, for a model of this precision."""

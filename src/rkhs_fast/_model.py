@@ -11,7 +11,7 @@ from . import _archive
 from ._columns import Columns, DenseColumns
 from ._gram import Kernel, as_kernel
 from ._info import FitInfo
-from ._linalg.dense import dot
+from ._linalg.dense import dot, magnitudes
 from ._runtime import arrays, memory, threads
 from ._runtime.arrays import FLOAT32, FLOAT64
 from ._types import Array, Points
@@ -144,11 +144,16 @@ class KernelModel:
         """
         if np.dtype(dtype) not in (FLOAT32, FLOAT64):
             raise ValueError(f"dtype must be float32 or float64, got {np.dtype(dtype)}")
-        centers = self.kernel._own(self.centers, np.dtype(dtype))
-        if centers.dtype.kind == "f":
-            centers = centers.astype(dtype)
-        weights = self.weights.astype(dtype)
-        return KernelModel(self.kernel, centers, weights, self.intercept, info=self.info)
+        centers = self.centers
+        try:
+            with np.errstate(over="raise"):
+                centers = centers.astype(dtype) if centers.dtype.kind == "f" else centers
+                weights = self.weights.astype(dtype)
+                return KernelModel(self.kernel, centers, weights, self.intercept, info=self.info)
+        except FloatingPointError:
+            raise ValueError(
+                "the centres, weights or intercept are too large for float32"
+            ) from None
 
     def save(self, path: _archive.FilePath) -> None:
         """Write the model and its ``info`` to a file that :func:`load` reads.
@@ -239,4 +244,6 @@ def as_intercept(intercept: Any, outputs: tuple[int, ...]) -> Array:
 
 
 def _norm(columns: Columns, W: Array) -> float:
-    return math.sqrt(max(dot(W, columns.symmetric_product(W)), 0.0))
+    unit = magnitudes(W.reshape(-1, 1)).item()
+    W = W / unit
+    return float(unit * math.sqrt(max(dot(W, columns.symmetric_product(W)), 0.0)))

@@ -62,6 +62,10 @@ class ScaledKernel(Kernel):
     def _profile(self) -> Profile:
         """The native profile."""
 
+    @property
+    def _has_cusp(self) -> bool:
+        return self._profile[0] in ("exponential", "laplacian_l1")
+
     def _rescaled(self, length_scale: ArrayLike) -> Self:
         return dataclasses.replace(self, length_scale=length_scale)
 
@@ -85,12 +89,19 @@ class ScaledKernel(Kernel):
         if self._profile[0] == "polynomial":
             inverse = 1 / self._scales(X.shape[1])
             for rows in threads.slices(X.shape[0], 4096):
-                scaled = X[rows] * inverse
-                t[0, rows] = (scaled * scaled).sum(axis=1)
+                with np.errstate(over="ignore"):
+                    scaled = X[rows] * inverse
+                    t[0, rows] = (scaled * scaled).sum(axis=1)
         tiles.apply_profile(self._profile, t)
         if not np.isfinite(t).all():
             raise ValueError(f"{self} overflows on these points; use a larger length_scale")
         return t.ravel()
+
+    def _dimension(self, d: int) -> float:
+        kind, offset, degree = self._profile
+        if kind != "polynomial":
+            return math.inf
+        return math.comb(d + int(degree) - (offset == 0), int(degree))
 
 
 @dataclass(frozen=True)
@@ -155,6 +166,11 @@ class InverseMultiquadric(ScaledKernel):
         super().__post_init__()
         self._set("offset", as_number(self.offset, "offset", above=0))
         self._set("power", as_number(self.power, "power", above=0))
+        if abs(math.log10(self.offset)) * max(self.power, 1) > 150:
+            raise ValueError(
+                f"offset {self.offset:g} with power {self.power:g} is beyond the range of float64; "
+                "use an offset nearer 1, and set the width with length_scale"
+            )
 
     @property
     def _profile(self) -> Profile:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from .._runtime.arrays import as_real, is_dense
 from .._types import Array, Points
@@ -29,7 +28,7 @@ class CustomColumns(Columns):
         if 0 in shape:
             return np.empty(shape)
         K = self._function(_protected(A), _protected(B))
-        K = as_real(K.toarray() if scipy.sparse.issparse(K) else K, "the custom kernel's block")
+        K = as_real(K.toarray() if hasattr(K, "toarray") else K, "the custom kernel's block")
         if K.shape != shape:
             raise ValueError(
                 f"the custom kernel must return one value per pair of rows, shape {shape}, "

@@ -34,6 +34,8 @@ class Factorization:
         """``M^-1 y``, for y of shape (m,) or (m, k)."""
         y = arrays.as_columns(y, "y", self._system.m, "X")
         B = arrays.clean(arrays.as_matrix(y))
+        unit = dense.magnitudes(B)
+        B = B / unit
         size = np.maximum(dense.column_dots(B, B), 1e-300)
         with serial_blas():
             steps = conjugate_gradients(self._system.apply, self._factor.solve, 0 * B, B)
@@ -47,7 +49,7 @@ class Factorization:
                 "nearly singular; use more noise",
                 AccuracyWarning,
             )
-        return state.x.reshape(y.shape)
+        return np.asarray(unit * state.x).reshape(y.shape)
 
     def logdet(self) -> float:
         """The natural logarithm of M's determinant."""
@@ -111,7 +113,7 @@ def factorize(X: Any, kernel: Kernel, *, noise: Any) -> Factorization:
             factor = system.cholesky()
             if factor and (factor.diagonal() ** 2 > 1e-14 * system.diagonal).all():
                 break
-            del factor
+            factor = None  # freed before the next one is made
         else:
             raise indefinite("its Cholesky factorisation fails even with jitter")
     if jitter:

@@ -27,10 +27,10 @@ class ExactPath:
                 f"decomposition needs {24 * m * m} bytes and hours of time. {_ALTERNATIVE}"
             )
         self.root = root = np.sqrt(self.rows.p)[:, None]
+        self.scale = dense.dot(self.rows.p, problem.kernel._diagonal(self.rows.X)) or 1.0
         S = problem.kernel._columns(self.rows.X).symmetric_gram()
         S *= root
         S *= root.T
-        self.scale = float(S.trace()) or 1.0
         self.means = dense.matmul(S, root)  # P^1/2 K p
         if problem.intercept:
             # The constant gets the eigenvalue -scale, so that it comes first and can be dropped.
@@ -43,6 +43,8 @@ class ExactPath:
     def loo_error(self, regs: Array) -> Array:
         """y_i - f(x_i) without row i is (M^-1 y)_i / (M^-1)_ii, for M = K + reg (1 - p_i) / p."""
         p = self.rows.p
+        if not len(self.mu):  # one row, which the intercept fits at any reg
+            return np.zeros((len(regs), self.problem.k))
         regs = np.maximum(regs, 1e-16 * self.scale)
 
         def term(rows: slice) -> Array:

@@ -11,12 +11,30 @@ from .._runtime import memory, threads
 from .._types import Array
 
 
+def solve_finite_rank(problem: Problem, rows: Rows, indices: Array) -> Solution | None:
+    """As `solve_singular`, if the RKHS has fewer dimensions than there are rows, so that a few
+    of them give all of K. Weights on every row would be residuals over reg, and cancel.
+    """
+    m, dimension = rows.shape[0], problem.kernel._dimension(rows.shape[1])
+    if dimension >= m or not memory.fits(48 * m * dimension):
+        return None
+    factor = LowRank(problem.kernel, rows.X, int(dimension)).grow(None)
+    height = dense.dot(rows.p, factor.diagonal)
+    unexplained = np.abs(factor.diagonal - dense.row_dots(factor.F, factor.F))
+    if dense.dot(rows.p, unexplained) > 1e-14 * height:
+        return None
+    solution = _least_squares(problem, rows, indices, factor)
+    # A missing dimension may be one that rounding hid, and only a tiny reg would have used it.
+    whole = factor.rank == dimension or height <= 1e10 * problem.reg
+    return solution.but(caveat=None) if whole else solution
+
+
 def solve_singular(problem: Problem, rows: Rows, indices: Array) -> Solution:
     """Least squares, of least norm, over the rows that are independent in the RKHS.
 
     `rows` are distinct, and their y is less `problem.offset`.
     """
-    m, p = rows.shape[0], rows.p
+    m = rows.shape[0]
     max_rank = min(m, int(min(memory.available() / (48 * m), m)))
     factor = LowRank(problem.kernel, rows.X, max_rank).grow(None)
     if not factor.exhausted:
@@ -25,6 +43,11 @@ def solve_singular(problem: Problem, rows: Rows, indices: Array) -> Solution:
             f"a singular kernel matrix of {m} rows (reg is {problem.reg:g})",
             "Use a larger reg, or fit_units.",
         )
+    return _least_squares(problem, rows, indices, factor)
+
+
+def _least_squares(problem: Problem, rows: Rows, indices: Array, factor: LowRank) -> Solution:
+    m, p = rows.shape[0], rows.p
     mean = np.einsum("i,ij", p, factor.F) * problem.intercept
     root = np.sqrt(p)[:, None]
     v = np.zeros((factor.rank, problem.k))

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from .._linalg.cg import Operator, conjugate_gradients
-from .._linalg.dense import column_dots, dot
+from .._linalg.dense import column_dots, dot, magnitudes
 from .._problem import Problem, Rows, Settings, Solution
 from .._runtime import memory
 from .._runtime.arrays import FLOAT32, FLOAT64, distinct_rows
 from .._types import Array
-from .singular import solve_singular
+from .singular import solve_finite_rank, solve_singular
 from .start import weights_on
 from .system import USUAL_STEPS, System
 
@@ -25,8 +25,9 @@ SOLVERS = ("auto", "cholesky", "cg")
 _TOLERANCE = 1e-11
 #: A residual that rounding holds above this means that the matrix is too near singular.
 _ACCEPTABLE = 1e-6
-#: Beyond this condition bound, repeated rows would get huge weights that cancel.
-_MERGE_ABOVE = 1e9
+#: Beyond this condition bound, dependent rows would get weights so large that their cancellation
+#: spoils the model's norm.
+_DELICATE = 2e7
 
 
 class _Method(NamedTuple):
@@ -38,7 +39,8 @@ class _Method(NamedTuple):
 class _Task(NamedTuple):
     problem: Problem
     system: System
-    y: Array  # less problem.offset
+    y: Array  # less problem.offset, and divided by `unit`, as are the weights being iterated
+    unit: Array
     p: Array
     indices: Array
     constant: float  # what merging repeated rows took out of E
@@ -48,7 +50,23 @@ def solve_square(
     problem: Problem, settings: Settings, solver: str, start: Solution | None
 ) -> Solution:
     task = _prepare(problem)
-    weights = weights_on(task.system.X, start, problem.k)
+    system, rows = task.system, Rows(task.system.X, task.y * task.unit, task.p, 1.0)
+    solution = None
+    if system.condition_bound > _DELICATE:
+        solution = solve_finite_rank(problem, rows, task.indices)
+    if solution is None:
+        solution = _by_iteration(task, solver, weights_on(system.X, start, problem.k), settings)
+        if solution is not None:
+            return solution
+        solution = solve_singular(problem, rows, task.indices)
+    settings.monitor.record(solution)
+    return solution
+
+
+def _by_iteration(
+    task: _Task, solver: str, weights: Array | None, settings: Settings
+) -> Solution | None:
+    """None means that the matrix is too near singular."""
     solution = None
     for method in _methods(task.system, solver, settings):
         if method.inverse is not None:
@@ -56,12 +74,14 @@ def solve_square(
             if _is_final(solution, settings):
                 return solution
         del method  # its factor, before the next one is made
-    if solution and solution.solver == "cg" and task.system.condition_bound < 1e11:
+    if solution is None or solution.solver != "cg" or task.system.condition_bound > 1e11:
+        return None
+    if solution.stop_reason == "max_iter":
         return solution
-    rows = Rows(task.system.X, task.y, task.p, 1.0)
-    solution = solve_singular(problem, rows, task.indices)
-    settings.monitor.record(solution)
-    return solution
+    return solution.but(
+        caveat=f"rounding stopped conjugate gradients at a relative residual of "
+        f"{solution.residual:.1e}, because the kernel matrix is nearly singular; use a larger reg"
+    )
 
 
 def _is_final(solution: Solution, settings: Settings) -> bool:
@@ -73,16 +93,17 @@ def _is_final(solution: Solution, settings: Settings) -> bool:
 
 def _prepare(problem: Problem) -> _Task:
     rows, indices = problem.rows.in_memory("fit_exact").positive()
-    y, p = rows.y - problem.offset, rows.p
+    y, p = rows.y - problem.offset, np.maximum(rows.p, 1e-100)  # so that reg / p is finite
+    unit = magnitudes(y)
     system = System(problem.kernel, rows.X, problem.reg / p, problem.k)
-    if system.condition_bound < _MERGE_ABOVE:
-        return _Task(problem, system, y, p, indices, 0.0)
+    if system.condition_bound <= _DELICATE:
+        return _Task(problem, system, y / unit, unit, p, indices, 0.0)
     first, group = distinct_rows(rows.X)
     total, mean = np.bincount(group, p), np.zeros((len(first), problem.k))
     np.add.at(mean, group, (p / total[group])[:, None] * y)
     scatter = dot(p, ((y - mean[group]) ** 2).sum(axis=1))
     system = System(problem.kernel, rows.X[first], problem.reg / total, problem.k)
-    return _Task(problem, system, mean, total, indices[first], scatter)
+    return _Task(problem, system, mean / unit, unit, total, indices[first], scatter)
 
 
 def _methods(system: System, solver: str, settings: Settings) -> Iterator[_Method]:
@@ -121,10 +142,9 @@ def _iterate(task: _Task, method: _Method, weights: Array | None, settings: Sett
     inverse, system, monitor = method.inverse, task.system, settings.monitor
     c, residual = np.zeros_like(task.y), task.y
     if task.problem.intercept:
-        inverse = _summing_to_zero(inverse, task.p)
+        inverse = summing_to_zero(inverse, task.p)
     if weights is not None:
-        c = weights - task.problem.intercept * np.outer(task.p, weights.sum(axis=0))
-        residual = task.y - system.apply(c)
+        c, residual = _warm_start(task, weights / task.unit)
     tol, checked = settings.tolerance(_TOLERANCE), math.inf
     last = min(len(monitor.history) + method.steps, settings.cap(1 << 62))
     while True:
@@ -134,7 +154,7 @@ def _iterate(task: _Task, method: _Method, weights: Array | None, settings: Sett
             assert solution.residual is not None
             if steps and monitor.record(solution):
                 return solution.but(stop_reason="callback")
-            if solution.residual <= tol:
+            if solution.residual <= max(tol, 1e-15):
                 break
             if len(monitor.history) >= last:
                 reason = "max_iter"
@@ -153,7 +173,15 @@ def _iterate(task: _Task, method: _Method, weights: Array | None, settings: Sett
         checked = solution.residual
 
 
-def _summing_to_zero(inverse: Operator, p: Array) -> Operator:
+def _warm_start(task: _Task, weights: Array) -> tuple[Array, Array]:
+    """The weights and their residual; zero weights for an output where those are better."""
+    c = weights - task.problem.intercept * np.outer(task.p, weights.sum(axis=0))
+    image = task.system.apply(c)
+    helps = column_dots(c, 2 * task.y - image) > 0
+    return np.where(helps, c, 0), task.y - np.where(helps, image, 0)
+
+
+def summing_to_zero(inverse: Operator, p: Array) -> Operator:
     """The preconditioner for the constraint sum(c) = 0, whose multiplier is the intercept."""
     ones = inverse(np.ones((len(p), 1)))
 
@@ -171,13 +199,13 @@ def _solution(task: _Task, solver: str, c: Array, residual: Array) -> Solution:
     error = residual + task.system.noise[:, None] * c  # y - K c
     size = column_dots(p * task.y, task.y)
     relative = column_dots(p * (residual - b), residual - b) / np.where(size > 0, size, 1)
-    data = dot(p * (error - b), error - b) + task.constant
+    terms = column_dots(p * (error - b), error - b) + problem.reg * column_dots(c, task.y - error)
     return Solution(
         problem.kernel,
         task.system.X,
-        c,
-        b + problem.offset,
-        objective=data + problem.reg * dot(c, task.y - error),
+        c * task.unit,
+        b * task.unit + problem.offset,
+        objective=dot(terms * task.unit, task.unit) + task.constant,
         reg=problem.reg,
         solver=solver,
         center_indices=task.indices,

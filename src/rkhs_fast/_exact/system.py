@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._columns import Columns
 from .._gram import Kernel
 from .._linalg.cg import Operator
 from .._linalg.cholesky import Triangle
@@ -27,7 +28,13 @@ class System:
     def __init__(self, kernel: Kernel, X: Points, noise: Array, k: int = 1) -> None:
         self.kernel, self.X, self.noise, self.k = kernel, X, noise, k
         self.m = len(noise)
-        self.columns = kernel._columns(X)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "columns"}
+
+    @cached_property
+    def columns(self) -> Columns:
+        return self.kernel._columns(self.X)
 
     @cached_property
     def diagonal(self) -> Array:

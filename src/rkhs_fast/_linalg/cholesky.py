@@ -97,7 +97,7 @@ class Triangle:
         size[size == 0] = 1
         rows = np.array((B / size).T, self.bands[0].dtype, order="C")
         self.solve_rows(self.solve_rows(rows), transposed=True)
-        return np.multiply(rows.T, size, order="C")
+        return np.asarray(np.multiply(rows.T, size, order="C"))
 
 
 def _subtract(A: Array, B: Array, out: Array) -> None:

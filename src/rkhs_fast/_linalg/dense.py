@@ -25,6 +25,11 @@ def row_dots(A: Array, B: Array) -> Array:
     return np.asarray(np.einsum("ij,ij->i", A, B))
 
 
+def magnitudes(A: Array) -> Array:
+    """A power of two near each column's largest entry. Dividing by it keeps squares in range."""
+    return np.asarray(np.ldexp(0.5, np.frexp(np.abs(A).max(axis=0, initial=0))[1]))
+
+
 def matmul(A: Array, B: Array, *, add_to: Array | None = None, factor: float = 1.0) -> Array:
     """factor A B, in a new matrix or added to an old one."""
     (m, inner), n = A.shape, B.shape[1]
@@ -58,7 +63,9 @@ def add_squares(A: Array, out: Array) -> None:
         else:
             blas.gemm(block[:, rows].T, block[:, columns], out[rows, columns], 1.0, 1.0)
 
-    edges = threads.slices(n, n if n <= TILE + TILE // 4 else -(-n // round(n / TILE + 0.5)))
+    edges = threads.slices(
+        n, max(n, 1) if n <= TILE + TILE // 4 else -(-n // round(n / TILE + 0.5))
+    )
     tiles = [(rows, columns) for i, rows in enumerate(edges) for columns in edges[:i]]
     for part in threads.slices(m, 8192):
         block = A[part]

@@ -9,7 +9,8 @@ from scipy import sparse
 
 from .._types import Array, Points
 
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+FLOAT32: np.dtype[Any] = np.dtype(np.float32)
+FLOAT64: np.dtype[Any] = np.dtype(np.float64)
 _BLOCK = 1 << 20  # elements examined at a time
 
 
@@ -25,6 +26,8 @@ def as_array(value: Any, name: str) -> Array:
     """A plain array of any dtype."""
     if type(value) is np.ndarray:
         return value
+    if value is None:
+        raise TypeError(f"{name} must hold numbers, got None")
     if is_lazy(value):
         raise TypeError(
             f"{name} is a Dask collection, which this call would have to load whole. "
@@ -117,8 +120,8 @@ def stack(first: Points, second: Points) -> Points:
 
 def distinct_rows(X: Points) -> tuple[Array, Array]:
     """The first index of each distinct row, ascending, and each row's place in that list."""
-    if is_dense(X) and X.dtype.kind in "fiub":
-        rows = np.ascontiguousarray(X + X.dtype.type(0))  # the sum turns -0.0 into 0.0
+    if is_dense(X) and not X.dtype.hasobject:
+        rows = np.ascontiguousarray(X + 0 if X.dtype.kind == "f" else X)  # -0.0 + 0 is 0.0
         keys = rows.view(f"V{rows.itemsize * rows.shape[1]}").ravel()
     else:
         seen: dict[Any, int] = {}
@@ -135,7 +138,9 @@ def blocks(array: Array) -> Iterator[tuple[int, Array]]:
 
 def _row_keys(X: Points) -> Iterator[Any]:
     if is_dense(X):
-        return (tuple(v if isinstance(v, str | bytes) else id(v) for v in row) for row in X)
+        # The list keeps every entry alive, so that no two share an id by accident.
+        rows = X.tolist()
+        return (tuple(v if isinstance(v, str | bytes) else id(v) for v in row) for row in rows)
     spans = map(slice, X.indptr[:-1], X.indptr[1:])
     return ((X.indices[span].tobytes(), X.data[span].tobytes()) for span in spans)
 

@@ -1,0 +1,105 @@
+"""`factorize`, as a Gaussian-process library would use it."""
+
+import pickle
+
+import numpy as np
+import pytest
+import reference
+from scipy import sparse
+from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+
+import rkhs_fast as rf
+
+
+@pytest.mark.parametrize(("m", "equal_noise"), [(1, True), (60, True), (60, False), (700, False)])
+def test_against_scikit_learn(rng, m, equal_noise):
+    X, y = reference.make_data(rng, m, 3)
+    X_new, noise = rng.normal(size=(300, 3)), 0.05 if equal_noise else rng.uniform(0.01, 1, m)
+    gp = GaussianProcessRegressor(kernels.Matern([1, 2, 3], nu=2.5), alpha=noise, optimizer=None)
+    mean, deviation = gp.fit(X, y).predict(X_new, return_std=True)
+    kernel = rf.Matern([1, 2, 3], nu=2.5)
+    M = rf.factorize(X, kernel, noise=noise)
+    weights = M.solve(y)
+    assert M.jitter == 0
+    np.testing.assert_allclose(rf.matvec(kernel, X_new, X, weights), mean, atol=1e-10)
+    np.testing.assert_allclose(M.variance(X_new), deviation**2, atol=1e-10)
+    evidence = -(y @ weights + M.logdet() + m * np.log(2 * np.pi)) / 2
+    assert evidence == pytest.approx(gp.log_marginal_likelihood(), rel=1e-10)
+
+
+@pytest.mark.parametrize("kernel", reference.KERNELS, ids=reference.name_of)
+@pytest.mark.parametrize("form", ["float32", "sparse", "custom"])
+def test_every_kernel_and_kind_of_input(rng, kernel, form):
+    X, X_new = rng.normal(size=(2, 40, 3)).astype(np.float32)
+    Y, K_new = rng.normal(size=(40, 3)), reference.gram(kernel, X, X_new)
+    matrix = reference.gram(kernel, X) + 0.1 * np.eye(40)
+    variance = (reference.gram(kernel, X_new) - K_new.T @ np.linalg.solve(matrix, K_new)).diagonal()
+    if form == "sparse":
+        X, X_new = sparse.csc_array(X), sparse.csr_matrix(X_new)
+    custom = rf.CustomKernel(lambda A, B: reference.gram(kernel, A, B))
+    M = rf.factorize(X, custom if form == "custom" else kernel, noise=0.1)
+    np.testing.assert_allclose(M.solve(Y), np.linalg.solve(matrix, Y), atol=1e-10)
+    np.testing.assert_allclose(M.variance(X_new), variance, atol=1e-10)
+    assert M.logdet() == pytest.approx(np.linalg.slogdet(matrix)[1])
+    assert M.variance(X_new[:0]).shape == (0,)
+
+
+def test_right_sides_of_any_size(rng):
+    X, y = reference.make_data(rng, 30, 2)
+    M, sizes = rf.factorize(X, rf.Gaussian(), noise=0.1), np.array([0, 1e-250, 1, 1e250])
+    np.testing.assert_allclose(M.solve(np.outer(y, sizes)), np.outer(M.solve(y), sizes), rtol=1e-9)
+    assert not M.solve(0 * y).any()
+
+
+def test_owns_its_data_and_can_be_pickled(rng):
+    X, y = reference.make_data(rng, 30, 2)
+    noise, X_new = np.full(30, 0.1), X + 0.1
+    M = rf.factorize(X, rf.Gaussian(), noise=noise)
+    expected = M.solve(y), M.variance(X_new)
+    X[:], noise[:] = 0, 5
+    for factor in (M, pickle.loads(pickle.dumps(M))):
+        np.testing.assert_array_equal((factor.solve(y), factor.variance(X_new)), expected)
+
+
+def test_no_noise_interpolates():
+    M = rf.factorize([[0], [1], [3]], rf.Gaussian(), noise=0)
+    assert M.jitter == 0
+    assert 0 <= M.variance([[1]])[0] < 1e-14
+
+
+def test_repeated_rows_get_jitter_and_a_warning():
+    with pytest.warns(rf.AccuracyWarning, match="repeated.*jitter of 1.0e-12"):
+        M = rf.factorize([[0], [0], [99]], rf.Gaussian(), noise=0)
+    assert M.jitter == 1e-12
+    np.testing.assert_allclose(M.solve([2, 2, 3]), [1, 1, 3], rtol=1e-3)
+
+
+def test_an_inaccurate_solve_is_warned_of(rng):
+    M = rf.factorize(rng.random((60, 1)), rf.Gaussian(), noise=1e-13)
+    with pytest.warns(rf.AccuracyWarning, match="relative residual"):
+        M.solve(rng.normal(size=60))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"noise": -1}, "noise must not be negative"),
+        ({"noise": [1, -1]}, r"noise\[1\]"),
+        ({"noise": [1, 1, 1]}, r"noise must be a number or have shape \(2,\)"),
+        ({"noise": np.nan}, "noise is NaN"),
+        ({"X": np.empty((0, 1))}, "X has no rows"),
+        ({"kernel": rf.CustomKernel(lambda A, B: abs(A - B.T))}, "not positive semidefinite"),
+        ({"kernel": rf.Polynomial(1e-9, degree=50)}, "overflows"),
+    ],
+)
+def test_bad_arguments(change, message):
+    with pytest.raises(ValueError, match=message):
+        rf.factorize(**{"X": [[0], [1]], "kernel": rf.Gaussian(), "noise": 1} | change)
+
+
+def test_bad_arguments_to_the_methods():
+    M = rf.factorize([[0], [1]], rf.Gaussian(), noise=1)
+    with pytest.raises(ValueError, match="y has 3 rows, but X has 2"):
+        M.solve([1, 2, 3])
+    with pytest.raises(ValueError, match="X_new has 2 features, but X has 1"):
+        M.variance([[1, 2]])
