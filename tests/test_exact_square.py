@@ -217,6 +217,12 @@ class TestNearlySingular:
         norm = rf.fit_exact(X, y, kernel, reg=reg).rkhs_norm()
         assert norm == pytest.approx(merged.rkhs_norm(), rel=1e-5)
 
+    @both_solvers
+    def test_nearly_equal_rows_are_named(self, solver):
+        """The residual is tiny, but weights of 1e13 cancel to three digits."""
+        with pytest.warns(rf.AccuracyWarning, match="singular"):
+            rf.fit_exact([[0], [1e-9]], [-1, 1], GAUSSIAN, reg=5e-14, solver=solver)
+
     def test_float32_input_is_fitted_in_float64(self):
         X = np.linspace(0, 1, 300, dtype=np.float32)[:, None]
         y = np.sin(9 * X[:, 0])
@@ -486,6 +492,24 @@ class TestCustomKernels:
         model = rf.fit_exact(indices[:60], y[:60], kernel, reg=reg, solver=solver)
         weights, _ = reference.ridge(rf.Matern(), X[:60], y[:60], reg)
         np.testing.assert_allclose(model.predict(indices), K[:, :60] @ weights, atol=1e-8)
+
+    @pytest.mark.parametrize("options", [{"reg": 1e-9}, {"reg": 0, "max_norm": 5}])
+    def test_a_precomputed_matrix_of_low_rank(self, data, options):
+        X, y = data
+        K, indices = X @ X.T, np.arange(80)[:, None]
+        model = fit_quietly(indices, y, rf.CustomKernel(lambda A, B: K[A, B.T]), **options)
+        slopes = np.linalg.lstsq(X, y, rcond=None)[0]
+        np.testing.assert_allclose(model.predict(indices), X @ slopes, atol=1e-7)
+        assert model.rkhs_norm() == pytest.approx(np.linalg.norm(slopes))
+        assert model.info.effective_reg == options["reg"]
+
+    @every_solver
+    def test_a_matrix_that_float32_left_slightly_indefinite(self, data, solver):
+        K, y = reference.gram(GAUSSIAN, data[0][:, :1]).astype(np.float32), data[1]
+        kernel, indices = rf.CustomKernel(lambda A, B: K[A, B.T]), np.arange(80)[:, None]
+        with pytest.warns(rf.AccuracyWarning, match="singular"):
+            model = rf.fit_exact(indices, y, kernel, reg=1e-10, solver=solver)
+        assert np.mean((model.predict(indices) - y) ** 2) < y.var()
 
     def test_strings_with_repeats(self):
         kernel = rf.CustomKernel(lambda A, B: [[len(set(a) & set(b)) for (b,) in B] for (a,) in A])

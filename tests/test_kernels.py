@@ -63,7 +63,7 @@ def test_the_length_scale_is_copied():
         (lambda: rf.Matern(1.0, 2.5), TypeError, "positional"),
         (lambda: rf.InverseMultiquadric(offset=0), ValueError, "offset must be greater than 0"),
         (lambda: rf.InverseMultiquadric(power=-1), ValueError, "power must be greater than 0"),
-        (lambda: rf.InverseMultiquadric(offset=1e-200), ValueError, "offset"),
+        (lambda: rf.InverseMultiquadric(offset=1e-20), ValueError, "offset"),
         (lambda: rf.InverseMultiquadric(offset=0.01, power=100), ValueError, "offset"),
         (lambda: rf.Polynomial(degree=2.5), TypeError, "degree must be an integer"),
         (lambda: rf.Polynomial(degree=0), ValueError, "degree must be at least 1"),

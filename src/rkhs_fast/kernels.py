@@ -166,9 +166,10 @@ class InverseMultiquadric(ScaledKernel):
         super().__post_init__()
         self._set("offset", as_number(self.offset, "offset", above=0))
         self._set("power", as_number(self.power, "power", above=0))
-        if abs(math.log10(self.offset)) * max(self.power, 1) > 150:
+        # The native code holds offset^-2, in float32 too, and offset^(-2 power).
+        if abs(math.log10(self.offset)) > min(18, 150 / self.power):
             raise ValueError(
-                f"offset {self.offset:g} with power {self.power:g} is beyond the range of float64; "
+                f"offset {self.offset:g} with power {self.power:g} is beyond the range of floats; "
                 "use an offset nearer 1, and set the width with length_scale"
             )
 

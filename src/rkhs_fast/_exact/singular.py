@@ -9,6 +9,10 @@ from .._problem import Problem, Rows, Solution
 from .._problem.sums import objective
 from .._runtime import memory, threads
 from .._types import Array
+from ..kernels import CustomKernel
+
+#: For each entry of the low-rank factor: itself, its copies and its singular vectors.
+ENTRY_BYTES = 48
 
 
 def solve_finite_rank(problem: Problem, rows: Rows, indices: Array) -> Solution | None:
@@ -16,9 +20,17 @@ def solve_finite_rank(problem: Problem, rows: Rows, indices: Array) -> Solution 
     of them give all of K. Weights on every row would be residuals over reg, and cancel.
     """
     m, dimension = rows.shape[0], problem.kernel._dimension(rows.shape[1])
-    if dimension >= m or not memory.fits(48 * m * dimension):
+    unknown = isinstance(problem.kernel, CustomKernel)
+    max_rank = min(m - 1, 1000) if unknown else dimension
+    if max_rank >= m or not memory.fits(ENTRY_BYTES * m * max_rank):
         return None
-    factor = LowRank(problem.kernel, rows.X, int(dimension)).grow(None)
+    factor = LowRank(problem.kernel, rows.X, int(max_rank)).grow(None)
+    # Where the rank is finite, the pivots stop well short of rounding instead of fading into it.
+    if (
+        unknown
+        and (factor.triangle().diagonal() ** 2 < 1e-9 * factor.diagonal[factor.pivots]).any()
+    ):
+        return None
     height = dense.dot(rows.p, factor.diagonal)
     unexplained = np.abs(factor.diagonal - dense.row_dots(factor.F, factor.F))
     if dense.dot(rows.p, unexplained) > 1e-14 * height:
@@ -35,11 +47,11 @@ def solve_singular(problem: Problem, rows: Rows, indices: Array) -> Solution:
     `rows` are distinct, and their y is less `problem.offset`.
     """
     m = rows.shape[0]
-    max_rank = min(m, int(min(memory.available() / (48 * m), m)))
+    max_rank = min(m, int(min(memory.available() / (ENTRY_BYTES * m), m)))
     factor = LowRank(problem.kernel, rows.X, max_rank).grow(None)
     if not factor.exhausted:
         memory.require(
-            48 * m * m,
+            ENTRY_BYTES * m * m,
             f"a singular kernel matrix of {m} rows (reg is {problem.reg:g})",
             "Use a larger reg, or fit_units.",
         )

@@ -16,7 +16,7 @@ from .._problem import Problem, Rows, Settings, Solution
 from .._runtime import memory
 from .._runtime.arrays import FLOAT32, FLOAT64, distinct_rows
 from .._types import Array
-from .singular import solve_finite_rank, solve_singular
+from .singular import ENTRY_BYTES, solve_finite_rank, solve_singular
 from .start import weights_on
 from .system import USUAL_STEPS, System
 
@@ -57,10 +57,10 @@ def solve_square(
     if solution is None:
         solution = _by_iteration(task, solver, weights_on(system.X, start, problem.k), settings)
         if solution is not None:
-            return solution
+            return _noting_rounding(task, solution)
         solution = solve_singular(problem, rows, task.indices)
     settings.monitor.record(solution)
-    return solution
+    return _noting_rounding(task, solution)
 
 
 def _by_iteration(
@@ -76,11 +76,30 @@ def _by_iteration(
         del method  # its factor, before the next one is made
     if solution is None or solution.solver != "cg" or task.system.condition_bound > 1e11:
         return None
-    if solution.stop_reason == "max_iter":
+    stalled = solution.stop_reason == "rounding"
+    return None if stalled and memory.fits(ENTRY_BYTES * task.system.m**2) else solution
+
+
+def _noting_rounding(task: _Task, solution: Solution) -> Solution:
+    """Add a caveat if rounding stalled the solve, or spoils the sums that make predictions.
+
+    No residual shows the latter, since it is computed from the same rounded K.
+    """
+    if solution.caveat or task.system.condition_bound <= _DELICATE:
+        return solution
+    heights = solution.kernel._diagonal(solution.centers)
+    terms = solution.weights / task.unit * np.sqrt(heights)[:, None]
+    size = column_dots(task.p[:, None] * task.y, task.y)
+    growth = (column_dots(terms, terms) / np.where(size > 0, size, 1)).max()
+    error = 1e-16 * math.sqrt(growth * dot(task.p, task.system.diagonal))
+    if solution.stop_reason == "rounding":
+        error = max(error, solution.residual or 0.0)
+    if error <= _ACCEPTABLE:
         return solution
     return solution.but(
-        caveat=f"rounding stopped conjugate gradients at a relative residual of "
-        f"{solution.residual:.1e}, because the kernel matrix is nearly singular; use a larger reg"
+        caveat=f"the kernel matrix is nearly singular at reg={task.problem.reg:g}, as close rows "
+        f"or a wide kernel make it, so rounding leaves a relative error of about {error:.0e} in "
+        "the predictions; a larger reg avoids this."
     )
 
 
