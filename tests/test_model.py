@@ -99,6 +99,12 @@ def test_distance_tells_rows_of_any_type_apart(dtype):
     assert f.rkhs_distance(g) ** 2 == pytest.approx(3)
 
 
+def test_an_indefinite_kernel_has_no_norm():
+    model = rf.KernelModel(rf.CustomKernel(lambda A, B: 1 + abs(A - B.T)), [[0], [1]], [1, -1])
+    with pytest.raises(ValueError, match=r"not positive semidefinite.*squared norm is -2"):
+        model.rkhs_norm()
+
+
 def test_a_model_without_units():
     model = rf.KernelModel(rf.Gaussian(), np.empty((0, 2)), [], 3.0)
     assert model.predict([[1, 2]]).tolist() == [3]

@@ -3,8 +3,14 @@
 from importlib.metadata import version as _version
 
 from . import bounds, kernels, losses, theory
+from ._certificate.bound import Certificate
 from ._exact.factorization import Factorization, factorize
+from ._fit.certify import certify
+from ._fit.compress import compress
 from ._fit.exact import fit_exact
+from ._fit.objective import Evaluation, UnitObjective
+from ._fit.path import RegPath, reg_path
+from ._fit.units import fit_units
 from ._gram import Kernel, gram, matvec
 from ._info import FitInfo
 from ._model import KernelModel, load
@@ -27,8 +33,10 @@ __version__ = _version("rkhs_fast")
 
 __all__ = [
     "AccuracyWarning",
+    "Certificate",
     "ConvergenceWarning",
     "CustomKernel",
+    "Evaluation",
     "Exponential",
     "Factorization",
     "FitInfo",
@@ -40,16 +48,22 @@ __all__ = [
     "Linear",
     "Matern",
     "Polynomial",
+    "RegPath",
     "State",
+    "UnitObjective",
     "bounds",
+    "certify",
+    "compress",
     "config_context",
     "factorize",
     "fit_exact",
+    "fit_units",
     "gram",
     "kernels",
     "load",
     "losses",
     "matvec",
+    "reg_path",
     "show_config",
     "theory",
 ]

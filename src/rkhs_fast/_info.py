@@ -28,8 +28,9 @@ class FitInfo:
         E at the model, with the true loss and ``reg``.
     converged : bool
     stop_reason : str
-        "tolerance", "rounding" (no further progress was possible), "max_iter", "callback", or
-        "max_units" (``n_units`` came before ``max_excess``).
+        "tolerance", "rounding" (no further progress was possible), "validation" (the error on
+        held-out rows began to rise), "max_iter", "callback", or "max_units" (``n_units`` came
+        before ``max_excess``). The first three count as converged.
     n_iter : int
     solver : str
     rank : int

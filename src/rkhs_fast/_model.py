@@ -12,10 +12,11 @@ from ._columns import Columns, DenseColumns
 from ._gram import Kernel, as_kernel
 from ._info import FitInfo
 from ._linalg.dense import dot, magnitudes
+from ._lowrank import indefinite
 from ._runtime import arrays, memory, threads
 from ._runtime.arrays import FLOAT32, FLOAT64
 from ._types import Array, Points
-from .kernels import with_gradient
+from .kernels import CustomKernel, with_gradient
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -119,7 +120,7 @@ class KernelModel:
 
     def rkhs_norm(self) -> float:
         """The norm without the intercept; with several outputs, the root of the sum of squares."""
-        return _norm(*self._prepared(FLOAT64))
+        return _norm(self.kernel, *self._prepared(FLOAT64))
 
     def rkhs_inner(self, other: "KernelModel") -> float:
         """The inner product with a model of the same kernel, summed over outputs."""
@@ -135,7 +136,7 @@ class KernelModel:
         first, group = arrays.distinct_rows(centers)
         W = np.zeros((len(first), *self.weights.shape[1:]))
         np.add.at(W, group, np.concatenate([self.weights, -other.weights], dtype=FLOAT64))
-        return _norm(self.kernel._columns(centers[first]), arrays.as_matrix(W))
+        return _norm(self.kernel, self.kernel._columns(centers[first]), arrays.as_matrix(W))
 
     def astype(self, dtype: DTypeLike) -> "KernelModel":
         """The model in float32 or float64.
@@ -243,7 +244,13 @@ def as_intercept(intercept: Any, outputs: tuple[int, ...]) -> Array:
     return np.full(outputs or 1, values, FLOAT64)
 
 
-def _norm(columns: Columns, W: Array) -> float:
+def _norm(kernel: Kernel, columns: Columns, W: Array) -> float:
     unit = magnitudes(W.reshape(-1, 1)).item()
     W = W / unit
-    return float(unit * math.sqrt(max(dot(W, columns.symmetric_product(W)), 0.0)))
+    square = dot(W, columns.symmetric_product(W))
+    if square < 0 and isinstance(kernel, CustomKernel):
+        # The margin admits a matrix that was computed in float32.
+        terms = np.abs(W) * np.sqrt(np.abs(kernel._diagonal(columns.Z)))[:, None]
+        if square < -1e-6 * terms.sum() ** 2:
+            raise indefinite(f"a squared norm is {square * unit * unit:.3g}")
+    return float(unit * math.sqrt(max(square, 0.0)))

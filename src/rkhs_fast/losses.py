@@ -51,6 +51,18 @@ class Loss(ABC):
     def _box(self, y: Array) -> tuple[Array, Array]:
         """The lowest and highest feasible multipliers. Zero always lies between them."""
 
+    def _feasible(self, alpha: Array, y: Array) -> Array:
+        """Feasible multipliers near any others."""
+        return np.clip(alpha, *self._box(y))
+
+    def _balanced(self, alpha: Array, y: Array, up: Array, down: Array, mean: Array) -> Array:
+        """Feasible multipliers changed so that their mean is zero, as an intercept requires.
+
+        `up` and `down` are the means of their positive and negative parts, and `mean` that of y.
+        """
+        side = np.where(alpha > 0, up, down)
+        return np.asarray(alpha * np.minimum(up, down) / np.where(side > 0, side, 1))
+
     def _hessian_root(self, slopes: Array, curvatures: Array, y: Array) -> "HessianRoot":
         return HessianRoot(np.sqrt(curvatures))
 
@@ -141,6 +153,16 @@ class Softmax(Loss):
 
     def _box(self, y: Array) -> tuple[Array, Array]:
         return y - 1, y
+
+    def _feasible(self, alpha: Array, y: Array) -> Array:
+        pi = np.maximum(y - alpha, 1e-300)
+        return np.asarray(y - pi / pi.sum(axis=1, keepdims=True))
+
+    def _balanced(self, alpha: Array, y: Array, up: Array, down: Array, mean: Array) -> Array:
+        """Each row's probabilities y - alpha are mixed with a little of one distribution."""
+        predicted = np.maximum(mean - (up - down), 1e-300)
+        kept = min(float((mean / predicted).min()), 1.0)
+        return np.asarray(y - kept * (y - alpha) - np.maximum(mean - kept * predicted, 0))
 
     def _hessian_root(self, slopes: Array, curvatures: Array, y: Array) -> HessianRoot:
         pi = np.maximum(slopes + y, 0)

@@ -6,12 +6,14 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from .._lowrank import check_definite
 from .._model import KernelModel, as_model
 from .._problem import Monitor, Problem, Settings, Solution
 from .._runtime.alerts import AccuracyWarning, ConvergenceWarning, warn
-from .._runtime.arrays import as_matrix, check_features
+from .._runtime.arrays import FLOAT64, as_matrix, check_features
 from .._runtime.blas_limit import serial_blas
 from .._runtime.scalars import as_count, as_flag, as_generator, as_number
+from .._types import Points
 from ..losses import Square, _as_loss, _short_form
 
 
@@ -34,17 +36,27 @@ def check_penalised(problem: Problem) -> None:
         )
 
 
-def as_start(init: Any, problem: Problem) -> Solution | None:
+def as_centers(centers: Any, problem: Problem, *, fitting: bool = False) -> Points:
+    """Centres in the problem's space. A fit gets its own copy, and needs at least one."""
+    points = problem.kernel._points(centers, "centers")
+    check_features(points, "centers", problem.rows.shape[1], "X")
+    if not fitting:
+        return points
+    if points.shape[0] == 0:
+        raise ValueError("centers has no rows")
+    check_definite(problem.kernel, points)
+    return problem.kernel._own(points, FLOAT64)
+
+
+def as_start(init: Any, problem: Problem, name: str = "init") -> Solution | None:
     """A model to start from, in float64 and with the problem's kernel."""
     if init is None:
         return None
-    model = as_model(init, "init")
-    centers = problem.kernel._points(model.centers, "init.centers")
-    check_features(centers, "init", problem.rows.shape[1], "X")
-    if as_matrix(model.weights).shape[1] != problem.k:
-        raise ValueError(
-            f"init has {as_matrix(model.weights).shape[1]} outputs, but y has {problem.k}"
-        )
+    model = as_model(init, name)
+    centers = problem.kernel._points(model.centers, f"{name}.centers")
+    check_features(centers, name, problem.rows.shape[1], "X")
+    if (k := as_matrix(model.weights).shape[1]) != problem.k:
+        raise ValueError(f"{name} has {k} outputs, but y has {problem.k}")
     return problem.start_from(model)
 
 
@@ -52,11 +64,11 @@ def run(
     problem: Problem,
     solve: Callable[[Settings], Solution],
     *,
-    tol: Any,
-    max_iter: Any,
-    random_state: Any,
-    callback: Any,
-    progress: Any,
+    tol: Any = None,
+    max_iter: Any = None,
+    random_state: Any = 0,
+    callback: Any = None,
+    progress: Any = False,
 ) -> KernelModel:
     tol = None if tol is None else as_number(tol, "tol", at_least=0)
     max_iter = None if max_iter is None else as_count(max_iter, "max_iter")

@@ -59,11 +59,12 @@ def default_regs(scale: float) -> Array:
     return np.asarray(scale * np.logspace(-11, 2, 53))
 
 
-def least(regs: Array, errors: Array) -> float:
-    """The reg with the least error summed over outputs; of equals, the largest."""
-    return float(regs[np.lexsort([-regs, errors.sum(axis=1)])[0]])
+def least(regs: Array, errors: Array, slack: float = 0.0) -> float:
+    """The largest reg whose error, summed over outputs, is within `slack` of the least."""
+    totals = errors.sum(axis=1)
+    return float(regs[totals <= totals.min() * (1 + slack)].max())
 
 
-def best_reg(path: Path) -> float:
+def best_reg(path: Path, slack: float = 0.0) -> float:
     regs = default_regs(path.scale)
-    return least(regs, path.loo_error(regs))
+    return least(regs, path.loo_error(regs), slack)

@@ -6,6 +6,7 @@ import numpy as np
 
 from .._gram import Kernel, as_kernel
 from .._lowrank import check_definite
+from .._runtime.arrays import FLOAT64, frozen
 from .._runtime.scalars import as_flag, as_number
 from .._types import Array
 from ..losses import _as_loss
@@ -14,9 +15,15 @@ from .rows import Rows, Source, as_rows
 from .targets import check_labels, moments
 
 
-def as_source(X: Any, y: Any, kernel: Kernel, sample_weight: Any) -> tuple[Source, tuple[int, ...]]:
-    """The validated rows, and y's shape beyond its first axis."""
-    return as_rows(as_kernel(kernel)._points(X, "X"), y, sample_weight)
+def as_source(
+    X: Any, y: Any, kernel: Kernel, sample_weight: Any, *, keep: bool
+) -> tuple[Source, tuple[int, ...]]:
+    """The validated rows, and y's shape beyond its first axis. A memory map is never copied."""
+    rows, outputs = as_rows(as_kernel(kernel)._points(X, "X"), y, sample_weight)
+    if keep and not isinstance(X, np.memmap):
+        weight = None if rows.weight is None else frozen(rows.weight, FLOAT64)
+        rows = Rows(kernel._own(rows.X, FLOAT64), frozen(rows.y, FLOAT64), weight, rows.unit)
+    return rows, outputs
 
 
 def as_problem(
@@ -29,12 +36,14 @@ def as_problem(
     sample_weight: Any = None,
     intercept: Any = False,
     max_norm: Any = None,
+    keep: bool = False,
 ) -> Problem:
+    """With `keep`, the problem outlives the call, and so must not share the caller's arrays."""
     loss, intercept = _as_loss(loss), as_flag(intercept, "intercept")
     reg = as_number(reg, "reg", at_least=0)
     if max_norm is not None:
         max_norm = as_number(max_norm, "max_norm", above=0)
-    source, outputs = as_source(X, y, kernel, sample_weight)
+    source, outputs = as_source(X, y, kernel, sample_weight, keep=keep)
     check_labels(source, loss, outputs, fitting=True)
     counted = None
     if isinstance(source, Rows):

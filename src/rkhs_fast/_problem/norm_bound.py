@@ -36,7 +36,8 @@ def solve_bounded(
     bound = problem.max_norm
     # reg |f|^2 <= E(0), so this penalty is always enough.
     ceiling = max(data_term(problem, None) / bound**2, problem.reg, 1e-300)
-    floor = problem.reg or min(1e-13 * kernel_height(problem), 1e-9 * ceiling)
+    height = kernel_height(problem.kernel, settings.sample(problem.rows, 256).X)
+    floor = problem.reg or min(1e-13 * height, 1e-9 * ceiling)
     reg = min(max(ceiling / 30 if guess is None else guess, floor), ceiling)
     trials: list[_Trial] = []
     solution = best = None

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._columns import LossSums
 from .._gram import Kernel
 from .._info import FitInfo
 from .._model import KernelModel
@@ -37,6 +38,8 @@ class Solution:
     excess: float | None = None
     #: Why the answer is not quite the one asked for.
     caveat: str | None = None
+    #: E's gradients here, if they were asked for.
+    sums: LossSums | None = None
 
     def but(self, **changes: Any) -> "Solution":
         return replace(self, **changes)
@@ -65,6 +68,10 @@ class Problem:
     def but(self, **changes: Any) -> "Problem":
         return replace(self, **changes)
 
+    def at(self, solution: Solution) -> "Problem":
+        """With the kernel and reg of a solution, where a fit chooses those."""
+        return self.but(kernel=solution.kernel, reg=solution.reg)
+
     @property
     def k(self) -> int:
         return self.outputs[0] if self.outputs else 1
@@ -84,10 +91,11 @@ class Problem:
         """A model's function as a starting point, whose objective is not known."""
         centers, weights = self.kernel._own(model.centers, FLOAT64), clean(as_matrix(model.weights))
         intercept = np.full(self.k, model.intercept, FLOAT64) * self.intercept
-        effective = None if model.info is None else model.info.effective_reg
-        return Solution(
-            self.kernel, centers, weights, intercept, np.inf, self.reg, "", effective_reg=effective
-        )
+        start = Solution(self.kernel, centers, weights, intercept, np.inf, self.reg, "")
+        if (info := model.info) is None:
+            return start
+        bounded = info.effective_reg if self.max_norm is not None else None
+        return start.but(solver=info.solver, effective_reg=bounded)
 
     def constant(self, like: Points) -> Solution:
         """The function without units, as a starting point. `like` is any matrix of points."""
@@ -104,7 +112,7 @@ class Problem:
             max_norm=self.max_norm,
             weighted=self.weighted,
             objective=float(s.objective),
-            converged=s.stop_reason in ("tolerance", "rounding"),
+            converged=s.stop_reason in ("tolerance", "rounding", "validation"),
             stop_reason=s.stop_reason,
             n_iter=len(history),
             solver=s.solver,

@@ -7,6 +7,7 @@ import numpy as np
 from .._columns import LossSums
 from .._gram import Kernel
 from .._linalg.dense import dot
+from .._model import KernelModel
 from .._types import Array, Points
 from ..losses import Loss
 from .problem import Problem, Solution
@@ -67,17 +68,22 @@ def objective(
 def data_term(problem: Problem, solution: Solution | None) -> float:
     """The mean loss of a solution, or of the constant `problem.offset`."""
     if solution is None:
-        nothing = problem.rows.sample(1, np.random.default_rng(0)).rows.X
-        return objective(problem, nothing, np.zeros((1, problem.k)), problem.offset).value
+        return problem.rows.sum(_constant_loss, problem.loss, problem.offset)
     unpenalised = problem.but(reg=0.0, kernel=solution.kernel)
     return objective(unpenalised, solution.centers, solution.weights, solution.intercept).value
 
 
-def kernel_height(problem: Problem) -> float:
-    """The weighted mean of K(x, x), which is the scale of `reg`; 1 if that is zero."""
-    return problem.rows.sum(_diagonal_sum, problem.kernel) or 1.0
-
-
-def _diagonal_sum(rows: Rows, kernel: Kernel) -> float:
+def _constant_loss(rows: Rows, loss: Loss, level: Array) -> float:
     parts = (rows[block] for block in rows.blocks())
-    return sum(dot(part.p, kernel._diagonal(part.X)) for part in parts)
+    evaluate = loss._pointwise().evaluate
+    return sum(dot(r.p, evaluate(np.broadcast_to(level, r.y.shape), r.y)[0]) for r in parts)
+
+
+def natural_multipliers(rows: Rows, loss: Loss, function: KernelModel) -> Array:
+    """-dV/df at each row."""
+    return -loss._pointwise().evaluate(function.predict(rows.X), rows.y)[1]
+
+
+def kernel_height(kernel: Kernel, X: Points) -> float:
+    """The mean of K(x, x), which is the scale of `reg`; 1 if that is zero."""
+    return float(kernel._diagonal(X).mean()) or 1.0

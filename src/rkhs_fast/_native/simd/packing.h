@@ -13,15 +13,29 @@
 INLINE ptrdiff_t smaller(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
 INLINE ptrdiff_t round_up(ptrdiff_t a, ptrdiff_t unit) { return (a + unit - 1) / unit * unit; }
 
+/* AddressSanitizer would not see one array of an allocation overrun the next without a gap. */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#define GAP LINE
+#define FORBID(values, count) ASAN_POISON_MEMORY_REGION(values, (size_t)(count) * sizeof(real))
+#else
+#define GAP 0
+#define FORBID(values, count) ((void)0)
+#endif
+
 /* One allocation cut into `count` arrays that each start on a cache line. Returns what to free. */
 static void *allocate(int count, real **const arrays[], const ptrdiff_t sizes[])
 {
     ptrdiff_t total = LINE;
-    for (int i = 0; i < count; i++) total += round_up(sizes[i], LINE);
+    for (int i = 0; i < count; i++) total += round_up(sizes[i], LINE) + GAP;
     char *memory = malloc((size_t)total * sizeof(real));
     if (!memory) return NULL;
     real *next = (real *)(memory + (-(uintptr_t)memory & 63));
-    for (int i = 0; i < count; next += round_up(sizes[i++], LINE)) *arrays[i] = next;
+    for (int i = 0; i < count; i++) {
+        *arrays[i] = next;
+        next += round_up(sizes[i], LINE) + GAP;
+        FORBID(*arrays[i] + sizes[i], next - *arrays[i] - sizes[i]);
+    }
     return memory;
 }
 
@@ -123,7 +137,8 @@ static void pack_rows(const rk_centers *centers, const real *X, ptrdiff_t count,
             scaled[k] = (X[k] - shift[k]) * inverse[k];
             norm += scaled[k] * scaled[k];
         }
-        real limit = harmful * norm - top;
+        /* Near the top of the range, |x|^2 + |z|^2 can overflow for a z close to x. */
+        real limit = norm < REAL_MAX / 16 ? harmful * norm - top : (real)INFINITY;
         rows->norms[i] = norm;
         rows->delicate[i] = !(limit < 0);
         /* Equal points are always recomputed, so that they give phi(0) exactly. */

@@ -1,0 +1,1 @@
+"""Proofs of how near a model is to the exact optimum, by duality."""

@@ -1,0 +1,86 @@
+"""Multipliers from the exact solvers, run only as far as a certificate needs."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from .._exact.solve import solve_exact
+from .._exact.square import summing_to_zero
+from .._exact.start import weights_on
+from .._exact.system import System
+from .._linalg.cg import conjugate_gradients
+from .._linalg.dense import dot
+from .._problem import Monitor, Problem, Rows, Settings, Solution
+from .._problem.sums import natural_multipliers
+from .._types import Array
+from ..losses import KinkedLoss, Square
+
+#: How far a lower bound of this value may still be from the optimum.
+Slack = Callable[[float], float]
+
+
+def ascend(
+    problem: Problem, rows: Rows, model: Solution, settings: Settings, slack: Slack, cap: int
+) -> Array:
+    """Multipliers for `rows`, after at most `cap` iterations."""
+    problem = problem.but(rows=rows)
+    # Only an exact model is a useful start.
+    start = model if 2 * len(model.weights) > rows.shape[0] or model.solver == "dual" else None
+    if problem.loss == Square() and problem.max_norm is None:
+        return _conjugate_ascent(problem, rows, start, settings, slack, cap)
+    solver = "auto" if isinstance(problem.loss, KinkedLoss) else "cg"
+    watched = settings.but(monitor=_UntilNear(problem, slack), tol=1e-9, max_iter=cap)
+    solution = solve_exact(problem, watched, solver, start)
+    if solution.multipliers is not None:
+        return solution.multipliers
+    return natural_multipliers(rows, problem.loss, solution.function())
+
+
+class _UntilNear(Monitor):
+    def __init__(self, problem: Problem, slack: Slack) -> None:
+        super().__init__(problem)
+        self._slack = slack
+
+    def report(self, objective: float, solution: Callable[[], Solution]) -> bool:
+        super().report(objective, solution)
+        gap = solution().gap
+        self.stopped = gap is not None and gap <= self._slack(objective - gap)
+        return self.stopped
+
+
+def _conjugate_ascent(
+    problem: Problem, rows: Rows, start: Solution | None, settings: Settings, slack: Slack, cap: int
+) -> Array:
+    """Each step of conjugate gradients on M c = y raises the dual, reg (2 c'y - c'M c)."""
+    y, p, reg = rows.y - problem.offset, rows.p, problem.reg
+    system = System(problem.kernel, rows.X, reg / p, problem.k)
+    rank = min(system.affordable_rank(), max(512, int(RANK * math.sqrt(system.m))))
+    inverse = system.low_rank_inverse(rank, settings.rng)
+    c, residual = weights_on(rows.X, start, problem.k), y
+    if problem.intercept:
+        inverse = summing_to_zero(inverse, p)
+    if c is None:
+        c = np.zeros_like(y)
+    else:
+        c -= problem.intercept * np.outer(p, c.sum(axis=0))
+        residual = y - system.apply(c)
+    values: list[float] = []
+    for c, left, energy in conjugate_gradients(system.apply, inverse, c, residual):  # noqa: B020
+        values.append(reg * dot(c, y + left))
+        remaining = min(reg * float(energy.sum()), _extrapolated_gain(values))
+        if remaining <= slack(values[-1]) or len(values) > cap:
+            break
+    return np.asarray(2 * reg * c / p[:, None])
+
+
+RANK = 6
+
+
+def _extrapolated_gain(values: list[float]) -> float:
+    """Twice what is left, if the gains go on shrinking no faster than they lately did."""
+    if len(values) < 4:
+        return math.inf
+    gains = np.maximum(np.diff(values[-4:]), 1e-300)
+    ratio = float((gains[1:] / gains[:-1]).max())
+    return 2 * float(gains[-1]) * ratio / (1 - ratio) if ratio < 1 else math.inf

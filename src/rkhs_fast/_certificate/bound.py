@@ -1,0 +1,142 @@
+"""Both sides of the duality gap, and the distances that the gap bounds."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._gram import Kernel
+from .._height import sup_height
+from .._linalg.dense import dot
+from .._problem import Problem, Rows, Settings, Solution
+from .._problem.sums import data_term, natural_multipliers, objective
+from ..losses import Square
+from .ascent import Slack, ascend
+from .duality import ROUNDING, verified_bound
+from .landmarks import landmark_bound, landmark_solution
+
+EFFORTS = ("none", "low", "auto", "high")
+#: The cap on an exact solver's iterations.
+_CAPS = {"auto": 100, "high": 2000}
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """What :func:`certify` proves about a model f and the exact optimum g. Unprovable is ``inf``.
+
+    Attributes
+    ----------
+    excess : float
+        ``E(f) - E(g)`` is at most this.
+    rkhs_distance : float
+        ``|f - g|`` is at most this.
+    sup_distance : float
+        The two models' predictions differ by at most this, at any x and in any output.
+    objective : float
+        ``E(f)``.
+    lower_bound : float
+        ``E(g)`` is at least this, so it serves any other model of the same problem.
+    """
+
+    excess: float
+    rkhs_distance: float
+    sup_distance: float
+    objective: float
+    lower_bound: float
+
+
+def lower_bound(
+    problem: Problem, model: Solution, settings: Settings, effort: str, slack: Slack
+) -> float:
+    """A number that the exact optimum's E is not below. Beyond "low", within about `slack` of it."""
+    if problem.reg == 0 and problem.max_norm is None:
+        return 0.0
+    if effort == "none":
+        return landmark_bound(problem, *landmark_solution(problem, model, settings))
+    rows, _ = problem.rows.in_memory("a certificate with products of K").positive()
+    if effort == "low":
+        loss, solution = landmark_solution(problem, model, settings)
+        return verified_bound(problem, rows, natural_multipliers(rows, loss, solution.function()))
+    alpha = ascend(problem, rows, model, settings, slack, _CAPS[effort])
+    return verified_bound(problem, rows, alpha)
+
+
+def upper_bound(problem: Problem, model: Solution) -> tuple[float, float]:
+    """The model's E as computed, and a number that its true E is not above."""
+    value = objective(problem, model.centers, model.weights, model.intercept).value
+    sizes = np.einsum("i,ij", np.sqrt(problem.kernel._diagonal(model.centers)), abs(model.weights))
+    height = problem.rows.sum(_mean_diagonal, problem.kernel)
+    # The root mean square error of the predictions, which the loss's slope passes on to E.
+    errors = ROUNDING * sizes * math.sqrt(height) + 4e-16 * abs(model.intercept)
+    slope = float(np.abs(problem.loss._box(np.ones((1, 1)))).max())
+    if math.isinf(slope):
+        slope = 2 * math.sqrt(value) + float(errors.max())
+    allowance = slope * float(errors.sum()) + ROUNDING * (value + problem.reg * dot(sizes, sizes))
+    return value, value + allowance
+
+
+def _mean_diagonal(rows: Rows, kernel: Kernel) -> float:
+    parts = (rows[block] for block in rows.blocks())
+    return sum(dot(part.p, kernel._diagonal(part.X)) for part in parts)
+
+
+def certificate(problem: Problem, model: Solution, settings: Settings, effort: str) -> Certificate:
+    value, highest = upper_bound(problem, model)
+    share = 0.1 if effort == "auto" else 1e-4
+
+    def slack(bound: float) -> float:
+        return max(share * (value - bound), highest - value + 1e-12 * value)
+
+    least = lower_bound(problem, model, settings, effort, slack)
+    excess = max(highest - least, 0.0)
+    room = _room(problem, model, highest - least)
+    distance = math.sqrt(room / problem.reg) if problem.reg else math.inf
+    if problem.max_norm is not None:
+        distance = min(distance, model.function().rkhs_norm() + problem.max_norm)
+    return Certificate(
+        excess, distance, _sup_distance(problem, model, room, distance), value, least
+    )
+
+
+def _room(problem: Problem, model: Solution, gap: float) -> float:
+    """A bound on reg |f - g|^2, which the gap is as long as f meets the constraints."""
+    if not problem.intercept and model.intercept.any():
+        return math.inf
+    if problem.max_norm is not None:
+        # The constraint's multiplier times max_norm^2 is at most E(0).
+        beyond = (model.function().rkhs_norm() / problem.max_norm) ** 2 - 1
+        gap += max(beyond + 1e-12, 0) * data_term(problem, None)
+    return max(gap, 0.0)
+
+
+def _sup_distance(problem: Problem, model: Solution, room: float, distance: float) -> float:
+    height = sup_height(problem.kernel)
+    if math.isinf(height) or math.isinf(distance):
+        return math.inf
+    apart = math.sqrt(height) * distance
+    if not problem.intercept:
+        return apart + float(abs(model.intercept).max())
+    if problem.loss == Square():
+        # The mean difference on the rows is within the gap too. Bounded kernels are not negative,
+        # so K(., x) is within sqrt(2 height) of the rows' mean.
+        return math.sqrt(2) * apart + math.sqrt(room)
+    if problem.loss._coupled:  # any constant may be added to all of softmax's intercepts
+        return math.inf
+    # Functions within `apart` of each other have best intercepts within that too.
+    return 2 * apart + _intercept_error(problem, model, apart)
+
+
+def _intercept_error(problem: Problem, model: Solution, scale: float) -> float:
+    """A bound on the distance from the model's intercept to any that is best for its function."""
+    unpenalised, step = problem.but(reg=0.0), scale / 64
+    for _ in range(30):
+        below, above = (
+            objective(
+                unpenalised, model.centers, model.weights, model.intercept + shift
+            ).d_intercept
+            for shift in (-step, step)
+        )
+        if (below < -1e-12).all() and (above > 1e-12).all():
+            return step
+        step *= 4
+    return math.inf

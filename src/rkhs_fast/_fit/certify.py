@@ -1,0 +1,84 @@
+"""certify."""
+
+from typing import Any
+
+import numpy as np
+
+from .._certificate.bound import EFFORTS, Certificate, certificate
+from .._model import KernelModel, as_intercept, as_model
+from .._problem import Monitor, Rows, Settings
+from .._problem.arguments import as_problem
+from .._runtime.blas_limit import serial_blas
+from .._runtime.scalars import as_choice
+from ..losses import Loss
+from .running import as_start
+
+
+def certify(
+    model: KernelModel,
+    X: Any,
+    y: Any,
+    *,
+    reg: float | None = None,
+    loss: str | Loss | None = None,
+    sample_weight: Any = None,
+    intercept: bool | None = None,
+    max_norm: float | None = None,
+    effort: str = "auto",
+) -> Certificate:
+    """Prove how near any model is to the exact optimum for its kernel, without finding that.
+
+    The bounds come from a duality gap, and allow for rounding. Memory is O(m) and a low-rank factor.
+
+    Parameters
+    ----------
+    model : KernelModel
+    X, y
+        The training data.
+    reg, loss, sample_weight, intercept, max_norm
+        The problem, as :func:`fit_exact` takes it. None means as in ``model.info``, except that
+        weights must be passed again. A model without ``info`` needs ``reg``; it is then taken to
+        have the square loss, and an intercept if its own is not 0.
+    effort : str
+        The bounds hold at any effort, and get tighter with more. A product with K costs O(m^2).
+
+        - "none": no product. Tight only where a few thousand units reproduce the kernel.
+        - "low": one product.
+        - "auto": until ``excess`` is estimated to be within a tenth of the truth. For Dask
+          arrays, "none".
+        - "high": until it is within 0.01%, or for 2000 iterations.
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf
+    >>> X = np.linspace(-3, 3, 100)[:, None]
+    >>> y = np.sin(X[:, 0])
+    >>> small = rf.fit_units(X, y, rf.Gaussian(), reg=1e-3, n_units=6)
+    >>> rf.certify(small, X, y).excess < 1e-4
+    True
+    """
+    info = as_model(model, "model").info
+    effort = as_choice(effort, "effort", EFFORTS)
+    if info is None and reg is None:
+        raise ValueError(
+            "the model has no info, so its problem is unknown: pass reg, and also loss, intercept, "
+            "sample_weight and max_norm if they apply"
+        )
+    if info is not None and info.weighted and sample_weight is None:
+        raise ValueError("the model was fitted with sample_weight; pass the same weights")
+    given = {"reg": reg, "loss": loss, "intercept": intercept, "max_norm": max_norm}
+    usual = {"loss": "square", "intercept": bool(np.any(model.intercept))}
+    stated: dict[str, Any] = {
+        name: getattr(info, name, usual.get(name)) if value is None else value
+        for name, value in given.items()
+    }
+    problem = as_problem(X, y, model.kernel, sample_weight=sample_weight, **stated)
+    start = as_start(model, problem, "model")
+    assert start is not None
+    # The model's own intercept counts, even if the problem has none.
+    start = start.but(intercept=as_intercept(model.intercept, model.weights.shape[1:]))
+    if effort == "auto" and not isinstance(problem.rows, Rows):
+        effort = "none"
+    with serial_blas():
+        settings = Settings(np.random.default_rng(0), Monitor(problem))
+        return certificate(problem, start, settings, effort)

@@ -1,0 +1,190 @@
+"""E as a function of the units, for callers who bring their own optimizer."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._gram import Kernel
+from .._model import KernelModel, as_intercept
+from .._problem import Problem, Rows
+from .._problem.arguments import as_source
+from .._problem.sums import objective
+from .._problem.targets import check_labels, moments
+from .._runtime import arrays
+from .._runtime.scalars import as_choice, as_flag, as_number
+from .._types import Array, Points
+from .._units.weights import solve_weights
+from ..kernels import with_gradient
+from ..losses import Loss, _as_loss
+from .running import as_centers, check_penalised, run
+
+_VARIABLES = ("weights", "centers", "intercept", "length_scale")
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """E and its gradients, each shaped like its variable. Those not asked for are None.
+
+    Attributes
+    ----------
+    value : float
+    d_weights, d_centers : ndarray or None
+    d_intercept, d_length_scale : float, ndarray or None
+    """
+
+    value: float
+    d_weights: Any
+    d_centers: Any
+    d_intercept: Any
+    d_length_scale: Any
+
+
+class UnitObjective:
+    """``E = sum_i p_i V(f(x_i) + b, y_i) + reg |f|^2`` for ``f = sum_j w_j K(., c_j)``.
+
+    The data are validated once. The methods keep no state, so any thread may call them. One pass
+    computes each kernel entry once, and never stores the m x n matrix.
+
+    Parameters
+    ----------
+    X : array-like, sparse matrix or Dask array of shape (m, d)
+        Copied, as y and ``sample_weight`` are, unless it is a memory map or a Dask array.
+    y : array-like of shape (m,) or (m, k)
+    kernel : Kernel
+    reg : float
+    loss : str or Loss
+        At a kink, gradients take the middle of the possible slopes.
+    sample_weight : array-like of shape (m,), optional
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf
+    >>> E = rf.UnitObjective([[0.0]], [1.0], rf.Gaussian(), reg=0.5)
+    >>> result = E.value_and_grad([2.0], [[0.0]])
+    >>> result.value, result.d_weights
+    (3.0, array([4.]))
+    """
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        kernel: Kernel,
+        *,
+        reg: float,
+        loss: str | Loss = "square",
+        sample_weight: Any = None,
+    ) -> None:
+        loss, reg = _as_loss(loss), as_number(reg, "reg", at_least=0)
+        source, outputs = as_source(X, y, kernel, sample_weight, keep=True)
+        check_labels(source, loss, outputs, fitting=False)
+        weighted = sample_weight is not None
+        self._problem = Problem(
+            source, kernel, loss, reg, False, None, outputs, weighted, moments(source)
+        )
+
+    def value(
+        self,
+        weights: Any,
+        centers: Any,
+        *,
+        intercept: Any = 0.0,
+        length_scale: Any = None,
+        rows: Any = None,
+    ) -> float:
+        """E alone. The arguments are those of :meth:`value_and_grad`."""
+        return self.value_and_grad(
+            weights, centers, intercept=intercept, length_scale=length_scale, rows=rows, wrt=()
+        ).value
+
+    def value_and_grad(
+        self,
+        weights: Any,
+        centers: Any,
+        *,
+        intercept: Any = 0.0,
+        length_scale: Any = None,
+        rows: Any = None,
+        wrt: str | Collection[str] = ("weights", "centers"),
+    ) -> Evaluation:
+        """E and its gradients.
+
+        Parameters
+        ----------
+        weights : array-like of shape (n,) or (n, k), as y is
+        centers : array-like of shape (n, d)
+        intercept : float or array-like of shape (k,)
+        length_scale : float or array-like of shape (d,), optional
+            Replaces the kernel's.
+        rows : slice, array of indices or boolean mask, optional
+            A minibatch. If its rows are drawn uniformly, the result is an unbiased estimate.
+        wrt : str or collection of str
+            Among "weights", "centers", "intercept" and "length_scale".
+        """
+        wrt = [as_choice(v, "wrt", _VARIABLES) for v in ([wrt] if isinstance(wrt, str) else wrt)]
+        problem = self._scaled(length_scale)
+        centers = as_centers(centers, problem)
+        W = self._weights(weights, centers)
+        b = as_intercept(intercept, problem.outputs)
+        if moving := [name for name in wrt if name in ("centers", "length_scale")]:
+            kernel = with_gradient(problem.kernel, f"wrt={moving[0]!r}", centers)
+        if rows is not None:
+            problem = problem.but(rows=_minibatch(problem.rows.in_memory("rows="), rows))
+        sums = objective(problem, centers, W, b, wrt)
+        d_length_scale = d_intercept = None
+        if "length_scale" in wrt:
+            scale = np.asarray(kernel.length_scale)
+            d_length_scale = (sums.d_log_scale if scale.ndim else sums.d_log_scale.sum()) / scale
+        if "intercept" in wrt:
+            d_intercept = sums.d_intercept.reshape(problem.outputs)[()]
+        return Evaluation(
+            float(sums.value),
+            sums.d_weights.reshape(len(W), *problem.outputs) if "weights" in wrt else None,
+            sums.d_centers if "centers" in wrt else None,
+            d_intercept,
+            d_length_scale,
+        )
+
+    def solve(
+        self, centers: Any, *, intercept: bool = False, length_scale: Any = None
+    ) -> KernelModel:
+        """The model with these centres whose weights, and intercept if asked, minimise E."""
+        problem = self._scaled(length_scale).but(intercept=as_flag(intercept, "intercept"))
+        check_penalised(problem)
+        check_labels(problem.rows, problem.loss, problem.outputs, fitting=True)
+        points = as_centers(centers, problem, fitting=True)
+        return run(problem, lambda settings: solve_weights(problem, points, settings))
+
+    def _scaled(self, length_scale: Any) -> Problem:
+        if length_scale is None:
+            return self._problem
+        kernel = with_gradient(self._problem.kernel, "length_scale")
+        return self._problem.but(kernel=kernel._rescaled(length_scale))
+
+    def _weights(self, weights: Any, centers: Points) -> Array:
+        W = arrays.as_columns(weights, "weights", centers.shape[0], "centers")
+        if W.shape[1:] != self._problem.outputs:
+            shape = (len(W), *self._problem.outputs)
+            raise ValueError(f"weights must have shape {shape} to match y, got {W.shape}")
+        return arrays.clean(arrays.as_matrix(W))
+
+
+def _minibatch(rows: Rows, index: Any) -> Rows:
+    m = rows.shape[0]
+    if not isinstance(index, slice):
+        index = arrays.as_array(index, "rows")
+        if index.ndim != 1 or (index.dtype.kind not in "iub" and index.size):
+            raise TypeError(
+                "rows must be a slice, or a vector of indices or booleans; got shape "
+                f"{index.shape} and dtype {index.dtype}"
+            )
+        if index.dtype.kind == "b" and len(index) != m:
+            raise ValueError(f"rows is a mask of {len(index)} entries, but X has {m} rows")
+        if len(bad := index[(index >= m) | (index < -m)] if index.dtype.kind != "b" else ()):
+            raise ValueError(f"rows holds the index {bad[0]}, but X has {m} rows")
+    part = rows[index] if isinstance(index, slice) or index.size else rows[:0]
+    if not part.shape[0]:
+        raise ValueError("rows selects no row")
+    return Rows(part.X, part.y, part.weight, rows.unit * m / part.shape[0])

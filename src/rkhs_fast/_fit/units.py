@@ -1,0 +1,213 @@
+"""fit_units."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._certificate.growth import grow_until_certified
+from .._gram import Kernel
+from .._model import KernelModel
+from .._problem import Problem, Rows, Settings, Solution, State
+from .._problem.arguments import as_problem
+from .._runtime.arrays import distinct_rows, is_dense, stack
+from .._runtime.scalars import as_choice, as_count, as_flag, as_number
+from .._types import Array
+from .._units.search import SEARCHES
+from .._units.selection import METHODS
+from .._units.solve import Plan, solve_units
+from ..kernels import ScaledKernel, with_gradient
+from ..losses import Loss
+from .running import as_centers, as_start, check_penalised, is_auto, run
+
+
+def fit_units(
+    X: Any,
+    y: Any,
+    kernel: Kernel,
+    *,
+    reg: float | str,
+    n_units: int | None = None,
+    loss: str | Loss = "square",
+    sample_weight: Any = None,
+    intercept: bool = False,
+    centers: Any = "auto",
+    move_centers: bool | str = "auto",
+    learn_scale: bool = False,
+    search: str | None = None,
+    max_norm: float | None = None,
+    max_excess: float | None = None,
+    init: KernelModel | None = None,
+    tol: float | None = None,
+    max_iter: int | None = None,
+    random_state: Any = 0,
+    callback: Callable[[State], Any] | None = None,
+    progress: bool = False,
+) -> KernelModel:
+    """Minimise ``E(f) = sum_i p_i V(f(x_i) + b, y_i) + reg |f|^2`` over models of n units.
+
+    Time is linear in the rows, and memory beyond the data is O(n^2). E is convex in the weights,
+    which are solved for; in the centres, the result is a local minimum.
+
+    Parameters
+    ----------
+    X : array-like, sparse matrix, memory map or Dask array of shape (m, d)
+    y : array-like of shape (m,) or (m, k)
+    kernel : Kernel
+    reg : float or "auto"
+        "auto" minimises the leave-one-out error, and chooses again as the centres move. Only the
+        square loss takes it, or takes 0 without ``max_norm``.
+    n_units : int, optional
+        By default that of ``centers`` or ``init``. Chosen centres are distinct rows of X, so the
+        model has fewer units if X has fewer of those.
+    loss : str or Loss
+        V; see :mod:`rkhs_fast.losses`.
+    sample_weight : array-like of shape (m,), optional
+        p is this divided by its sum.
+    intercept : bool
+        Whether to fit b, which is not penalised.
+    centers : str or array-like of shape (n, d)
+        The first centres, or how to choose them: "greedy", "pivoted", "kmeans", "uniform" or
+        "auto". If ``n_units`` is more than are given, "auto" chooses the rest.
+    move_centers : bool or "auto"
+        "auto" moves them if the kernel is built in and the points are dense.
+    learn_scale : bool
+        Whether to learn the kernel's ``length_scale`` too, keeping its shape.
+    search : str, optional
+        Look for a better minimum by "restarts", "noisy", "anneal" or "genetic".
+    max_norm : float, optional
+        A bound on ``|f|``: Ivanov's problem with ``reg=0``, and Miller's otherwise.
+    max_excess : float, optional
+        Add units until E is proved to be within this of the exact model's. ``n_units`` is then
+        a cap, and ``info.excess`` is the bound reached.
+    init : KernelModel, optional
+        A model whose centres are kept, and whose E is never exceeded.
+    tol : float, optional
+        Centres stop moving when ten iterations lower E by less than this share of it, by default
+        1e-3; past 50 iterations the share grows in proportion to their number. With fixed
+        centres, the error in E as a share of it: about 1e-14, or 1e-7 for a loss with kinks.
+    max_iter : int, optional
+        The cap on one run of the optimizer. ``search`` and ``max_excess`` make several.
+    random_state : int, numpy.random.Generator or None
+    callback : callable, optional
+        Called with a :class:`State` after each iteration. A true result stops the fit.
+    progress : bool
+        Whether to show a progress bar.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If ``max_iter`` comes before ``tol``, or ``n_units`` before ``max_excess``.
+    AccuracyWarning
+        If rounding keeps the weights from their optimum.
+
+    Notes
+    -----
+    When n d is at least m / 5, moving centres can fit the noise. ``learn_scale`` and
+    ``reg="auto"`` are then judged on a fifth of the rows, held out until the last steps.
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf
+    >>> X = np.linspace(-3, 3, 50)[:, None]
+    >>> y = 2 * np.exp(-((X[:, 0] - 0.3) ** 2) / 2)
+    >>> rf.fit_units(X, y, rf.Gaussian(), reg=1e-9, n_units=1).centers.round(4)
+    array([[0.3]])
+    """
+    auto = is_auto(reg, loss)
+    problem = as_problem(
+        X,
+        y,
+        kernel,
+        reg=0.0 if auto else reg,
+        loss=loss,
+        sample_weight=sample_weight,
+        intercept=intercept,
+        max_norm=max_norm,
+    )
+    check_penalised(problem)
+    if max_excess is not None:
+        max_excess = as_number(max_excess, "max_excess", above=0)
+    start = _start(problem, centers, init)
+    plan = Plan(
+        n_units=_count(n_units, start, problem, growing=max_excess is not None),
+        selection=as_choice(centers, "centers", METHODS) if isinstance(centers, str) else "auto",
+        move=_moves(move_centers, problem, start),
+        learn_scale=as_flag(learn_scale, "learn_scale"),
+        choose_reg=auto,
+        search=None if search is None else as_choice(search, "search", SEARCHES),
+    )
+    if plan.learn_scale:
+        _moves(True, problem, start, "learn_scale=True")
+    if plan.search is not None and not plan.move:
+        raise ValueError(f"search={search!r} moves the centres, but these are fixed")
+    if init is not None and init.info and init.info.converged and init.info.center_indices is None:
+        plan = plan.but(explore=plan.n_units > init.n_units or init.kernel != kernel)
+
+    def solve(settings: Settings) -> Solution:
+        if max_excess is None:
+            return solve_units(problem, plan, settings, start)
+        return grow_until_certified(problem, plan, settings, start, max_excess)
+
+    return run(
+        problem,
+        solve,
+        tol=tol,
+        max_iter=max_iter,
+        random_state=random_state,
+        callback=callback,
+        progress=progress,
+    )
+
+
+def _start(problem: Problem, centers: Any, init: Any) -> Solution | None:
+    start = as_start(init, problem)
+    if isinstance(centers, str):
+        if start is None or not len(start.weights):
+            return None
+        return start.but(center_indices=_rows_of(init, problem))
+    if start is not None:
+        raise ValueError("centers and init both give the first centres; pass only one of them")
+    points = as_centers(centers, problem, fitting=True)
+    weights = np.zeros((points.shape[0], problem.k))
+    return problem.constant(points).but(centers=points, weights=weights)
+
+
+def _rows_of(init: KernelModel, problem: Problem) -> Array | None:
+    """The model's center_indices, if they still point at its centres."""
+    indices, rows = None if init.info is None else init.info.center_indices, problem.rows
+    if indices is None or not isinstance(rows, Rows):
+        return None
+    if problem.counted is not None:
+        indices = np.searchsorted(np.flatnonzero(problem.counted), indices)
+    if indices.max() >= rows.shape[0]:
+        return None
+    _, group = distinct_rows(stack(rows.X[indices], init.centers))
+    return indices if np.array_equal(*np.split(group, 2)) else None
+
+
+def _count(n_units: Any, start: Solution | None, problem: Problem, *, growing: bool) -> int:
+    given = 0 if start is None else len(start.weights)
+    if n_units is None:
+        if not (given or growing):
+            raise ValueError("pass n_units, or else max_excess, an array of centers, or init")
+        return given + problem.rows.shape[0] * growing
+    if (count := as_count(n_units, "n_units")) < given:
+        raise ValueError(
+            f"n_units is {count}, but {given} centres were given to start from; "
+            "compress makes a model smaller"
+        )
+    return min(count, given + problem.rows.shape[0])
+
+
+def _moves(
+    choice: Any, problem: Problem, start: Solution | None, purpose: str = "move_centers=True"
+) -> bool:
+    points = [problem.rows.X] if isinstance(problem.rows, Rows) else []
+    points += [] if start is None else [start.centers]
+    if isinstance(choice, str):
+        as_choice(choice, "move_centers, if not True or False,", ["auto"])
+        return isinstance(problem.kernel, ScaledKernel) and all(map(is_dense, points))
+    if as_flag(choice, "move_centers"):
+        with_gradient(problem.kernel, purpose, *points)
+    return bool(choice)

@@ -1,0 +1,53 @@
+"""Orthonormal features for the span of some centres."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._gram import Kernel
+from .._linalg.cholesky import Triangle
+from .._linalg.dense import dot
+from .._lowrank import LowRank
+from .._types import Array, Points
+
+
+class Basis(NamedTuple):
+    """The independent centres, and L with K(kept, kept) = L L'.
+
+    The features L^-1 K(kept, x) are orthonormal in the RKHS.
+    """
+
+    kept: Array
+    L: Triangle
+
+    @classmethod
+    def of(cls, kernel: Kernel, centers: Points) -> "Basis":
+        L = sound_factor(kernel._columns(centers).symmetric_gram(), 1e-11)
+        if L is not None:
+            return cls(np.arange(L.n), L)
+        factor = LowRank(kernel, centers, centers.shape[0]).grow(None)
+        return cls(factor.pivots, factor.triangle())
+
+    def to_features(self, gradient: Array) -> Array:
+        """A gradient in the n weights, as one in the features' coefficients."""
+        return self.L.solve_rows(np.array(gradient[self.kept].T, order="C")).T
+
+    def to_weights(self, coefficients: Array, n: int) -> Array:
+        weights = np.zeros((n, coefficients.shape[1]))
+        rows = np.array(coefficients.T, order="C")
+        weights[self.kept] = self.L.solve_rows(rows, transposed=True).T
+        return weights
+
+
+def sound_factor(A: Array, least: float) -> Triangle | None:
+    """A's Cholesky factor, in place, if A scaled to a unit diagonal has eigenvalues over `least`.
+
+    The smallest is estimated by two inverse iterations, and may come out a few times too high.
+    """
+    L, root = Triangle.of(A), np.sqrt(np.abs(A.diagonal()))[:, None]
+    if not L.factor():
+        return None
+    v = np.sin(np.arange(1.0, L.n + 1) ** 2)[:, None]  # no eigenvector is orthogonal to noise
+    for _ in range(2):
+        v = root * L.solve(root * v / np.sqrt(dot(v, v)))
+    return L if dot(v, v) * least**2 < 1 else None

@@ -1,0 +1,40 @@
+"""Weighted k-means, with its means moved to the nearest rows. scipy's takes no weights."""
+
+import numpy as np
+from scipy import sparse
+
+from .._linalg import dense
+from .._runtime import threads
+from .._types import Array
+
+_STEPS = 10
+
+
+def medoids(X: Array, p: Array, seeds: Array, fixed: Array) -> Array:
+    """For each cluster grown from the rows `seeds`, its row nearest to the mean.
+
+    The `fixed` points have clusters too, but stay where they are.
+    """
+    origin = np.median(X, axis=0)
+    X, count = X - origin, len(seeds)
+    means = np.vstack([X[seeds], fixed - origin])
+    for _ in range(_STEPS):
+        cluster = _nearest(X, means)
+        members = sparse.csr_array((p, (cluster, np.arange(len(X)))), (len(means), len(X)))[:count]
+        mass = np.asarray(members.sum(axis=1)).reshape(-1, 1)
+        np.divide(members @ X, mass, out=means[:count], where=mass > 0)
+    gaps = X - means[cluster]
+    order = np.lexsort([dense.row_dots(gaps, gaps), cluster])
+    clusters, first = np.unique(cluster[order], return_index=True)
+    return np.asarray(order[first[clusters < count]])
+
+
+def _nearest(X: Array, means: Array) -> Array:
+    nearest, halves = np.empty(len(X), np.intp), dense.row_dots(means, means) / 2
+
+    def assign(rows: slice) -> None:
+        scores = np.tile(halves, (rows.stop - rows.start, 1))
+        nearest[rows] = dense.matmul(X[rows], means.T, add_to=scores, factor=-1.0).argmin(axis=1)
+
+    threads.run(assign, threads.slices(len(X), max(32, 2**16 // len(means))))
+    return nearest

@@ -1,0 +1,112 @@
+"""Choosing centres among the rows of X."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .._lowrank import LowRank
+from .._problem import Problem, Settings, Solution
+from .._runtime import memory
+from .._runtime.arrays import FLOAT64, is_dense, stack
+from .._types import Array
+from ..kernels import ScaledKernel
+from ..losses import Square
+from .candidates import Candidates, draw_candidates
+from .greedy import forward_select
+from .kinks import smoothed
+from .kmeans import medoids
+from .weights import solve_weights
+
+#: Given the present centres, picks up to a number of the candidates.
+Method = Callable[[Problem, Solution, Candidates, int, Settings], Array]
+
+#: Greedy selection examines every row if there are no more than this.
+_WHOLE_POOL = 2048
+
+
+def select(
+    problem: Problem, method: str, count: int, settings: Settings, start: Solution | None = None
+) -> Candidates:
+    """`count` new centres, or as many distinct rows as are not the start's centres already."""
+    taken = None if start is None else start.centers
+    found = draw_candidates(problem.rows, count, taken, settings.rng)
+    if count >= len(found.p):
+        return found
+    chosen = METHODS[method](problem, start or problem.constant(found.X), found, count, settings)
+    if len(chosen) < count:  # the rest of the rows add nothing that the method can see
+        others = found.drawn(len(found.p), settings.rng)
+        chosen = np.concatenate([chosen, others[~np.isin(others, chosen)]])[:count]
+    return found.take(chosen)
+
+
+def _uniform(
+    problem: Problem, start: Solution, found: Candidates, count: int, settings: Settings
+) -> Array:
+    return found.drawn(count, settings.rng)
+
+
+def _pivoted(
+    problem: Problem, start: Solution, found: Candidates, count: int, settings: Settings
+) -> Array:
+    n = len(start.weights)
+    size = 8 * (n + count) * (n + len(found.p))
+    memory.require(size, f"pivoted selection of {count} centres", 'Use centers="uniform".')
+    importance = np.concatenate([np.full(n, found.p.mean()), found.p])
+    factor = LowRank(problem.kernel, stack(start.centers, found.X), n + count, importance)
+    for first in range(0, n, 1024):
+        factor.add(np.arange(first, min(first + 1024, n)))
+    pivots = factor.grow(settings.rng, rank=factor.rank + count).pivots
+    return pivots[pivots >= n] - n
+
+
+def _kmeans(
+    problem: Problem, start: Solution, found: Candidates, count: int, settings: Settings
+) -> Array:
+    if not (isinstance(problem.kernel, ScaledKernel) and is_dense(found.X)):
+        raise ValueError('centers="kmeans" needs dense X and a built-in kernel; use "pivoted"')
+    scales = problem.kernel._scales(found.X.shape[1])
+    seeds = _pivoted(problem, start, found, count, settings)
+    return (
+        medoids(found.X / scales, found.p, seeds, start.centers / scales) if len(seeds) else seeds
+    )
+
+
+def _greedy(
+    problem: Problem, start: Solution, found: Candidates, count: int, settings: Settings
+) -> Array:
+    """In rounds, between which a loss that is not quadratic is expanded afresh."""
+    n = len(start.weights)
+    size = max(32768, 16 * (n + count))
+    rows = problem.rows if problem.rows.shape[0] <= size else settings.sample(problem.rows, size)
+    problem = smoothed(problem, 0.3).but(rows=rows)
+    rounds = np.array([1.0] if problem.loss == Square() else [0.125, 0.25, 0.5, 1.0])
+    chosen = np.empty(0, np.intp)
+    for total in np.unique(np.ceil(rounds * (n + count)).clip(n + 1).astype(int)):
+        if len(chosen):
+            centers = problem.kernel._own(stack(start.centers[:n], found.X[chosen]), FLOAT64)
+            start = solve_weights(problem, centers, settings.inner(problem, 1e-3), start)
+        wanted = int(total) - n - len(chosen)
+        pool = found.drawn(_pool_size(wanted, len(found.p)) + len(chosen), settings.rng)
+        pool = np.sort(pool[~np.isin(pool, chosen)])
+        expanded = problem.but(reg=(problem.max_norm and start.effective_reg) or problem.reg)
+        chosen = np.r_[chosen, pool[forward_select(expanded, start, found.X[pool], wanted)]]
+    return chosen
+
+
+def _pool_size(count: int, available: int) -> int:
+    return available if available <= _WHOLE_POOL else count + int(np.clip(3 * count, 256, 4096))
+
+
+def _auto(
+    problem: Problem, start: Solution, found: Candidates, count: int, settings: Settings
+) -> Array:
+    return (_greedy if count <= 1024 else _pivoted)(problem, start, found, count, settings)
+
+
+METHODS: dict[str, Method] = {
+    "auto": _auto,
+    "greedy": _greedy,
+    "pivoted": _pivoted,
+    "kmeans": _kmeans,
+    "uniform": _uniform,
+}

@@ -1,0 +1,56 @@
+"""The best weights of fixed centres, for any loss."""
+
+from collections.abc import Collection
+
+from .._problem import Problem, Settings, Solution
+from .._problem.norm_bound import solve_bounded
+from .._problem.sums import objective
+from .._types import Points
+from ..losses import KinkedLoss, Square
+from .kinks import solve_kinked
+from .newton import solve_smooth
+from .ridge import solve_ridge
+from .spectrum import Spectrum
+
+#: Beyond this many centres, a search among penalties costs less than a spectrum.
+_MAX_SPECTRUM = 4000
+
+
+def solve_weights(
+    problem: Problem,
+    centers: Points,
+    settings: Settings,
+    start: Solution | None = None,
+    wrt: Collection[str] = (),
+) -> Solution:
+    """With `wrt`, the solution's `sums` hold those gradients of E's least value."""
+    if problem.max_norm is not None:
+        solution = _solve_bounded(problem, centers, settings, start)
+    elif problem.loss == Square():
+        return solve_ridge(problem, centers, settings, start, wrt)
+    elif isinstance(problem.loss, KinkedLoss):
+        solution = solve_kinked(problem, centers, settings, start)
+    else:
+        solution = solve_smooth(problem, centers, settings, start)
+    if not wrt:
+        return solution
+    # The weights are optimal for the Lagrangian, so only its partial derivatives count.
+    lagrangian = problem.but(reg=solution.effective_reg or problem.reg)
+    sums = objective(lagrangian, centers, solution.weights, solution.intercept, wrt)
+    return solution.but(sums=sums)
+
+
+def _solve_bounded(
+    problem: Problem, centers: Points, settings: Settings, start: Solution | None
+) -> Solution:
+    assert problem.max_norm is not None
+    guess = None if start is None else start.effective_reg
+    if problem.loss == Square() and centers.shape[0] <= _MAX_SPECTRUM:
+        guess = Spectrum(problem, centers).reg_for_norm(problem.reg, problem.max_norm)
+
+    def penalised(trial: Problem, previous: Solution | None) -> Solution:
+        return solve_weights(trial, centers, settings.inner(trial, settings.tol), previous or start)
+
+    kinked = isinstance(problem.loss, KinkedLoss)
+    precision = max(settings.tolerance(1e-6 if kinked else 1e-9), 1e-12)
+    return solve_bounded(problem, penalised, settings, precision, guess)

@@ -1,0 +1,284 @@
+"""Plots, drawn with matplotlib. ``import rkhs_fast`` never imports this module.
+
+Each function draws on `ax`, or on a new figure without one, and returns the axes.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+
+from . import bounds, certify
+from ._info import FitInfo
+from ._model import KernelModel, as_model
+from ._runtime import arrays
+from ._runtime.scalars import as_count
+from ._types import Array
+
+__all__ = ["excess", "fit", "leave_one_out"]
+
+_BOUND_STYLES: dict[str, Any] = {
+    "outputs": {"color": "0.65", "linestyle": ":"},
+    "separation": {"color": "0.65", "linestyle": "--"},
+    "spectrum": {"color": "0.45", "linestyle": "-."},
+    "solution": {"color": "0.3", "linestyle": "--"},
+    "sharp": {"color": "0.15", "linestyle": "-"},
+}
+
+
+def excess(
+    models: Iterable[KernelModel] | Mapping[str, Iterable[KernelModel]],
+    X: Any,
+    y: Any,
+    *,
+    exact: KernelModel | None = None,
+    methods: str | Iterable[str] | None = None,
+    sample_weight: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Plot the certified excess against the number of units, beside the a-priori bounds.
+
+    The axes are logarithmic, so an excess of zero is left out.
+
+    Parameters
+    ----------
+    models : sequence of KernelModel, or a mapping from labels to such sequences
+        Fits of one problem, with different numbers of units.
+    X, y, sample_weight
+        The data that they were fitted to.
+    exact : KernelModel, optional
+        The exact fit of the same problem, which adds the true excess.
+    methods : sequence of str, optional
+        Methods of :func:`rkhs_fast.bounds.rate`; by default, all that apply. Two of them solve
+        the exact problem, so pass ``()`` if that is too large.
+    ax : matplotlib.axes.Axes, optional
+
+    Examples
+    --------
+    >>> import numpy as np, rkhs_fast as rf, rkhs_fast.plot
+    >>> X = np.linspace(0, 9, 50)[:, None]
+    >>> y = np.sin(X[:, 0])
+    >>> models = [rf.fit_units(X, y, rf.Gaussian(), reg=1e-3, n_units=n) for n in (1, 2, 4)]
+    >>> rf.plot.excess(models, X, y).get_xlabel()
+    'units'
+    """
+    named = models if isinstance(models, Mapping) else {"": models}
+    families = {
+        label: sorted((as_model(m, "each of models") for m in family), key=lambda m: m.n_units)
+        for label, family in named.items()
+    }
+    fits = [model for family in families.values() for model in family]
+    if not fits:
+        raise ValueError("models is empty")
+    info = _shared_info(fits if exact is None else [*fits, as_model(exact, "exact")])
+    certified = {
+        label: [certify(m, X, y, sample_weight=sample_weight).excess for m in family]
+        for label, family in families.items()
+    }
+    rates = _rates(methods, X, y, fits[0], sample_weight)
+
+    ax = _axes(ax)
+    sizes = [max(model.n_units, 1) for model in fits]
+    grid = np.geomspace(min(sizes), max(sizes), 60)
+    for rate in rates:
+        style = _BOUND_STYLES[rate.method]
+        ax.plot(grid, _positive(rate.excess(grid)), lw=1.3, label=f"bound: {rate.method}", **style)
+    for label, family in families.items():
+        n, prefix = [model.n_units for model in family], f"{label}: " if label else ""
+        (rings,) = ax.plot(n, _positive(certified[label]), "o", mfc="none", ms=8, mew=1.2)
+        rings.set(label=f"{prefix}certificate", linestyle="-" if exact is None else "none")
+        if exact is not None:
+            true = [_info(model).objective - info.objective for model in family]
+            ax.plot(n, _positive(true), ".-", c=rings.get_color(), label=f"{prefix}true excess")
+    ax.set(yscale="log", xlabel="units", ylabel="excess over the exact optimum")
+    ax.set_xscale("log", base=2)
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return ax
+
+
+def _info(model: KernelModel) -> FitInfo:
+    if model.info is None:
+        raise ValueError("the plot needs fitted models, but one has no info to name its problem")
+    return model.info
+
+
+def _shared_info(models: Sequence[KernelModel]) -> FitInfo:
+    """The last model's record, once all are known to solve one problem."""
+    names = ("loss", "reg", "intercept", "max_norm", "weighted")
+    *others, last = (
+        {"kernel": m.kernel} | {n: getattr(_info(m), n) for n in names} for m in models
+    )
+    for problem in others:
+        for name, value in problem.items():
+            if value != last[name]:
+                raise ValueError(
+                    f"the models must solve one problem, but their {name} differs: {value} and "
+                    f"{last[name]}"
+                )
+    return _info(models[-1])
+
+
+def _rates(
+    methods: str | Iterable[str] | None, X: Any, y: Any, model: KernelModel, sample_weight: Any
+) -> list[bounds.Rate]:
+    info = _info(model)
+
+    def rate(method: str) -> bounds.Rate:
+        if info.max_norm is not None:
+            raise bounds.HypothesisError("the a-priori bounds need a problem without max_norm")
+        return bounds.rate(
+            X,
+            y,
+            model.kernel,
+            reg=info.reg,
+            method=method,
+            loss=info.loss,
+            sample_weight=sample_weight,
+            intercept=info.intercept,
+        )
+
+    if methods is not None:
+        return [rate(method) for method in ([methods] if isinstance(methods, str) else methods)]
+    rates = []
+    for method in bounds.METHODS:
+        with suppress(bounds.HypothesisError):
+            rates.append(rate(method))
+    return rates
+
+
+def leave_one_out(path: Any, *, ax: Axes | None = None) -> Axes:
+    """Plot the leave-one-out error against reg, with a curve for each output, and mark the best.
+
+    Parameters
+    ----------
+    path
+        The result of :func:`rkhs_fast.reg_path`.
+    ax : matplotlib.axes.Axes, optional
+
+    Examples
+    --------
+    >>> import numpy as np, rkhs_fast as rf, rkhs_fast.plot
+    >>> X = np.linspace(0, 9, 50)[:, None]
+    >>> path = rf.reg_path(X, np.sin(X[:, 0]), rf.Gaussian(), np.logspace(-8, 0, 9))
+    >>> rf.plot.leave_one_out(path).get_xlabel()
+    'reg'
+    """
+    order = np.argsort(path.regs)
+    regs, errors = path.regs[order], arrays.as_matrix(path.loo_error)[order]
+    ax = _axes(ax)
+    for index, error in enumerate(errors.T):
+        ax.plot(regs, error, ".-", label=f"output {index}" if errors.shape[1] > 1 else None)
+    ax.axvline(path.best_reg, c="0.3", ls="--", lw=1, label=f"best reg: {path.best_reg:.2g}")
+    ax.set(xscale="log", xlabel="reg", ylabel="leave-one-out mean square error")
+    ax.set_yscale("log" if (errors > 0).all() else "linear")
+    ax.legend(fontsize="small")
+    return ax
+
+
+def fit(
+    model: KernelModel, X: Any = None, y: Any = None, *, output: int = 0, ax: Axes | None = None
+) -> Axes:
+    """Plot a model of one feature as a curve, or of two as a map, with its centres.
+
+    Parameters
+    ----------
+    model : KernelModel
+    X : array-like or sparse matrix of shape (m, 1) or (m, 2), optional
+        Points to show. The plot covers them and the centres.
+    y : array-like of shape (m,) or (m, k), optional
+        Their targets.
+    output : int
+        Which of several outputs to show.
+    ax : matplotlib.axes.Axes, optional
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf, rkhs_fast.plot
+    >>> model = rf.KernelModel(rf.Gaussian(), [[0.0], [3.0]], [1.0, -1.0])
+    >>> rf.plot.fit(model).get_ylabel()
+    'f(x)'
+    """
+    centers = _coordinates(as_model(model, "model").centers, "the model's centres")
+    if (d := centers.shape[1]) > 2:
+        raise ValueError(f"only models of one or two features can be drawn, but this one has {d}")
+    if as_count(output, "output", at_least=0) >= (k := arrays.as_matrix(model.weights).shape[1]):
+        raise ValueError(f"output must be below {k}, the model's number of outputs, got {output}")
+    if X is None and y is not None:
+        raise ValueError("y needs its X")
+    points = centers[:0] if X is None else _coordinates(model._queries(X), "X")
+    if y is not None:
+        y = arrays.as_matrix(arrays.as_columns(y, "y", len(points), "X"))
+        if y.shape[1] != k:
+            raise ValueError(f"y has {y.shape[1]} outputs, but the model has {k}")
+        y = y[:, output].astype(np.float64)
+    ticks = _ticks(np.vstack([centers, points]), 600 if d == 1 else 160)
+    ax = _axes(ax)
+    (_curve if d == 1 else _map)(ax, model, output, ticks, centers, points, y)
+    ax.legend(fontsize="small", loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
+    return ax
+
+
+def _curve(
+    ax: Axes, model: KernelModel, output: int, ticks: Array, centers: Array, X: Array, y: Any
+) -> None:
+    if y is not None:
+        ax.scatter(X[:, 0], y, s=9, c="0.65", lw=0, label="data")
+    elif len(X):
+        ax.plot(X[:, 0], np.full(len(X), 0.02), "|", c="0.65", transform=ax.get_xaxis_transform())
+    ticks = np.sort(np.vstack([ticks, centers]), axis=0)  # a narrow peak sits at a centre
+    (line,) = ax.plot(ticks[:, 0], _values(model, ticks, output), label="model")
+    heights = _values(model, centers, output)
+    ax.plot(centers[:, 0], heights, "o", c=line.get_color(), mfc="white", mew=1.5, label="centres")
+    ax.set(xlabel="x", ylabel="f(x)")
+
+
+def _map(
+    ax: Axes, model: KernelModel, output: int, ticks: Array, centers: Array, X: Array, y: Any
+) -> None:
+    grid = np.stack(np.meshgrid(*ticks.T), axis=-1)
+    f = _values(model, grid.reshape(-1, 2), output).reshape(grid.shape[:2])
+    shown = f.ravel() if y is None else np.append(f, y)
+    classifier = model.info is not None and model.info.loss in ("hinge", "logistic")
+    if classifier:  # the colours' middle is the boundary between the classes
+        shown = np.append(shown, -shown)
+    colours: dict[str, Any] = {"cmap": "coolwarm", "norm": plt.Normalize(shown.min(), shown.max())}
+    surface = ax.pcolormesh(*ticks.T, f, shading="gouraud", rasterized=True, **colours)
+    ax.figure.colorbar(surface, ax=ax, label="f(x)")
+    if classifier and f.min() < 0 < f.max():
+        ax.contour(*ticks.T, f, levels=[0], colors="0.15", linewidths=1)
+    if len(X):
+        fill = {"c": "white"} if y is None else {"c": y, **colours}
+        ax.scatter(X[:, 0], X[:, 1], s=12, edgecolors="0.3", lw=0.3, label="data", **fill)
+    ax.plot(centers[:, 0], centers[:, 1], "X", c="0.1", mec="white", ms=9, label="centres")
+    ax.set(xlabel="feature 0", ylabel="feature 1")
+
+
+def _coordinates(points: Any, name: str) -> Array:
+    if not arrays.is_dense(points) and points.shape[1] > 2:
+        return np.empty((0, points.shape[1]))  # too wide to draw, and perhaps to make dense
+    return arrays.clean(
+        arrays.as_real(points if arrays.is_dense(points) else points.toarray(), name)
+    )
+
+
+def _ticks(points: Array, count: int) -> Array:
+    """For each feature, a column of even steps over the points and a margin."""
+    low, high = (points.min(axis=0), points.max(axis=0)) if len(points) else (points.sum(0),) * 2
+    margin = np.where(high > low, 0.06 * (high - low), 3.0)
+    return np.linspace(low - margin, high + margin, count)
+
+
+def _values(model: KernelModel, X: Array, output: int) -> Array:
+    return arrays.as_matrix(model.predict(X))[:, output]
+
+
+def _positive(values: Any) -> Array:
+    return np.where(np.asarray(values) > 0, values, np.nan)
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return plt.subplots(layout="constrained")[1] if ax is None else ax
