@@ -11,6 +11,7 @@ from .._linalg.lbfgs import Point, lbfgs
 from .._problem import Problem, Settings, Solution
 from .._problem.sums import kernel_height, objective
 from .._types import Array, Points
+from ..losses import Smoothed
 from .hessian import Hessian
 from .products import Anchor
 from .theta import stacked, stacked_gradient, to_solution
@@ -43,6 +44,10 @@ def solve_smooth(
         name = "newton" if hessian.basis is None else "newton-features"
         return to_solution(problem, centers, point.x, point.value, name, hessian.rank)
 
+    def size(point: Point[None]) -> float:
+        """What changes in E are measured against. A barrier can take E itself through zero."""
+        return abs(point.value) + (problem.loss.width if isinstance(problem.loss, Smoothed) else 0)
+
     point, stalls, least = None, 0, float("inf")
     while True:
         anchor = Anchor(problem.loss, solution.function(), 0.0, False, negligible)
@@ -52,20 +57,20 @@ def solve_smooth(
             kept = solution.centers is centers and solution.kernel == problem.kernel
             point = evaluate(_balanced(problem, stacked(solution) if kept else hessian.start))
         solution, before, left = current(point), point.value, excess(point)
-        if left <= tol * point.value:
+        if left <= tol * size(point):
             return solution
-        descent = lbfgs(evaluate, precondition, point, noise=1e-11 * before)
+        descent = lbfgs(evaluate, precondition, point, noise=1e-11 * size(point))
         for point in islice(descent, steps):
             solution = current(point)
             if settings.monitor.record(solution):
                 return solution.but(stop_reason="callback")
-            if excess(point) <= tol * point.value:
-                if before - point.value <= _TRUSTED * point.value:
+            if excess(point) <= tol * size(point):
+                if before - point.value <= _TRUSTED * size(point):
                     return solution
                 break
             if len(settings.monitor.history) >= settings.cap(_MAX_STEPS):
                 return solution.but(stop_reason="max_iter")
-        stalls = 0 if left < least / 2 or point.value < before * (1 - 1e-11) else stalls + 1
+        stalls = 0 if left < least / 2 or before - point.value > 1e-11 * size(point) else stalls + 1
         least = min(least, left)
         if stalls == 2:
             return solution.but(stop_reason="rounding")
