@@ -15,7 +15,8 @@ _BLOCK = 1 << 20  # elements examined at a time
 
 
 def is_lazy(value: Any) -> bool:
-    return hasattr(type(value), "__dask_graph__")
+    """Whether this is a Dask collection. An xarray over NumPy has the method, but no chunks."""
+    return hasattr(type(value), "__dask_graph__") and getattr(value, "chunks", ()) is not None
 
 
 def is_dense(X: Points) -> bool:
@@ -31,7 +32,8 @@ def as_array(value: Any, name: str) -> Array:
     if is_lazy(value):
         raise TypeError(
             f"{name} is a Dask collection, which this call would have to load whole. "
-            f"Pass {name}.compute() if it fits in memory."
+            f"Pass {name}.compute() if it fits in memory. fit_units, UnitObjective, certify, "
+            "matvec and predict read a Dask X a chunk at a time."
         )
     if sparse.issparse(value):
         raise TypeError(f"{name} must be dense, got a sparse matrix; pass {name}.toarray()")
