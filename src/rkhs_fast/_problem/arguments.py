@@ -6,12 +6,13 @@ import numpy as np
 
 from .._gram import Kernel, as_kernel
 from .._lowrank import check_definite
-from .._runtime.arrays import FLOAT64, frozen
+from .._runtime.arrays import FLOAT64, frozen, is_lazy
 from .._runtime.scalars import as_flag, as_number
 from .._types import Array
+from ..kernels import CustomKernel
 from ..losses import _as_loss
 from .problem import Problem
-from .rows import Rows, Source, as_rows
+from .rows import Rows, Source, as_rows, is_mapped, not_in_memory
 from .targets import check_labels, moments
 
 
@@ -19,10 +20,17 @@ def as_source(
     X: Any, y: Any, kernel: Kernel, sample_weight: Any, *, keep: bool
 ) -> tuple[Source, tuple[int, ...]]:
     """The validated rows, and y's shape beyond its first axis. A memory map is never copied."""
-    rows, outputs = as_rows(as_kernel(kernel)._points(X, "X"), y, sample_weight)
-    if keep and not isinstance(X, np.memmap):
-        weight = None if rows.weight is None else frozen(rows.weight, FLOAT64)
-        rows = Rows(kernel._own(rows.X, FLOAT64), frozen(rows.y, FLOAT64), weight, rows.unit)
+    kernel = as_kernel(kernel)
+    if is_lazy(X):
+        from .dask_rows import as_dask_rows  # Dask is optional
+
+        return as_dask_rows(X, y, kernel, sample_weight, keep=keep)
+    rows, outputs = as_rows(kernel._points(X, "X"), y, sample_weight)
+    if keep:
+        y, weight = (
+            a if a is None or is_mapped(a) else frozen(a, FLOAT64) for a in (rows.y, rows.weight)
+        )
+        rows = Rows(rows.X if rows.mapped else kernel._own(rows.X, FLOAT64), y, weight, rows.unit)
     return rows, outputs
 
 
@@ -37,8 +45,14 @@ def as_problem(
     intercept: Any = False,
     max_norm: Any = None,
     keep: bool = False,
+    needs_all: str | None = None,
 ) -> Problem:
-    """With `keep`, the problem outlives the call, and so must not share the caller's arrays."""
+    """With `keep`, the problem outlives the call, and so must not share the caller's arrays.
+
+    `needs_all` names a purpose for which Dask data is refused, before any pass over it.
+    """
+    if needs_all and is_lazy(X):
+        raise not_in_memory(needs_all)
     loss, intercept = _as_loss(loss), as_flag(intercept, "intercept")
     reg = as_number(reg, "reg", at_least=0)
     if max_norm is not None:
@@ -47,9 +61,11 @@ def as_problem(
     check_labels(source, loss, outputs, fitting=True)
     counted = None
     if isinstance(source, Rows):
-        if not isinstance(X, np.memmap):
+        if not source.mapped:
             source, counted = _without_idle_rows(source)
         check_definite(kernel, source.X)
+    elif isinstance(kernel, CustomKernel):
+        check_definite(kernel, source.sample(400, np.random.default_rng(0)).rows.X)
     weighted = sample_weight is not None
     return Problem(
         source, kernel, loss, reg, intercept, max_norm, outputs, weighted, moments(source), counted

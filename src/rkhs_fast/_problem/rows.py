@@ -1,7 +1,8 @@
 """Training rows, wherever they are held."""
 
 import math
-from collections.abc import Callable
+import mmap
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
@@ -53,6 +54,8 @@ class Rows:
     y: Array
     weight: Array | None
     unit: float
+    #: Where these rows begin among the caller's, if they are one chunk of them.
+    first: int = 0
 
     @classmethod
     def normalised(cls, X: Points, y: Array, weight: Array | None) -> "Rows":
@@ -62,6 +65,11 @@ class Rows:
     @property
     def shape(self) -> tuple[int, int]:
         return self.X.shape[0], self.X.shape[1]
+
+    @property
+    def mapped(self) -> bool:
+        """Whether X is in a memory map, so that nothing should be stored for each row."""
+        return is_mapped(self.X)
 
     @property
     def targets(self) -> Targets:
@@ -91,25 +99,23 @@ class Rows:
         return function(self, *args, **kwargs)
 
     def sample(self, count: int, rng: np.random.Generator) -> Sample:
-        m = len(self.y)
-        if self.weight is None:
-            indices = np.arange(m) if count >= m else np.sort(rng.choice(m, count, replace=False))
-            return Sample(Rows.normalised(self.X[indices], self[indices].y, None), indices)
-        indices, priorities = self.priorities(count + 1, rng)
-        return by_priority(self[indices], indices, priorities, count)
+        priorities = None if self.weight is None else self.priorities
+        return draw_sample(len(self.y), self.__getitem__, priorities, count, rng)
 
-    def priorities(self, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
-        """The `count` rows with the highest positive p / uniform, and those values."""
-        indices, priorities = np.empty(0, np.intp), np.empty(0)
+    def priorities(self, count: int, seed: int, skip: int = 0) -> tuple[Array, Array]:
+        """The `count` rows with the highest positive p / uniform, and those values.
+
+        Each row of positive weight takes the seed's next number after the first `skip`, so the
+        draw does not depend on how the rows are cut into chunks.
+        """
+        rng = np.random.Generator(np.random.PCG64(seed).advance(skip))
+        best = np.empty(0, np.intp), np.empty(0)
         for block in self.blocks():
             p = self[block].p
-            drawn = p / (1 - rng.random(len(p)))
-            indices = np.concatenate([indices, block.start + np.flatnonzero(p)])
-            priorities = np.concatenate([priorities, drawn[p > 0]])
-            if len(indices) > count:
-                top = np.sort(np.argpartition(-priorities, count)[:count])
-                indices, priorities = indices[top], priorities[top]
-        return indices, priorities
+            positive = np.flatnonzero(p)
+            drawn = p[positive] / (1 - rng.random(len(positive)))
+            best = highest(count, [best, (self.first + block.start + positive, drawn)])
+        return best
 
     def in_memory(self, purpose: str) -> "Rows":
         return self
@@ -122,29 +128,77 @@ class Rows:
         return Sample(self[indices], indices)
 
 
-def by_priority(rows: Rows, indices: Array, priorities: Array, count: int) -> Sample:
-    """Priority sampling: keep the top `count`, and raise each p to the best priority left out.
+def draw_sample(
+    m: int,
+    take: Callable[[Array], Rows],
+    priorities: Callable[[int, int], tuple[Array, Array]] | None,
+    count: int,
+    rng: np.random.Generator,
+) -> Sample:
+    """Of m rows, which have equal weights if there are no `priorities`.
 
+    Priority sampling keeps the top `count`, and raises each p to the best priority left out.
     Sums over the sample are then unbiased, and no heavy row is ever missed.
     """
-    order = np.argsort(-priorities, kind="stable")
-    threshold = priorities[order[count]] if len(order) > count else 0.0
-    kept = np.sort(order[:count])
-    rows = rows[kept]
-    return Sample(Rows.normalised(rows.X, rows.y, np.maximum(rows.p, threshold)), indices[kept])
+    if priorities is None:
+        indices = np.arange(m) if count >= m else np.sort(rng.choice(m, count, replace=False))
+        rows = take(indices)
+        return Sample(Rows.normalised(rows.X, rows.y, None), indices)
+    indices, drawn = priorities(count + 1, int(rng.integers(1 << 63)))
+    threshold = 0.0
+    if len(indices) > count:
+        indices, threshold = np.delete(indices, drawn.argmin()), drawn.min()
+    rows = take(indices)
+    return Sample(Rows.normalised(rows.X, rows.y, np.maximum(rows.p, threshold)), indices)
 
 
-def as_sample_weight(sample_weight: Any, m: int, first: int = 0) -> Array:
-    """Non-negative weights for the m rows from `first` on."""
+def highest(count: int, parts: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
+    """Among some indices and their priorities, the `count` highest, in their order."""
+    indices, priorities = (np.concatenate(side) for side in zip(*parts, strict=True))
+    if len(indices) <= count:
+        return indices, priorities
+    top = np.sort(np.argpartition(-priorities, count)[:count])
+    return indices[top], priorities[top]
+
+
+def is_mapped(array: Any) -> bool:
+    """Whether this is a memory map, or any view of one."""
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.base if isinstance(array, np.ndarray) else array.obj
+    return isinstance(array, mmap.mmap)
+
+
+def owned(array: Array) -> Array:
+    """A copy that the caller cannot change; but a memory map is never copied."""
+    return array if is_mapped(array) else arrays.frozen(array)
+
+
+def not_in_memory(purpose: str) -> TypeError:
+    return TypeError(
+        f"{purpose} needs all the rows in memory, but X is a Dask collection. Pass X.compute() "
+        "and y.compute() if they fit. Otherwise use what reads a chunk at a time: fit_units with "
+        'n_units, reg_path with centers, certify with effort="none", or UnitObjective on all of '
+        "X or on a slice of it."
+    )
+
+
+def as_sample_weight(sample_weight: Any, m: int) -> Array:
     weight = arrays.as_real(sample_weight, "sample_weight")
     if weight.shape != (m,):
         raise ValueError(f"sample_weight must have shape ({m},), got {weight.shape}")
     if m and weight.min() < 0:
         at = int(np.argmax(weight < 0))
         raise ValueError(
-            f"sample_weight must not be negative, but sample_weight[{first + at}] is {weight[at]}"
+            f"sample_weight must not be negative, but sample_weight[{at}] is {weight[at]}"
         )
     return weight
+
+
+def weight_divisor(largest: float) -> float:
+    """1, unless the weights' sum or its inverse could overflow."""
+    if largest == 0:
+        raise ValueError("sample_weight is zero for every row; some weight must be positive")
+    return largest if abs(math.log10(largest)) > 100 else 1.0
 
 
 def as_rows(X: Points, y: Any, sample_weight: Any) -> tuple[Rows, tuple[int, ...]]:
@@ -154,9 +208,6 @@ def as_rows(X: Points, y: Any, sample_weight: Any) -> tuple[Rows, tuple[int, ...
         raise ValueError("X has no rows")
     y = arrays.as_columns(y, "y", m, "X")
     weight = None if sample_weight is None else as_sample_weight(sample_weight, m)
-    if weight is not None:
-        if (largest := float(weight.max())) == 0:
-            raise ValueError("sample_weight is zero for every row; some weight must be positive")
-        if abs(math.log10(largest)) > 100:  # the sum or its inverse could overflow
-            weight = weight / largest
+    if weight is not None and (divisor := weight_divisor(float(weight.max()))) != 1:
+        weight = weight / divisor
     return Rows.normalised(X, arrays.as_matrix(y), weight), y.shape[1:]

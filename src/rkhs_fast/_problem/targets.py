@@ -1,5 +1,6 @@
 """What a loss requires of y, and y's mean and spread."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -17,17 +18,38 @@ class Moments(NamedTuple):
     variance: Array
 
 
+@dataclass(frozen=True)
+class _Scatter:
+    """The weight, mean and sum of squared deviations of some rows. Adding two never cancels."""
+
+    mass: float
+    mean: Array
+    squares: Array
+
+    def __add__(self, other: "_Scatter") -> "_Scatter":
+        light, heavy = sorted([self, other], key=lambda part: part.mass)
+        if not light.mass:
+            return heavy
+        mass, gap = light.mass + heavy.mass, light.mean - heavy.mean
+        share = light.mass / mass
+        between = heavy.mass * share * gap**2
+        return _Scatter(mass, heavy.mean + share * gap, light.squares + heavy.squares + between)
+
+
 def moments(source: Source) -> Moments:
-    rough = source.sum(_powers, 0.0)[0]
-    shift, squares = source.sum(_powers, rough)
-    return Moments(rough + shift, np.maximum(squares - shift**2, 0))
+    scatter = source.sum(_scatter)
+    return Moments(scatter.mean, scatter.squares)
 
 
-def _powers(rows: Rows, origin: Array | float) -> Array:
-    def term(block: slice) -> Array:
+def _scatter(rows: Rows) -> _Scatter:
+    def term(block: slice) -> _Scatter:
         part = rows[block]
-        y = part.y - origin
-        return np.array([np.einsum("i,ij", part.p, y), np.einsum("i,ij,ij->j", part.p, y, y)])
+        mass = float((p := part.p).sum())
+        p /= mass or 1.0
+        rough = np.einsum("i,ij", p, part.y)
+        y = part.y - rough
+        shift, squares = np.einsum("i,ij", p, y), np.einsum("i,ij,ij->j", p, y, y)
+        return _Scatter(mass, rough + shift, mass * np.maximum(squares - shift**2, 0))
 
     return threads.add_up(term, rows.blocks())
 
@@ -60,26 +82,27 @@ def check_labels(source: Source, loss: Loss, outputs: tuple[int, ...], *, fittin
 
 def _count_classes(rows: Rows, loss: Loss) -> Array:
     counts = np.zeros((2, rows.y.shape[1]))
+    check = _check_signs if loss._targets == "signs" else _check_probabilities
     for block in rows.blocks():
         part = rows[block]
-        (_check_signs if loss._targets == "signs" else _check_probabilities)(part.y, block, loss)
+        check(part.y, rows.first + block.start, loss)
         y = part.y[part.p > 0]
         counts += (y > 0).sum(axis=0), (y < 0).sum(axis=0)
     return counts
 
 
-def _check_signs(y: Array, block: slice, loss: Loss) -> None:
+def _check_signs(y: Array, first: int, loss: Loss) -> None:
     if len(bad := np.argwhere(np.abs(y) != 1)):
         i, o = bad[0]
         raise ValueError(
             f"the {_short_form(loss)} loss takes the labels -1 and +1, but y holds {y[i, o]:g} "
-            f"in row {block.start + i}. For labels 0 and 1 pass 2 * y - 1."
+            f"in row {first + i}. For labels 0 and 1 pass 2 * y - 1."
         )
 
 
-def _check_probabilities(y: Array, block: slice, loss: Loss) -> None:
+def _check_probabilities(y: Array, first: int, loss: Loss) -> None:
     if len(bad := np.flatnonzero((y < 0).any(axis=1) | (np.abs(y.sum(axis=1) - 1) > 1e-6))):
         raise ValueError(
             f"the {_short_form(loss)} loss needs each row of y to be class probabilities, not "
-            f"negative and summing to 1, but row {block.start + bad[0]} is {y[bad[0]]}"
+            f"negative and summing to 1, but row {first + bad[0]} is {y[bad[0]]}"
         )

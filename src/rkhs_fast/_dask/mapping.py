@@ -1,0 +1,50 @@
+"""Lazy results with one row for each row of X."""
+
+import math
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from .._types import Array
+from .inputs import as_dask_points
+from .worker import Limits, places_counted_from
+
+
+def map_rows(function: Callable[[Array], Array], X: Any, *, thread_safe: bool) -> da.Array:
+    """`function` of each chunk. It is tried on no rows at once, so bad arguments raise now."""
+    points = as_dask_points(X)
+    empty, heights = function(np.empty((0, points.shape[1]), points.dtype)), points.chunks[0]
+    firsts = [None if math.isnan(first) else first for first in accumulate(heights, initial=0)]
+    axes = "ikl"[: empty.ndim]
+    result: da.Array = da.blockwise(
+        _OnChunk(function, Limits.for_chunks(len(heights), thread_safe), firsts),
+        axes,
+        points,
+        "ij",
+        da.arange(len(heights), chunks=1),
+        "i",
+        name=f"rkhs_map-{uuid.uuid4().hex}",
+        align_arrays=False,
+        concatenate=True,
+        adjust_chunks={"i": heights},
+        new_axes=dict(zip(axes[1:], empty.shape[1:], strict=True)),
+        meta=empty,
+    )
+    return result
+
+
+@dataclass(frozen=True)
+class _OnChunk:
+    function: Callable[[Array], Array]
+    limits: Limits
+    firsts: list[int | None]
+
+    def __call__(self, X: Array, position: Array) -> Array:
+        index = position.item()
+        with self.limits.applied(), places_counted_from(self.firsts[index], index):
+            return self.function(X)

@@ -1,0 +1,133 @@
+"""A pass over chunks of rows: one task for each, and a tree that merges the results in order."""
+
+import pickle
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import cloudpickle
+import dask
+import dask.array as da
+import numpy as np
+from dask.base import get_scheduler
+from dask.delayed import Delayed
+from dask.task_spec import Alias, DataNode, Task, TaskRef
+
+from .._runtime import config
+from .._types import Array
+from .worker import Limits
+
+Result = TypeVar("Result")
+
+#: Results merged by one task. Each level of the tree holds up to this many.
+FAN_IN = 4
+#: A pass's arguments go to a cluster with every task, up to this many bytes. Beyond it they go
+#: once for each worker, but tasks then tend to wait for the first worker that has them.
+INLINE = 1 << 20
+
+
+class Chunks:
+    """Dask arrays that are cut at the same rows. The first is X."""
+
+    def __init__(self, columns: Sequence[da.Array], *, thread_safe: bool) -> None:
+        self._thread_safe = thread_safe
+        self.heights: tuple[int, ...] = columns[0].chunks[0]
+        # Numbers that are part of the graph would be sent to a cluster again in every pass.
+        if not _has_client():
+            bundles = _bundled(columns)
+        elif _holds_its_data(columns[0]):
+            bundles = _bundled(columns).persist()
+        else:
+            others = [a.persist() if _holds_its_data(a) else a for a in columns[1:]]
+            bundles = _bundled([columns[0], *others])
+        self._bundles = bundles  # a cluster keeps persisted chunks for as long as this lives
+        delayed = bundles.to_delayed().ravel()
+        self._graph = dict(delayed[0].dask)
+        self._makers = [_detach(self._graph, chunk.key) for chunk in delayed]
+
+    def reduce(
+        self,
+        function: Callable[[tuple[Array, ...], Any], Result],
+        merge: Callable[[Sequence[Result]], Result],
+        details: Mapping[int, Any],
+    ) -> Result:
+        """Merge `function(chunk, details[i])` over the chunks i in `details`, in that order.
+
+        A task may run twice, so neither function may change its arguments. If some chunks raise
+        TypeError or ValueError, the first of them decides the error.
+        """
+        token, graph = uuid.uuid4().hex, dict(self._graph)
+        limits = Limits.for_chunks(len(details), self._thread_safe)
+        shared: Any = cloudpickle.dumps(function) if _has_client() else function
+        if isinstance(shared, bytes) and len(shared) > INLINE:
+            key = f"rkhs_arguments-{token}"
+            graph[key], shared = DataNode(key, shared), TaskRef(key)
+        level = [
+            Task((f"rkhs_chunk-{token}", i), _run, shared, limits, self._makers[i], detail)
+            for i, detail in details.items()
+        ]
+        while len(level) > 1:
+            graph.update((task.key, task) for task in level)
+            groups = [level[start : start + FAN_IN] for start in range(0, len(level), FAN_IN)]
+            name = f"rkhs_merge-{token}", len(level)
+            level = [
+                Task((*name, i), _merge, merge, *(TaskRef(task.key) for task in group))
+                for i, group in enumerate(groups)
+            ]
+        root = level[0]
+        graph[root.key] = root
+        workers = min(config.n_threads(), dask.config.get("num_workers", None) or np.inf)
+        result: Result = Delayed(root.key, graph, layer=token).compute(num_workers=workers)
+        if isinstance(result, _Refusal):
+            raise result.error
+        return result
+
+
+class _Refusal(NamedTuple):
+    error: Exception
+
+
+def _run(function: Any, limits: Limits, chunk: tuple[Array, ...], detail: Any) -> Any:
+    function = pickle.loads(function) if isinstance(function, bytes) else function
+    try:
+        with limits.applied():
+            return function(chunk, detail)
+    except (TypeError, ValueError) as error:
+        return _Refusal(error)
+
+
+def _merge(merge: Callable[[Sequence[Any]], Any], *results: Any) -> Any:
+    refusals = [result for result in results if isinstance(result, _Refusal)]
+    return refusals[0] if refusals else merge(results)
+
+
+def _bundled(columns: Sequence[da.Array]) -> da.Array:
+    """An array whose blocks are tuples. Dask fuses the steps that make one, where it can."""
+    indexed = [item for a in columns for item in (a, "ij"[: a.ndim])]
+    name, meta = f"rkhs_rows-{uuid.uuid4().hex}", np.empty((0, 0), object)
+    bundles: da.Array = da.blockwise(
+        _bundle, "ij", *indexed, name=name, align_arrays=False, meta=meta
+    )
+    return bundles
+
+
+def _bundle(*chunks: Array) -> tuple[Array, ...]:
+    return chunks
+
+
+def _detach(graph: dict[Any, Any], key: Any) -> Any:
+    """Take out the task that makes a chunk, to run inside the task that uses it."""
+    while isinstance(graph.get(key), Alias):
+        key = graph.pop(key).target
+    return graph.pop(key) if isinstance(graph.get(key), Task) else TaskRef(key)
+
+
+def _has_client() -> bool:
+    """Whether the scheduler in force is a method of a distributed.Client."""
+    return hasattr(getattr(get_scheduler(), "__self__", None), "scatter")
+
+
+def _holds_its_data(array: da.Array) -> bool:
+    buffers: list[pickle.PickleBuffer] = []
+    size = len(cloudpickle.dumps(array.dask, protocol=5, buffer_callback=buffers.append))
+    return bool(4 * (size + sum(memoryview(b).nbytes for b in buffers)) >= array.nbytes)

@@ -1,0 +1,225 @@
+"""Training rows in the chunks of Dask arrays. Each chunk becomes `Rows` where it is made."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from itertools import accumulate, chain
+from typing import Any, Concatenate, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from .._dask import inputs
+from .._dask.passes import Chunks
+from .._dask.worker import places_counted_from
+from .._gram import Kernel
+from .._runtime import arrays, memory, threads
+from .._types import Array
+from .rows import (
+    Arguments,
+    Rows,
+    Sample,
+    Sum,
+    as_sample_weight,
+    draw_sample,
+    highest,
+    not_in_memory,
+    owned,
+    weight_divisor,
+)
+
+
+class _Place(NamedTuple):
+    number: int
+    first: int
+    height: int
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Makes `Rows` of a chunk of X, y and perhaps sample_weight."""
+
+    kernel: Kernel
+    widths: tuple[tuple[int, ...], ...]  # each array's shape beyond its first axis
+    validated: bool = False
+    #: What the weights are divided by; None if they are all equal.
+    divisor: float | None = 1.0
+    unit: float = 1.0
+
+    def __call__(self, chunk: tuple[Array, ...], place: _Place) -> Rows:
+        for name, part, width in zip(("X", "y", "sample_weight"), chunk, self.widths, strict=False):
+            _check_chunk(part, name, place.number, (place.height, *width))
+        X, y, weight = (*chunk, None)[:3]
+        if not (self.validated and all(map(_is_plain, chunk))):
+            with places_counted_from(place.first, place.number):
+                X, y = self.kernel._points(X, "X"), arrays.as_real(y, "y")
+                weight = None if weight is None else as_sample_weight(weight, place.height)
+        if weight is not None and self.divisor != 1:
+            weight = None if self.divisor is None else weight / self.divisor
+        return Rows(X, arrays.as_matrix(y), weight, self.unit, place.first)
+
+
+def _is_plain(part: Any) -> bool:
+    return type(part) is np.ndarray and part.dtype.kind in "fiub"
+
+
+def _check_chunk(part: Any, name: str, index: int, shape: tuple[int, ...]) -> None:
+    if sparse.issparse(part):
+        raise TypeError(
+            f"the chunks of {name} must be dense, but chunk {index} is sparse; pass "
+            f"{name}.map_blocks(lambda chunk: chunk.toarray(), dtype={name}.dtype)"
+        )
+    if np.shape(part) != shape:
+        raise ValueError(
+            f"chunk {index} of {name} has shape {np.shape(part)}, but should have {shape}. The "
+            f"chunks of {name} must be declared rightly, and be the same each time they are made."
+        )
+
+
+@dataclass(frozen=True)
+class DaskRows:
+    """A `Source`. Only a sample's rows ever reach the calling process."""
+
+    chunks: Chunks
+    reader: _Reader
+    places: tuple[_Place, ...]  # of the chunks that have rows
+    #: For each of them, the rows of positive weight in the earlier ones.
+    positive_before: tuple[int, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.places[-1].first + self.places[-1].height, self.reader.widths[0][0]
+
+    def sum(
+        self,
+        function: Callable[Concatenate[Rows, Arguments], Sum],
+        /,
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Sum:
+        return self.reduce(function, _add, *args, **kwargs)
+
+    def reduce(
+        self,
+        function: Callable[..., Sum],
+        merge: Callable[[Sequence[Sum]], Sum],
+        /,
+        *args: Any,
+        each: dict[_Place, Any] | None = None,
+        **kwargs: Any,
+    ) -> Sum:
+        """One pass. `each` picks the chunks, and gives every one a last argument of its own."""
+        own = {place: (value,) for place, value in (each or {}).items()}
+        details = {place.number: (place, own.get(place, ())) for place in own or self.places}
+        work = partial(_on_chunk, self.reader, function, args, kwargs)
+        return self.chunks.reduce(work, merge, details)
+
+    def sample(self, count: int, rng: np.random.Generator) -> Sample:
+        weighted = self.reader.divisor is not None
+        return draw_sample(
+            self.shape[0], self.take, self.priorities if weighted else None, count, rng
+        )
+
+    def priorities(self, count: int, seed: int) -> tuple[Array, Array]:
+        each = dict(zip(self.places, self.positive_before, strict=True))
+        return self.reduce(Rows.priorities, partial(highest, count), count, seed, each=each)
+
+    def take(self, indices: Array) -> Rows:
+        """The rows at ascending indices. Chunks that hold none of them are not computed."""
+        size = 16 * len(indices) * (self.shape[1] + math.prod(self.reader.widths[1]) + 1)
+        memory.require(size, f"a sample of {len(indices)} rows", "Use fewer units or features.")
+        parts = np.split(indices, np.searchsorted(indices, [p.first for p in self.places[1:]]))
+        each = {p: part - p.first for p, part in zip(self.places, parts, strict=True) if len(part)}
+        found = self.reduce(_picked, _joined, each=each)
+        X, y = np.concatenate([r.X for r in found]), np.concatenate([r.y for r in found])
+        weights = [r.weight for r in found if r.weight is not None]
+        return Rows(X, y, np.concatenate(weights) if weights else None, self.reader.unit)
+
+    def in_memory(self, purpose: str) -> Rows:
+        raise not_in_memory(purpose)
+
+
+def _on_chunk(
+    reader: _Reader,
+    function: Callable[..., Sum],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    chunk: tuple[Array, ...],
+    detail: tuple[_Place, tuple[Any, ...]],
+) -> Sum:
+    place, own = detail
+    return function(reader(chunk, place), *args, *own, **kwargs)
+
+
+def _add(terms: Sequence[Sum]) -> Sum:
+    total: Sum = reduce(threads.add, terms[1:], copy.deepcopy(terms[0]))
+    return total
+
+
+def _joined(lists: Sequence[list[Sum]]) -> list[Sum]:
+    return list(chain.from_iterable(lists))
+
+
+def _picked(rows: Rows, indices: Array) -> list[Rows]:
+    return [rows[indices]]
+
+
+class _Weights(NamedTuple):
+    """A summary of one chunk's weights."""
+
+    least: float
+    largest: float
+    share: float  # their sum, divided by `largest` so that it cannot overflow
+    positive: int
+
+
+def _survey(rows: Rows) -> list[_Weights]:
+    if (weight := rows.weight) is None:
+        return [_Weights(1.0, 1.0, len(rows.y), len(rows.y))]
+    largest = float(weight.max())
+    share = float(np.divide(weight, largest or 1.0, dtype=np.float64).sum())
+    return [_Weights(float(weight.min()), largest, share, int(np.count_nonzero(weight)))]
+
+
+def as_dask_rows(
+    X: Any, y: Any, kernel: Kernel, sample_weight: Any, *, keep: bool
+) -> tuple[DaskRows, tuple[int, ...]]:
+    """The rows, validated in one pass, and y's shape beyond its first axis."""
+    columns = _aligned(X, y, kernel, sample_weight, keep)
+    chunks = Chunks(columns, thread_safe=kernel._thread_safe)
+    spans = zip(accumulate(chunks.heights, initial=0), chunks.heights, strict=False)
+    places = tuple(_Place(i, first, height) for i, (first, height) in enumerate(spans) if height)
+    reader = _Reader(kernel, tuple(a.shape[1:] for a in columns))
+    found = DaskRows(chunks, reader, places).reduce(_survey, _joined)
+    largest = max(chunk.largest for chunk in found)
+    divisor = weight_divisor(largest)
+    if min(chunk.least for chunk in found) == largest:
+        reader = replace(reader, divisor=None, unit=1 / columns[0].shape[0])
+    else:
+        total = math.fsum(chunk.largest / divisor * chunk.share for chunk in found)
+        reader = replace(reader, divisor=divisor, unit=1 / total)
+    before = tuple(accumulate((chunk.positive for chunk in found[:-1]), initial=0))
+    return DaskRows(chunks, replace(reader, validated=True), places, before), reader.widths[1]
+
+
+def _aligned(X: Any, y: Any, kernel: Kernel, sample_weight: Any, keep: bool) -> list[Any]:
+    """Dask arrays with matching shapes and chunks."""
+    inputs.check_ordered(X, "X")
+    points = inputs.as_dask_points(X)
+    kernel._points(np.empty((0, points.shape[1]), points.dtype), "X")
+    columns = {"X": points, "y": inputs.as_dask_columns(y, "y")}
+    if sample_weight is not None:
+        columns["sample_weight"] = inputs.as_dask_columns(sample_weight, "sample_weight")
+    X, y, *weight = inputs.with_known_heights(columns).values()
+    if (m := X.shape[0]) == 0:
+        raise ValueError("X has no rows")
+    if y.ndim not in (1, 2) or y.shape[1:] == (0,):
+        raise ValueError(f"y must have shape ({m},) or ({m}, k), got {y.shape}")
+    if y.shape[0] != m:
+        raise ValueError(f"y has {y.shape[0]} rows, but X has {m}")
+    if weight and weight[0].shape != (m,):
+        raise ValueError(f"sample_weight must have shape ({m},), got {weight[0].shape}")
+    others = [owned(a) if keep and isinstance(a, np.ndarray) else a for a in (y, *weight)]
+    return [X, *(inputs.cut_like(a, X) for a in others)]
