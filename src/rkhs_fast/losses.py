@@ -63,24 +63,9 @@ class Loss(ABC):
         side = np.where(alpha > 0, up, down)
         return np.asarray(alpha * np.minimum(up, down) / np.where(side > 0, side, 1))
 
-    def _hessian_root(self, slopes: Array, curvatures: Array, y: Array) -> "HessianRoot":
-        return HessianRoot(np.sqrt(curvatures))
-
-
-@dataclass(frozen=True)
-class HessianRoot:
-    """For each row, a matrix S with S S' the Hessian of V: (I - pi 1') diag(root)."""
-
-    root: Array
-    pi: Array | None = None
-
-    def apply(self, u: Array) -> Array:
-        v: Array = self.root * u
-        return v if self.pi is None else v - self.pi * v.sum(axis=1, keepdims=True)
-
-    def apply_transposed(self, f: Array) -> Array:
-        centred = f if self.pi is None else f - (self.pi * f).sum(axis=1, keepdims=True)
-        return np.asarray(self.root * centred)
+    def _newton_weights(self, slopes: Array, curvatures: Array, y: Array) -> Array:
+        """w, for a row's Hessian diag(w); or diag(w) - w w' / sum(w) if the outputs are coupled."""
+        return curvatures
 
 
 def _constant_box(y: Array, low: float, high: float) -> tuple[Array, Array]:
@@ -164,9 +149,8 @@ class Softmax(Loss):
         kept = min(float((mean / predicted).min()), 1.0)
         return np.asarray(y - kept * (y - alpha) - np.maximum(mean - kept * predicted, 0))
 
-    def _hessian_root(self, slopes: Array, curvatures: Array, y: Array) -> HessianRoot:
-        pi = np.maximum(slopes + y, 0)
-        return HessianRoot(np.sqrt(pi), pi)
+    def _newton_weights(self, slopes: Array, curvatures: Array, y: Array) -> Array:
+        return np.maximum(slopes + y, curvatures)
 
 
 class KinkedLoss(Loss):

@@ -9,11 +9,11 @@ from .._gram import Kernel
 from .._height import sup_height
 from .._linalg.dense import dot
 from .._problem import Problem, Rows, Settings, Solution
-from .._problem.sums import data_term, natural_multipliers, objective
+from .._problem.sums import data_term, objective
 from ..losses import Square
 from .ascent import Slack, ascend
 from .duality import ROUNDING, verified_bound
-from .landmarks import landmark_bound, landmark_solution
+from .landmarks import landmark_bound, landmark_multipliers
 
 EFFORTS = ("none", "low", "auto", "high")
 #: The cap on an exact solver's iterations.
@@ -52,11 +52,10 @@ def lower_bound(
     if problem.reg == 0 and problem.max_norm is None:
         return 0.0
     if effort == "none":
-        return landmark_bound(problem, *landmark_solution(problem, model, settings))
+        return landmark_bound(problem, landmark_multipliers(problem, model, settings))
     rows, _ = problem.rows.in_memory("a certificate with products of K").positive()
     if effort == "low":
-        loss, solution = landmark_solution(problem, model, settings)
-        return verified_bound(problem, rows, natural_multipliers(rows, loss, solution.function()))
+        return verified_bound(problem, rows, landmark_multipliers(problem, model, settings)(rows))
     alpha = ascend(problem, rows, model, settings, slack, _CAPS[effort])
     return verified_bound(problem, rows, alpha)
 

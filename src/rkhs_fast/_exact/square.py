@@ -20,8 +20,6 @@ from .singular import ENTRY_BYTES, solve_finite_rank, solve_singular
 from .start import weights_on
 from .system import USUAL_STEPS, System
 
-SOLVERS = ("auto", "cholesky", "cg")
-
 _TOLERANCE = 1e-11
 #: A residual that rounding holds above this means that the matrix is too near singular.
 _ACCEPTABLE = 1e-6

@@ -98,10 +98,15 @@ class System:
     def low_rank_bytes(self, rank: int) -> float:
         return 8 * rank * (self.m + 2 * rank + min(self.m, 2048)) + self._vector_bytes
 
+    @property
+    def useful_rank(self) -> int:
+        """The rank at which building the factor costs about what it saves."""
+        return min(self.m, int(3 * math.sqrt(self.m * (self.columns.cost + self.k))))
+
     def affordable_rank(self, share: float = 1.0) -> int:
-        """The rank at which building the factor costs about what it saves, if memory allows."""
+        """The useful rank, or what fits in this share of the memory."""
         budget = share * min(0.8 * memory.available(), config.max_memory() or _FACTOR_BYTES)
-        rank = min(self.m, int(3 * math.sqrt(self.m * (self.columns.cost + self.k))))
+        rank = self.useful_rank
         while rank > 1 and self.low_rank_bytes(rank) > budget:
             rank = int(0.95 * rank)
         return rank

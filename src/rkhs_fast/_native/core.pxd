@@ -22,6 +22,15 @@ cdef extern from "api.h" nogil:
         double *d_centers
         double *d_log_scale
 
+    ctypedef struct rk_dual:
+        ptrdiff_t size
+        const double *K
+        const double *residuals
+        const double *low
+        const double *high
+        const double *epsilon
+        double *weights
+
     ctypedef struct rk_table:
         int (*pack)(rk_centers *, const double *, const void *, const void *,
                     ptrdiff_t) noexcept nogil
@@ -33,6 +42,7 @@ cdef extern from "api.h" nogil:
                      const double *, ptrdiff_t, rk_slopes, void *,
                      const rk_gradients *) noexcept nogil
         void (*apply)(const rk_profile *, void *, ptrdiff_t) noexcept nogil
+        ptrdiff_t (*pair_steps)(const rk_dual *, double, ptrdiff_t) noexcept nogil
 
     ctypedef struct rk_variant:
         const char *name

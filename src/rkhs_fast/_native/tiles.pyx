@@ -1,4 +1,4 @@
-"""The vector core's entry points: Gram blocks, products and the fused pass."""
+"""The vector core's entry points: Gram blocks, products, the fused pass and the dual solver."""
 
 from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBUF_STRIDED, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdlib cimport free
@@ -89,6 +89,19 @@ def apply_profile(tuple profile, t):
     cdef const core.rk_table *table = chosen.f32 if t.itemsize == 4 else chosen.f64
     with nogil:
         table.apply(&shape, values.view.buf, values.rows * values.columns)
+
+
+def pair_steps(const double[:, ::1] K, double[:, ::1] state, double tolerance, Py_ssize_t most):
+    """Run the dual solver. The rows of `state` are weights, residuals, low, high and epsilon."""
+    cdef Py_ssize_t q = K.shape[0], steps
+    if not q or q % 8 or (K.shape[1], state.shape[0], state.shape[1]) != (q, 5, q):
+        raise ValueError("expected a square K, of a multiple of 8 rows, and 5 rows of state")
+    cdef core.rk_dual dual = core.rk_dual(
+        q, &K[0, 0], &state[1, 0], &state[2, 0], &state[3, 0], &state[4, 0], &state[0, 0])
+    with nogil:
+        steps = chosen.f64.pair_steps(&dual, tolerance, most)
+    allocated(steps < 0)
+    return steps
 
 
 cdef struct LossSum:

@@ -11,71 +11,94 @@ import numpy as np
 from .._linalg.dense import dot
 from .._model import KernelModel
 from .._problem import Problem, Rows, Settings, Solution
-from .._problem.sums import data_term, natural_multipliers, objective
+from .._problem.sums import data_term, kernel_height
 from .._runtime import threads
+from .._runtime.arrays import FLOAT64
 from .._types import Array, Points
 from ..losses import KinkedLoss, Loss, Smoothed
 from .basis import Basis
+from .hessian import Hessian
 from .newton import solve_smooth
+from .products import Anchor
 
 _TOLERANCE, _LEVELS = 1e-7, 40
 _NARROWING = 0.2
 
 
-class Level(NamedTuple):
-    """A rounded loss and its minimiser, at which its slopes are multipliers."""
+class Multipliers(NamedTuple):
+    """A rule that gives any row's multipliers: -dV/df at `function`, plus `step` to first order."""
 
     loss: Loss
-    solution: Solution
+    function: KernelModel
+    step: KernelModel | None = None
+
+    def __call__(self, rows: Rows, f: Array | None = None) -> Array:
+        f = self.function.predict(rows.X) if f is None else f
+        _, slopes, curvatures = self.loss._pointwise().evaluate(f, rows.y)
+        if self.step is None:
+            return -slopes
+        return self.loss._feasible(-slopes - curvatures * self.step.predict(rows.X), rows.y)
+
+
+class _Gap(NamedTuple):
+    """E at the multipliers' function, and the two parts of their duality gap."""
+
+    multipliers: Multipliers
+    value: float
+    slack: float  # the loss's part
+    imbalance: float  # what they lack of balancing the penalty and the intercept
+    gradient: Array  # the same, in theta
+
+    @property
+    def bound(self) -> float:
+        return self.value - self.slack - self.imbalance
 
 
 def solve_kinked(
     problem: Problem, centers: Points, settings: Settings, start: Solution | None = None
 ) -> Solution:
-    best, proof = narrow(problem, centers, settings, start)
+    best, multipliers = narrow(problem, centers, settings, start)
     if not isinstance(problem.rows, Rows):
         return best
-    function = proof.solution.function()
-    return best.but(multipliers=natural_multipliers(problem.rows[:], proof.loss, function))
+    return best.but(multipliers=multipliers(problem.rows[:]))
 
 
 def narrow(
     problem: Problem, centers: Points, settings: Settings, start: Solution | None
-) -> tuple[Solution, Level]:
-    """The best solution, and the level that gives the best lower bound."""
+) -> tuple[Solution, Multipliers]:
+    """The best solution, and the multipliers that give the best lower bound."""
     assert isinstance(problem.loss, KinkedLoss)
     tol, basis = settings.tolerance(_TOLERANCE), Basis.of(problem.kernel, centers)
-    scale = residual_scale(problem)
+    scale, height = residual_scale(problem), kernel_height(problem.kernel, centers)
     width = max(data_term(problem, start) / problem.k, 1e-3 * scale)
-    guess, previous, best, proof, least = start, None, None, None, -np.inf
-    reason = "max_iter"
-    for _ in range(settings.cap(_LEVELS)):
+    guess, previous, best, proof = start, None, None, None
+    for left in reversed(range(settings.cap(_LEVELS))):
         smooth = problem.but(loss=Smoothed(problem.loss, width))
-        # A level need only come near its minimiser, but multipliers need the minimiser itself.
-        rough = settings.inner(smooth, 1e-3 * width / (best.objective if best else scale))
-        level = solve_smooth(smooth, centers, rough, guess)
-        value, slack = _true_objective(smooth, level)
-        if slack <= 0.7 * tol * value:
-            level = solve_smooth(smooth, centers, settings.inner(smooth, 1e-3 * tol**2), level)
-            value, slack = _true_objective(smooth, level)
-        if (bound := value - slack - _imbalance(smooth, level, basis)) >= least:
-            least, proof = bound, Level(smooth.loss, level)
-        if best is None or value < best.objective:
-            best = level.but(objective=value, solver="barrier", stop_reason="tolerance")
-        gap = float(np.clip(best.objective - least, 0, best.objective))
-        best = best.but(gap=gap)
+        # A level need only come near its minimiser, unless its multipliers are to be the last.
+        size = width + (best.objective if best else scale)
+        level = solve_smooth(smooth, centers, settings.inner(smooth, 1e-3 * width / size), guess)
+        gap = _gap(problem, Multipliers(smooth.loss, level.function()), basis)
+        noise = 1e-13 * scale + 1e-15 * height * np.sqrt(dot(level.weights, level.weights))
+        if gap.slack <= 0.7 * tol * gap.value or width < noise or not left:
+            level = solve_smooth(
+                smooth, centers, settings.inner(smooth, 1e-8 * width / size), level
+            )
+            gap = _balanced_gap(smooth, level, basis)
+        if proof is None or gap.bound >= proof.bound:
+            proof = gap
+        if best is None or gap.value < best.objective:
+            best = level.but(objective=gap.value, solver="barrier")
+        remaining = float(np.clip(best.objective - proof.bound, 0, best.objective))
+        best = best.but(gap=remaining, stop_reason="max_iter")
         if settings.monitor.record(best):
-            reason = "callback"
-            break
-        if gap <= tol * best.objective:
-            reason = "tolerance"
-            break
-        if slack <= 0.01 * tol * value or width < 1e-13 * scale:
-            reason = "rounding"
-            break
+            return best.but(stop_reason="callback"), proof.multipliers
+        if remaining <= tol * best.objective:
+            return best.but(stop_reason="tolerance"), proof.multipliers
+        if gap.slack <= 0.01 * tol * gap.value or width < noise:
+            return best.but(stop_reason="rounding"), proof.multipliers
         guess, previous, width = _extrapolated(level, previous), level, width * _NARROWING
     assert best is not None and proof is not None
-    return best.but(stop_reason=reason), proof
+    return best, proof.multipliers
 
 
 def residual_scale(problem: Problem) -> float:
@@ -93,33 +116,53 @@ def _extrapolated(level: Solution, previous: Solution | None) -> Solution:
     )
 
 
-def _true_objective(smooth: Problem, level: Solution) -> tuple[float, float]:
-    """E, and the loss's part of the duality gap."""
-    function = level.function()
-    value, slack = smooth.rows.sum(_slack_sums, smooth.loss, function)
-    return float(value) + smooth.reg * function.rkhs_norm() ** 2, float(slack)
+def _balanced_gap(smooth: Problem, level: Solution, basis: Basis) -> _Gap:
+    """Newton's steps, applied to the multipliers alone.
+
+    A narrow barrier magnifies any error in f into its slopes, even an error too small for the
+    weights to express. A step of the linearised slopes has no such limit.
+    """
+    function, whiten = level.function(), level.solver == "newton-features"
+    anchor = Anchor(smooth.loss, function, pull=0.0, shared=False)
+    hessian = Hessian(smooth, smooth.rows, level.centers, anchor, whiten)
+    best = gap = _gap(smooth, Multipliers(smooth.loss, function), basis)
+    theta = np.zeros_like(gap.gradient)
+    for _ in range(4):
+        if gap.imbalance <= 0.01 * gap.slack:
+            break
+        theta -= hessian.solve(gap.gradient) / 2
+        step = KernelModel(smooth.kernel, level.centers, theta[:-1], theta[-1])
+        gap = _gap(smooth, Multipliers(smooth.loss, function, step), basis)
+        best = max(best, gap, key=lambda each: each.bound)
+    return best
 
 
-def _slack_sums(rows: Rows, smoothed: Smoothed, function: KernelModel) -> Array:
-    """The means of V, and of V + alpha f - psi(alpha)."""
+def _gap(problem: Problem, multipliers: Multipliers, basis: Basis) -> _Gap:
+    columns, W = multipliers.function._prepared(FLOAT64)
+    (value, slack), pulls, total = problem.rows.sum(_gap_sums, multipliers)
+    held = problem.reg * columns.symmetric_product(W)
+    gradient = np.vstack([2 * held - pulls, -total * problem.intercept])
+    features = basis.to_features(gradient)
+    # The best intercept is taken to be within the residuals' scale of this one.
+    shift = residual_scale(problem) * float(np.abs(gradient[-1]).sum())
+    imbalance = dot(features, features) / (4 * problem.reg) + shift
+    return _Gap(multipliers, float(value) + dot(W, held), float(slack), imbalance, gradient)
 
-    def term(block: slice) -> Array:
+
+def _gap_sums(rows: Rows, multipliers: Multipliers) -> tuple[Array, Array, Array]:
+    """The means of V and V + alpha f - psi(alpha); of alpha K(x, centers); and of alpha."""
+    assert isinstance(multipliers.loss, Smoothed)
+    loss, (columns, W) = multipliers.loss.loss, multipliers.function._prepared(FLOAT64)
+
+    def term(block: slice) -> tuple[Array, Array, Array]:
         part = rows[block]
-        f = function.predict(part.X)
-        values = smoothed.loss._pointwise().evaluate(f, part.y)[0]
-        alpha = -smoothed._pointwise().evaluate(f, part.y)[1]
-        slack = values - smoothed._dual(alpha, part.y - f).sum(axis=1)  # psi is linear in y
-        return np.array([dot(part.p, values), dot(part.p, slack)])
+        f = multipliers.function.predict(part.X)
+        values, alpha = loss._pointwise().evaluate(f, part.y)[0], multipliers(part, f)
+        slack = values - loss._dual(alpha, part.y - f).sum(axis=1)  # psi is linear in y
+        sums = columns.pairing(part.X, part.p[:, None] * alpha, W, ["weights"])
+        return np.array([dot(part.p, values), dot(part.p, slack)]), sums.d_weights, sums.d_intercept
 
     return threads.add_up(term, rows.blocks(), parallel=False)
-
-
-def _imbalance(smooth: Problem, level: Solution, basis: Basis) -> float:
-    """The rest of the gap: what the multipliers lack of balancing the penalty and the intercept."""
-    sums = objective(smooth, level.centers, level.weights, level.intercept, ["weights"])
-    gradient = basis.to_features(sums.d_weights)
-    shift = smooth.intercept * residual_scale(smooth) * float(np.abs(sums.d_intercept).sum())
-    return dot(gradient, gradient) / (4 * smooth.reg) + shift
 
 
 def smoothed(problem: Problem, share: float) -> Problem:

@@ -46,6 +46,14 @@ typedef struct {
     double *d_log_scale; /* d */
 } rk_gradients;
 
+/* A change s of the weights c is to minimise s'K s / 2 - residuals's + epsilon'|c + s|, keeping
+ * their sum and staying within [low, high], which holds 0. */
+typedef struct {
+    ptrdiff_t size; /* a multiple of 8 */
+    const double *K, *residuals, *low, *high, *epsilon;
+    double *weights;
+} rk_dual;
+
 typedef struct {
     /* Packs the n rows of Z. The origin is a median of the n_anchors rows of `anchors`. */
     int (*pack)(rk_centers *centers, const double *scale, const void *Z, const void *anchors,
@@ -62,6 +70,9 @@ typedef struct {
                  const rk_gradients *out);
     /* t = phi(t) for `count` values. */
     void (*apply)(const rk_profile *profile, void *t, ptrdiff_t count);
+    /* Improves the weights until no pair's slope exceeds `tolerance`, or for `most` steps.
+     * Returns the steps taken, or -1. NULL in float tables. */
+    ptrdiff_t (*pair_steps)(const rk_dual *dual, double tolerance, ptrdiff_t most);
 } rk_table;
 
 /* `start` above is a multiple of this, which every panel width divides. */

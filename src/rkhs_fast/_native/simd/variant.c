@@ -2,6 +2,9 @@
 #include "forward.h"
 #if RK_BITS == 64
 #include "fused.h"
+#include "pairs.h"
 #endif
 
-const rk_table RK_TABLE = {pack_centers, gram, product, BY_PRECISION(NULL, fused), apply};
+const rk_table RK_TABLE = {
+    pack_centers, gram, product, BY_PRECISION(NULL, fused), apply, BY_PRECISION(NULL, pair_steps),
+};

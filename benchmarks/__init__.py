@@ -1,0 +1,1 @@
+"""The benchmarks: asv suites, and scripts that compare with other libraries."""

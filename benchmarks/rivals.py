@@ -1,0 +1,54 @@
+"""Other libraries' n-unit models. Each function fits one and returns its `predict`."""
+
+import numpy as np
+from sklearn.kernel_approximation import Nystroem
+from sklearn.linear_model import Ridge
+
+
+def uniform_centers(X, n):
+    return X[np.random.default_rng(0).choice(len(X), n, replace=False)]
+
+
+def nystroem_ridge(X, y, centers, reg, **kernel):
+    """scikit-learn's solution of the square-loss problem with these fixed centres."""
+    features = Nystroem(n_components=len(centers), random_state=0, **kernel).fit(centers)
+    ridge = Ridge(reg * len(X), fit_intercept=False, solver="cholesky", copy_X=False)
+    ridge.fit(features.transform(X), y)
+    return lambda X_new: ridge.predict(features.transform(X_new))
+
+
+def sgpr(X, y, centers, steps=100):
+    """GPyTorch's SGPR: an RBF kernel in float32, whose centres and scales Adam learns at rate 0.1."""
+    import gpytorch
+    import torch
+
+    def tensor(values):
+        return torch.tensor(values, dtype=torch.float32)
+
+    class Model(gpytorch.models.ExactGP):
+        def __init__(self):
+            super().__init__(X, y, gpytorch.likelihoods.GaussianLikelihood())
+            rbf = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel())
+            self.mean = gpytorch.means.ConstantMean()
+            self.kernel = gpytorch.kernels.InducingPointKernel(
+                rbf, tensor(centers), self.likelihood
+            )
+
+        def forward(self, x):
+            return gpytorch.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
+
+    torch.manual_seed(0)
+    X, y = tensor(X), tensor(y)
+    model = Model().train()
+    evidence = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+    adam = torch.optim.Adam(model.parameters(), lr=0.1)
+    for _ in range(steps):
+        adam.zero_grad()
+        (-evidence(model(X), y)).backward()
+        adam.step()
+
+    def predict(X_new):
+        with torch.no_grad(), gpytorch.settings.skip_posterior_variances():
+            return model.eval()(tensor(X_new)).mean.numpy()
+
+    return predict

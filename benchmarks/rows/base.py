@@ -1,0 +1,105 @@
+"""What a row is, and the figures that it reports."""
+
+import operator
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..measure import Dgemm, duration, race
+
+_RELATIONS = {
+    ">=": operator.ge,
+    ">": operator.gt,
+    "<=": operator.le,
+    "<": operator.lt,
+    "=": operator.eq,
+}
+
+
+class Target(NamedTuple):
+    relation: str
+    bound: float
+
+    def __str__(self):
+        return f"{self.relation} {self.bound:g}"
+
+    def met_by(self, value):
+        return bool(_RELATIONS[self.relation](value, self.bound))
+
+
+def at_least(bound):
+    return Target(">=", bound)
+
+
+def at_most(bound):
+    return Target("<=", bound)
+
+
+@dataclass(frozen=True)
+class Figure:
+    """`target` must be reached and `aim` is a further goal. A missed `check` is a wrong answer."""
+
+    label: str
+    value: float
+    target: Target | None = None
+    aim: Target | None = None
+    details: str = ""
+    check: bool = False
+
+    @property
+    def wrong(self):
+        return self.check and not self.target.met_by(self.value)
+
+
+class Row(ABC):
+    """One piece of work. Making a row only stores its arguments; `setup` prepares its inputs."""
+
+    #: The module of a peer that the `bench` extra does not install. asv leaves such rows out.
+    needs = None
+    #: Whether the row takes minutes.
+    long = False
+    #: The unit of ``score(result)``, if the row has that method for asv to track.
+    unit = None
+
+    @abstractmethod
+    def setup(self):
+        """Everything that is not timed."""
+
+    @abstractmethod
+    def ours(self):
+        """The call that asv and the comparison measure."""
+
+    @abstractmethod
+    def figures(self):
+        """Measure, and yield each Figure."""
+
+
+def agreement(ours, theirs, tolerance, label="largest difference"):
+    if np.shape(ours) != np.shape(theirs):
+        raise ValueError(f"the answers have shapes {np.shape(ours)} and {np.shape(theirs)}")
+    return Figure(label, float(np.abs(ours - theirs).max()), at_most(tolerance), check=True)
+
+
+def speedup(peer, ours, theirs, target=None, aim=None):
+    details = f"{duration(ours.seconds)} against {duration(theirs.seconds)}"
+    return Figure(f"speed / {peer}", theirs.seconds / ours.seconds, target, aim, details)
+
+
+def against_dgemm(call, flops, label, target):
+    """The call's result, and a Figure of its rate as a multiple of dgemm's."""
+    product = Dgemm()
+    ours, theirs = race(call, product, budget=30)
+    rate, best = flops / ours.seconds, product.flops / theirs.seconds
+    details = f"{duration(ours.seconds)}: {rate / 1e9:.3g} against {best / 1e9:.3g} GFLOP/s"
+    return ours.result, Figure(label, rate / best, target, details=details)
+
+
+def about(timing):
+    """A fit in a few words."""
+    model, info = timing.result, timing.result.info
+    return (
+        f"{duration(timing.seconds)}, {model.n_units} units, reg {info.reg:.2g}, "
+        f"{info.n_iter} iterations of {info.solver}, stopped by {info.stop_reason}"
+    )

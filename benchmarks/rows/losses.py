@@ -1,0 +1,124 @@
+"""Support vector machines with C = 10 and an intercept, exact and with n units."""
+
+import importlib
+from dataclasses import dataclass
+
+import numpy as np
+
+import rkhs_fast as rf
+
+from ..inputs import real, size
+from ..measure import duration, race, timed
+from .base import Figure, Row, Target, about, agreement, at_least, speedup
+
+C = 10
+
+
+@dataclass
+class _Machine(Row):
+    target: Target | None = None
+    aim: Target | None = None
+    #: "sklearnex" for scikit-learn-intelex's estimators.
+    needs: str | None = None
+
+    def fit(self, function, y, **options):
+        kernel, reg = rf.Gaussian.from_gamma(self.gamma), 1 / (2 * C * len(y))
+        return function(self.data.X, y, kernel, reg=reg, intercept=True, **options)
+
+    def theirs(self, name="SVC", **options):
+        """The cache holds every kernel row that the peer asks for."""
+        estimator = getattr(importlib.import_module(f"{self.needs or 'sklearn'}.svm"), name)
+        options.update(gamma=self.gamma, C=C, cache_size=4000)
+        return estimator(**options).fit(self.data.X, self.data.y)
+
+    def comparison(self, peer, decide):
+
+        ours, theirs = race(self.ours, self.theirs)
+        X_test = self.data.X_test
+        yield agreement(ours.result.predict(X_test), getattr(theirs.result, decide)(X_test), 0.02)
+        yield speedup(f"intelex's {peer}" if self.needs else peer, ours, theirs, self.target, self.aim)
+        yield Figure(self.unit, self.score(ours.result), details=about(ours))
+
+
+class Hinge(_Machine):
+    gamma, unit = 0.1, "accuracy"
+
+    def setup(self):
+        self.data = real("magic")
+        self.signs = 2.0 * self.data.y - 1
+
+    def ours(self):
+        return self.fit(rf.fit_exact, self.signs, loss="hinge")
+
+    def score(self, model):
+        return self.data.accuracy(model.predict(self.data.X_test) > 0)
+
+    def figures(self):
+        return self.comparison("SVC", "decision_function")
+
+
+class Epsilon(_Machine):
+    gamma, unit = 0.2, "test RMSE"
+
+    def setup(self):
+        self.data = real("kin40k", 10000)
+
+    def ours(self):
+        return self.fit(rf.fit_exact, self.data.y, loss=rf.losses.EpsilonInsensitive(0.1))
+
+    def theirs(self):
+        return super().theirs("SVR", epsilon=0.1)
+
+    def score(self, model):
+        return self.data.rmse(model.predict(self.data.X_test))
+
+    def figures(self):
+        return self.comparison("SVR", "predict")
+
+
+class HingeUnits(Hinge):
+    def ours(self):
+        return self.fit(rf.fit_units, self.signs, loss="hinge", n_units=size(64, 4))
+
+    def figures(self):
+        timing, machine, X_test = timed(self.ours), self.theirs(), self.data.X_test
+        ours, theirs = race(
+            lambda: timing.result.predict(X_test) > 0, lambda: machine.predict(X_test)
+        )
+        details = f"{about(timing)}; SVC: {self.data.accuracy(theirs.result):.4f}"
+        yield Figure("accuracy", self.data.accuracy(ours.result), at_least(0.865), details=details)
+        yield speedup("SVC, predicting", ours, theirs, at_least(100))
+
+
+class SoftmaxUnits(_Machine):
+    gamma, unit = 0.25, "accuracy"
+
+    def setup(self):
+        self.data = real("letter")
+        self.classes, labels = np.unique(self.data.y, return_inverse=True)
+        self.one_hot = np.eye(len(self.classes))[labels]
+
+    def ours(self):
+        return self.fit(rf.fit_units, self.one_hot, loss="softmax", n_units=size(512, 4))
+
+    def score(self, model):
+        return self.data.accuracy(self.classes[model.predict(self.data.X_test).argmax(axis=1)])
+
+    def figures(self):
+        ours, theirs = timed(self.ours), timed(self.theirs)
+        rival = self.data.accuracy(theirs.result.predict(self.data.X_test))
+        details = (
+            f"{about(ours)}; SVC: {rival:.4f} in {duration(theirs.seconds)}, "
+            f"{len(theirs.result.support_)} units"
+        )
+        yield Figure("accuracy", self.score(ours.result), at_least(rival - 0.01), details=details)
+
+
+ROWS = {
+    "hinge": Hinge(at_least(3), at_least(5)),
+    "hinge-intelex": Hinge(Target(">", 1), needs="sklearnex"),
+    "epsilon": Epsilon(at_least(5)),
+    "epsilon-intelex": Epsilon(Target(">", 1), needs="sklearnex"),
+    "hinge-64": HingeUnits(),
+    "softmax-512": SoftmaxUnits(),
+}

@@ -1,0 +1,166 @@
+"""The exact model for a smooth loss: Newton's method on 2 reg c + p V'(K c + b) = 0."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize
+
+from .._linalg.dense import dot
+from .._problem import Problem, Rows, Settings, Solution
+from .._runtime import memory
+from .._types import Array
+from .newton_system import NewtonSystem
+from .start import weights_on
+
+TOLERANCE, _MAX_ITER = 1e-12, 200
+#: A gap that rounding holds above this share of E is worth a warning.
+_ACCEPTABLE = 1e-4
+
+
+class _Point(NamedTuple):
+    c: Array
+    Kc: Array
+    b: Array
+    objective: float
+    values: Array
+    slopes: Array
+    curvatures: Array
+
+
+def solve_newton(
+    problem: Problem, settings: Settings, solver: str, start: Solution | None
+) -> Solution:
+    rows, indices = problem.rows.in_memory("fit_exact").positive()
+    memory.require(
+        8 * 30 * rows.y.size,
+        f"Newton's method on {rows.shape[0]} rows",
+        "Use fit_units, whose memory does not grow with the rows.",
+    )
+    rows = Rows(rows.X, rows.y - problem.offset, np.maximum(rows.p, 1e-100), 1.0)
+    system, tol = NewtonSystem(problem, rows.X, solver, settings.rng), settings.tolerance(TOLERANCE)
+    point, damping, stalls, least = _first(problem, rows, system, start), 1.0, 0, math.inf
+    for count in range(settings.cap(_MAX_ITER) + 1):
+        alpha, gap, gradient = _certified(problem, rows, system, point)
+        solution = _solution(problem, rows, indices, point, alpha).but(gap=gap, solver=system.name)
+        if count and settings.monitor.record(solution):
+            return solution.but(stop_reason="callback")
+        if gap <= tol * point.objective:
+            return solution
+        least = min(least, gap)
+        if stalls == 3 or count == settings.cap(_MAX_ITER):
+            break
+        before = point.objective
+        s, d = _direction(problem, rows, system, point, gradient, damping, gap / before)
+        point, length = _line_search(problem, rows, point, s, system.K.apply(s), d)
+        damping = damping / 10 if length > 0.6 else min(4 * damping, 1.0)
+        stalls = 0 if point.objective < before * (1 - 1e-13) else stalls + 1
+    if stalls < 3:
+        return solution.but(stop_reason="max_iter")
+    if least > _ACCEPTABLE * point.objective + 1e-13 * problem.spread.sum():
+        solution = solution.but(
+            caveat=f"at reg={problem.reg:g} the weights are so large that rounding leaves a "
+            f"duality gap of {gap:.3g}; a larger reg or scaled features avoid this"
+        )
+    return solution.but(stop_reason="rounding")
+
+
+def _at(problem: Problem, rows: Rows, c: Array, Kc: Array, b: Array) -> _Point:
+    values, slopes, curvatures = problem.loss._pointwise().evaluate(Kc + b, rows.y)
+    objective = dot(rows.p, values) + problem.reg * max(dot(c, Kc), 0.0)
+    return _Point(c, Kc, b, objective, values, slopes, curvatures)
+
+
+def _first(problem: Problem, rows: Rows, system: NewtonSystem, start: Solution | None) -> _Point:
+    zero = np.zeros(rows.y.shape)
+    cold, c = _at(problem, rows, zero, zero, zero[0]), weights_on(rows.X, start, problem.k)
+    if start is None or c is None:
+        return cold
+    c -= problem.intercept * np.outer(rows.p, c.sum(axis=0))
+    c -= problem.loss._coupled * c.mean(axis=1, keepdims=True)
+    warm = _at(problem, rows, c, system.K.apply(c), start.intercept - problem.offset)
+    return min(cold, warm, key=lambda point: point.objective)
+
+
+def _certified(
+    problem: Problem, rows: Rows, system: NewtonSystem, point: _Point
+) -> tuple[Array, float, Array]:
+    """Multipliers, their duality gap, and E's gradient in c."""
+    loss, p, alpha = problem.loss, rows.p[:, None], -point.slopes
+    if problem.intercept:
+        up, down = ((p * np.maximum(side, 0)).sum(axis=0) for side in (alpha, -alpha))
+        alpha = loss._balanced(alpha, rows.y, up, down, problem.moments.mean)
+    lacks = [2 * problem.reg * point.c - p * a for a in (alpha, -point.slopes)]
+    images = system.K.apply(np.hstack(lacks[: 1 + problem.intercept]))
+    slack = point.values + (alpha * (point.Kc + point.b) - loss._dual(alpha, rows.y)).sum(axis=1)
+    gap = max(dot(rows.p, slack), 0) + abs(dot(lacks[0], images[:, : problem.k])) / (4 * problem.reg)
+    return alpha, min(gap, point.objective), images[:, -problem.k :]
+
+
+def _direction(
+    problem: Problem,
+    rows: Rows,
+    system: NewtonSystem,
+    point: _Point,
+    gradient: Array,
+    damping: float,
+    relative_gap: float,
+) -> tuple[Array, Array]:
+    """The steps in c and b.
+
+    Where V is nearly linear, Newton's step would fly off. So `damping` adds a share of the
+    curvature of the parabola that has V's value and slope, and bottoms out at about zero.
+    """
+    p, reg = rows.p[:, None], problem.reg
+    w = problem.loss._newton_weights(point.slopes, point.curvatures, rows.y)
+    w = np.maximum(w, damping * point.slopes**2 / (point.values[:, None] + 1e-300))
+    # Any less curvature than this is as good as none.
+    noise = 2 * reg / np.maximum(p * w, 1e-7 * p * min(reg / (system.K.diagonal.max() or 1), 1))
+    pull, precision = (p * point.slopes).sum(axis=0), min(0.05, math.sqrt(relative_gap))
+
+    def allowed(s: Array, d: Array) -> float:
+        return -precision * (dot(gradient, s) + dot(pull, d)) / (2 * reg)
+
+    return system.solve(noise, -noise * (point.c + p * point.slopes / (2 * reg)), allowed)
+
+
+def _line_search(
+    problem: Problem, rows: Rows, point: _Point, s: Array, Ks: Array, d: Array
+) -> tuple[_Point, float]:
+    """The whole step if it ends near the least E along its line, and else that least."""
+    weighted = rows.p[:, None] * (Ks + d)
+
+    def moved(length: float) -> _Point:
+        c, Kc, b = point.c + length * s, point.Kc + length * Ks, point.b + length * d
+        return _at(problem, rows, c, Kc, b)
+
+    def slope(length: float) -> float:
+        there = moved(length)
+        return dot(there.slopes, weighted) + 2 * problem.reg * dot(there.c, Ks)
+
+    length, first, last = 1.0, slope(0.0), slope(1.0)
+    if not first < 0:
+        return point, 0.0
+    if abs(last) > -0.05 * first:
+        while last < 0 and length < 4:
+            last = slope(length := 2 * length)
+        if last > 0:
+            length = optimize.brentq(slope, 0, length, xtol=1e-300, rtol=0.01, disp=False)
+    return moved(length), length
+
+
+def _solution(problem: Problem, rows: Rows, indices: Array, point: _Point, alpha: Array) -> Solution:
+    multipliers = np.zeros((problem.rows.shape[0], problem.k))
+    multipliers[indices] = alpha
+    b = point.b + problem.offset - problem.loss._coupled * point.b.mean()
+    return Solution(
+        problem.kernel,
+        rows.X,
+        point.c,
+        b,
+        point.objective,
+        problem.reg,
+        solver="",
+        center_indices=indices,
+        multipliers=multipliers,
+    )

@@ -1,0 +1,94 @@
+"""What all the estimators share: nested parameters, and the checks of their input."""
+
+import dataclasses
+import numbers
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from .._gram import Kernel
+from .._problem.rows import as_sample_weight
+from .._types import Array
+from ..kernels import CustomKernel, Gaussian
+from ..losses import Loss
+
+
+class Estimator(BaseEstimator):
+    """The fields of a kernel or a loss are parameters too, as in ``kernel__length_scale``."""
+
+    kernel: Any
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The parameters; if ``deep``, with the fields of the kernel and the loss."""
+        params: dict[str, Any] = super().get_params(deep=deep)
+        if deep:
+            for name, value in list(params.items()):
+                params |= {f"{name}__{field}": getattr(value, field) for field in _fields(value)}
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. Setting a field of the kernel or the loss replaces it with a new one.
+
+        A field of ``kernel=None`` is taken to be a Gaussian's.
+        """
+        for name in {"kernel", "loss"} & set(self.get_params(deep=False)):
+            keys = [key for key in params if key.startswith(f"{name}__")]
+            value = params.get(name, getattr(self, name))
+            if value is None and name == "kernel":
+                value = Gaussian()
+            if not keys or hasattr(value, "set_params"):
+                continue
+            changes = {key.partition("__")[2]: params.pop(key) for key in keys}
+            if unknown := sorted(changes.keys() - _fields(value)):
+                raise ValueError(
+                    f"Invalid parameter {unknown[0]!r} for {name}={value!r}. Valid parameters "
+                    f"are: {_fields(value)}."
+                )
+            params[name] = dataclasses.replace(value, **changes)
+        super().set_params(**params)
+        return self
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "model_" in vars(self)
+
+    def _validated(self, X: Any, y: Any = "no_validation", **options: Any) -> Any:
+        """A custom kernel gets its rows in their own dtype."""
+        if np.ma.is_masked(X) or np.ma.is_masked(y):  # scikit-learn would drop the mask
+            name = "X" if np.ma.is_masked(X) else "y"
+            raise ValueError(f"{name} has masked entries; fill or drop them")
+        dtype = None if isinstance(self.kernel, CustomKernel) else "numeric"
+        return validate_data(self, X, y, accept_sparse=("csr", "csc"), dtype=dtype, **options)
+
+    def _queries(self, X: Any) -> Any:
+        """A plain array of floats is left to the model, which checks it in far less time."""
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
+        plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.ndim == 2 and X.size
+        if plain and X.shape[1] == self.n_features_in_ and "feature_names_in_" not in vars(self):
+            return X
+        return self._validated(X, reset=False)
+
+
+def _fields(value: Any) -> list[str]:
+    if isinstance(value, Kernel | Loss) and dataclasses.is_dataclass(value):
+        return [field.name for field in dataclasses.fields(value)]
+    return []
+
+
+def as_weights(sample_weight: Any, m: int) -> Array | None:
+    """Float64 weights, not all zero. A single number is every row's weight."""
+    if sample_weight is None:
+        return None
+    if isinstance(sample_weight, numbers.Real):
+        sample_weight = np.full(m, sample_weight)
+    weight = as_sample_weight(sample_weight, m).astype(np.float64)
+    if not weight.any():
+        raise ValueError("sample_weight is zero for every row; some weight must be positive")
+    return weight

@@ -1,0 +1,235 @@
+"""KernelClassifier."""
+
+from itertools import combinations
+from typing import Any, Self
+
+import numpy as np
+from scipy import special
+from sklearn.base import ClassifierMixin
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+
+from .._gram import Kernel
+from .._model import KernelModel
+from .._runtime.scalars import as_choice
+from .._types import Array, Points
+from ..losses import Hinge, Logistic, Loss, Softmax, _as_loss
+from ._base import as_weights
+from ._combine import Part, combine
+from ._learner import Learner, iterations
+
+#: A class without weight scores this far below the others, which makes its probability 0.
+_ABSENT = 1000.0
+
+
+def _gives_probabilities(classifier: "KernelClassifier") -> bool:
+    if classifier.loss not in ("logistic", "softmax", Logistic(), Softmax()):
+        raise AttributeError(
+            f'the loss {classifier.loss!r} gives no probabilities; use "logistic" or "softmax"'
+        )
+    return True
+
+
+class KernelClassifier(ClassifierMixin, Learner):
+    """Kernel classification with any loss, exact or with a few units.
+
+    Parameters
+    ----------
+    kernel, reg, n_units, fit_intercept
+        As in :class:`KernelRegressor`.
+    loss : str or Loss
+        "square" (a least-squares SVM), "hinge" (an SVM), "logistic" or "softmax". The last two
+        give ``predict_proba``. Any other loss is fitted, as "square" is, to -1 and +1.
+    multi_class : "auto", "ovr" or "ovo"
+        One against the rest, or one against one, which needs an exact fit. "auto" is "ovo" for an
+        exact fit with the hinge loss. "softmax" fits all classes at once, and takes only "auto".
+    class_weight : dict or "balanced", optional
+        Multiplies ``sample_weight``. "balanced" gives every class the same total weight.
+    centers, move_centers, learn_scale, search, max_norm, max_excess
+        As in :class:`KernelRegressor`.
+    solver, tol, max_iter, random_state
+        As in :class:`KernelRegressor`.
+
+    Attributes
+    ----------
+    classes_ : ndarray
+        All the labels in y. One whose rows have no weight is never predicted.
+    model_ : KernelModel
+        Over the classes that have weight. For two it has one output, positive for the second.
+        For more, or for "softmax", it has one per class; or with "ovo" one per pair (0, 1),
+        (0, 2), ..., positive for the second, and then no ``info``.
+    kernel_, reg_, n_iter_, n_features_in_, feature_names_in_
+        As in :class:`KernelRegressor`.
+
+    Examples
+    --------
+    >>> X, y = [[0.0], [1.0], [2.0], [7.0], [8.0], [9.0]], ["low"] * 3 + ["high"] * 3
+    >>> KernelClassifier().fit(X, y).predict([[0.5], [8.5]]).tolist()
+    ['low', 'high']
+    """
+
+    __module__ = "rkhs_fast.sklearn"  # pickles hold this name, which outlasts the private layout
+
+    def __init__(
+        self,
+        kernel: Kernel | None = None,
+        *,
+        reg: float | str = "auto",
+        loss: str | Loss = "square",
+        n_units: int | str | None = "auto",
+        multi_class: str = "auto",
+        class_weight: Any = None,
+        fit_intercept: bool = True,
+        centers: Any = "auto",
+        move_centers: bool | str = "auto",
+        learn_scale: bool = False,
+        search: str | None = None,
+        max_norm: float | None = None,
+        max_excess: float | None = None,
+        solver: str = "auto",
+        tol: float | None = None,
+        max_iter: int | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.kernel = kernel
+        self.reg = reg
+        self.loss = loss
+        self.n_units = n_units
+        self.fit_intercept = fit_intercept
+        self.centers = centers
+        self.move_centers = move_centers
+        self.learn_scale = learn_scale
+        self.search = search
+        self.max_norm = max_norm
+        self.max_excess = max_excess
+        self.solver = solver
+        self.tol = tol
+        self.max_iter = max_iter
+        self.random_state = random_state
+        self.multi_class = multi_class
+        self.class_weight = class_weight
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to labels of any type. Only the ratios of the weights matter."""
+        loss = _as_loss(self.loss)
+        scheme = as_choice(self.multi_class, "multi_class", ("auto", "ovr", "ovo"))
+        if loss == Softmax() and scheme != "auto":
+            raise ValueError(f'"softmax" fits all classes at once, so multi_class={scheme!r} has no meaning')
+        X, y = self._validated(X, y)
+        check_classification_targets(y)
+        classes, labels = np.unique(y, return_inverse=True)
+        weight = self._weights(classes, labels, as_weights(sample_weight, len(y)))
+        present = np.flatnonzero(np.bincount(labels, weight))
+        if len(present) < 2:
+            raise ValueError(
+                f"y has {len(present)} class among the rows of positive weight; at least 2 are needed"
+            )
+        # A row of an absent class has no weight, so any label will do for it.
+        labels = np.minimum(np.searchsorted(present, labels), len(present) - 1)
+        several = len(present) > 2
+        units = self._unit_options(len(y), weight, exact=several and scheme == "ovo")
+        if several and scheme == "ovo" and units is not None:
+            raise ValueError('multi_class="ovo" needs an exact fit; n units are shared by "ovr"')
+        pairwise = several and units is None and (scheme, loss) == ("auto", Hinge())
+        pairwise |= several and scheme == "ovo"
+
+        targets = _targets(labels, len(present), loss)
+        kernel, reg = self._choose(X, targets, weight, loss)
+        if pairwise:
+            model, n_iter = self._solve_pairs(X, labels, len(present), weight, kernel, reg)
+        else:
+            model = self._solve(X, targets, weight, kernel, reg, units)
+            n_iter = iterations(model)
+        self.classes_, self._present = classes, present
+        self._pairs = None if not pairwise else "odds" if loss == Logistic() else "votes"
+        self._keep(model, reg, n_iter)
+        return self
+
+    def _weights(self, classes: Array, labels: Array, weight: Array | None) -> Array | None:
+        if self.class_weight is None:
+            return weight
+        if isinstance(self.class_weight, dict):
+            factors = compute_class_weight(self.class_weight, classes=classes, y=classes)
+            if not (np.isfinite(factors) & (factors >= 0)).all():
+                raise ValueError(
+                    f"class_weight must be finite and not negative, got {self.class_weight}"
+                )
+        else:
+            as_choice(self.class_weight, "class_weight, if not a dict or None,", ["balanced"])
+            totals = np.bincount(labels, weight)
+            factors = totals.mean() / np.where(totals > 0, totals, np.inf)
+        return np.asarray(factors[labels] * (1 if weight is None else weight))
+
+    def _solve_pairs(
+        self, X: Points, labels: Array, k: int, weight: Array | None, kernel: Kernel, reg: float
+    ) -> tuple[KernelModel, int]:
+        """Each pair's loss keeps its share of the whole, so all pairs have the same C."""
+        totals, parts, n_iter = np.bincount(labels, weight), [], 0
+        for output, (first, second) in enumerate(combinations(range(k), 2)):
+            rows = np.flatnonzero((labels == first) | (labels == second))
+            model = self._solve(
+                X[rows],
+                np.where(labels[rows, None] == second, 1.0, -1.0),
+                None if weight is None else weight[rows],
+                kernel,
+                reg * (totals.sum() / (totals[first] + totals[second])),
+                None,
+            )
+            parts.append(Part.of(model, [output], rows))
+            n_iter = max(n_iter, iterations(model))
+        return combine(kernel, X, parts, len(parts)), n_iter
+
+    def decision_function(self, X: Any) -> Array:
+        """A score for each class, of shape (q, classes); for two, the second's less the first's."""
+        scores = self._scores(X)
+        return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def predict(self, X: Any) -> Array:
+        """The label with the highest score."""
+        best = self._scores(X).argmax(axis=1)
+        return np.asarray(self.classes_[best])
+
+    @available_if(_gives_probabilities)
+    def predict_proba(self, X: Any) -> Array:
+        """The softmax of the scores, of shape (q, classes)."""
+        return np.asarray(special.softmax(self._scores(X), axis=1))
+
+    @available_if(_gives_probabilities)
+    def predict_log_proba(self, X: Any) -> Array:
+        """The logarithm of ``predict_proba``, accurate where that is tiny."""
+        return np.asarray(special.log_softmax(self._scores(X), axis=1))
+
+    def _scores(self, X: Any) -> Array:
+        X = self._queries(X)
+        scores = self.model_.predict(X)
+        if scores.ndim == 1:
+            scores = np.column_stack([np.zeros_like(scores), scores])
+        elif self._pairs:
+            scores = _from_pairs(scores, len(self._present), self._pairs)
+        if len(self._present) == len(self.classes_):
+            return scores
+        everyone = np.tile(scores.min(axis=1, keepdims=True) - _ABSENT, len(self.classes_))
+        everyone[:, self._present] = scores
+        return everyone
+
+
+def _targets(labels: Array, k: int, loss: Loss) -> Array:
+    chosen = labels[:, None] == np.arange(k)
+    if loss == Softmax():
+        return chosen.astype(np.float64)
+    return np.where(chosen if k > 2 else chosen[:, 1], 1.0, -1.0)
+
+
+def _from_pairs(f: Array, k: int, rule: str) -> Array:
+    """Votes, with ties broken by the margins; or log-odds coupled as p_i = 1 / sum_j (p_j / p_i)."""
+    first, second = np.triu_indices(k, 1)
+    scores = np.empty((len(f), k))
+    for label in range(k):
+        margins = np.hstack([f[:, second == label], -f[:, first == label]])
+        if rule == "odds":
+            scores[:, label] = -np.logaddexp(0, special.logsumexp(-margins, axis=1))
+        else:
+            total = margins.sum(axis=1)
+            scores[:, label] = (margins > 0).sum(axis=1) + total / (3 * (np.abs(total) + 1))
+    return scores

@@ -1,0 +1,120 @@
+"""What the regressor and the classifier share: from their parameters to a fit."""
+
+from typing import Any
+
+import numpy as np
+
+from .._fit.exact import fit_exact
+from .._fit.units import fit_units
+from .._gram import Kernel, as_kernel
+from .._model import KernelModel
+from .._runtime.arrays import as_points
+from .._runtime.scalars import as_count, as_flag, as_generator, as_number
+from .._types import Array, Points
+from ..losses import Loss, Square
+from . import _defaults
+from ._base import Estimator
+from ._sample import draw
+
+#: ``n_units="auto"`` is exact up to this many rows, and takes this many fixed units beyond.
+MAX_EXACT_ROWS, AUTO_UNITS = 20000, 3000
+
+
+class Learner(Estimator):
+    reg: Any
+    loss: Any
+    n_units: Any
+    fit_intercept: Any
+    centers: Any
+    move_centers: Any
+    learn_scale: Any
+    search: Any
+    max_norm: Any
+    max_excess: Any
+    solver: Any
+    tol: Any
+    max_iter: Any
+    random_state: Any
+
+    def _unit_options(self, m: int, weight: Array | None, *, exact: bool = False) -> Any:
+        """The arguments that only fit_units takes, or None for an exact fit.
+
+        With `exact`, ``n_units="auto"`` is exact for any number of rows.
+        """
+        usual = {
+            "centers": "auto",
+            "move_centers": "auto",
+            "learn_scale": False,
+            "search": None,
+            "max_excess": None,
+        }
+        options = {name: getattr(self, name) for name in usual}
+        changed = [name for name in usual if not _is(options[name], usual[name])]
+        auto = _is(self.n_units, "auto")
+        if not auto and self.n_units is not None:
+            options["n_units"] = as_count(self.n_units, 'n_units, if not "auto" or None,')
+        elif self.max_excess is None and isinstance(self.centers, str):
+            if changed:
+                raise ValueError(f"{changed[0]}={options[changed[0]]!r} needs a number as n_units")
+            rows = m if weight is None else np.count_nonzero(weight)
+            if exact or not auto or rows <= MAX_EXACT_ROWS or not _is(self.solver, "auto"):
+                return None
+            options |= {"n_units": AUTO_UNITS, "move_centers": False}
+        if not _is(self.solver, "auto"):
+            raise ValueError(f"solver={self.solver!r} is for exact fits; leave it as 'auto'")
+        return options
+
+    def _choose(
+        self, X: Points, y: Array, weight: Array | None, loss: Loss
+    ) -> tuple[Kernel, float]:
+        """The kernel and reg, from the data where the parameters leave them open."""
+        intercept = as_flag(self.fit_intercept, "fit_intercept")
+        kernel = None if self.kernel is None else as_kernel(self.kernel)
+        reg = None
+        if not _is(self.reg, "auto"):
+            reg = as_number(self.reg, 'reg, if not "auto",', at_least=0)
+        if kernel is not None and reg is not None:
+            return kernel, reg
+        X = as_points(X, "X", numeric=kernel is None)
+        sample = draw(X, y, weight, _defaults.SAMPLE_ROWS, as_generator(self.random_state))
+        if kernel is None:
+            fixed = None if reg is None else reg / sample.share
+            trial = _defaults.best_kernel(sample.merged(), intercept, fixed)
+        else:
+            trial = _defaults.attempt(sample.merged(), kernel, intercept)
+        if reg is None:
+            square = loss == Square()
+            reg = trial.reg if square else _defaults.best_reg(sample, trial, loss, intercept)
+            reg = _defaults.for_all_rows(sample, trial.kernel, reg)
+        return trial.kernel, reg
+
+    def _solve(
+        self, X: Points, y: Array, weight: Array | None, kernel: Kernel, reg: float, units: Any
+    ) -> KernelModel:
+        options = {
+            "reg": reg,
+            "loss": self.loss,
+            "sample_weight": weight,
+            "intercept": self.fit_intercept,
+            "max_norm": self.max_norm,
+            "tol": self.tol,
+            "max_iter": self.max_iter,
+            "random_state": self.random_state,
+        }
+        if units is None:
+            return fit_exact(X, y, kernel, solver=self.solver, **options)
+        return fit_units(X, y, kernel, **units, **options)
+
+    def _keep(self, model: KernelModel, reg: float, n_iter: int) -> None:
+        self.model_, self.kernel_, self.reg_ = model, model.kernel, reg
+        self.n_iter_ = max(n_iter, 1)
+
+
+def iterations(model: KernelModel) -> int:
+    assert model.info is not None
+    return model.info.n_iter
+
+
+def _is(value: Any, usual: Any) -> bool:
+    """Equality that is safe for arrays."""
+    return np.ndim(value) == 0 and not hasattr(value, "nnz") and bool(value == usual)

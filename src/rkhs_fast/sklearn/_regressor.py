@@ -1,0 +1,108 @@
+"""KernelRegressor."""
+
+from typing import Any, Self
+
+from sklearn.base import MultiOutputMixin, RegressorMixin
+
+from .._gram import Kernel
+from .._runtime.arrays import as_real
+from .._types import Array
+from ..losses import Loss, _as_loss
+from ._base import as_weights
+from ._learner import Learner, iterations
+
+
+class KernelRegressor(MultiOutputMixin, RegressorMixin, Learner):
+    """Kernel regression with any loss, exact or with a few units.
+
+    Parameters
+    ----------
+    kernel : Kernel, optional
+        By default chosen, with its length scale, by leave-one-out error on a sample of the rows.
+    reg : float or "auto"
+        The penalty beside the *mean* loss. "auto" cross-validates it on the same sample.
+    loss : str or Loss
+        "square", "absolute", ``Huber``, ``EpsilonInsensitive`` or ``Quantile``.
+    n_units : int, None or "auto"
+        None gives the exact model. "auto" does up to 20000 rows, and beyond them takes 3000 rows
+        as fixed centres, so that time is linear in the rows.
+    fit_intercept : bool
+    centers, move_centers, learn_scale, search, max_excess
+        As in :func:`rkhs_fast.fit_units`. An array of centres, or ``max_excess``, gives an n-unit
+        model whatever ``n_units`` is.
+    solver
+        As in :func:`rkhs_fast.fit_exact`.
+    max_norm, tol, max_iter, random_state
+        As in both.
+
+    Attributes
+    ----------
+    model_ : KernelModel
+    kernel_ : Kernel
+    reg_ : float
+    n_iter_ : int
+    n_features_in_ : int
+    feature_names_in_ : ndarray
+        Only after a fit to a data frame.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> X = np.linspace(0, 6, 50)[:, None]
+    >>> KernelRegressor().fit(X, 1000 + np.sin(X[:, 0])).predict([[np.pi / 2]]).round(2)
+    array([1001.])
+    """
+
+    __module__ = "rkhs_fast.sklearn"  # pickles hold this name, which outlasts the private layout
+
+    def __init__(
+        self,
+        kernel: Kernel | None = None,
+        *,
+        reg: float | str = "auto",
+        loss: str | Loss = "square",
+        n_units: int | str | None = "auto",
+        fit_intercept: bool = True,
+        centers: Any = "auto",
+        move_centers: bool | str = "auto",
+        learn_scale: bool = False,
+        search: str | None = None,
+        max_norm: float | None = None,
+        max_excess: float | None = None,
+        solver: str = "auto",
+        tol: float | None = None,
+        max_iter: int | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.kernel = kernel
+        self.reg = reg
+        self.loss = loss
+        self.n_units = n_units
+        self.fit_intercept = fit_intercept
+        self.centers = centers
+        self.move_centers = move_centers
+        self.learn_scale = learn_scale
+        self.search = search
+        self.max_norm = max_norm
+        self.max_excess = max_excess
+        self.solver = solver
+        self.tol = tol
+        self.max_iter = max_iter
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to y of shape (m,) or (m, k). Only the ratios of the weights matter."""
+        if (loss := _as_loss(self.loss))._targets != "values":
+            raise ValueError(f"the loss {self.loss!r} is for classes; use KernelClassifier")
+        X, y = self._validated(X, y, multi_output=True, y_numeric=True)
+        y, weight = as_real(y, "y"), as_weights(sample_weight, X.shape[0])
+        units = self._unit_options(len(y), weight)
+        kernel, reg = self._choose(X, y, weight, loss)
+        model = self._solve(X, y, weight, kernel, reg, units)
+        self._keep(model, reg, iterations(model))
+        return self
+
+    def predict(self, X: Any) -> Array:
+        """The predictions, of shape (q,) or (q, k) as y was."""
+        X = self._queries(X)
+        return self.model_.predict(X)

@@ -1,0 +1,133 @@
+"""KernelRidge."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn import kernel_ridge
+
+from .._fit.exact import fit_exact
+from .._gram import Kernel
+from .._model import KernelModel
+from .._runtime import arrays, memory
+from .._types import Array, Points
+from ..kernels import CustomKernel
+from ._base import Estimator, as_weights
+from ._combine import Part, combine
+from ._named import PairwiseKernel, ridge_kernel
+from ._stored import check_symmetric, solve_stored
+
+
+class KernelRidge(Estimator, kernel_ridge.KernelRidge):
+    """A drop-in for :class:`sklearn.kernel_ridge.KernelRidge`.
+
+    It minimises ``sum_i sample_weight_i (y_i - f(x_i))^2 + alpha |f|^2``, with no intercept.
+
+    Parameters
+    ----------
+    alpha : float or array-like of shape (n_targets,)
+    kernel : str, callable or Kernel
+        "linear", "rbf", "laplacian", "poly" with a whole ``degree`` and ``coef0 >= 0``, and this
+        library's kernel objects go to :func:`rkhs_fast.fit_exact`. For the others, scikit-learn
+        computes the whole matrix.
+    gamma, degree, coef0, kernel_params
+        As in scikit-learn.
+
+    Attributes
+    ----------
+    dual_coef_ : ndarray of shape (n_samples,) or (n_samples, n_targets)
+    X_fit_ : ndarray or sparse matrix
+    model_ : KernelModel or None
+        What ``predict`` evaluates. None if the kernel is "precomputed".
+    n_features_in_ : int
+    feature_names_in_ : ndarray
+        Only after a fit to a data frame.
+
+    Examples
+    --------
+    >>> ridge = KernelRidge(alpha=1.0).fit([[1.0], [2.0]], [1.0, 2.0])
+    >>> ridge.predict([[6.0]]).round(6)
+    array([5.])
+    """
+
+    __module__ = "rkhs_fast.sklearn"  # pickles hold this name, which outlasts the private layout
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to y of shape (m,) or (m, k). With "precomputed", X is the kernel matrix."""
+        self._validate_params()
+        X, y = self._validated(X, y, multi_output=True, y_numeric=True)
+        y, weight = arrays.as_real(y, "y"), as_weights(sample_weight, X.shape[0])
+        precomputed = self.kernel == "precomputed"
+        kernel = ridge_kernel(self)
+        if kernel is not None:
+            model, dual = self._solve(kernel, X, y, weight)
+        else:
+            dual, model = self._solve_stored(X, y, weight), None
+            if not precomputed:
+                model = KernelModel(CustomKernel(PairwiseKernel.of(self)), X, dual)
+        self.dual_coef_ = dual.astype(arrays.precision(X, y), copy=False)
+        self.X_fit_ = X if precomputed else X.copy()
+        self.model_ = model
+        return self
+
+    def predict(self, X: Any) -> Array:
+        """The predictions. With "precomputed", X holds kernel values against the training rows."""
+        X = self._queries(X)
+        if self.model_ is None:
+            return np.asarray(arrays.as_points(X, "X") @ self.dual_coef_)
+        return self.model_.predict(X).astype(arrays.precision(X, self.dual_coef_), copy=False)
+
+    def _penalties(self, k: int) -> list[tuple[float, Array]]:
+        """Each distinct alpha, with the targets that have it."""
+        alpha = np.atleast_1d(arrays.as_real(self.alpha, "alpha"))
+        values = np.unique(alpha).tolist()
+        if alpha.ndim > 1 or (len(values) != 1 and len(alpha) != k):
+            raise ValueError(f"alpha must be a number or one per target, {k}, got {alpha.shape}")
+        if values[0] < 0:
+            raise ValueError(f"alpha must not be negative, got {values[0]}")
+        if len(values) == 1:
+            return [(values[0], np.arange(k))]
+        return [(value, np.flatnonzero(alpha == value)) for value in values]
+
+    def _solve(
+        self, kernel: Kernel, X: Points, y: Array, weight: Array | None
+    ) -> tuple[KernelModel | None, Array]:
+        Y, total = arrays.as_matrix(y), len(y) if weight is None else weight.sum()
+        penalties, dual, parts = self._penalties(Y.shape[1]), np.empty(Y.shape), []
+        for alpha, outputs in penalties:
+            targets = y if len(penalties) == 1 else Y[:, outputs]
+            model = fit_exact(X, targets, kernel, reg=alpha / total, sample_weight=weight)
+            dual[:, outputs] = _on_every_row(model, X, Y[:, outputs], weight)
+            parts.append(Part.of(model, outputs))
+        if len(parts) > 1:
+            model = combine(kernel, X, parts, Y.shape[1])
+        return model, dual.reshape(y.shape)
+
+    def _solve_stored(self, X: Points, y: Array, weight: Array | None) -> Array:
+        m, Y = len(y), arrays.as_matrix(y)
+        if self.kernel != "precomputed":
+            memory.require(16 * m * m, f"the kernel matrix of {m} rows", "Use a built-in kernel.")
+            K = arrays.as_real(PairwiseKernel.of(self)(X), "the kernel matrix")
+        elif X.shape != (m, m):
+            raise ValueError(f"a precomputed kernel must be a square matrix, got shape {X.shape}")
+        else:
+            K = X if arrays.is_dense(X) else X.toarray()
+        check_symmetric(K)
+        dual = np.empty(Y.shape)
+        for alpha, outputs in self._penalties(Y.shape[1]):
+            weights = np.ones(m) if weight is None else weight
+            dual[:, outputs] = solve_stored(K, arrays.clean(Y[:, outputs]), alpha, weights)
+        return dual.reshape(y.shape)
+
+
+def _on_every_row(model: KernelModel, X: Points, Y: Array, weight: Array | None) -> Array:
+    """scikit-learn's coefficients, though the model may have left out rows that others repeat."""
+    assert model.info is not None
+    p = np.full(len(Y), 1 / len(Y)) if weight is None else weight / weight.sum()
+    if model.n_units < np.count_nonzero(p):
+        X = model.kernel._points(X, "X")
+        # The coefficients are residuals over reg, unless rounding is all that is left of those.
+        if model.info.reg > 1e-12 * np.einsum("i,i", p, model.kernel._diagonal(X)):
+            return np.asarray(p[:, None] * (Y - arrays.as_matrix(model.predict(X))) / model.info.reg)
+    dual = np.zeros(Y.shape)
+    dual[model.info.center_indices] = arrays.as_matrix(model.weights)
+    return dual

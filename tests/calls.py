@@ -1,0 +1,192 @@
+"""Every public computation behind one signature, so that a test can be applied to them all."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import reference
+
+import rkhs_fast as rf
+
+#: One loss of each kind: quadratic, smooth, coupled, kinked on signs and kinked on values.
+LOSSES = ["square", "logistic", "softmax", "hinge", rf.losses.EpsilonInsensitive(0.15)]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function of some of the arguments that `case` makes."""
+
+    function: Callable
+    loss: object = "square"
+
+    @property
+    def parameters(self):
+        return set(inspect.signature(self.function).parameters)
+
+    def case(self, m=24, d=2, n=5, k=None, seed=0):
+        """Arguments whose points stay exact in float32, and when shifted by 1e9."""
+        rng = np.random.default_rng(seed)
+        X, y = reference.make_data(rng, m, d, self.loss, k)
+        X, y = np.round(X * 2**12) / 2**12, np.round(y * 2**12) / 2**12
+        return {
+            "kernel": rf.Gaussian(1.0),
+            "X": X,
+            "y": y,
+            "centers": np.round(rng.normal(size=(n, d)) * 2**12) / 2**12,
+            "weights": rng.integers(-8, 9, size=(n, *y.shape[1:])) / 8,
+            "n_units": n,
+            "reg": 1e-2,
+            "sample_weight": None,
+            "intercept": False,
+            "loss": self.loss,
+        }
+
+    def __call__(self, case, **changes):
+        return self.function(**{name: (case | changes)[name] for name in self.parameters})
+
+    def numbers(self, case, **changes):
+        """The result as a vector. For a model, E and its predictions at the case's centres."""
+        result = self(case, **changes)
+        if isinstance(result, rf.KernelModel):
+            result = result.info.objective, result.predict((case | changes)["centers"])
+        parts = result if isinstance(result, tuple) else [result]
+        return np.concatenate([np.ravel(part) for part in parts])
+
+
+def gram(kernel, X, centers):
+    return rf.gram(kernel, X, centers)
+
+
+def matvec(kernel, X, centers, weights):
+    return rf.matvec(kernel, X, centers, weights)
+
+
+def predict(kernel, X, centers, weights):
+    return rf.KernelModel(kernel, centers, weights).predict(X)
+
+
+def predict_gradient(kernel, X, centers, weights):
+    return rf.KernelModel(kernel, centers, weights).predict_gradient(X)
+
+
+def rkhs_norm(kernel, centers, weights):
+    return rf.KernelModel(kernel, centers, weights).rkhs_norm()
+
+
+def compress(kernel, centers, weights):
+    model = rf.KernelModel(kernel, centers, weights)
+    return rf.compress(model, max(1, model.n_units // 2)).rkhs_distance(model)
+
+
+def factorize(kernel, X, y, centers):
+    factor = rf.factorize(X, kernel, noise=0.25)
+    return factor.solve(y), factor.logdet(), factor.variance(centers)
+
+
+def objective(kernel, X, y, centers, weights, reg, loss, sample_weight):
+    E = rf.UnitObjective(X, y, kernel, reg=reg, loss=loss, sample_weight=sample_weight)
+    custom = isinstance(kernel, rf.CustomKernel)
+    wrt = ["weights", "intercept"] + ([] if custom else ["centers", "length_scale"])
+    result = E.value_and_grad(weights, centers, wrt=wrt)
+    return result.value, *(getattr(result, f"d_{name}") for name in wrt)
+
+
+def certify(kernel, X, y, centers, weights, reg, loss, sample_weight, intercept):
+    model = rf.KernelModel(kernel, centers, weights)
+    proof = rf.certify(
+        model, X, y, reg=reg, loss=loss, sample_weight=sample_weight, intercept=intercept
+    )
+    return proof.objective, proof.excess
+
+
+def rate(kernel, X, y, reg, loss, sample_weight, intercept):
+    return rf.bounds.rate(
+        X, y, kernel, reg=reg, loss=loss, sample_weight=sample_weight, intercept=intercept
+    ).excess([1, 10])
+
+
+def loo_error(kernel, X, y, sample_weight, intercept):
+    regs = [1e-3, 0.1]
+    return rf.reg_path(
+        X, y, kernel, regs, sample_weight=sample_weight, intercept=intercept
+    ).loo_error
+
+
+def exact(**options):
+    def fit(kernel, X, y, reg, loss, sample_weight, intercept):
+        problem = {"reg": reg, "loss": loss, "sample_weight": sample_weight, "intercept": intercept}
+        return rf.fit_exact(X, y, kernel, **problem, **options)
+
+    return fit
+
+
+def units(**options):
+    def fit(kernel, X, y, n_units, reg, loss, sample_weight, intercept):
+        problem = {"reg": reg, "loss": loss, "sample_weight": sample_weight, "intercept": intercept}
+        return rf.fit_units(X, y, kernel, n_units=n_units, **problem, **options)
+
+    return fit
+
+
+def given_centers(kernel, X, y, centers, reg, loss, sample_weight, intercept):
+    problem = {"reg": reg, "loss": loss, "sample_weight": sample_weight, "intercept": intercept}
+    return rf.fit_units(X, y, kernel, centers=centers, move_centers=False, **problem)
+
+
+def objective_solve(kernel, X, y, centers, reg, loss, sample_weight, intercept):
+    E = rf.UnitObjective(X, y, kernel, reg=reg, loss=loss, sample_weight=sample_weight)
+    return E.solve(centers, intercept=intercept)
+
+
+def exact_path(kernel, X, y, reg, sample_weight, intercept):
+    path = rf.reg_path(X, y, kernel, [1.0], sample_weight=sample_weight, intercept=intercept)
+    return path.model(reg)
+
+
+def centers_path(kernel, X, y, centers, reg, sample_weight, intercept):
+    problem = {"centers": centers, "sample_weight": sample_weight, "intercept": intercept}
+    return rf.reg_path(X, y, kernel, [1.0], **problem).model(reg)
+
+
+def _by_loss(name, function, losses=LOSSES):
+    return {f"{name}-{reference.name_of(loss)}": Call(function, loss) for loss in losses}
+
+
+def _plain(*functions):
+    return {function.__name__: Call(function) for function in functions}
+
+
+EVALUATIONS = _plain(gram, matvec, predict, predict_gradient)
+EXACT = _by_loss("exact", exact()) | {"exact-cg": Call(exact(solver="cg"))} | _plain(exact_path)
+GIVEN = _by_loss("given", given_centers) | _plain(objective_solve, centers_path)
+CHOSEN = _by_loss("chosen", units(move_centers=False), ["square", "hinge"]) | {
+    method: Call(units(move_centers=False, centers=method))
+    for method in ("uniform", "pivoted", "kmeans")
+}
+MOVING = _by_loss("moving", units(tol=0.03), ["square", "logistic", "hinge"]) | {
+    "learn_scale": Call(units(tol=0.03, learn_scale=True))
+}
+FITS = EXACT | GIVEN | CHOSEN | MOVING
+CALLS = (
+    EVALUATIONS
+    | FITS
+    | _plain(rkhs_norm, compress, factorize, loo_error)
+    | _by_loss("objective", objective, ["square", "hinge"])
+    | _by_loss("certify", certify, ["square", "logistic", "hinge"])
+    | _by_loss("rate", rate, ["square", "hinge"])
+)
+
+
+def each(calls=CALLS, *, taking=(), losses=None, but=()):
+    """Parametrise a test's `call` over those of the calls that take these arguments and losses."""
+    assert set(but) <= set(CALLS)
+    chosen = {
+        name: call
+        for name, call in calls.items()
+        if set(taking) <= call.parameters
+        and (losses is None or reference.name_of(call.loss) in losses)
+        and name not in but
+    }
+    return pytest.mark.parametrize("call", chosen.values(), ids=chosen)
