@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,9 @@ from ._types import Array, Points
 
 class Kernel(ABC):
     """The base of all kernels. ``kernel(X, Z)`` is ``gram(kernel, X, Z)``."""
+
+    #: Whether several threads may evaluate it at once.
+    _thread_safe = True
 
     def __call__(self, X: Any, Z: Any = None) -> Array:
         return gram(self, X, Z)
@@ -51,6 +56,14 @@ def as_kernel(kernel: Any) -> Kernel:
             "Wrap a function in rkhs_fast.CustomKernel."
         )
     return kernel
+
+
+def by_chunks(kernel: Kernel, function: Callable[[Any], Array], X: Any) -> Array:
+    """A lazy Dask array: `function` of each chunk of rows."""
+    from ._dask.mapping import map_rows  # Dask is optional
+
+    result: Array = map_rows(function, X, thread_safe=kernel._thread_safe)
+    return result
 
 
 def gram(kernel: Kernel, X: Any, Z: Any = None, *, out: Array | None = None) -> Array:
@@ -99,7 +112,8 @@ def matvec(kernel: Kernel, X: Any, Z: Any, W: Any, *, out: Array | None = None) 
     Parameters
     ----------
     kernel : Kernel
-    X : array-like or sparse matrix of shape (m, d)
+    X : array-like, sparse matrix or Dask array of shape (m, d)
+        A Dask X gives a lazy Dask array.
     Z : array-like or sparse matrix of shape (n, d)
     W : array-like of shape (n,) or (n, k)
     out : ndarray of shape (m,) or (m, k), optional
@@ -116,6 +130,14 @@ def matvec(kernel: Kernel, X: Any, Z: Any, W: Any, *, out: Array | None = None) 
     >>> rf.matvec(rf.Linear(), [[1.0], [2.0]], [[3.0], [4.0]], [1.0, 1.0])
     array([ 7., 14.])
     """
+    if arrays.is_lazy(X):
+        if out is not None:
+            raise TypeError(
+                "out cannot be used with a Dask X, whose product is lazy; use the result's store "
+                "method"
+            )
+        Z, W = as_kernel(kernel)._points(Z, "Z").copy(), arrays.as_real(W, "W").copy()
+        return by_chunks(kernel, partial(matvec, kernel, Z=Z, W=W), X)
     X = as_kernel(kernel)._points(X, "X")
     Z = _second_points(kernel, X, Z)
     W = arrays.as_columns(W, "W", Z.shape[0], "Z")

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from . import _archive
 from ._columns import Columns, DenseColumns
-from ._gram import Kernel, as_kernel
+from ._gram import Kernel, as_kernel, by_chunks
 from ._info import FitInfo
 from ._linalg.dense import dot, magnitudes
 from ._lowrank import indefinite
@@ -87,7 +87,12 @@ class KernelModel:
         return len(self.weights)
 
     def predict(self, X: Any) -> Array:
-        """The function's values, of shape (q,) or (q, k); float32 if the model and X are."""
+        """The function's values, of shape (q,) or (q, k); float32 if the model and X are.
+
+        A Dask X gives a lazy Dask array.
+        """
+        if arrays.is_lazy(X):
+            return by_chunks(self.kernel, self.predict, X)
         X = self._queries(X)
         columns, W = self._prepared(arrays.precision(X, self.weights))
         f = columns.product(X, W)
@@ -97,8 +102,11 @@ class KernelModel:
     def predict_gradient(self, X: Any) -> Array:
         """The function's gradient in each row of X, of shape (q, d) or (q, k, d).
 
-        A kernel's cusp contributes zero to the gradient at its tip.
+        A kernel's cusp contributes zero to the gradient at its tip. A Dask X gives a lazy Dask
+        array.
         """
+        if arrays.is_lazy(X):
+            return by_chunks(self.kernel, self.predict_gradient, X)
         X = self._queries(X)
         kernel = with_gradient(self.kernel, "predict_gradient", self.centers, X)
         columns, W = self._prepared(FLOAT64)

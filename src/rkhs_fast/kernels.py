@@ -222,7 +222,8 @@ class CustomKernel(Kernel):
 
     A and B are read-only blocks of rows of X, in X's own dtype, so they can hold strings,
     objects, or indices into a list or a precomputed matrix. The function must be symmetric and
-    positive semidefinite. It is only ever called from the thread that called the library.
+    positive semidefinite. It is only ever called from the thread that called the library. With
+    Dask data it runs in Dask's threads instead, one at a time in each process.
 
     Examples
     --------
@@ -234,6 +235,7 @@ class CustomKernel(Kernel):
     """
 
     function: Callable[[Any, Any], Any]
+    _thread_safe = False
 
     def __post_init__(self) -> None:
         if not callable(self.function):

@@ -10,6 +10,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._gram import Kernel
 from .._problem.rows import as_sample_weight
+from .._runtime.arrays import as_array, is_lazy
 from .._types import Array
 from ..kernels import CustomKernel, Gaussian
 from ..losses import Loss
@@ -60,9 +61,10 @@ class Estimator(BaseEstimator):
 
     def _validated(self, X: Any, y: Any = "no_validation", **options: Any) -> Any:
         """A custom kernel gets its rows in their own dtype."""
-        if np.ma.is_masked(X) or np.ma.is_masked(y):  # scikit-learn would drop the mask
-            name = "X" if np.ma.is_masked(X) else "y"
-            raise ValueError(f"{name} has masked entries; fill or drop them")
+        for name, value in {"X": X, "y": y}.items():
+            # scikit-learn would drop a mask, and load a Dask array whole.
+            if is_lazy(value) or isinstance(value, np.ma.MaskedArray):
+                as_array(value, name)
         dtype = None if isinstance(self.kernel, CustomKernel) else "numeric"
         return validate_data(self, X, y, accept_sparse=("csr", "csc"), dtype=dtype, **options)
 
