@@ -224,7 +224,13 @@ def test_a_custom_kernel_runs_in_one_thread_at_a_time():
     f = model.predict(lazy(names, 100)).compute(num_workers=4)
     np.testing.assert_allclose(f, fit(X, Y).predict(X), atol=1e-10)
     with pytest.raises(ValueError, match="eigenvalue"):
-        fit(lazy(X), Y, kernel=rf.CustomKernel(lambda A, B: -KERNEL(A, B)), centers="auto", n_units=3)
+        fit(
+            lazy(X),
+            Y,
+            kernel=rf.CustomKernel(lambda A, B: -KERNEL(A, B)),
+            centers="auto",
+            n_units=3,
+        )
 
 
 @pytest.mark.parametrize("scale", [1e-320, 1e307])
@@ -424,7 +430,7 @@ def test_a_fit_with_given_centers_makes_few_passes():
 
     with Passes() as passes:
         fit(lazy(X), lazy(Y))
-    assert passes.count == 4  # validation, y's moments, the normal equations, their residual
+    assert passes.count == 3  # validation, the normal equations, their residual
 
 
 def test_nothing_imports_dask_until_it_is_given_a_collection():

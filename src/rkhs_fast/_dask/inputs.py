@@ -37,7 +37,7 @@ def as_dask_columns(value: Any, name: str) -> da.Array | Array:
 
 def check_ordered(value: Any, name: str) -> None:
     """X and y are computed apart, and again in every pass, so each row must keep its place."""
-    steps = value.optimize(fuse=False).expr.walk() if hasattr(value, "to_dask_array") else ()
+    steps = value.optimize(fuse=False).expr.walk() if _is_frame(value) else ()
     if any(type(step).__name__ in _UNORDERED for step in steps):
         raise ValueError(
             f"{name} comes from a shuffle or a merge, whose rows change order each time it is "
@@ -45,8 +45,13 @@ def check_ordered(value: Any, name: str) -> None:
         )
 
 
+def _is_frame(value: Any) -> bool:
+    """Asks the type, because a delayed value has every attribute."""
+    return hasattr(type(value), "to_dask_array")
+
+
 def _as_dask(value: Any, name: str) -> da.Array:
-    array = value.to_dask_array() if hasattr(value, "to_dask_array") else value
+    array = value.to_dask_array() if _is_frame(value) else value
     if not isinstance(array, da.Array):
         raise TypeError(
             f"{name} must be a Dask array or dataframe, got {type(value).__name__}. Use "

@@ -11,10 +11,11 @@ import dask.array as da
 import numpy as np
 from dask.base import get_scheduler
 from dask.delayed import Delayed
-from dask.task_spec import Alias, DataNode, Task, TaskRef
+from dask.task_spec import DataNode, Task, TaskRef
 
 from .._runtime import config
 from .._types import Array
+from .fusion import detach
 from .worker import Limits
 
 Result = TypeVar("Result")
@@ -43,7 +44,7 @@ class Chunks:
         self._bundles = bundles  # a cluster keeps persisted chunks for as long as this lives
         delayed = bundles.to_delayed().ravel()
         self._graph = dict(delayed[0].dask)
-        self._makers = [_detach(self._graph, chunk.key) for chunk in delayed]
+        self._makers = detach(self._graph, [chunk.key for chunk in delayed])
 
     def reduce(
         self,
@@ -113,13 +114,6 @@ def _bundled(columns: Sequence[da.Array]) -> da.Array:
 
 def _bundle(*chunks: Array) -> tuple[Array, ...]:
     return chunks
-
-
-def _detach(graph: dict[Any, Any], key: Any) -> Any:
-    """Take out the task that makes a chunk, to run inside the task that uses it."""
-    while isinstance(graph.get(key), Alias):
-        key = graph.pop(key).target
-    return graph.pop(key) if isinstance(graph.get(key), Task) else TaskRef(key)
 
 
 def _has_client() -> bool:

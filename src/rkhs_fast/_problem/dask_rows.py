@@ -29,12 +29,22 @@ from .rows import (
     owned,
     weight_divisor,
 )
+from .scatter import Scatter
 
 
 class _Place(NamedTuple):
     number: int
     first: int
     height: int
+
+
+class _Survey(NamedTuple):
+    """A summary of one chunk's weights and targets."""
+
+    least: float
+    largest: float
+    positive: int
+    scatter: Scatter  # with the weights divided by `largest`, so that no sum can overflow
 
 
 @dataclass(frozen=True)
@@ -85,8 +95,8 @@ class DaskRows:
     chunks: Chunks
     reader: _Reader
     places: tuple[_Place, ...]  # of the chunks that have rows
-    #: For each of them, the rows of positive weight in the earlier ones.
-    positive_before: tuple[int, ...] = ()
+    #: What validation found in each of them.
+    surveys: tuple[_Survey, ...] = ()
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -123,7 +133,8 @@ class DaskRows:
         )
 
     def priorities(self, count: int, seed: int) -> tuple[Array, Array]:
-        each = dict(zip(self.places, self.positive_before, strict=True))
+        before = accumulate((survey.positive for survey in self.surveys), initial=0)
+        each = dict(zip(self.places, before, strict=False))
         return self.reduce(Rows.priorities, partial(highest, count), count, seed, each=each)
 
     def take(self, indices: Array) -> Rows:
@@ -136,6 +147,11 @@ class DaskRows:
         X, y = np.concatenate([r.X for r in found]), np.concatenate([r.y for r in found])
         weights = [r.weight for r in found if r.weight is not None]
         return Rows(X, y, np.concatenate(weights) if weights else None, self.reader.unit)
+
+    def scatter(self) -> Scatter:
+        largest = max(survey.largest for survey in self.surveys)
+        total = _add([s.scatter.reweighted(s.largest / largest) for s in self.surveys])
+        return total.reweighted(1 / total.mass)
 
     def in_memory(self, purpose: str) -> Rows:
         raise not_in_memory(purpose)
@@ -166,21 +182,14 @@ def _picked(rows: Rows, indices: Array) -> list[Rows]:
     return [rows[indices]]
 
 
-class _Weights(NamedTuple):
-    """A summary of one chunk's weights."""
-
-    least: float
-    largest: float
-    share: float  # their sum, divided by `largest` so that it cannot overflow
-    positive: int
-
-
-def _survey(rows: Rows) -> list[_Weights]:
+def _survey(rows: Rows) -> list[_Survey]:
     if (weight := rows.weight) is None:
-        return [_Weights(1.0, 1.0, len(rows.y), len(rows.y))]
+        return [_Survey(1.0, 1.0, len(rows.y), rows.scatter())]
     largest = float(weight.max())
-    share = float(np.divide(weight, largest or 1.0, dtype=np.float64).sum())
-    return [_Weights(float(weight.min()), largest, share, int(np.count_nonzero(weight)))]
+    relative = replace(rows, weight=np.divide(weight, largest or 1.0, dtype=np.float64))
+    return [
+        _Survey(float(weight.min()), largest, int(np.count_nonzero(weight)), relative.scatter())
+    ]
 
 
 def as_dask_rows(
@@ -198,10 +207,9 @@ def as_dask_rows(
     if min(chunk.least for chunk in found) == largest:
         reader = replace(reader, divisor=None, unit=1 / columns[0].shape[0])
     else:
-        total = math.fsum(chunk.largest / divisor * chunk.share for chunk in found)
+        total = math.fsum(chunk.largest / divisor * chunk.scatter.mass for chunk in found)
         reader = replace(reader, divisor=divisor, unit=1 / total)
-    before = tuple(accumulate((chunk.positive for chunk in found[:-1]), initial=0))
-    return DaskRows(chunks, replace(reader, validated=True), places, before), reader.widths[1]
+    return DaskRows(chunks, replace(reader, validated=True), places, tuple(found)), reader.widths[1]
 
 
 def _aligned(X: Any, y: Any, kernel: Kernel, sample_weight: Any, keep: bool) -> list[Any]:

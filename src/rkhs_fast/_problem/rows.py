@@ -11,6 +11,7 @@ import numpy as np
 from .._columns import Targets
 from .._runtime import arrays, threads
 from .._types import Array, Points
+from .scatter import Scatter
 
 Arguments = ParamSpec("Arguments")
 Sum = TypeVar("Sum")
@@ -36,6 +37,9 @@ class Source(Protocol):
 
     def sample(self, count: int, rng: np.random.Generator) -> "Sample":
         """Up to `count` rows of positive weight, reweighted to stand for all."""
+
+    def scatter(self) -> Scatter:
+        """That of y, weighted by p."""
 
     def in_memory(self, purpose: str) -> "Rows":
         """All the rows, or an error which says that `purpose` needs them."""
@@ -116,6 +120,13 @@ class Rows:
             drawn = p[positive] / (1 - rng.random(len(positive)))
             best = highest(count, [best, (self.first + block.start + positive, drawn)])
         return best
+
+    def scatter(self) -> Scatter:
+        def term(block: slice) -> Scatter:
+            part = self[block]
+            return Scatter.of(part.p, part.y)
+
+        return threads.add_up(term, self.blocks())
 
     def in_memory(self, purpose: str) -> "Rows":
         return self

@@ -1,11 +1,9 @@
 """What a loss requires of y, and y's mean and spread."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from .._runtime import threads
 from .._types import Array
 from ..losses import Loss, _short_form
 from .rows import Rows, Source
@@ -18,40 +16,9 @@ class Moments(NamedTuple):
     variance: Array
 
 
-@dataclass(frozen=True)
-class _Scatter:
-    """The weight, mean and sum of squared deviations of some rows. Adding two never cancels."""
-
-    mass: float
-    mean: Array
-    squares: Array
-
-    def __add__(self, other: "_Scatter") -> "_Scatter":
-        light, heavy = sorted([self, other], key=lambda part: part.mass)
-        if not light.mass:
-            return heavy
-        mass, gap = light.mass + heavy.mass, light.mean - heavy.mean
-        share = light.mass / mass
-        between = heavy.mass * share * gap**2
-        return _Scatter(mass, heavy.mean + share * gap, light.squares + heavy.squares + between)
-
-
 def moments(source: Source) -> Moments:
-    scatter = source.sum(_scatter)
+    scatter = source.scatter()
     return Moments(scatter.mean, scatter.squares)
-
-
-def _scatter(rows: Rows) -> _Scatter:
-    def term(block: slice) -> _Scatter:
-        part = rows[block]
-        mass = float((p := part.p).sum())
-        p /= mass or 1.0
-        rough = np.einsum("i,ij", p, part.y)
-        y = part.y - rough
-        shift, squares = np.einsum("i,ij", p, y), np.einsum("i,ij,ij->j", p, y, y)
-        return _Scatter(mass, rough + shift, mass * np.maximum(squares - shift**2, 0))
-
-    return threads.add_up(term, rows.blocks())
 
 
 def check_labels(source: Source, loss: Loss, outputs: tuple[int, ...], *, fitting: bool) -> None:
