@@ -1,7 +1,8 @@
 """A fitted function."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,6 @@ class KernelModel:
     weights: Array
     intercept: Any
     info: FitInfo | None
-    _packed: dict[np.dtype[Any], tuple[Columns, Array]] = field(repr=False)
 
     def __init__(
         self,
@@ -70,7 +70,6 @@ class KernelModel:
             weights=arrays.frozen(weights, dtype),
             intercept=arrays.frozen(offsets, dtype) if weights.ndim == 2 else float(offsets[0]),
             info=info,
-            _packed={},
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -186,6 +185,11 @@ class KernelModel:
         X = self.kernel._points(X, "X")
         arrays.check_features(X, "X", self.centers.shape[1], "the model")
         return X
+
+    @cached_property
+    def _packed(self) -> dict[np.dtype[Any], tuple[Columns, Array]]:
+        """Not a field, because tools such as Dask hash a dataclass by its fields."""
+        return {}
 
     def _prepared(self, dtype: np.dtype[Any]) -> tuple[Columns, Array]:
         if dtype not in self._packed:
