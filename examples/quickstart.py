@@ -4,6 +4,7 @@ Usage: python examples/quickstart.py [DATA.npz]
 """
 
 import argparse
+import zipfile
 from functools import partial
 from time import perf_counter
 
@@ -22,10 +23,14 @@ if arguments.data is None:
     y = np.sin(2 * X[:, 0]) * np.cos(X[:, 1]) + np.tanh(X[:, 2] * X[:, 3]) + X[:, 4] ** 2 / 4
     y += 0.1 * rng.normal(size=len(X))
 else:
+    if not zipfile.is_zipfile(arguments.data):
+        parser.error(f"{arguments.data} is missing, or is not an .npz file")
     with np.load(arguments.data) as file:
         if not {"X", "y"} <= set(file):
             parser.error(f"{arguments.data} must hold X and y, but holds {', '.join(file)}")
         X, y = file["X"].astype(float), file["y"].astype(float)
+    if X.ndim != 2 or y.shape[:1] != X.shape[:1]:
+        parser.error(f"X must be a matrix with one row per target, got {X.shape} and {y.shape}")
 
 # Hold out a fifth of the rows, and standardise by the others.
 train, test = np.split(rng.permutation(len(X)), [len(X) * 4 // 5])
@@ -42,7 +47,7 @@ for n in (16, 64, 256):
     )
 
 print(f"{len(X)} training rows, {len(X_test)} test rows, {X.shape[1]} features")
-print("Errors are in standard deviations of y.\n")
+print("Errors are in standard deviations of y. A fit of n units gets at most five seconds.\n")
 print(f"{'model':8}{'units':>7}{'test RMSE':>12}{'fit (s)':>10}{'predict (ms)':>15}")
 for name, fit in fits.items():
     start = perf_counter()
