@@ -19,8 +19,6 @@ from .start import weights_on
 from .working_set import Dual, with_sum
 
 TOLERANCE, _MAX_ITER = 1e-5, 1000
-#: A gap that rounding holds above this share of E is worth a warning.
-_ACCEPTABLE = 1e-3
 
 
 class _Standing(NamedTuple):
@@ -62,12 +60,6 @@ def solve_dual(problem: Problem, settings: Settings, start: Solution | None) -> 
         if not moved:
             reason = "rounding"
             break
-    assert solution.gap is not None
-    if reason == "rounding" and solution.gap > _ACCEPTABLE * solution.objective + 1e-12 * y.std():
-        solution = solution.but(
-            caveat=f"at reg={problem.reg:g} the weights are so large that rounding leaves a "
-            f"duality gap of {solution.gap:.3g}; a larger reg or scaled features avoid this"
-        )
     return solution.but(stop_reason=reason)
 
 
@@ -80,7 +72,10 @@ def _first(problem: Problem, rows: Rows, K: KernelRows, output: int, known: Arra
     zero = Dual(np.zeros(len(y)), y, low, high, problem.loss._shape[2], problem.intercept)
     if known is None:
         return zero
-    c, every = with_sum(zero._replace(weights=known[:, output].clip(low, high)), 0), np.arange(len(y))
+    c, every = (
+        with_sum(zero._replace(weights=known[:, output].clip(low, high)), 0),
+        np.arange(len(y)),
+    )
     warm = zero._replace(weights=c, residuals=y - K.product(every, every, c))
     return warm if zero.gain(warm) > 0 else zero
 
@@ -102,7 +97,9 @@ def _best_intercept(dual: Dual) -> float:
         kinks = np.concatenate([kinks - dual.epsilon, kinks + dual.epsilon])
         jumps = np.concatenate([dual.high, -dual.low])
     order = np.argsort(kinks)
-    ends = np.searchsorted(np.cumsum(jumps[order]), dual.high.sum() * np.array([1 - 1e-12, 1 + 1e-12]))
+    ends = np.searchsorted(
+        np.cumsum(jumps[order]), dual.high.sum() * np.array([1 - 1e-12, 1 + 1e-12])
+    )
     return float(kinks[order[np.minimum(ends, len(order) - 1)]].mean())
 
 

@@ -63,7 +63,9 @@ class _Cache:
         order = np.argsort(self.slot[units] < 0, kind="stable")  # those held, before they can go
         for batch in np.split(order, range(_BATCH, len(order), _BATCH)):
             slots = self._fetch(units[batch])
-            picker = sparse.csr_array((weights[batch], slots, [0, len(slots)]), (1, len(self.store)))
+            picker = sparse.csr_array(
+                (weights[batch], slots, [0, len(slots)]), (1, len(self.store))
+            )
             total += (picker @ self.store)[0]
         return total
 

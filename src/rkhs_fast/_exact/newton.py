@@ -14,8 +14,6 @@ from .newton_system import NewtonSystem
 from .start import weights_on
 
 TOLERANCE, _MAX_ITER = 1e-12, 200
-#: A gap that rounding holds above this share of E is worth a warning.
-_ACCEPTABLE = 1e-4
 
 
 class _Point(NamedTuple):
@@ -39,7 +37,7 @@ def solve_newton(
     )
     rows = Rows(rows.X, rows.y - problem.offset, np.maximum(rows.p, 1e-100), 1.0)
     system, tol = NewtonSystem(problem, rows.X, solver, settings.rng), settings.tolerance(TOLERANCE)
-    point, damping, stalls, least = _first(problem, rows, system, start), 1.0, 0, math.inf
+    point, damping, stalls = _first(problem, rows, system, start), 1.0, 0
     for count in range(settings.cap(_MAX_ITER) + 1):
         alpha, gap, gradient = _certified(problem, rows, system, point)
         solution = _solution(problem, rows, indices, point, alpha).but(gap=gap, solver=system.name)
@@ -47,7 +45,6 @@ def solve_newton(
             return solution.but(stop_reason="callback")
         if gap <= tol * point.objective:
             return solution
-        least = min(least, gap)
         if stalls == 3 or count == settings.cap(_MAX_ITER):
             break
         before = point.objective
@@ -55,13 +52,8 @@ def solve_newton(
         point, length = _line_search(problem, rows, point, s, system.K.apply(s), d)
         damping = damping / 10 if length > 0.6 else min(4 * damping, 1.0)
         stalls = 0 if point.objective < before * (1 - 1e-13) else stalls + 1
-    if stalls < 3:
+    if stalls < 3 or not system.finished:
         return solution.but(stop_reason="max_iter")
-    if least > _ACCEPTABLE * point.objective + 1e-13 * problem.spread.sum():
-        solution = solution.but(
-            caveat=f"at reg={problem.reg:g} the weights are so large that rounding leaves a "
-            f"duality gap of {gap:.3g}; a larger reg or scaled features avoid this"
-        )
     return solution.but(stop_reason="rounding")
 
 
@@ -93,7 +85,9 @@ def _certified(
     lacks = [2 * problem.reg * point.c - p * a for a in (alpha, -point.slopes)]
     images = system.K.apply(np.hstack(lacks[: 1 + problem.intercept]))
     slack = point.values + (alpha * (point.Kc + point.b) - loss._dual(alpha, rows.y)).sum(axis=1)
-    gap = max(dot(rows.p, slack), 0) + abs(dot(lacks[0], images[:, : problem.k])) / (4 * problem.reg)
+    gap = max(dot(rows.p, slack), 0) + abs(dot(lacks[0], images[:, : problem.k])) / (
+        4 * problem.reg
+    )
     return alpha, min(gap, point.objective), images[:, -problem.k :]
 
 
@@ -149,7 +143,9 @@ def _line_search(
     return moved(length), length
 
 
-def _solution(problem: Problem, rows: Rows, indices: Array, point: _Point, alpha: Array) -> Solution:
+def _solution(
+    problem: Problem, rows: Rows, indices: Array, point: _Point, alpha: Array
+) -> Solution:
     multipliers = np.zeros((problem.rows.shape[0], problem.k))
     multipliers[indices] = alpha
     b = point.b + problem.offset - problem.loss._coupled * point.b.mean()

@@ -12,55 +12,16 @@ from .._linalg.cg import Operator, conjugate_gradients
 from .._linalg.dense import dot
 from .._problem import Problem
 from .._runtime import memory
-from .._runtime.arrays import FLOAT32, FLOAT64
 from .._types import Array, Points
+from .newton_factors import JointFactor, OutputFactor
 from .system import System
 
-#: Rows whose K_ii / noise add up to less than this hardly affect the condition number.
-_NEGLIGIBLE = 10.0
-_MAX_STEPS, _USUAL_STEPS = 300, 10
+_MAX_STEPS = 1000
+#: The cost of one output's share of a step in Python, in multiply-adds.
+_OVERHEAD = 2e6
 
-
-class _Factor:
-    """A preconditioner for one output. It inverts K + noise on the rows where K matters."""
-
-    def __init__(
-        self, whole: System, noise: Array, solver: str, share: float, rng: np.random.Generator
-    ) -> None:
-        self._diagonal, self._noise = whole.diagonal, noise
-        order = np.argsort(whole.diagonal / noise)
-        self._rows = np.sort(order[np.cumsum((whole.diagonal / noise)[order]) > _NEGLIGIBLE])
-        self.name = "cg" if solver == "cg" else "cholesky"
-        self._inverse: Operator = np.copy
-        if len(self._rows):
-            system = System(whole.kernel, whole.X[self._rows], noise[self._rows])
-            self._inverse = self._invert(system, solver, share, rng, whole.product_cost / whole.k)
-
-    def _invert(
-        self, system: System, solver: str, share: float, rng: np.random.Generator, product: float
-    ) -> Operator:
-        """`share` is this output's, of the memory, and `product` the cost of one with K."""
-        dtype = FLOAT32 if system.suits_float32 else FLOAT64
-        size, rank = system.cholesky_bytes(dtype), system.affordable_rank(share)
-        rank = min(rank, max(256, system.useful_rank // 2))
-        if solver == "cholesky":
-            memory.require(size, f"a Cholesky factor of {system.m} rows", 'Use solver="cg".')
-        cheaper = system.cholesky_cost(dtype) < 1.3 * system.m * rank**2 + _USUAL_STEPS * product
-        direct = solver == "cholesky" or (solver == "auto" and cheaper and memory.fits(size / share))
-        if direct and (factor := system.cholesky(dtype)) is not None:
-            return factor.solve
-        self.name = "cg"
-        return system.low_rank_inverse(rank, rng)
-
-    def suits(self, noise: Array) -> bool:
-        before, now = self._diagonal / self._noise + 0.03, self._diagonal / noise + 0.03
-        return bool(abs(np.log(now / before)).max() < 1)
-
-    def solve(self, residual: Array, noise: Array) -> Array:
-        step, rows = residual / (self._diagonal + noise), self._rows
-        scale = np.sqrt((self._diagonal + self._noise) / (self._diagonal + noise))[rows]
-        step[rows] = scale * self._inverse((scale * residual[rows])[:, None])[:, 0]
-        return np.asarray(step)
+#: How large the residual's squares over the noise may be in sum, given s and b.
+Allowance = Callable[[Array, Array], float]
 
 
 class NewtonSystem:
@@ -69,27 +30,36 @@ class NewtonSystem:
     def __init__(self, problem: Problem, X: Points, solver: str, rng: np.random.Generator) -> None:
         self._problem, self._solver, self._rng = problem, solver, rng
         self.K = System(problem.kernel, X, np.zeros(X.shape[0]), problem.k)
-        self._factors: dict[int, _Factor] = {}
+        self._factors: dict[int, OutputFactor] = {}
+        self._expected_steps = 5.0
+        #: Whether the last solve met its allowance, or at least ran until only rounding was left.
+        self.finished = True
 
     @property
     def name(self) -> str:
         names = {factor.name for factor in self._factors.values()} | {self._solver}
         return "cg" if "cg" in names else "cholesky"
 
-    def solve(
-        self, noise: Array, targets: Array, allowed: Callable[[Array, Array], float]
+    def solve(self, noise: Array, targets: Array, allowed: Allowance) -> tuple[Array, Array]:
+        """s and b. Coupled outputs get a joint factor once separate ones have cost as much."""
+        if self._problem.loss._coupled and self._solver != "cg":
+            joint = JointFactor(self.K, noise)
+            budget = joint.cost / (self.K.product_cost + _OVERHEAD * self.K.k)
+            if budget < _MAX_STEPS and memory.fits(joint.bytes):
+                if budget > self._expected_steps:
+                    step = self._iterate(noise, targets, allowed, self._separate(noise), budget)
+                    if self.finished:
+                        return step
+                    self._expected_steps = 2 * budget
+                self._factors.clear()
+                if (inverse := joint.inverse()) is not None:
+                    return self._iterate(noise, targets, allowed, inverse, _MAX_STEPS)
+        return self._iterate(noise, targets, allowed, self._separate(noise), _MAX_STEPS)
+
+    def _iterate(
+        self, noise: Array, targets: Array, allowed: Allowance, inverse: Operator, most: float
     ) -> tuple[Array, Array]:
-        """s and b, once the residual's squares over the noise sum to no more than is `allowed`."""
-        shares = (1 / noise) / (1 / noise).sum(axis=1, keepdims=True)
-
-        def reduced(residual: Array) -> Array:
-            """Without the multipliers of the rows' sums."""
-            if not self._problem.loss._coupled:
-                return residual
-            return np.asarray(residual - (shares * residual).sum(axis=1, keepdims=True))
-
-        inverse = self._preconditioner(noise, shares, reduced)
-        intercept = self._intercept(inverse, targets.shape)
+        reduced, intercept = self._reducer(noise), self._intercept(inverse, targets.shape)
         b = intercept(targets)
 
         def precondition(column: Array) -> Array:
@@ -108,20 +78,28 @@ class NewtonSystem:
             s, error = x.reshape(noise.shape), reduced(left.reshape(noise.shape) - b)
             if count == 0:
                 floor = 1e-24 * energy
-            if dot(error / noise, error) <= allowed(s, first + b):
+            met = dot(error / noise, error) <= allowed(s, first + b)
+            if met or energy <= floor or count >= most:
                 break
-            if energy <= floor or count == _MAX_STEPS:
-                break
+        self.finished = met or count < most
         return s, first + b
 
-    def _preconditioner(self, noise: Array, shares: Array, reduced: Operator) -> Operator:
+    def _reducer(self, noise: Array) -> Operator:
+        """Takes the multipliers of the rows' sums out of a residual."""
+        if not self._problem.loss._coupled:
+            return lambda residual: residual
+        shares = _shares(noise)
+        return lambda residual: residual - (shares * residual).sum(axis=1, keepdims=True)
+
+    def _separate(self, noise: Array) -> Operator:
         coupled, k = self._problem.loss._coupled, self._problem.k
+        shares, reduced = _shares(noise), self._reducer(noise)
         # Each output alone sees the diagonal of a coupled row's Hessian.
         own = (noise / np.maximum(1 - shares, 1e-14) if coupled else noise).T.copy()
         for o in range(k):
             if o not in self._factors or not self._factors[o].suits(own[o]):
                 self._factors.pop(o, None)
-                self._factors[o] = _Factor(self.K, own[o], self._solver, 1 / k, self._rng)
+                self._factors[o] = OutputFactor(self.K, own[o], self._solver, 1 / k, self._rng)
 
         def inverse(residual: Array) -> Array:
             columns = enumerate(reduced(residual).T)
@@ -144,3 +122,7 @@ class NewtonSystem:
         solver = np.zeros((k, k))
         solver[np.ix_(rest, rest)] = np.linalg.inv(sums[np.ix_(rest, rest)])
         return lambda residual: np.einsum("ij,j", solver, inverse(residual).sum(axis=0))
+
+
+def _shares(noise: Array) -> Array:
+    return np.asarray((1 / noise) / (1 / noise).sum(axis=1, keepdims=True))

@@ -1,11 +1,19 @@
 """The exact solver for any loss."""
 
+import math
+
+import numpy as np
+
+from .._linalg.dense import column_dots
 from .._problem import Problem, Settings, Solution
 from .._problem.norm_bound import solve_bounded
 from ..losses import KinkedLoss, Loss, Square
 from .dual import TOLERANCE, solve_dual
 from .newton import solve_newton
 from .square import solve_square
+
+#: A gap that rounding holds above this share of E is worth a warning.
+_ACCEPTABLE = 1e-3
 
 
 def solvers_for(loss: Loss) -> tuple[str, ...]:
@@ -17,10 +25,31 @@ def solve_exact(
 ) -> Solution:
     if problem.max_norm is not None:
         return _solve_bounded(problem, settings, solver, start)
+    if problem.loss == Square():
+        return solve_square(problem, settings, solver, start)
     if isinstance(problem.loss, KinkedLoss):
-        return solve_dual(problem, settings, start)
-    solve = solve_square if problem.loss == Square() else solve_newton
-    return solve(problem, settings, solver, start)
+        return _noting_rounding(problem, solve_dual(problem, settings, start))
+    return _noting_rounding(problem, solve_newton(problem, settings, solver, start))
+
+
+def _noting_rounding(problem: Problem, solution: Solution) -> Solution:
+    """Add a caveat if rounding stalled the solve, or spoils the sums that make predictions.
+
+    The gap cannot show the latter, since it is computed from the same rounded K.
+    """
+    assert solution.gap is not None
+    heights = solution.kernel._diagonal(solution.centers)
+    scale = math.sqrt(problem.spread.max()) or 1.0
+    terms = solution.weights / scale * np.sqrt(heights)[:, None]
+    error = 1e-16 * math.sqrt(column_dots(terms, terms).max() * heights.max(initial=0))
+    large = solution.gap > _ACCEPTABLE * solution.objective + 1e-12 * scale
+    if error <= _ACCEPTABLE / 10 and not (solution.stop_reason == "rounding" and large):
+        return solution
+    return solution.but(
+        caveat=f"at reg={problem.reg:g} the weights cancel so much that rounding leaves a duality "
+        f"gap of {solution.gap:.3g} and a relative error of about {error:.0e} in the predictions; "
+        "a larger reg or scaled features avoid this."
+    )
 
 
 def _solve_bounded(

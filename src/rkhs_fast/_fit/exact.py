@@ -99,6 +99,7 @@ def fit_exact(
         sample_weight=sample_weight,
         intercept=intercept,
         max_norm=max_norm,
+        needs_all="fit_exact",
     )
     check_penalised(problem)
     as_choice(solver, "solver", solvers_for(problem.loss))

@@ -18,7 +18,7 @@ def leave_one_out_sums(
     s_ik = mu_k + reg (1 - p_i), since a refit without row i renormalises the other weights.
     """
     if len(p) and p.min() == p.max():
-        inverse = 1 / (mu[:, None] + regs * (1 - p[0]))
+        inverse = 1 / (mu[:, None] + regs * max(1 - p[0], 1e-16))
         diagonals = matmul(G * G, inverse)
         scaled = (inverse[:, :, None] * z[:, None, :]).reshape(len(mu), len(regs) * z.shape[1])
         solved = matmul(G, scaled).reshape(len(G), len(regs), z.shape[1])

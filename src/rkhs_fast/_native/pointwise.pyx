@@ -71,18 +71,22 @@ cdef class Softmax(Pointwise):
 
     cdef double row(self, double *f, const double *y, Py_ssize_t k,
                     double *curvature) noexcept nogil:
-        cdef double top = f[0], total = 0, value = 0, probability
-        cdef Py_ssize_t o
+        cdef Py_ssize_t o, best = 0
         for o in range(k):
-            top = f[o] if f[o] > top else top
+            best = o if f[o] > f[best] else best
+        # The other classes are summed apart, so that a confident row keeps its digits.
+        cdef double top = f[best], rest = 0, value = 0, probability
         for o in range(k):
-            value += y[o] * (top - f[o])
-            f[o] = exp(f[o] - top)
-            total += f[o]
+            if o != best:
+                value += y[o] * (top - f[o])
+                f[o] = exp(f[o] - top)
+                rest += f[o]
+        cdef double share = 1 / (1 + rest)
         for o in range(k):
-            probability = f[o] / total
+            probability = f[o] * share
             f[o], curvature[o] = probability - y[o], probability * (1 - probability)
-        return value + log(total)
+        f[best], curvature[best] = (1 - y[best]) - rest * share, rest * share * share
+        return value + log1p(rest)
 
 
 cdef class Kinked(Pointwise):
