@@ -144,10 +144,15 @@ class Softmax(Loss):
         return np.asarray(y - pi / pi.sum(axis=1, keepdims=True))
 
     def _balanced(self, alpha: Array, y: Array, up: Array, down: Array, mean: Array) -> Array:
-        """Each row's probabilities y - alpha are mixed with a little of one distribution."""
-        predicted = np.maximum(mean - (up - down), 1e-300)
-        kept = min(float((mean / predicted).min()), 1.0)
-        return np.asarray(y - kept * (y - alpha) - np.maximum(mean - kept * predicted, 0))
+        """Each row's probabilities y - alpha are mixed with a little of one distribution.
+
+        A class without examples gives all its probability to that distribution.
+        """
+        predicted, present = np.maximum(mean - (up - down), 1e-300), mean > 0
+        share = min(float((mean / predicted)[present].min()), 1.0)
+        kept, lack = share * (y - alpha) * present, np.maximum(mean - share * predicted, 0)
+        spare = np.maximum(1 - kept.sum(axis=1, keepdims=True), 0)
+        return np.asarray(y - kept - spare * lack / (lack.sum() or 1))
 
     def _newton_weights(self, slopes: Array, curvatures: Array, y: Array) -> Array:
         return np.maximum(slopes + y, curvatures)

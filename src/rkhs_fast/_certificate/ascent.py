@@ -19,6 +19,12 @@ from ..losses import KinkedLoss, Square
 #: How far a lower bound of this value may still be from the optimum.
 Slack = Callable[[float], float]
 
+#: The preconditioner's rank, over the root of m. Building it then costs 36 m^2 multiply-adds, or a
+#: few products with K, which is about as many as a certificate takes.
+_RANK_PER_ROOT = 6
+#: Up to this rank it costs next to nothing, and on few rows it is then exact.
+_LEAST_RANK = 512
+
 
 def ascend(
     problem: Problem, rows: Rows, model: Solution, settings: Settings, slack: Slack, cap: int
@@ -55,7 +61,7 @@ def _conjugate_ascent(
     """Each step of conjugate gradients on M c = y raises the dual, reg (2 c'y - c'M c)."""
     y, p, reg = rows.y - problem.offset, rows.p, problem.reg
     system = System(problem.kernel, rows.X, reg / p, problem.k)
-    rank = min(system.affordable_rank(), max(512, int(RANK * math.sqrt(system.m))))
+    rank = min(system.affordable_rank(), max(_LEAST_RANK, int(_RANK_PER_ROOT * system.m**0.5)))
     inverse = system.low_rank_inverse(rank, settings.rng)
     c, residual = weights_on(rows.X, start, problem.k), y
     if problem.intercept:
@@ -72,9 +78,6 @@ def _conjugate_ascent(
         if remaining <= slack(values[-1]) or len(values) > cap:
             break
     return np.asarray(2 * reg * c / p[:, None])
-
-
-RANK = 6
 
 
 def _extrapolated_gain(values: list[float]) -> float:

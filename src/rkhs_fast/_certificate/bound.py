@@ -48,7 +48,7 @@ class Certificate:
 def lower_bound(
     problem: Problem, model: Solution, settings: Settings, effort: str, slack: Slack
 ) -> float:
-    """A number that the exact optimum's E is not below. Beyond "low", within about `slack` of it."""
+    """A number that the exact optimum's E is not below; past "low", by about `slack` at most."""
     if problem.reg == 0 and problem.max_norm is None:
         return 0.0
     if effort == "none":

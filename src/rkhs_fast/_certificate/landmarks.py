@@ -19,13 +19,14 @@ from .._units.weights import solve_weights
 from ..losses import KinkedLoss
 from .duality import ROUNDING, DualSums, Repair, dual_value, sides
 
-_MOST = 2048
+#: Limits on the number of landmarks, whose cost grows with its square.
+_FEWEST, _MOST = 256, 2048
 
 
 def landmark_multipliers(problem: Problem, model: Solution, settings: Settings) -> Multipliers:
     """Those of the solution on about four times the model's centres."""
     n = len(model.weights)
-    count = int(np.clip(4 * n, 256, _MOST))
+    count = int(np.clip(4 * n, _FEWEST, _MOST))
     given = model if 0 < n < count else None
     centers = select(problem, "pivoted", count - n * (given is not None), settings, given).X
     centers = problem.kernel._own(

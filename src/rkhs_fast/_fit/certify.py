@@ -28,7 +28,8 @@ def certify(
 ) -> Certificate:
     """Prove how near any model is to the exact optimum for its kernel, without finding that.
 
-    The bounds come from a duality gap, and allow for rounding. Memory is O(m) and a low-rank factor.
+    The bounds come from a duality gap, and allow for rounding. Memory is O(m), plus a low-rank
+    factor or, for a loss with kinks, a cache of kernel rows within ``max_memory``.
 
     Parameters
     ----------
@@ -72,7 +73,10 @@ def certify(
         name: getattr(info, name, usual.get(name)) if value is None else value
         for name, value in given.items()
     }
-    problem = as_problem(X, y, model.kernel, sample_weight=sample_weight, **stated)
+    purpose = f"effort={effort!r}" if effort in ("low", "high") else None
+    problem = as_problem(
+        X, y, model.kernel, sample_weight=sample_weight, needs_all=purpose, **stated
+    )
     start = as_start(model, problem, "model")
     assert start is not None
     # The model's own intercept counts, even if the problem has none.

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from .._linalg.dense import magnitudes
 from .._model import KernelModel, as_model
 from .._runtime.arrays import FLOAT64, as_matrix, clean
 from .._runtime.blas_limit import serial_blas
@@ -29,11 +30,11 @@ def compress(model: KernelModel, n_units: int) -> KernelModel:
     if as_model(model, "model").n_units <= n:
         return model
     kernel, info = model.kernel, model.info
+    W = clean(as_matrix(model.weights))
+    unit = magnitudes(W.ravel())  # squared distances must neither overflow nor vanish
     with serial_blas():
-        found = nearest(
-            kernel, kernel._own(model.centers, FLOAT64), clean(as_matrix(model.weights)), n
-        )
-    weights = found.weights.reshape(-1, *model.weights.shape[1:])
+        found = nearest(kernel, kernel._own(model.centers, FLOAT64), W / unit, n)
+    weights = unit * found.weights.reshape(-1, *model.weights.shape[1:])
     if info is not None:
         unknown = dict.fromkeys(("center_indices", "residual", "gap", "multipliers", "excess"))
         info = dataclasses.replace(

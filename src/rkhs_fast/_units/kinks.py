@@ -58,7 +58,7 @@ def solve_kinked(
     problem: Problem, centers: Points, settings: Settings, start: Solution | None = None
 ) -> Solution:
     best, multipliers = narrow(problem, centers, settings, start)
-    if not isinstance(problem.rows, Rows):
+    if not isinstance(problem.rows, Rows) or problem.rows.mapped:
         return best
     return best.but(multipliers=multipliers(problem.rows[:]))
 

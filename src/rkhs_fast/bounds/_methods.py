@@ -64,7 +64,14 @@ def rate(
     """
     terms_of = _TERMS[as_choice(method, "method", METHODS)]
     problem = as_problem(
-        X, y, kernel, reg=reg, loss=loss, sample_weight=sample_weight, intercept=intercept
+        X,
+        y,
+        kernel,
+        reg=reg,
+        loss=loss,
+        sample_weight=sample_weight,
+        intercept=intercept,
+        needs_all="a bound",
     )
     check_penalty(problem.reg)
     with serial_blas():

@@ -67,7 +67,9 @@ def modulus_of_continuity(
     Modulus(quadratic=2.0, linear=1.0)
     """
     norm = as_number(norm, "norm", at_least=0)
-    problem = as_problem(X, y, kernel, reg=reg, loss=loss, sample_weight=sample_weight)
+    problem = as_problem(
+        X, y, kernel, reg=reg, loss=loss, sample_weight=sample_weight, needs_all="a bound"
+    )
     sample = Sample(problem)
     if problem.loss == Square():
         quadratic = sample.height + problem.reg

@@ -63,7 +63,9 @@ def solution_bounds(
     (3.0, 4.5)
     """
     simplified = as_flag(simplified, "simplified")
-    problem = as_problem(X, y, kernel, reg=reg, sample_weight=sample_weight, intercept=intercept)
+    problem = as_problem(
+        X, y, kernel, reg=reg, sample_weight=sample_weight, intercept=intercept, needs_all="a bound"
+    )
     check_penalty(problem.reg)
     sample = Sample(problem)
     low, high, _ = enclose(sample)
