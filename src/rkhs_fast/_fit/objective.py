@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._gram import Kernel
+from .._lowrank import check_definite
 from .._model import KernelModel, as_intercept
 from .._problem import Problem, Rows
 from .._problem.arguments import as_source
@@ -16,7 +17,7 @@ from .._runtime import arrays
 from .._runtime.scalars import as_choice, as_flag, as_number
 from .._types import Array, Points
 from .._units.weights import solve_weights
-from ..kernels import with_gradient
+from ..kernels import CustomKernel, with_gradient
 from ..losses import Loss, _as_loss
 from .running import as_centers, check_penalised, run
 
@@ -80,6 +81,8 @@ class UnitObjective:
         loss, reg = _as_loss(loss), as_number(reg, "reg", at_least=0)
         source, outputs = as_source(X, y, kernel, sample_weight, keep=True)
         check_labels(source, loss, outputs, fitting=False)
+        if isinstance(kernel, CustomKernel):
+            check_definite(kernel, source.sample(400, np.random.default_rng(0)).rows.X)
         weighted = sample_weight is not None
         self._problem = Problem(
             source, kernel, loss, reg, False, None, outputs, weighted, moments(source)

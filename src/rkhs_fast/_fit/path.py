@@ -95,7 +95,14 @@ def reg_path(
     if grid.min() <= 0:
         raise ValueError(f"regs must be positive, but regs[{grid.argmin()}] is {grid.min():g}")
     problem = as_problem(
-        X, y, kernel, reg=0.0, sample_weight=sample_weight, intercept=intercept, keep=True
+        X,
+        y,
+        kernel,
+        reg=0.0,
+        sample_weight=sample_weight,
+        intercept=intercept,
+        keep=True,
+        needs_all="reg_path without centers" if centers is None else None,
     )
     with serial_blas():
         if centers is None:

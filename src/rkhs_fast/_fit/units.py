@@ -124,6 +124,7 @@ def fit_units(
         sample_weight=sample_weight,
         intercept=intercept,
         max_norm=max_norm,
+        needs_all=None if max_excess is None else "max_excess",
     )
     check_penalised(problem)
     if max_excess is not None:

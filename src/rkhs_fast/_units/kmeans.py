@@ -6,8 +6,10 @@ from scipy import sparse
 from .._linalg import dense
 from .._runtime import threads
 from .._types import Array
+from ..kernels import InverseMultiquadric
 
 _STEPS = 10
+_CLOSENESS = InverseMultiquadric()
 
 
 def medoids(X: Array, p: Array, seeds: Array, fixed: Array) -> Array:
@@ -30,11 +32,11 @@ def medoids(X: Array, p: Array, seeds: Array, fixed: Array) -> Array:
 
 
 def _nearest(X: Array, means: Array) -> Array:
-    nearest, halves = np.empty(len(X), np.intp), dense.row_dots(means, means) / 2
+    """By a kernel that falls with distance but never to zero: its tiles guard against cancelling."""
+    nearest, columns = np.empty(len(X), np.intp), _CLOSENESS._columns(means)
 
     def assign(rows: slice) -> None:
-        scores = np.tile(halves, (rows.stop - rows.start, 1))
-        nearest[rows] = dense.matmul(X[rows], means.T, add_to=scores, factor=-1.0).argmin(axis=1)
+        nearest[rows] = columns.gram(X[rows]).argmax(axis=1)
 
     threads.run(assign, threads.slices(len(X), max(32, 2**16 // len(means))))
     return nearest

@@ -13,6 +13,7 @@ from .._runtime import threads
 from .._runtime.arrays import FLOAT64
 from .._types import Array, Points
 from ..losses import Loss, Square
+from .thinning import Thinning
 
 
 class Anchor(NamedTuple):
@@ -28,8 +29,8 @@ class Anchor(NamedTuple):
     pull: float
     #: Whether all outputs use one matrix, with their mean curvature.
     shared: bool = True
-    #: Rows whose curvature is below this, and far below the usual, are left out.
-    negligible: float = 0.0
+    #: Samples the light rows, for a Hessian that only preconditions.
+    thin: Thinning | None = None
 
     def units(self, X: Points) -> Array:
         """g(X)"""
@@ -51,7 +52,7 @@ def feature_products(
 ) -> Products:
     columns, n, k = kernel._columns(centers), centers.shape[0], rows.y.shape[1]
     count = 1 if anchor.shared else k
-    equal = anchor.loss == Square() and rows.weight is None
+    equal = anchor.loss == Square() and rows.weight is None and anchor.thin is None
 
     def term(task: slice) -> Products:
         total = Products(np.zeros((count, n + 1, n + 1)), np.zeros((n + 1, k)))
@@ -86,9 +87,8 @@ def _expansion(rows: Rows, anchor: Anchor) -> tuple[Array, Array]:
     _, slopes, h = anchor.loss._pointwise().evaluate(g + anchor.function.intercept, rows.y)
     if anchor.shared:
         h = h.mean(axis=1, keepdims=True)
-    if anchor.negligible:
-        h[h < np.minimum(anchor.negligible, 0.01 * h.mean(axis=0))] = 0
-    return p * h, p * (h * g - anchor.pull * slopes)
+    h = p * h if anchor.thin is None else anchor.thin(p * h, rows.p)
+    return h, h * g - anchor.pull * p * slopes
 
 
 def _add_squares(A: Array, h: Array | None, total: Array) -> None:
