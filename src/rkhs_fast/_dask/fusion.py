@@ -5,9 +5,10 @@ that meet. It would then run the parts on different workers, and move the rows b
 """
 
 from collections.abc import Sequence
+from graphlib import TopologicalSorter
 from typing import Any
 
-from dask.core import get_deps, toposort
+from dask.core import get_dependencies, reverse_dict
 from dask.task_spec import Alias, Task, TaskRef
 
 Graph = dict[Any, Any]
@@ -36,8 +37,9 @@ def _without_aliases(graph: Graph, key: Any) -> Any:
 
 def _own_steps(graph: Graph, lasts: Sequence[Any]) -> dict[Any, list[Any]]:
     """For each last step, itself and the earlier ones whose results go nowhere else."""
-    needs, users = get_deps(graph)
-    order = [key for key in toposort(graph) if key in graph]
+    # Chunks that a cluster holds are not in the graph, or else stand for themselves.
+    needs = {key: (get_dependencies(graph, key) & graph.keys()) - {key} for key in graph}
+    users, order = reverse_dict(needs), list(TopologicalSorter(needs).static_order())
     # A shuffle's barrier is a subclass of Task. What follows it must run where Dask says.
     pinned: set[Any] = set()
     for key in order:

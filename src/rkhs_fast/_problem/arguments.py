@@ -15,6 +15,9 @@ from .problem import Problem
 from .rows import Rows, Source, as_rows, is_mapped, not_in_memory
 from .targets import check_labels, moments
 
+#: Entries of X, about as many as a pass converts at a time.
+_SMALL_MAP = 1 << 20
+
 
 def as_source(
     X: Any, y: Any, kernel: Kernel, sample_weight: Any, *, keep: bool
@@ -61,8 +64,7 @@ def as_problem(
     check_labels(source, loss, outputs, fitting=True)
     counted = None
     if isinstance(source, Rows):
-        if not source.mapped:
-            source, counted = _without_idle_rows(source)
+        source, counted = _without_idle_rows(source)
         check_definite(kernel, source.X)
     elif isinstance(kernel, CustomKernel):
         check_definite(kernel, source.sample(400, np.random.default_rng(0)).rows.X)
@@ -73,9 +75,12 @@ def as_problem(
 
 
 def _without_idle_rows(rows: Rows) -> tuple[Rows, Array | None]:
-    """Rows of weight 0 and equal weights must not even change what is drawn at random."""
-    counted = None
-    if rows.weight is not None and not rows.weight.all():
+    """Rows of weight 0 and equal weights must not even change what is drawn at random.
+
+    A large memory map keeps its rows of weight 0, which only a copy could drop.
+    """
+    counted, may_copy = None, not rows.mapped or rows.X.size <= _SMALL_MAP
+    if may_copy and rows.weight is not None and not rows.weight.all():
         counted = rows.weight > 0
         rows = rows[np.flatnonzero(counted)]
     if rows.weight is not None and rows.weight.min() == rows.weight.max():
