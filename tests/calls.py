@@ -1,6 +1,9 @@
 """Every public computation behind one signature, so that a test can be applied to them all."""
 
 import inspect
+import os
+import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -190,3 +193,13 @@ def each(calls=CALLS, *, taking=(), losses=None, but=()):
         and name not in but
     }
     return pytest.mark.parametrize("call", chosen.values(), ids=chosen)
+
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc or fork")
+
+
+def python(code, **environment):
+    """Run code in a new interpreter, which can import this module."""
+    environment = os.environ | {"PYTHONPATH": os.path.dirname(__file__)} | environment
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)

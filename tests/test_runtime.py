@@ -1,30 +1,20 @@
-"""Settings, memory limits and threads."""
+"""Settings, and the pool of threads."""
 
 import multiprocessing
 import os
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import joblib
 import numpy as np
 import pytest
 import reference
 import threadpoolctl
+from calls import CALLS, each, linux_only, python
 
 import rkhs_fast as rf
 from rkhs_fast._native import tiles
 from rkhs_fast._runtime import blas_limit, config, memory, threads
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-
-
-def python(code, **environment):
-    """Run code in a new interpreter."""
-    command = [sys.executable, "-c", code]
-    return subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=300
-    )
 
 
 class TestSettings:
@@ -68,73 +58,9 @@ class TestSettings:
             tiles.select("mmx")
 
 
-@linux_only
-class TestMemory:
-    @pytest.fixture
-    def write(self, tmp_path, monkeypatch):
-        """Writes the files of an imaginary machine with 8192e6 bytes free."""
-        monkeypatch.setattr(memory, "_PROC", tmp_path / "proc")
-        monkeypatch.setattr(memory, "_CGROUPS", tmp_path / "cgroup")
-
-        def write(files):
-            for name, text in files.items():
-                (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-                (tmp_path / name).write_text(f"{text}\n")
-
-        write({"proc/meminfo": "MemTotal: 9000000 kB\nMemAvailable: 8000000 kB"})
-        return write
-
-    def test_without_a_container(self, write):
-        assert memory.available() == 8192e6
-
-    def test_the_tightest_of_nested_control_groups(self, write):
-        write({"proc/self/cgroup": "0::/pod/job"})
-        for group, limit in [("", 5000), ("pod", 3000), ("pod/job", "max")]:
-            files = {"max": limit, "current": 1000, "stat": "anon 800\ninactive_file 200"}
-            write({f"cgroup/{group}/memory.{name}": text for name, text in files.items()})
-        assert memory.available() == 2200
-
-    def test_old_control_groups_mounted_at_the_containers_own(self, write):
-        write({"proc/self/cgroup": "3:cpu,cpuacct:/docker/a\n2:memory:/docker/a"})
-        files = {"limit_in_bytes": 900, "usage_in_bytes": 500, "stat": "total_inactive_file 50"}
-        write({f"cgroup/memory/memory.{name}": text for name, text in files.items()})
-        assert memory.available() == 450
-
-    def test_a_control_group_without_statistics(self, write):
-        write({"proc/self/cgroup": "0::/", "cgroup/memory.max": 900, "cgroup/memory.current": 500})
-        assert memory.available() == 400
-
-    def test_refusal_gives_the_need_and_the_alternative(self, write):
-        with pytest.raises(MemoryError, match=r"needs 80000000000 bytes.*8\.19 GB.*matvec"):
-            rf.gram(rf.Gaussian(), np.zeros((100_000, 1)))
-
-    def test_a_cap_on_the_address_space(self):
-        result = python(
-            """
-import resource, numpy as np, rkhs_fast as rf
-used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-resource.setrlimit(resource.RLIMIT_AS, (used + 600_000_000,) * 2)
-X, kernel = np.random.default_rng(0).normal(size=(20000, 2)), rf.Gaussian()
-with rf.config_context(n_threads=2):
-    for call in (
-        lambda: rf.gram(kernel, X),
-        lambda: rf.factorize(X, kernel, noise=1),
-        lambda: rf.fit_exact(X, X[:, 0], kernel, reg=1e-3, solver="cholesky"),
-        lambda: rf.fit_exact(X, X[:, 0], kernel, reg="auto"),
-    ):
-        try:
-            call()
-        except MemoryError as error:
-            print("are available" in str(error))
-    print(rf.fit_exact(X[:3000], X[:3000, 0], kernel, reg=1e-3).info.converged)
-"""
-        )
-        assert result.stdout.split() == ["True"] * 5, result.stderr
-
-
-def work(seed=0):
-    """The bytes of results that are each large enough to be shared between threads."""
-    rng = np.random.default_rng(seed)
+def work():
+    """The bytes of results large enough to be shared between threads, and of every call."""
+    rng = np.random.default_rng(0)
     X, y = reference.make_data(rng, 2100, 3)
     kernel, wide = rf.Gaussian(), rng.normal(size=(30000, 3))
     model = rf.KernelModel(kernel, X, y)
@@ -147,6 +73,7 @@ def work(seed=0):
         rf.fit_exact(X[:700], y[:700], kernel, reg=1e-4, solver="cholesky").weights,
         rf.fit_exact(X[:1100], y[:1100], kernel, reg=1e-3, solver="cg").weights,
     ]
+    results += [call.numbers(call.case(m=10, n=2)) for call in CALLS.values()]
     return [np.asarray(result).tobytes() for result in results]
 
 
@@ -169,6 +96,22 @@ def blas_threads():
 class TestThreads:
     def test_same_bits_on_any_number(self, serial):
         assert on_three_threads() == serial
+
+    @each()
+    def test_same_bits_from_every_call(self, call, monkeypatch):
+        monkeypatch.setattr(threads, "MIN_TASK", 3000)  # so that small loops are shared too
+        case, results = call.case(m=600 if call.loss == "square" else 110, n=4), set()
+        for count in (1, 3):
+            with rf.config_context(n_threads=count):
+                results.add(call.numbers(case).tobytes())
+        assert len(results) == 1
+
+    def test_joblib_workers_share_the_cpus(self, serial, monkeypatch):
+        monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+        jobs = [joblib.delayed(work)(), joblib.delayed(config.n_threads)()]
+        result, count = joblib.Parallel(n_jobs=2)(jobs)
+        assert result == serial
+        assert count == max(joblib.cpu_count() // 2, 1)
 
     def test_python_threads_at_once(self, serial):
         with threadpoolctl.threadpool_limits(2, "blas"), ThreadPoolExecutor(2) as pool:
@@ -301,34 +244,3 @@ def late():
         with rf.config_context(n_threads=3), pytest.raises(ZeroDivisionError):
             threads.run(task, range(9), needs=range)
         assert started == [0]
-
-
-@linux_only
-def test_small_calls_leak_nothing():
-    """A leak of the smallest allocation in any one of the calls would take 400 kB."""
-    result = python(
-        """
-import gc, resource, sys, numpy as np, rkhs_fast as rf
-X, kernel = np.arange(6.0).reshape(3, 2), rf.Matern()
-model, w = rf.KernelModel(kernel, X, X), X[:, 0].copy()
-calls = [
-    lambda: rf.gram(kernel, X.copy()),
-    lambda: rf.matvec(kernel, X.copy(), X.copy(), w.copy()),
-    lambda: model.predict(X.copy()),
-    lambda: model.predict_gradient(X.copy()),
-]
-def measure(rounds):
-    for _ in range(rounds):
-        for call in calls:
-            call()
-    gc.collect()
-    pages = int(open("/proc/self/statm").read().split()[1])
-    return np.array([pages * resource.getpagesize(), sys.getallocatedblocks()])
-before = measure(1000)
-print(*measure(25_000) - before)
-"""
-    )
-    assert result.returncode == 0, result.stderr
-    resident, objects = map(int, result.stdout.split())
-    assert resident < 200_000
-    assert objects < 1000

@@ -66,11 +66,20 @@ def serial_blas() -> Iterator[None]:
                 _set([1] * len(_found))
         yield
     finally:
-        with _lock:
-            if _holders.pop(holder, None) is not None and not _holders:
-                _set(_found)
-        for library, count in own:
-            library.set_num_threads(count)
+        try:
+            _release(holder, own)
+        except KeyboardInterrupt:  # which would leave the whole process on one thread
+            _release(holder, own)
+            raise
+
+
+def _release(holder: object, own: list[tuple[Any, int]]) -> None:
+    with _lock:
+        if _holders.keys() == {holder}:
+            _set(_found)
+        _holders.pop(holder, None)
+    for library, count in own:
+        library.set_num_threads(count)
 
 
 @contextmanager

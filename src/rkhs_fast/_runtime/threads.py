@@ -4,11 +4,13 @@ Work is split by its shape alone and summed in a fixed order, so results do not 
 number of threads. The calling thread takes tasks too, and sees Ctrl-C between them.
 """
 
+import atexit
 import math
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -22,6 +24,7 @@ Sum = TypeVar("Sum")
 MIN_TASK, _MAX_TASK, _USUAL_TASKS = 1e7, 2e9, 32
 
 _inside = threading.local()
+_LONG_CALL = "rkhs_fast long call"
 
 
 def _reset_pool() -> None:
@@ -142,9 +145,29 @@ def run(
 def interruptibly(function: Callable[[], Sum]) -> Sum:
     """Wait for one long native call. Ctrl-C ends the wait, and the call runs out unseen."""
     main = threading.main_thread()
-    if threading.current_thread() is main and main.is_alive():  # no other thread sees Ctrl-C
-        return _pool.submit(function).result()
-    return function()
+    if threading.current_thread() is not main or not main.is_alive():  # no other sees Ctrl-C
+        return function()
+    future: Future[Sum] = Future()
+
+    def work() -> None:
+        try:
+            limit_this_thread()
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    # Not in the pool, whose threads Python always waits for at exit.
+    threading.Thread(target=work, name=_LONG_CALL, daemon=True).start()
+    return future.result()
+
+
+@atexit.register
+def _finish_long_calls() -> None:
+    """A normal exit unloads BLAS, so no call may be inside it. Death by Ctrl-C unloads nothing."""
+    if hasattr(sys, "ps1") or not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        for thread in threading.enumerate():
+            if thread.name == _LONG_CALL:
+                thread.join()
 
 
 def add(total: Any, term: Any) -> Any:

@@ -1,0 +1,169 @@
+"""What will not fit is refused before it is allocated, and nothing leaks."""
+
+import gc
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+import reference
+from calls import CALLS, CHOSEN, GIVEN, MOVING, each, linux_only, python
+from numpy.testing import assert_allclose, assert_array_equal
+
+import rkhs_fast as rf
+from rkhs_fast._runtime import memory
+
+pytestmark = linux_only
+
+
+class TestAvailable:
+    @pytest.fixture
+    def write(self, tmp_path, monkeypatch):
+        """Writes the files of an imaginary machine with 8192e6 bytes free."""
+        monkeypatch.setattr(memory, "_PROC", tmp_path / "proc")
+        monkeypatch.setattr(memory, "_CGROUPS", tmp_path / "cgroup")
+
+        def write(files):
+            for name, text in files.items():
+                (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+                (tmp_path / name).write_text(f"{text}\n")
+
+        write({"proc/meminfo": "MemTotal: 9000000 kB\nMemAvailable: 8000000 kB"})
+        return write
+
+    def test_without_a_container(self, write):
+        assert memory.available() == 8192e6
+
+    def test_the_tightest_of_nested_control_groups(self, write):
+        write({"proc/self/cgroup": "0::/pod/job"})
+        for group, limit in [("", 5000), ("pod", 3000), ("pod/job", "max")]:
+            files = {"max": limit, "current": 1000, "stat": "anon 800\ninactive_file 200"}
+            write({f"cgroup/{group}/memory.{name}": text for name, text in files.items()})
+        assert memory.available() == 2200
+
+    def test_old_control_groups_mounted_at_the_containers_own(self, write):
+        write({"proc/self/cgroup": "3:cpu,cpuacct:/docker/a\n2:memory:/docker/a"})
+        files = {"limit_in_bytes": 900, "usage_in_bytes": 500, "stat": "total_inactive_file 50"}
+        write({f"cgroup/memory/memory.{name}": text for name, text in files.items()})
+        assert memory.available() == 450
+
+    def test_a_control_group_without_statistics(self, write):
+        write({"proc/self/cgroup": "0::/", "cgroup/memory.max": 900, "cgroup/memory.current": 500})
+        assert memory.available() == 400
+
+    def test_refusal_gives_the_need_and_the_alternative(self, write):
+        with pytest.raises(MemoryError, match=r"needs 80000000000 bytes.*8\.19 GB.*matvec"):
+            rf.gram(rf.Gaussian(), np.zeros((100_000, 1)))
+
+
+#: The calls that cannot avoid an m x m, m x n or n x n matrix.
+QUADRATIC = [*GIVEN, *CHOSEN, *MOVING, "gram", "compress", "factorize", "loo_error", "exact_path"]
+
+
+@each({name: CALLS[name] for name in QUADRATIC})
+def test_refusal_comes_before_allocation(call):
+    case = call.case(m=10_000, n=5000)
+    tracemalloc.start()
+    try:
+        with (
+            rf.config_context(max_memory=2e7),
+            pytest.raises(MemoryError, match=r"needs \d+ bytes.* are available\. \w+"),
+        ):
+            call(case)
+        assert tracemalloc.get_traced_memory()[1] < 2e7
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_cap_on_the_address_space():
+    result = python(
+        f"""
+import resource, rkhs_fast as rf
+from calls import CALLS
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 600_000_000,) * 2)
+with rf.config_context(n_threads=2):
+    for name in {QUADRATIC}:
+        try:
+            CALLS[name](CALLS[name].case(m=30_000, n=20_000))
+        except MemoryError as error:
+            print(name if "are available" in str(error) else error)
+    exact = CALLS["exact-square"]
+    print(exact(exact.case(m=3000)).info.converged)
+"""
+    )
+    assert result.stdout.splitlines() == [*QUADRATIC, "True"], result.stderr
+
+
+@pytest.mark.slow
+def test_a_gram_matrix_of_more_than_2_to_the_31_entries(rng):
+    m, kernel = 46_400, rf.Gaussian()
+    if not memory.fits(5 * m * m):
+        pytest.skip("needs 11 GB")
+
+    def check(K, X, Z):
+        rows = [0, 2**30 // m, 2**31 // m, 2**31 // m + 1, m - 1]
+        assert_allclose(K[rows], reference.gram(kernel, X[rows], Z), atol=1e-5)
+        assert_allclose(K[:, rows], reference.gram(kernel, X, Z[rows]), atol=1e-5)
+
+    X, Z = rng.normal(size=(2, m, 3)).astype(np.float32)
+    K = rf.gram(kernel, X)
+    assert K.size > 2**31
+    check(K, X, X)
+    assert_array_equal(K[-500:], K[:, -500:].T)
+    check(rf.gram(kernel, Z, X, out=K), Z, X)
+
+
+@pytest.mark.slow
+def test_a_cholesky_factor_of_order_16000_on_two_threads(rng):
+    """One threaded LAPACK call of this size crashes some builds of OpenBLAS."""
+    X, y = reference.make_data(rng, 16_000, 8)
+    with rf.config_context(n_threads=2):
+        model = rf.fit_exact(X, y, rf.Gaussian(), reg=1e-4, solver="cholesky")
+    assert_allclose(model.predict(X) + 1.6 * model.weights, y, atol=1e-8)
+
+
+@pytest.mark.slow
+@each()
+def test_no_call_keeps_objects_alive(call):
+    case = call.case(m=8, n=2)
+
+    def blocks_after(rounds):
+        for _ in range(rounds):
+            call(case)
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    blocks_after(10)
+    # Caches fill at first, and a leak grows in every round.
+    assert np.diff([blocks_after(30) for _ in range(4)]).min() < 30
+
+
+def test_small_calls_leak_nothing():
+    """A leak of the smallest allocation in any one of the calls would take 400 kB."""
+    result = python(
+        """
+import gc, resource, sys, numpy as np, rkhs_fast as rf
+X, kernel = np.arange(6.0).reshape(3, 2), rf.Matern()
+model, w = rf.KernelModel(kernel, X, X), X[:, 0].copy()
+calls = [
+    lambda: rf.gram(kernel, X.copy()),
+    lambda: rf.matvec(kernel, X.copy(), X.copy(), w.copy()),
+    lambda: model.predict(X.copy()),
+    lambda: model.predict_gradient(X.copy()),
+]
+def measure(rounds):
+    for _ in range(rounds):
+        for call in calls:
+            call()
+    gc.collect()
+    pages = int(open("/proc/self/statm").read().split()[1])
+    return np.array([pages * resource.getpagesize(), sys.getallocatedblocks()])
+before = measure(1000)
+print(*measure(25_000) - before)
+"""
+    )
+    assert result.returncode == 0, result.stderr
+    resident, objects = map(int, result.stdout.split())
+    assert resident < 200_000
+    assert objects < 1000
