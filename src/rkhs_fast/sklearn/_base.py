@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._gram import Kernel
 from .._problem.rows import as_sample_weight
-from .._runtime.arrays import as_array, is_lazy
+from .._runtime.arrays import as_array, as_points, as_real, is_lazy
 from .._types import Array
 from ..kernels import CustomKernel, Gaussian
 from ..losses import Loss
@@ -65,17 +65,23 @@ class Estimator(BaseEstimator):
             # scikit-learn would drop a mask, and load a Dask array whole.
             if is_lazy(value) or isinstance(value, np.ma.MaskedArray):
                 as_array(value, name)
-        dtype = None if isinstance(self.kernel, CustomKernel) else "numeric"
-        return validate_data(self, X, y, accept_sparse=("csr", "csc"), dtype=dtype, **options)
+        # Our checks for NaN and infinity give the place, which scikit-learn's do not.
+        if np.asarray(y).dtype.kind == "f":
+            as_real(y, "y")
+        numeric = not isinstance(self.kernel, CustomKernel)
+        options |= {"accept_sparse": ("csr", "csc"), "dtype": "numeric" if numeric else None}
+        checked = validate_data(self, X, y, ensure_all_finite=False, **options)
+        as_points(checked[0] if isinstance(checked, tuple) else checked, "X", numeric=numeric)
+        return checked
 
     def _queries(self, X: Any) -> Any:
         """A plain array of floats is left to the model, which checks it in far less time."""
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
-        plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.ndim == 2 and X.size
+        plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.ndim == 2
         if plain and X.shape[1] == self.n_features_in_ and "feature_names_in_" not in vars(self):
             return X
-        return self._validated(X, reset=False)
+        return self._validated(X, reset=False, ensure_min_samples=0)
 
 
 def _fields(value: Any) -> list[str]:

@@ -77,7 +77,7 @@ class KernelClassifier(ClassifierMixin, Learner):
         *,
         reg: float | str = "auto",
         loss: str | Loss = "square",
-        n_units: int | str | None = "auto",
+        n_units: int | None = None,
         multi_class: str = "auto",
         class_weight: Any = None,
         fit_intercept: bool = True,
@@ -115,7 +115,12 @@ class KernelClassifier(ClassifierMixin, Learner):
         loss = _as_loss(self.loss)
         scheme = as_choice(self.multi_class, "multi_class", ("auto", "ovr", "ovo"))
         if loss == Softmax() and scheme != "auto":
-            raise ValueError(f'"softmax" fits all classes at once, so multi_class={scheme!r} has no meaning')
+            raise ValueError(
+                f'"softmax" fits all classes at once, so multi_class={scheme!r} has no meaning'
+            )
+        units = self._unit_options()
+        if scheme == "ovo" and units is not None:
+            raise ValueError('multi_class="ovo" needs an exact fit; n units are shared by "ovr"')
         X, y = self._validated(X, y)
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
@@ -123,16 +128,13 @@ class KernelClassifier(ClassifierMixin, Learner):
         present = np.flatnonzero(np.bincount(labels, weight))
         if len(present) < 2:
             raise ValueError(
-                f"y has {len(present)} class among the rows of positive weight; at least 2 are needed"
+                f"y has {len(present)} class among the rows of positive weight; at least 2 are "
+                "needed"
             )
         # A row of an absent class has no weight, so any label will do for it.
         labels = np.minimum(np.searchsorted(present, labels), len(present) - 1)
-        several = len(present) > 2
-        units = self._unit_options(len(y), weight, exact=several and scheme == "ovo")
-        if several and scheme == "ovo" and units is not None:
-            raise ValueError('multi_class="ovo" needs an exact fit; n units are shared by "ovr"')
-        pairwise = several and units is None and (scheme, loss) == ("auto", Hinge())
-        pairwise |= several and scheme == "ovo"
+        like_svc = scheme == "auto" and loss == Hinge() and units is None
+        pairwise = len(present) > 2 and (scheme == "ovo" or like_svc)
 
         targets = _targets(labels, len(present), loss)
         kernel, reg = self._choose(X, targets, weight, loss)
@@ -222,7 +224,11 @@ def _targets(labels: Array, k: int, loss: Loss) -> Array:
 
 
 def _from_pairs(f: Array, k: int, rule: str) -> Array:
-    """Votes, with ties broken by the margins; or log-odds coupled as p_i = 1 / sum_j (p_j / p_i)."""
+    """Log-odds coupled as p_i = 1 / sum_j (p_j / p_i), or votes.
+
+    The first of the classes with most votes wins, as in LIBSVM and kernlab. The margins only
+    order the rows within a class, for ROC curves.
+    """
     first, second = np.triu_indices(k, 1)
     scores = np.empty((len(f), k))
     for label in range(k):
@@ -231,5 +237,6 @@ def _from_pairs(f: Array, k: int, rule: str) -> Array:
             scores[:, label] = -np.logaddexp(0, special.logsumexp(-margins, axis=1))
         else:
             total = margins.sum(axis=1)
-            scores[:, label] = (margins > 0).sum(axis=1) + total / (3 * (np.abs(total) + 1))
+            scores[:, label] = (margins > 0).sum(axis=1)
+            scores[:, label] += (total / (3 * (np.abs(total) + 1)) - label) / k
     return scores

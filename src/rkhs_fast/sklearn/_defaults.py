@@ -4,20 +4,22 @@ Candidates lie on grids, so that rounding in the data does not move the choice.
 """
 
 import functools
-import warnings
+import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._fit.exact import fit_exact
+from .._exact.solve import solve_exact
 from .._fit.path import RegPath, reg_path
 from .._gram import Kernel
 from .._linalg.dense import dot
 from .._model import KernelModel
-from .._runtime.alerts import AccuracyWarning, ConvergenceWarning
+from .._problem import Monitor, Settings
+from .._problem.arguments import as_problem
+from .._runtime.blas_limit import serial_blas
 from .._types import Array
-from ..kernels import Exponential, Gaussian, Matern, ScaledKernel
+from ..kernels import Gaussian, Matern, ScaledKernel
 from ..losses import KinkedLoss, Loss
 from ._sample import Sample, radius, spreads
 
@@ -33,7 +35,7 @@ _SLACK = 0.005
 _GAIN = 0.03
 _ROWS_PER_SCALE = 10
 _FOLDS = 4
-FAMILIES=(Gaussian, Matern)
+_FAMILIES = (Gaussian, Matern)
 
 
 class Trial(NamedTuple):
@@ -67,7 +69,7 @@ def best_kernel(sample: Sample, intercept: bool, reg: float | None) -> Trial:
         return trial(_descend(lambda step: trial(step).error, 6))
 
     best = min(
-        (best_width(family(radius(sample))) for family in FAMILIES), key=lambda trial: trial.error
+        (best_width(family(radius(sample))) for family in _FAMILIES), key=lambda trial: trial.error
     )
     m, d = sample.X.shape
     if isinstance(sample.X, np.ndarray) and 1 < d <= m / _ROWS_PER_SCALE:
@@ -83,16 +85,16 @@ def _by_relevance(sample: Sample, trial: Trial) -> ScaledKernel:
     """The kernel with each feature's scale inverse to the fitted function's slope along it."""
     kernel, spread = trial.kernel, spreads(sample)
     assert isinstance(kernel, ScaledKernel)
-    gradient = trial.path.model(trial.reg).predict_gradient(sample.X)
+    # Slopes need no precision, and this reg is one that the decomposition resolves.
+    gradient = trial.path.model(max(trial.reg, 100 * _LEAST_REG)).predict_gradient(sample.X)
     relevance = spread * np.sqrt(np.einsum("i,ikj,ikj->j", sample.p, gradient, gradient))
     if not 0 < relevance.max() < np.inf:
         return kernel
-    relevance = np.maximum(relevance / relevance.max(), 1e-3)**POWER
+    relevance = np.maximum(relevance / relevance.max(), 1e-3)
     extent = np.linalg.norm(spread / kernel.length_scale)
     scale = np.where(spread > 0, spread, spread.max()) / relevance
     return kernel._rescaled(scale * np.linalg.norm(relevance) / extent)
 
-POWER=1.0
 
 def best_reg(sample: Sample, trial: Trial, loss: Loss, intercept: bool) -> float:
     """The reg of another loss than the square, by its mean on held-out folds."""
@@ -101,38 +103,46 @@ def best_reg(sample: Sample, trial: Trial, loss: Loss, intercept: bool) -> float
         if not mixed.any():
             return trial.reg
         sample = sample._replace(y=np.ascontiguousarray(sample.y[:, mixed]))
-    kernel, folds = trial.kernel, list(_folds(sample, loss))
-    # Beside the square, a loss of bounded slope curves about as much as 1 / (twice the noise).
-    bounded = loss._targets == "values" and isinstance(loss, KinkedLoss)
-    start = trial.reg / (2 * np.sqrt(trial.error / sample.y.shape[1]) or 1) if bounded else trial.reg
-    if loss._targets != "values":
-        start = max(start, 1e-3 * _height(sample, kernel) / sample.n_groups) / 4
+    folds, start = list(_folds(sample, loss)), _first_reg(sample, trial, loss)
     previous: dict[int, KernelModel] = {}
 
     @functools.cache
     def error(step: int) -> float:
         total = 0.0
         for index, (train, test) in enumerate(folds):
-            # A fit that stops short is judged as it stands.
-            model = previous[index] = fit_exact(
+            model = previous[index] = _rough_fit(
+                previous.get(index),
                 sample.X[train],
                 sample.y[train],
-                kernel,
+                trial.kernel,
                 reg=start * 4.0**step / sample.p[train].sum(),
                 loss=loss,
                 sample_weight=sample.p[train],
                 intercept=intercept,
-                init=previous.get(index),
-                tol=1e-3,
             )
             f = model.predict(sample.X[test])
             total += dot(sample.p[test], loss._pointwise().evaluate(f, sample.y[test])[0])
         return total
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", AccuracyWarning)
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        return float(start * 4.0 ** _descend(error, 4))
+    return float(start * 4.0 ** _descend(error, 4))
+
+
+def _first_reg(sample: Sample, trial: Trial, loss: Loss) -> float:
+    """The square loss's reg, scaled by how much the other loss curves beside it."""
+    if loss._targets != "values":
+        return max(trial.reg, 1e-3 * _height(sample, trial.kernel) / sample.n_groups) / 4
+    if isinstance(loss, KinkedLoss):  # a kink, blurred by the noise
+        return trial.reg / (2 * math.sqrt(trial.error / sample.y.shape[1]) or 1)
+    return trial.reg
+
+
+def _rough_fit(init: KernelModel | None, *args: Any, **kwargs: Any) -> KernelModel:
+    """fit_exact without its warnings: a fit that stops short is judged as it stands."""
+    problem = as_problem(*args, **kwargs)
+    settings = Settings(np.random.default_rng(0), Monitor(problem), tol=1e-3)
+    start = None if init is None else problem.start_from(init)
+    with serial_blas():
+        return problem.model(solve_exact(problem, settings, start=start))
 
 
 def _folds(sample: Sample, loss: Loss) -> Iterator[tuple[Array, Array]]:

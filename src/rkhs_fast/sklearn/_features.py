@@ -89,7 +89,9 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
         named = isinstance(self.centers, str)
         if named and as_choice(self.centers, "centers", _METHODS) == "greedy":
             if y is None:
-                raise ValueError('centers="greedy" requires y to be passed, but the target y is None')
+                raise ValueError(
+                    'centers="greedy" requires y to be passed, but the target y is None'
+                )
             X, y = self._validated(X, y, multi_output=True)
             y = _as_targets(y)
         else:
@@ -128,7 +130,7 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
         return self.model_.n_units
 
     def transform(self, X: Any) -> Array:
-        """The features, of shape (q, n). They are computed in float64, and rounded if X is float32."""
+        """The features, of shape (q, n): computed in float64, and rounded if X is float32."""
         X = self._queries(X)
         return self.model_.predict(X).astype(arrays.precision(X), copy=False)
 

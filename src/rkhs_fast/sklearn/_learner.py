@@ -9,15 +9,21 @@ from .._fit.units import fit_units
 from .._gram import Kernel, as_kernel
 from .._model import KernelModel
 from .._runtime.arrays import as_points
-from .._runtime.scalars import as_count, as_flag, as_generator, as_number
+from .._runtime.scalars import as_flag, as_generator, as_number
 from .._types import Array, Points
 from ..losses import Loss, Square
 from . import _defaults
 from ._base import Estimator
 from ._sample import draw
 
-#: ``n_units="auto"`` is exact up to this many rows, and takes this many fixed units beyond.
-MAX_EXACT_ROWS, AUTO_UNITS = 20000, 3000
+_UNIT_DEFAULTS = {
+    "n_units": None,
+    "centers": "auto",
+    "move_centers": "auto",
+    "learn_scale": False,
+    "search": None,
+    "max_excess": None,
+}
 
 
 class Learner(Estimator):
@@ -36,30 +42,14 @@ class Learner(Estimator):
     max_iter: Any
     random_state: Any
 
-    def _unit_options(self, m: int, weight: Array | None, *, exact: bool = False) -> Any:
-        """The arguments that only fit_units takes, or None for an exact fit.
-
-        With `exact`, ``n_units="auto"`` is exact for any number of rows.
-        """
-        usual = {
-            "centers": "auto",
-            "move_centers": "auto",
-            "learn_scale": False,
-            "search": None,
-            "max_excess": None,
-        }
-        options = {name: getattr(self, name) for name in usual}
-        changed = [name for name in usual if not _is(options[name], usual[name])]
-        auto = _is(self.n_units, "auto")
-        if not auto and self.n_units is not None:
-            options["n_units"] = as_count(self.n_units, 'n_units, if not "auto" or None,')
-        elif self.max_excess is None and isinstance(self.centers, str):
-            if changed:
-                raise ValueError(f"{changed[0]}={options[changed[0]]!r} needs a number as n_units")
-            rows = m if weight is None else np.count_nonzero(weight)
-            if exact or not auto or rows <= MAX_EXACT_ROWS or not _is(self.solver, "auto"):
-                return None
-            options |= {"n_units": AUTO_UNITS, "move_centers": False}
+    def _unit_options(self) -> dict[str, Any] | None:
+        """The arguments that only fit_units takes, or None for an exact fit."""
+        options = {name: getattr(self, name) for name in _UNIT_DEFAULTS}
+        if self.n_units is None and self.max_excess is None and isinstance(self.centers, str):
+            for name, usual in _UNIT_DEFAULTS.items():
+                if not _is(options[name], usual):
+                    raise ValueError(f"{name}={options[name]!r} needs n_units")
+            return None
         if not _is(self.solver, "auto"):
             raise ValueError(f"solver={self.solver!r} is for exact fits; leave it as 'auto'")
         return options
@@ -117,4 +107,4 @@ def iterations(model: KernelModel) -> int:
 
 def _is(value: Any, usual: Any) -> bool:
     """Equality that is safe for arrays."""
-    return np.ndim(value) == 0 and not hasattr(value, "nnz") and bool(value == usual)
+    return value is usual or (np.isscalar(value) and bool(value == usual))

@@ -23,13 +23,12 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Learner):
         The penalty beside the *mean* loss. "auto" cross-validates it on the same sample.
     loss : str or Loss
         "square", "absolute", ``Huber``, ``EpsilonInsensitive`` or ``Quantile``.
-    n_units : int, None or "auto"
-        None gives the exact model. "auto" does up to 20000 rows, and beyond them takes 3000 rows
-        as fixed centres, so that time is linear in the rows.
+    n_units : int, optional
+        By default the model is exact. With a number, time is linear in the rows.
     fit_intercept : bool
     centers, move_centers, learn_scale, search, max_excess
         As in :func:`rkhs_fast.fit_units`. An array of centres, or ``max_excess``, gives an n-unit
-        model whatever ``n_units`` is.
+        model even if ``n_units`` is None.
     solver
         As in :func:`rkhs_fast.fit_exact`.
     max_norm, tol, max_iter, random_state
@@ -61,7 +60,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Learner):
         *,
         reg: float | str = "auto",
         loss: str | Loss = "square",
-        n_units: int | str | None = "auto",
+        n_units: int | None = None,
         fit_intercept: bool = True,
         centers: Any = "auto",
         move_centers: bool | str = "auto",
@@ -96,7 +95,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Learner):
             raise ValueError(f"the loss {self.loss!r} is for classes; use KernelClassifier")
         X, y = self._validated(X, y, multi_output=True, y_numeric=True)
         y, weight = as_real(y, "y"), as_weights(sample_weight, X.shape[0])
-        units = self._unit_options(len(y), weight)
+        units = self._unit_options()
         kernel, reg = self._choose(X, y, weight, loss)
         model = self._solve(X, y, weight, kernel, reg, units)
         self._keep(model, reg, iterations(model))

@@ -127,7 +127,9 @@ def _on_every_row(model: KernelModel, X: Points, Y: Array, weight: Array | None)
         X = model.kernel._points(X, "X")
         # The coefficients are residuals over reg, unless rounding is all that is left of those.
         if model.info.reg > 1e-12 * np.einsum("i,i", p, model.kernel._diagonal(X)):
-            return np.asarray(p[:, None] * (Y - arrays.as_matrix(model.predict(X))) / model.info.reg)
+            return np.asarray(
+                p[:, None] * (Y - arrays.as_matrix(model.predict(X))) / model.info.reg
+            )
     dual = np.zeros(Y.shape)
     dual[model.info.center_indices] = arrays.as_matrix(model.weights)
     return dual
