@@ -1,6 +1,7 @@
 """The benchmarks' data and sizes. ``RKHS_FAST_BENCH_SMALL=1`` makes them all tiny."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +33,11 @@ class Split(NamedTuple):
 
 def size(full, small):
     return small if SMALL else full
+
+
+def require(module):
+    if module and not find_spec(module):
+        raise Unavailable(f"{module} is not installed")
 
 
 def path_of(name):

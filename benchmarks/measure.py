@@ -1,8 +1,9 @@
 """Clocks and memory gauges."""
 
-import math
+import ctypes
 import re
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from .inputs import Unavailable, size
 REST = size(0.3, 0.0)
 #: Within one turn, a quick call is repeated for this many seconds.
 TURN = size(0.2, 0.0)
+#: After its first run, a race has this many rounds, or as many as fit in BUDGET seconds.
+ROUNDS, BUDGET = size(3, 1), 15.0
 
 
 class Timing(NamedTuple):
@@ -35,29 +38,32 @@ def timed(call):
     return Timing(time.perf_counter() - start, result)
 
 
-def race(*calls, rounds=None, budget=20.0, rest=REST, turn=TURN):
-    """Each call's best time and last result. They take turns until the rounds or seconds run out."""
-    best, results = [math.inf] * len(calls), [None] * len(calls)
-    start = time.perf_counter()
-    for _ in range(rounds or size(5, 1)):
-        for index, call in enumerate(calls):
-            time.sleep(rest)
-            spent = 0.0
-            while spent <= turn:
-                results[index] = None  # freed outside the timing
-                seconds, results[index] = timed(call)
-                best[index], spent = min(best[index], seconds), spent + seconds
-        if time.perf_counter() - start > budget:
-            break
-    return [Timing(*pair) for pair in zip(best, results, strict=True)]
+class Race:
+    """Calls that do the same work. Making a race runs each once, for `results` to be checked."""
+
+    def __init__(self, *calls):
+        self._calls = calls
+        self._best, self.results = map(list, zip(*map(timed, calls), strict=True))
+
+    def seconds(self, rounds=ROUNDS, rest=REST, turn=TURN):
+        """Each call's best time. They take turns, and all get the same number of them."""
+        for _ in range(min(rounds, int(BUDGET / sum(self._best)))):
+            for index, call in enumerate(self._calls):
+                time.sleep(rest)
+                spent = 0.0
+                while spent <= turn:
+                    seconds = timed(call).seconds
+                    self._best[index], spent = min(self._best[index], seconds), spent + seconds
+        return list(self._best)
 
 
 def resident(call):
-    """The call's Timing and Memory. Use a fresh process: freed memory can stay resident."""
+    """The call's Timing and Memory. Use a fresh process: a call may reuse what others left."""
     try:
+        ctypes.CDLL(None).malloc_trim(0)  # freed memory would otherwise stay resident
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    except OSError as error:
-        raise Unavailable("resident size is read from Linux's /proc") from error
+    except (OSError, AttributeError, TypeError) as error:
+        raise Unavailable("resident size is measured only on Linux with glibc") from error
     before = _status("VmRSS")
     timing = timed(call)
     peak = _status("VmHWM")
@@ -68,16 +74,12 @@ def _status(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-class Dgemm:
-    """A product of large square matrices on BLAS's own threads: the machine's best rate."""
-
-    def __init__(self):
-        order = size(4000, 64)
-        self.flops = 2 * order**3
-        self.A, self.B, self.C = (a.T for a in np.random.default_rng(0).random((3, order, order)))
-
-    def __call__(self):
-        dgemm(1.0, self.A, self.B, c=self.C, overwrite_c=True)
+def dgemm_rate():
+    """Flops per second of a large square product on BLAS's own threads: the machine's best."""
+    order = size(3000, 64)
+    A, B, C = (a.T for a in np.random.default_rng(0).random((3, order, order)))
+    product = partial(dgemm, 1.0, A, B, c=C, overwrite_c=True)
+    return 2 * order**3 / min(timed(product).seconds for _ in range(3))
 
 
 def duration(seconds):

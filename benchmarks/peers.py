@@ -6,19 +6,16 @@ Every row runs in a fresh process. The exit status is 1 if one fails or gives a 
 import argparse
 import fnmatch
 import sys
-import traceback
-from concurrent.futures import ProcessPoolExecutor
-from importlib.metadata import version
-from importlib.util import find_spec
 from multiprocessing import get_context
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import rkhs_fast as rf
 from benchmarks import table
-from benchmarks.inputs import SMALL, Unavailable
+from benchmarks.inputs import Unavailable, require
 from benchmarks.rows import GROUPS, ROWS
+
+_WRONG = 3  # an exit status that Python does not use
 
 
 def select(words, long):
@@ -33,31 +30,34 @@ def select(words, long):
 
 
 def measure(name):
-    row = ROWS[name]
-    if row.needs and not find_spec(row.needs):
-        raise Unavailable(f"{row.needs} is not installed")
-    row.setup()
-    return list(row.figures())
-
-
-def report(name):
-    """Print one row's lines, and return whether it ran correctly."""
+    """Print one row's figures as they come. After a wrong answer, the rest count for nothing."""
+    row, wrong = ROWS[name], False
     try:
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            figures = process.submit(measure, name).result()
+        require(row.needs)
+        row.setup()
+        for figure in row.figures():
+            verdict = "void" if wrong else _verdict(figure.target, figure.value)
+            verdict, wrong = "**wrong**" if figure.wrong else verdict, wrong or figure.wrong
+            aim = f"{figure.aim}: {_verdict(figure.aim, figure.value)}" if figure.aim else ""
+            value = f"{figure.value:.5g}"
+            table.line(name, figure.label, value, figure.target or "", verdict, aim, figure.details)
     except Unavailable as error:
         table.line(name, "", "", "", "skipped", "", error)
-        return True
-    except Exception as error:
-        traceback.print_exc()
-        table.line(name, "", "", "", "**failed**", "", repr(error))
-        return False
-    for figure in figures:
-        verdict = "**wrong**" if figure.wrong else _verdict(figure.target, figure.value)
-        aim = f"{figure.aim}: {_verdict(figure.aim, figure.value)}" if figure.aim else ""
-        value = f"{figure.value:.5g}"
-        table.line(name, figure.label, value, figure.target or "", verdict, aim, figure.details)
-    return not any(figure.wrong for figure in figures)
+    sys.exit(_WRONG if wrong else 0)
+
+
+def report(name, timeout):
+    """Run one row in its own process, and return whether it ran correctly."""
+    process = get_context("spawn").Process(target=measure, args=[name])
+    process.start()
+    process.join(timeout)
+    status = process.exitcode
+    process.kill()
+    process.join()
+    if status not in (0, _WRONG):
+        cause = f"stopped after {timeout:g} s" if status is None else f"exit status {status}"
+        table.line(name, "", "", "", "**failed**", "", cause)
+    return status == 0
 
 
 def _verdict(target, value):
@@ -68,6 +68,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help="names, groups or patterns such as 'gram-*'")
     parser.add_argument("--long", action="store_true", help="include rows that take minutes")
+    parser.add_argument("--timeout", type=float, help="the most seconds that one row may take")
     parser.add_argument("--list", action="store_true", help="list the groups and their rows")
     arguments = parser.parse_args()
     if arguments.list:
@@ -78,13 +79,9 @@ def main():
         names = select(arguments.rows, arguments.long)
     except ValueError as error:
         parser.error(str(error))
-    rf.show_config()
-    print(f"scikit-learn: {version('scikit-learn')}")
-    if SMALL:
-        print("RKHS_FAST_BENCH_SMALL is set: the sizes are tiny, and the targets mean nothing.")
-    print()
+    table.preamble()
     table.header("row", "figure", "value", "target", "verdict", "further aim", "details")
-    correct = [report(name) for name in names]
+    correct = [report(name, arguments.timeout) for name in names]
     return 0 if all(correct) else 1
 
 

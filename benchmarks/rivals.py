@@ -4,6 +4,10 @@ import numpy as np
 from sklearn.kernel_approximation import Nystroem
 from sklearn.linear_model import Ridge
 
+from .inputs import size, synthetic
+
+ADAM_STEPS = size(100, 3)
+
 
 def uniform_centers(X, n):
     return X[np.random.default_rng(0).choice(len(X), n, replace=False)]
@@ -11,14 +15,14 @@ def uniform_centers(X, n):
 
 def nystroem_ridge(X, y, centers, reg, **kernel):
     """scikit-learn's solution of the square-loss problem with these fixed centres."""
-    features = Nystroem(n_components=len(centers), random_state=0, **kernel).fit(centers)
-    ridge = Ridge(reg * len(X), fit_intercept=False, solver="cholesky", copy_X=False)
+    features = Nystroem(n_components=centers.shape[0], random_state=0, **kernel).fit(centers)
+    ridge = Ridge(reg * len(y), fit_intercept=False, solver="cholesky", copy_X=False)
     ridge.fit(features.transform(X), y)
     return lambda X_new: ridge.predict(features.transform(X_new))
 
 
-def sgpr(X, y, centers, steps=100):
-    """GPyTorch's SGPR: an RBF kernel in float32, whose centres and scales Adam learns at rate 0.1."""
+def sgpr(X, y, centers, steps=ADAM_STEPS):
+    """GPyTorch's SGPR: an RBF kernel in float32, whose centres and scales Adam learns."""
     import gpytorch
     import torch
 
@@ -52,3 +56,9 @@ def sgpr(X, y, centers, steps=100):
             return model.eval()(tensor(X_new)).mean.numpy()
 
     return predict
+
+
+def warm_up_sgpr():
+    """Keeps PyTorch's imports and first calls out of a timing."""
+    X, y, centers, _ = synthetic(50, 4, 2)
+    sgpr(X, y, centers, steps=1)

@@ -1,6 +1,6 @@
 """The work that has a target, by topic. `peers.py` and the asv suites both run these rows."""
 
-from . import backend, core, exact, guarantees, losses, units
+from . import core, estimators, exact, guarantees, losses, overhead, units
 
 GROUPS = {
     "core": core.ROWS,
@@ -8,6 +8,7 @@ GROUPS = {
     "units": units.ROWS,
     "losses": losses.ROWS,
     "guarantees": guarantees.ROWS,
-    "backend": backend.ROWS,
+    "overhead": overhead.ROWS,
+    "estimators": estimators.ROWS,
 }
 ROWS = {name: row for rows in GROUPS.values() for name, row in rows.items()}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..measure import Dgemm, duration, race
+from ..measure import dgemm_rate, duration
 
 _RELATIONS = {
     ">=": operator.ge,
@@ -60,6 +60,8 @@ class Row(ABC):
     needs = None
     #: Whether the row takes minutes.
     long = False
+    #: How many calls make one timing, for a call too short to time alone.
+    calls = 1
     #: The unit of ``score(result)``, if the row has that method for asv to track.
     unit = None
 
@@ -73,7 +75,7 @@ class Row(ABC):
 
     @abstractmethod
     def figures(self):
-        """Measure, and yield each Figure."""
+        """Measure, and yield each Figure: first the checks of the answer, then the speeds."""
 
 
 def agreement(ours, theirs, tolerance, label="largest difference"):
@@ -83,17 +85,15 @@ def agreement(ours, theirs, tolerance, label="largest difference"):
 
 
 def speedup(peer, ours, theirs, target=None, aim=None):
-    details = f"{duration(ours.seconds)} against {duration(theirs.seconds)}"
-    return Figure(f"speed / {peer}", theirs.seconds / ours.seconds, target, aim, details)
+    """From our seconds and the peer's."""
+    details = f"{duration(ours)} against {duration(theirs)}"
+    return Figure(f"speed / {peer}", theirs / ours, target, aim, details)
 
 
-def against_dgemm(call, flops, label, target):
-    """The call's result, and a Figure of its rate as a multiple of dgemm's."""
-    product = Dgemm()
-    ours, theirs = race(call, product, budget=30)
-    rate, best = flops / ours.seconds, product.flops / theirs.seconds
-    details = f"{duration(ours.seconds)}: {rate / 1e9:.3g} against {best / 1e9:.3g} GFLOP/s"
-    return ours.result, Figure(label, rate / best, target, details=details)
+def against_dgemm(seconds, flops, label, target):
+    rate, best = flops / seconds, dgemm_rate()
+    details = f"{duration(seconds)}: {rate / 1e9:.3g} against {best / 1e9:.3g} GFLOP/s"
+    return Figure(label, rate / best, target, details=details)
 
 
 def about(timing):

@@ -10,7 +10,7 @@ from sklearn.metrics.pairwise import pairwise_kernels, rbf_kernel
 import rkhs_fast as rf
 
 from ..inputs import size, synthetic
-from ..measure import race
+from ..measure import Race
 from .base import Row, Target, against_dgemm, agreement, at_least, speedup
 
 
@@ -38,8 +38,9 @@ class Gram(_Block):
         return pairwise_kernels(self.X, self.Z, "rbf", gamma=self.gamma, n_jobs=cpu_count())
 
     def figures(self):
-        ours, theirs, threaded = race(self.ours, self.rbf_kernel, self.threaded)
-        yield agreement(ours.result, theirs.result, 1e-12)
+        race = Race(self.ours, self.rbf_kernel, self.threaded)
+        yield agreement(*race.results[:2], 1e-12)
+        ours, theirs, threaded = race.seconds()
         yield speedup("rbf_kernel", ours, theirs, self.target, self.aim)
         yield speedup("pairwise_kernels(n_jobs=all)", ours, threaded)
 
@@ -54,10 +55,9 @@ class Matvec(_Block):
         return self.rbf_kernel() @ self.w
 
     def figures(self):
-        self.theirs()  # KeOps compiles on its first call
-        ours, theirs = race(self.ours, self.theirs)
-        yield agreement(ours.result, theirs.result, 1e-11)
-        yield speedup(self.peer, ours, theirs, self.target)
+        race = Race(self.ours, self.theirs)
+        yield agreement(*race.results, 1e-11)
+        yield speedup(self.peer, *race.seconds(), self.target)
 
 
 class MatvecKeops(Matvec):
@@ -70,6 +70,7 @@ class MatvecKeops(Matvec):
         super().setup()
         variables = [f"x = Vi({self.d})", f"z = Vj({self.d})", "w = Vj(1)", "g = Pm(1)"]
         self.reduction = Genred("Exp(-g * SqDist(x, z)) * w", variables, axis=1)
+        self.theirs()  # compiles the formula
 
     def theirs(self):
         gamma = np.array([self.gamma])
@@ -103,17 +104,17 @@ class Gradient(_Block):
         return agreement(np.max(errors), 0.0, 1e-10, "largest relative difference")
 
     def figures(self):
-        ours, theirs = race(self.ours, self.numpy)
-        yield self.agreement(ours.result, theirs.result)
-        yield speedup("NumPy", ours, theirs, self.target, self.aim)
+        race = Race(self.ours, self.numpy)
+        yield self.agreement(*race.results)
+        yield speedup("NumPy", *race.seconds(), self.target, self.aim)
 
 
 class GradientRate(Gradient):
     def figures(self):
         flops = 4 * len(self.X) * len(self.Z) * self.d
-        result, rate = against_dgemm(self.ours, flops, "rate of 4mnd flops / dgemm", self.target)
-        yield self.agreement(result, self.numpy())
-        yield rate
+        race = Race(self.ours)
+        yield self.agreement(*race.results, self.numpy())
+        yield against_dgemm(*race.seconds(), flops, "rate of 4mnd flops / dgemm", self.target)
 
 
 class Float32Gram(_Block):
@@ -129,9 +130,9 @@ class Float32Gram(_Block):
         return self.call(*self.single)
 
     def figures(self):
-        single, double = race(self.ours, lambda: self.call(*self.double))
-        yield agreement(single.result, double.result, 1e-5)
-        yield speedup("our float64", single, double, aim=at_least(1.8))
+        race = Race(self.ours, lambda: self.call(*self.double))
+        yield agreement(*race.results, 1e-5)
+        yield speedup("our float64", *race.seconds(), aim=at_least(1.8))
 
 
 class Float32Matvec(Float32Gram):

@@ -9,7 +9,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 import rkhs_fast as rf
 
 from ..inputs import real
-from ..measure import duration, race, resident
+from ..measure import Race, duration, resident, timed
 from .base import Figure, Row, Target, about, against_dgemm, agreement, at_least, at_most, speedup
 
 GAMMA, REG = 0.2, 1e-6
@@ -59,10 +59,9 @@ class Default(_Exact):
         return KernelRidge(REG * self.m, kernel="rbf", gamma=GAMMA).fit(self.data.X, self.data.y)
 
     def figures(self):
-        ours, theirs = race(self.ours, self.theirs, budget=30)
-        X_test = self.data.X_test
-        yield agreement(ours.result.predict(X_test), theirs.result.predict(X_test), 1e-7)
-        yield speedup("KernelRidge", ours, theirs, at_least(2.2), at_least(3))
+        race = Race(self.ours, self.theirs)
+        yield agreement(*(model.predict(self.data.X_test) for model in race.results), 1e-7)
+        yield speedup("KernelRidge", *race.seconds(), at_least(2.2), at_least(3))
 
 
 class Cholesky(_Exact):
@@ -85,12 +84,10 @@ class Factorize(_Exact):
         return rf.factorize(self.data.X, KERNEL, noise=REG * self.m)
 
     def figures(self):
-        memory = resident(self.ours)[1]
-        label = "rate of m^3/3 flops / dgemm"
-        factor, rate = against_dgemm(self.ours, self.m**3 / 3, label, at_least(0.85))
+        (seconds, factor), memory = resident(self.ours)
         yield self.residual(factor.solve(self.data.y), 1e-9)
         yield self.extra_memory(memory)
-        yield rate
+        yield against_dgemm(seconds, self.m**3 / 3, "rate of m^3/3 flops / dgemm", at_least(0.85))
 
 
 class ConjugateGradients(_Exact):
@@ -99,10 +96,9 @@ class ConjugateGradients(_Exact):
 
     def figures(self):
         timing, memory = resident(self.ours)
-        label = "speed / m^3/3 flops at dgemm's rate"
-        model, rate = against_dgemm(self.ours, self.m**3 / 3, label, at_least(3.5))
+        model, label = timing.result, "speed / m^3/3 flops at dgemm's rate"
         yield self.residual(self.weights(model), 1e-6)
-        yield rate
+        yield against_dgemm(timing.seconds, self.m**3 / 3, label, at_least(3.5))
         yield Figure("peak memory, GB", memory.peak / 1e9, Target("<", 1))
         error = round(self.score(model), 5)
         yield Figure("test RMSE", error, Target("=", 0.10515), details=about(timing))
@@ -130,13 +126,16 @@ class Largest(_Exact):
 
 
 class Path(_Exact):
+    """Both sides score 30 values of reg, and fit the best."""
+
     regs = np.logspace(-9, -2, 30)
 
     def ours(self):
-        return rf.reg_path(self.data.X, self.data.y, KERNEL, self.regs).model()
+        self.path = rf.reg_path(self.data.X, self.data.y, KERNEL, self.regs)
+        return self.path.model()
 
     def figures(self):
-        (timing,) = race(self.ours, budget=10)
+        timing = timed(self.ours)
         model, X, X_test = timing.result, self.data.X, self.data.X_test
         refit = KernelRidge(model.info.reg * self.m, kernel="rbf", gamma=GAMMA).fit(X, self.data.y)
         yield agreement(model.predict(X_test), refit.predict(X_test), 1e-6)
@@ -147,22 +146,21 @@ class Path(_Exact):
 class PathHimalaya(Path):
     needs, long = "himalaya", True
 
-    def theirs(self):
+    def setup(self):
         from himalaya.kernel_ridge import KernelRidgeCV
 
-        search = KernelRidgeCV(self.regs * self.m, "rbf", {"gamma": GAMMA}, cv=5)
-        return search.fit(self.data.X, self.data.y)
+        super().setup()
+        self.search = KernelRidgeCV(self.regs * self.m, "rbf", {"gamma": GAMMA}, cv=5)
 
     def figures(self):
-        ours, theirs = race(self.ours, self.theirs)
+        race = Race(self.ours, lambda: self.search.fit(self.data.X, self.data.y))
         # Five folds may choose another value than leave-one-out, so compare at theirs.
-        reg, X_test = float(theirs.result.best_alphas_[0]) / self.m, self.data.X_test
-        same = rf.reg_path(self.data.X, self.data.y, KERNEL, self.regs).model(reg)
-        predictions = theirs.result.predict(X_test)
-        yield agreement(same.predict(X_test), predictions, 1e-6)
-        yield speedup("himalaya's 5-fold KernelRidgeCV", ours, theirs, at_least(8))
+        reg, X_test = float(self.search.best_alphas_[0]) / self.m, self.data.X_test
+        predictions = self.search.predict(X_test)
+        yield agreement(self.path.model(reg).predict(X_test), predictions, 1e-6)
+        yield speedup("himalaya's 5-fold KernelRidgeCV", *race.seconds(), at_least(8))
         details = f"himalaya: {self.data.rmse(predictions):.5g}"
-        yield Figure("test RMSE", self.score(ours.result), details=details)
+        yield Figure("test RMSE", self.score(race.results[0]), details=details)
 
 
 ROWS = {

@@ -1,12 +1,12 @@
 """Certificates and `max_excess`, on kin40k with ``from_gamma(0.2)``."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import rkhs_fast as rf
 
 from ..inputs import real, size
-from ..measure import race, timed
+from ..measure import timed
 from .base import Figure, Row, about, at_least, at_most, speedup
 
 KERNEL = rf.Gaussian.from_gamma(0.2)
@@ -16,59 +16,68 @@ KERNEL = rf.Gaussian.from_gamma(0.2)
 class _Guarantee(Row):
     n_units: int
     reg: float
-    move: bool
 
     def setup(self):
         self.data, self.n = real("kin40k"), size(self.n_units, 6)
 
-    def units(self, **options):
+    def units(self, move, **options):
         X, y = self.data.X, self.data.y
-        return rf.fit_units(X, y, KERNEL, reg=self.reg, move_centers=self.move, **options)
-
-    def exact(self):
-        return rf.fit_exact(self.data.X, self.data.y, KERNEL, reg=self.reg)
+        return rf.fit_units(X, y, KERNEL, reg=self.reg, move_centers=move, **options)
 
     @cached_property
-    def optimum(self):
-        return self.exact().info.objective
+    def exact(self):
+        return timed(lambda: rf.fit_exact(self.data.X, self.data.y, KERNEL, reg=self.reg))
 
     def excess(self, model):
-        return model.info.objective - self.optimum
+        return model.info.objective - self.exact.result.info.objective
 
 
 class Certify(_Guarantee):
+    """A model with fixed centres and one with free centres, which share one exact fit."""
+
     unit = "certified / true excess"
 
     def setup(self):
         super().setup()
-        self.model = self.units(n_units=self.n)
+        self.models = {
+            "fixed centres": self.units(False, n_units=self.n),
+            "free centres": self.units(True, n_units=self.n),
+        }
+
+    def certified(self, model):
+        return rf.certify(model, self.data.X, self.data.y).excess
 
     def ours(self):
-        return rf.certify(self.model, self.data.X, self.data.y)
+        return {name: self.certified(model) for name, model in self.models.items()}
 
-    def score(self, certificate):
-        return certificate.excess / self.excess(self.model)
+    def score(self, bounds):
+        return max(bounds[name] / self.excess(model) for name, model in self.models.items())
 
     def figures(self):
-        ours, exact = race(self.ours, self.exact)
-        self.optimum = exact.result.info.objective
-        ratio, details = self.score(ours.result), f"true excess {self.excess(self.model):.4g}"
-        yield Figure("the bound holds", ratio, at_least(1), check=True)
-        yield Figure(self.unit, ratio, at_most(1.2), details=details)
-        yield speedup("fit_exact", ours, exact, at_least(3))
+        for name, model in self.models.items():
+            (seconds, bound), true = timed(partial(self.certified, model)), self.excess(model)
+            label, details = f"{name}: {self.unit}", f"true excess {true:.4g}"
+            yield Figure(f"{name}: the bound holds", bound / true, at_least(1), check=True)
+            yield Figure(label, bound / true, at_most(1.2), details=details)
+            yield speedup(f"fit_exact, {name}", seconds, self.exact.seconds, at_least(3))
 
 
+@dataclass
 class MaxExcess(_Guarantee):
     """Asks for the true excess of a plain fit with `n_units`."""
 
+    move: bool
     unit = "units"
 
     def setup(self):
         super().setup()
-        self.wanted = self.excess(self.units(n_units=self.n))
+        self.wanted = self.plain_excess(self.n)
+
+    def plain_excess(self, n):
+        return self.excess(self.units(self.move, n_units=n))
 
     def ours(self):
-        return self.units(max_excess=self.wanted)
+        return self.units(self.move, max_excess=self.wanted)
 
     def score(self, model):
         return model.n_units
@@ -76,7 +85,7 @@ class MaxExcess(_Guarantee):
     def needed(self):
         """The fewest units, in steps of 3%, with which a plain fit reaches the same excess."""
         n = self.n
-        while (fewer := int(0.97 * n)) and self.excess(self.units(n_units=fewer)) <= self.wanted:
+        while (fewer := int(0.97 * n)) and self.plain_excess(fewer) <= self.wanted:
             n = fewer
         return n
 
@@ -89,10 +98,8 @@ class MaxExcess(_Guarantee):
 
 
 ROWS = {
-    "certify-fixed-1e-4": Certify(512, 1e-4, move=False),
-    "certify-fixed-1e-6": Certify(512, 1e-6, move=False),
-    "certify-free-1e-4": Certify(512, 1e-4, move=True),
-    "certify-free-1e-6": Certify(512, 1e-6, move=True),
+    "certify-1e-4": Certify(512, 1e-4),
+    "certify-1e-6": Certify(512, 1e-6),
     "max-excess-fixed": MaxExcess(512, 1e-4, move=False),
     "max-excess-free": MaxExcess(128, 1e-4, move=True),
 }

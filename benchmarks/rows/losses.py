@@ -2,13 +2,14 @@
 
 import importlib
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 import rkhs_fast as rf
 
 from ..inputs import real, size
-from ..measure import duration, race, timed
+from ..measure import Race, Timing, duration, timed
 from .base import Figure, Row, Target, about, agreement, at_least, speedup
 
 C = 10
@@ -25,19 +26,23 @@ class _Machine(Row):
         kernel, reg = rf.Gaussian.from_gamma(self.gamma), 1 / (2 * C * len(y))
         return function(self.data.X, y, kernel, reg=reg, intercept=True, **options)
 
+    @cached_property
+    def svm(self):
+        return importlib.import_module(f"{self.needs or 'sklearn'}.svm")
+
     def theirs(self, name="SVC", **options):
         """The cache holds every kernel row that the peer asks for."""
-        estimator = getattr(importlib.import_module(f"{self.needs or 'sklearn'}.svm"), name)
-        options.update(gamma=self.gamma, C=C, cache_size=4000)
-        return estimator(**options).fit(self.data.X, self.data.y)
+        estimator = getattr(self.svm, name)(gamma=self.gamma, C=C, cache_size=4000, **options)
+        return estimator.fit(self.data.X, self.data.y)
 
     def comparison(self, peer, decide):
-
-        ours, theirs = race(self.ours, self.theirs)
-        X_test = self.data.X_test
-        yield agreement(ours.result.predict(X_test), getattr(theirs.result, decide)(X_test), 0.02)
-        yield speedup(f"intelex's {peer}" if self.needs else peer, ours, theirs, self.target, self.aim)
-        yield Figure(self.unit, self.score(ours.result), details=about(ours))
+        peer = f"{self.svm.__name__}.{peer}"  # which imports it before the clock starts
+        race = Race(self.ours, self.theirs)
+        (model, machine), X_test = race.results, self.data.X_test
+        yield agreement(model.predict(X_test), getattr(machine, decide)(X_test), 0.02)
+        ours, theirs = race.seconds()
+        yield speedup(peer, ours, theirs, self.target, self.aim)
+        yield Figure(self.unit, self.score(model), details=about(Timing(ours, model)))
 
 
 class Hinge(_Machine):
@@ -82,12 +87,11 @@ class HingeUnits(Hinge):
 
     def figures(self):
         timing, machine, X_test = timed(self.ours), self.theirs(), self.data.X_test
-        ours, theirs = race(
-            lambda: timing.result.predict(X_test) > 0, lambda: machine.predict(X_test)
-        )
-        details = f"{about(timing)}; SVC: {self.data.accuracy(theirs.result):.4f}"
-        yield Figure("accuracy", self.data.accuracy(ours.result), at_least(0.865), details=details)
-        yield speedup("SVC, predicting", ours, theirs, at_least(100))
+        race = Race(lambda: timing.result.predict(X_test) > 0, lambda: machine.predict(X_test))
+        ours, theirs = map(self.data.accuracy, race.results)
+        details = f"{about(timing)}; SVC: {theirs:.4f}"
+        yield Figure("accuracy", ours, at_least(0.865), details=details)
+        yield speedup("SVC, predicting", *race.seconds(), at_least(100))
 
 
 class SoftmaxUnits(_Machine):

@@ -7,8 +7,8 @@ import numpy as np
 import rkhs_fast as rf
 
 from ..inputs import real, size
-from ..measure import race, timed
-from ..rivals import nystroem_ridge, sgpr, uniform_centers
+from ..measure import Race, timed
+from ..rivals import nystroem_ridge, sgpr, uniform_centers, warm_up_sgpr
 from .base import Figure, Row, Target, about, agreement, at_least, at_most, speedup
 
 
@@ -49,10 +49,10 @@ class Fixed(_Units):
         return nystroem_ridge(self.data.X, self.data.y, self.centers, self.reg, gamma=self.gamma)
 
     def figures(self):
-        ours, theirs = race(self.ours, self.theirs, budget=30)
-        X_test = self.data.X_test
-        yield agreement(ours.result.predict(X_test), theirs.result(X_test), 1e-5)
-        yield speedup("Nystroem + Ridge", ours, theirs, self.target, at_least(7))
+        race = Race(self.ours, self.theirs)
+        (model, predict), X_test = race.results, self.data.X_test
+        yield agreement(model.predict(X_test), predict(X_test), 1e-5)
+        yield speedup("Nystroem + Ridge", *race.seconds(), self.target, at_least(7))
 
 
 class Free(_Units):
@@ -72,16 +72,16 @@ class FreeUntilSgpr(FreeUntil):
 
     def theirs(self):
         X = self.data.X
-        return sgpr(X, self.data.y, uniform_centers(X, self.n), size(100, 3))
+        return sgpr(X, self.data.y, uniform_centers(X, self.n))
 
     def figures(self):
-        sgpr(self.data.X[:50], self.data.y[:50], self.data.X[:4], 1)  # imports and warms PyTorch
-        (ours,), (theirs,) = race(self.ours), race(self.theirs, rounds=1)
-        details = f"SGPR: {self.data.rmse(theirs.result(self.data.X_test)):.5g}"
-        error = self.score(ours.result)
+        warm_up_sgpr()
+        race = Race(self.ours, self.theirs)
+        model, predict = race.results
+        error, details = self.score(model), f"SGPR: {self.data.rmse(predict(self.data.X_test)):.5g}"
         yield Figure("test RMSE", error, self.target, details=details)
         if self.target.met_by(error):
-            yield speedup("GPyTorch's SGPR", ours, theirs, at_least(20))
+            yield speedup("GPyTorch's SGPR", *race.seconds(), at_least(20))
         else:
             yield Figure("speed / GPyTorch's SGPR", 0, at_least(20), details="error not reached")
 

@@ -1,60 +1,17 @@
-"""What a calling library sees: the cost of a tiny call, and the scikit-learn estimators."""
+"""The accuracy of the scikit-learn estimators."""
 
 from dataclasses import dataclass
 
 import numpy as np
-import sklearn
-from sklearn.kernel_ridge import KernelRidge
-from sklearn.metrics.pairwise import rbf_kernel
-from sklearn.multiclass import OneVsOneClassifier
 from sklearn.multioutput import MultiOutputRegressor
 from sklearn.svm import SVC, SVR
 
 import rkhs_fast as rf
+from rkhs_fast.sklearn import KernelClassifier, KernelRegressor
 
-from ..inputs import CLASSIFICATION, REGRESSION, Split, path_of, real, size, synthetic
-from ..measure import duration, race, timed
-from .base import Figure, Row, agreement, at_least, at_most, speedup
-
-GAMMA = 0.125
-
-
-class _Overhead(Row):
-    def figures(self):
-        ours, theirs = race(self.ours, self.theirs)
-        yield agreement(ours.result, theirs.result, 1e-12)
-        yield speedup(self.peer, ours, theirs, self.target)
-        with sklearn.config_context(assume_finite=True, skip_parameter_validation=True):
-            yield speedup(f"{self.peer}, its checks off", *race(self.ours, self.theirs))
-
-
-class PredictOne(_Overhead):
-    peer, target = "KernelRidge.predict", at_least(20)
-
-    def setup(self):
-        X, y, self.query, _ = synthetic(128, 1, 8)
-        self.ridge = KernelRidge(kernel="rbf", gamma=GAMMA).fit(X, y)
-        self.model = rf.KernelModel(rf.Gaussian.from_gamma(GAMMA), X, self.ridge.dual_coef_)
-
-    def ours(self):
-        return self.model.predict(self.query)
-
-    def theirs(self):
-        return self.ridge.predict(self.query)
-
-
-class TinyGram(_Overhead):
-    peer, target = "rbf_kernel", at_least(10)
-
-    def setup(self):
-        self.X, _, self.Z, _ = synthetic(20, 20, 8)
-        self.kernel = rf.Gaussian.from_gamma(GAMMA)
-
-    def ours(self):
-        return rf.gram(self.kernel, self.X, self.Z)
-
-    def theirs(self):
-        return rbf_kernel(self.X, self.Z, gamma=GAMMA)
+from ..inputs import CLASSIFICATION, REGRESSION, Split, path_of, real, size
+from ..measure import duration, timed
+from .base import Figure, Row, at_least, at_most
 
 
 @dataclass
@@ -101,9 +58,38 @@ class DefaultClassifier(_Defaults):
         return self.data.accuracy(estimator.predict(self.data.X_test))
 
 
+class Kernlab(Row):
+    """R's kernlab on letter, as B. Lantz's "Machine Learning with R" reports it."""
+
+    unit, published = "accuracy", 0.83925
+
+    def setup(self):
+        with np.load(path_of("letter")) as file:
+            X, y = file["X"].astype(float), file["y"]
+        train, test = slice(size(16000, 60)), slice(16000, size(None, 16100))
+        X = (X - X[train].mean(axis=0)) / X[train].std(axis=0, ddof=1)
+        self.data = Split(X[train], y[train], X[test], y[test])
+
+    def ours(self):
+        X, y = self.data.X, self.data.y
+        machine = KernelClassifier(rf.Linear(), reg=1 / (2 * len(y)), loss="hinge", n_units=None)
+        return machine.fit(X, y)
+
+    def score(self, estimator):
+        return self.data.accuracy(estimator.predict(self.data.X_test))
+
+    def figures(self):
+        seconds, estimator = timed(self.ours)
+        accuracy = self.score(estimator)
+        details = f"{accuracy:.5f} against {self.published}, in {duration(seconds)}"
+        distance = abs(accuracy - self.published)
+        yield Figure(
+            "distance from the published accuracy", distance, at_most(0.002), None, details
+        )
+
+
 ROWS = {
-    "predict-one": PredictOne(),
-    "gram-20": TinyGram(),
+    "kernlab-letter": Kernlab(),
     **{f"defaults-{name}": DefaultRegressor(name) for name in REGRESSION},
     **{f"defaults-{name}": DefaultClassifier(name) for name in CLASSIFICATION},
 }

@@ -1,0 +1,146 @@
+"""asv: time and memory of the main calls as the rows m, the units n and the features d grow.
+
+`stated` holds the complexity that `exponents.py` compares the results with: for each size that
+is swept, its exponents in time and in added memory.
+"""
+
+import warnings
+from functools import cache
+
+import numpy as np
+
+import rkhs_fast as rf
+
+from .inputs import size, synthetic
+from .measure import resident
+
+REG = 1e-4
+_TINY = (100, 20, 8)
+_inputs = cache(synthetic)  # asv calls `setup` again before every sample
+
+
+def _shapes(m, n=None, features=(64, 512)):
+    """Shapes (m, n, d). m and n each grow tenfold to the size given; d grows at a tenth of m."""
+    shares = size(np.geomspace(0.1, 1, 4), (0.1, 1))
+    m, most = size(m, 200), size(n, 20) if n else 1
+    shapes = [(round(share * m), most, 8) for share in shares]
+    shapes += [(m, round(share * most), 8) for share in shares if n]
+    shapes += [(m // 10, most, d) for d in size(features, features[:1])]
+    return [list(dict.fromkeys(shapes))]
+
+
+class _Sweep:
+    param_names, timeout = ["m, n, d"], 300
+    rounds, min_run_count, repeat = 1, 1, (1, 10, 0.3)
+
+    def setup(self, shape):
+        self.X, self.y, self.Z, self.w = _inputs(*shape)
+        self.kernel = rf.Gaussian.from_gamma(1 / shape[2])
+
+    def time_call(self, shape):
+        self.call()
+
+    def peakmem_call(self, shape):
+        self.call()
+
+    def track_added_memory(self, shape):
+        """The peak, less the interpreter, the inputs and the code that a first call loads."""
+        self.setup(_TINY)
+        self.call()
+        self.setup(shape)
+        return resident(self.call)[1].extra
+
+    track_added_memory.unit = "bytes"
+
+
+class Gram(_Sweep):
+    params, stated = _shapes(40000, 2000), {"m": (1, 1), "n": (1, 1)}
+
+    def call(self):
+        return rf.gram(self.kernel, self.X, self.Z)
+
+
+class Matvec(_Sweep):
+    params, stated = _shapes(100000, 2000), {"m": (1, 1), "n": (1, 1)}
+
+    def call(self):
+        return rf.matvec(self.kernel, self.X, self.Z, self.w)
+
+
+class Predict(Matvec):
+    def setup(self, shape):
+        super().setup(shape)
+        self.model = rf.KernelModel(self.kernel, self.Z, self.w)
+
+    def call(self):
+        return self.model.predict(self.X)
+
+
+class Gradient(_Sweep):
+    params, stated = _shapes(100000, 2000), {"m": (1, 0), "n": (1, 1)}
+
+    def setup(self, shape):
+        super().setup(shape)
+        self.objective = rf.UnitObjective(self.X, self.y, self.kernel, reg=REG)
+
+    def call(self):
+        return self.objective.value_and_grad(self.w, self.Z)
+
+
+class Cholesky(_Sweep):
+    params, stated = _shapes(8000), {"m": (3, 2)}
+
+    def call(self):
+        return rf.fit_exact(self.X, self.y, self.kernel, reg=REG, solver="cholesky")
+
+
+class ConjugateGradients(_Sweep):
+    """Memory is m times the preconditioner's rank, which itself grows with m."""
+
+    params, stated = _shapes(15000), {"m": (2, 2)}
+
+    def call(self):
+        return rf.fit_exact(self.X, self.y, self.kernel, reg=REG, solver="cg", tol=1e-6)
+
+
+class Hinge(_Sweep):
+    params, stated = _shapes(20000), {"m": (2, 2)}
+
+    def call(self):
+        signs = np.where(self.y > 0, 1.0, -1.0)
+        return rf.fit_exact(self.X, signs, self.kernel, reg=REG, loss="hinge", intercept=True)
+
+
+class Path(_Sweep):
+    params, stated = _shapes(2500), {"m": (3, 2)}
+
+    def call(self):
+        return rf.reg_path(self.X, self.y, self.kernel, np.logspace(-8, -1, 30))
+
+
+class FixedCenters(_Sweep):
+    params, stated = _shapes(40000, 1500), {"m": (1, 0), "n": (2, 2)}
+
+    def call(self):
+        return rf.fit_units(
+            self.X, self.y, self.kernel, reg=REG, centers=self.Z, move_centers=False
+        )
+
+
+class MovingCenters(_Sweep):
+    """Ten iterations."""
+
+    params, stated = _shapes(40000, 400), {"m": (1, 0), "n": (2, 2)}
+
+    def call(self):
+        with warnings.catch_warnings(action="ignore", category=rf.ConvergenceWarning):
+            return rf.fit_units(self.X, self.y, self.kernel, reg=REG, centers=self.Z, max_iter=10)
+
+
+class Certify(Predict):
+    """One product with K. Memory is m times the rank of a factor, which grows with m."""
+
+    params, stated = _shapes(30000), {"m": (2, 2)}
+
+    def call(self):
+        return rf.certify(self.model, self.X, self.y, reg=REG, effort="low")
