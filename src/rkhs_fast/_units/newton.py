@@ -82,9 +82,8 @@ def solve_smooth(
 def _hessian(problem: Problem, centers: Points, at: Solution, *, rough: bool) -> Hessian:
     """A rough one is cheaper, but needs a few steps to make up for it."""
     alike = problem.loss._coupled and not at.weights.any()  # all classes have one curvature
-    anchor = Anchor(problem.loss, at.function(), pull=0.0, shared=alike)
-    if rough and "thin" in Anchor._fields:
-        anchor = anchor._replace(thin=Thinning.of(problem, centers))
+    thin = Thinning.of(problem, centers) if rough else None
+    anchor = Anchor(problem.loss, at.function(), pull=0.0, shared=alike, thin=thin)
     return Hessian(problem, problem.rows, centers, anchor, whiten=at.solver == "newton-features")
 
 

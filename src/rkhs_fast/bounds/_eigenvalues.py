@@ -40,7 +40,7 @@ def enclose(sample: Sample) -> Enclosure:
     m = sample.m
     if not sample.diagonal.any():
         return Enclosure(0.0, 0.0, True)
-    exact = m < _FEWEST_FOR_LANCZOS or (m <= DENSE_ROWS and memory.fits(8 * m * m))
+    exact = m < _FEWEST_FOR_LANCZOS or (m <= DENSE_ROWS and memory.fits(16 * m * m))
     with serial_blas():
         low, high = _decomposed(sample) if exact else _matrix_free(sample)
     rounding = 4 * _EPS * math.sqrt(m) * high
@@ -49,7 +49,7 @@ def enclose(sample: Sample) -> Enclosure:
 
 def _decomposed(sample: Sample) -> tuple[float, float]:
     S = sample.weighted_gram()
-    values = threads.interruptibly(lambda: scipy.linalg.eigvalsh(S.T, overwrite_a=True))
+    values = threads.interruptibly(lambda: np.linalg.eigvalsh(S))  # SciPy's holds the GIL
     return float(values[0]), float(values[-1])
 
 
