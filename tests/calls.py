@@ -117,6 +117,52 @@ def loo_error(kernel, X, y, sample_weight, intercept):
     ).loo_error
 
 
+def auto_reg(kernel, X, y, sample_weight, intercept):
+    problem = {"reg": "auto", "sample_weight": sample_weight, "intercept": intercept}
+    return rf.fit_exact(X, y, kernel, **problem)
+
+
+def auto_reg_centers(kernel, X, y, centers, sample_weight, intercept):
+    problem = {"reg": "auto", "sample_weight": sample_weight, "intercept": intercept}
+    return rf.fit_units(X, y, kernel, centers=centers, move_centers=False, **problem)
+
+
+def max_excess(kernel, X, y, reg, sample_weight, intercept):
+    problem = {"reg": reg, "sample_weight": sample_weight, "intercept": intercept}
+    return rf.fit_units(X, y, kernel, max_excess=1e-3, move_centers=False, **problem)
+
+
+def condition(kernel, X, reg, sample_weight):
+    return rf.bounds.condition(X, kernel, reg=reg, sample_weight=sample_weight).number
+
+
+def solution_bounds(kernel, X, y, reg, sample_weight, intercept):
+    problem = {"reg": reg, "sample_weight": sample_weight, "intercept": intercept}
+    return rf.bounds.solution_bounds(X, y, kernel, **problem).variation
+
+
+def continuity(kernel, X, y, reg, loss, sample_weight):
+    problem = {"reg": reg, "loss": loss, "sample_weight": sample_weight}
+    return rf.bounds.modulus_of_continuity(X, y, kernel, norm=1, **problem)(0.5)
+
+
+def pointwise_distance(kernel, X, centers, reg, sample_weight):
+    problem = {"reg": reg, "sample_weight": sample_weight}
+    return rf.bounds.pointwise_distance(X, centers, kernel, excess=0.1, **problem)
+
+
+def effective_dimension(kernel, X, reg, sample_weight):
+    return rf.theory.effective_dimension(X, kernel, reg=reg, sample_weight=sample_weight)
+
+
+def kernel_distance(kernel, X, centers):
+    return rf.theory.kernel_distance(kernel, X, centers)
+
+
+def uniform_bound(kernel, X, centers, weights):
+    return rf.theory.uniform_bound(rf.KernelModel(kernel, centers, weights), X)
+
+
 def exact(**options):
     def fit(kernel, X, y, reg, loss, sample_weight, intercept):
         problem = {"reg": reg, "loss": loss, "sample_weight": sample_weight, "intercept": intercept}
@@ -179,6 +225,10 @@ CALLS = (
     | _by_loss("objective", objective, ["square", "hinge"])
     | _by_loss("certify", certify, ["square", "logistic", "hinge"])
     | _by_loss("rate", rate, ["square", "hinge"])
+    | _by_loss("max_norm", exact(max_norm=0.5), ["square", "logistic"])
+    | _plain(auto_reg, auto_reg_centers, max_excess)
+    | _plain(condition, solution_bounds, continuity, pointwise_distance)
+    | _plain(effective_dimension, kernel_distance, uniform_bound)
 )
 
 

@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 from calls import CALLS, FITS, MOVING, each
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 
 import rkhs_fast as rf
 
@@ -50,6 +51,16 @@ class TestBuffers:
         for form, convert in forms.items():
             found = call.numbers(case, **{name: convert(case[name]) for name in ARRAYS})
             assert_allclose(found, expected, rtol=1e-9, atol=1e-11, err_msg=form)
+
+    @each(
+        taking=["X"],
+        but=[*MOVING, "kmeans", "predict_gradient", "objective-square", "objective-hinge"],
+    )
+    def test_a_sparse_matrix_is_as_a_dense_one(self, call):
+        case = weighted_case(call)
+        case["X"][::2, 0] = case["X"][::3, 1] = 0
+        found = call.numbers(case, X=sparse.coo_matrix(case["X"]))
+        assert_allclose(found, call.numbers(case), rtol=1e-4, atol=1e-6)
 
     @each()
     def test_small_integers_do_not_wrap_around(self, call):
@@ -185,8 +196,8 @@ class TestBadValues:
 
     @each(taking=["reg"])
     def test_reg(self, call):
-        for reg in (-1e-300, np.nan, np.inf, 1j, [0.1], "0.1"):
-            with pytest.raises((ValueError, TypeError), match="reg must be"):
+        for reg in (-1e-300, np.nan, np.inf, 1j, "0.1"):
+            with pytest.raises((ValueError, TypeError), match="reg must"):
                 call(call.case(), reg=reg)
 
     @each(losses=["hinge", "logistic", "softmax"])

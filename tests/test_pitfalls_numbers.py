@@ -90,6 +90,29 @@ class TestCancellation:
         assert_allclose(call(case).predict(X.copy()), case["y"], rtol=0, atol=1e-11)
 
 
+class TestUnitsOfMeasure:
+    @each(but=["predict_gradient", "objective-square", "objective-hinge"])
+    def test_the_size_of_x_is_only_relative_to_the_length_scale(self, call):
+        case, unit = call.case(m=12, n=3), 2.0 ** np.array([-200, 200])
+        scaled = {name: case[name] * unit for name in ("X", "centers")}
+        found = call.numbers(case, kernel=rf.Gaussian(unit), **scaled)
+        assert_same_answer(call, found, call.numbers(case))
+
+    @each(FITS, losses=["square"])
+    @pytest.mark.parametrize("unit", [2.0**-200, 2.0**200], ids=["tiny", "huge"])
+    def test_the_square_loss_is_linear_in_y(self, call, unit):
+        case = call.case(m=12, n=3) | {"intercept": True}
+        found = call.numbers(case, y=case["y"] * unit) / unit
+        found[0] /= unit
+        assert_same_answer(call, found, call.numbers(case))
+
+    @each(FITS)
+    @pytest.mark.parametrize("length_scale", [1e-8, 1e8])
+    def test_k_is_the_identity_or_all_ones(self, call, length_scale):
+        case = call.case(m=12, n=3) | {"kernel": rf.Gaussian(length_scale), "intercept": True}
+        assert_honest(call(case), case)
+
+
 class TestNearlySingular:
     @each(FITS, losses=["square"], but=["learn_scale"])
     @pytest.mark.parametrize("reg", [0, 2e-16])
@@ -242,7 +265,7 @@ class TestMeaning:
     def test_the_intercept_is_not_penalised(self, call):
         case = call.case() | {"intercept": True}
         raised, plain = call.numbers(case, y=case["y"] + 1e6), call.numbers(case)
-        raised[1:] -= 1e6 * (call in FITS.values())
+        raised[1:] -= 1e6 * isinstance(call(case), rf.KernelModel)
         assert_same_answer(call, raised, plain)
 
     @each(but=[*EVALUATIONS, *MOVING])
@@ -297,6 +320,12 @@ class TestMeaning:
         case = call.case()
         wider = {name: np.insert(case[name], 1, 7e5, axis=1) for name in ("X", "centers")}
         assert_same_answer(call, call.numbers(case, **wider), call.numbers(case))
+
+    @each(FITS)
+    @pytest.mark.parametrize("intercept", [False, True])
+    def test_a_kernel_that_is_zero_on_the_data(self, call, intercept):
+        case = call.case() | {"X": np.zeros((24, 2)), "kernel": rf.Linear(), "intercept": intercept}
+        assert_honest(call(case), case)
 
     @each(FITS)
     def test_all_rows_alike(self, call):
