@@ -1,33 +1,51 @@
 """The dual of one output, improved a working set at a time."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
 from .._linalg.dense import dot
 from .._runtime import memory
 from .._types import Array
+from .active_set import READY, by_active_set
 from .kernel_rows import KernelRows
 from .working_set import Dual, by_interior_point, by_pairs, padded
 
 #: The rows in a working set, and the working sets between two looks at all the rows.
 SIZE, _ROUNDS = 504, 10
-#: A working set is left once its violation has fallen to this share, or after this many steps a row.
-REDUCTION, STEPS = 0.1, 4
+#: A working set is left once its violation falls to this share, or after this many steps a row.
+_REDUCTION, _STEPS = 0.1, 4
 #: The most rows for the interior-point method.
 _LARGEST = 6000
+
+
+@dataclass
+class _Turn:
+    """When to try a dear method: once steps on pairs have cost as much since its last try."""
+
+    spent: float = 0.0
+    patience: float = 1.0
+
+    def due(self, cost: float) -> bool:
+        return self.spent > self.patience * cost
+
+    def taken(self, helped: bool) -> None:
+        # One that helped is likely to be needed again.
+        self.spent, self.patience = 0.0, 0.3 if helped else max(1.0, 3 * self.patience)
 
 
 class Decomposition:
     """Steps on pairs are cheap, but crawl where K is ill-conditioned among the free weights.
 
-    So whenever they have cost as much as an interior-point solve on all those would, one is made.
-    Costs count multiply-adds, not seconds, to keep the result reproducible.
+    So they take turns with two methods that factor that part of K: an active-set method, which is
+    quick from near the answer, and an interior-point method, which works from anywhere. Costs count
+    multiply-adds, not seconds, to keep the result reproducible.
     """
 
     def __init__(self, K: KernelRows, dual: Dual, roots: Array) -> None:
         self._K, self.dual, self._roots = K, dual, roots
-        self._spent, self._patience = 0.0, 1.0
+        self._active_set, self._interior = _Turn(), _Turn()
         self._recent = np.empty(0, np.intp)
 
     @property
@@ -47,25 +65,32 @@ class Decomposition:
         if not violation > floor:
             return False
         free = self.dual.is_free()
-        size = min(len(free), max(1000, 2 * int(free.sum())))
-        affordable = size <= _LARGEST and self._spent > self._patience * (2 * size**3 + 2e8)
-        if affordable and memory.fits(17 * size**2):
-            self._solve_hard(np.sort(np.argsort(-self._urgency(up, down, free))[:size]))
-            return True
-        active = np.arange(len(free))
-        if len(active) > 2 * SIZE and not self._K.cached:  # shrink: the rest are far from moving
-            active = np.flatnonzero(self._urgency(up, down, free) > -violation / 2)
-        part = self.dual.take(active)
-        self._rounds(part, active, max(min(goal, violation / 2), floor))
-        self._accept(part, active)
+        b, count = self._intercept(up, down, free), int(free.sum())
+        urgency = np.where(free, np.inf, np.maximum(up - b, down + b))
+        ready = count > 0 and np.count_nonzero(urgency > 0) - count <= READY * count
+        size = min(len(free), max(1000, 2 * count))
+        if ready and self._active_set.due(count**2 * (count / 2 + 2 * self._K.cost) + 1e8):
+            solved = by_active_set(self._K, self.dual, b, floor)
+            self._active_set.taken(helped := self.dual.gain(solved) > 0)
+            self.dual = solved if helped else self.dual
+        elif (
+            size <= _LARGEST and self._interior.due(6 * size**3 + 2e8) and memory.fits(17 * size**2)
+        ):
+            self._solve_interior(np.sort(np.argsort(-urgency)[:size]))
+        else:
+            active = np.arange(len(free))
+            if len(active) > 2 * SIZE and not self._K.cached:  # the rest are far from moving
+                active = np.flatnonzero(urgency > -violation / 2)
+            part = self.dual.take(active)
+            self._rounds(part, active, max(min(goal, violation / 2), floor))
+            self._accept(part, active)
         return True
 
-    def _urgency(self, up: Array, down: Array, free: Array) -> Array:
-        """The gain of moving each weight, at the intercept that suits the free ones."""
-        b = 0.0
-        if self.dual.balanced:
-            b = float(np.median(up[free]) if free.any() else (up.max() - down.max()) / 2)
-        return np.where(free, np.inf, np.maximum(up - b, down + b))
+    def _intercept(self, up: Array, down: Array, free: Array) -> float:
+        """The one that suits the free weights."""
+        if not self.dual.balanced:
+            return 0.0
+        return float(np.median(up[free]) if free.any() else (up.max() - down.max()) / 2)
 
     def _rounds(self, part: Dual, active: Array, goal: float) -> None:
         recent = np.flatnonzero(np.isin(active, self._recent))
@@ -76,25 +101,24 @@ class Decomposition:
             chosen, fresh = _working_set(up, down, recent)
             K, local = self._block(active[chosen]), part.take(chosen)
             whole = len(chosen) == len(active)
-            tolerance = max(goal / 2, REDUCTION * violation * (not whole))
-            weights, steps = by_pairs(K, local, tolerance, STEPS * SIZE)
+            tolerance = max(goal / 2, _REDUCTION * violation * (not whole))
+            weights, steps = by_pairs(K, local, tolerance, _STEPS * SIZE)
             change = weights - local.weights
             part.residuals[:] -= self._K.product(active, active[chosen], change)
             part.weights[chosen] = weights
             recent = fresh
             entries = len(K) ** 2 + len(active) * np.count_nonzero(change)
-            self._spent += min(self._K.cost, 100) * entries + 30 * steps * (len(K) + 100) + 5e6
+            cost = min(self._K.cost, 100) * entries + 30 * steps * (len(K) + 100) + 5e6
+            self._active_set.spent += cost
+            self._interior.spent += cost
         self._recent = active[recent]
 
-    def _solve_hard(self, chosen: Array) -> None:
+    def _solve_interior(self, chosen: Array) -> None:
         local = self.dual.take(chosen)
         solved = by_interior_point(self._block(chosen), local)
-        self._spent = 0.0
-        if local.gain(solved) > 0:
+        self._interior.taken(helped := local.gain(solved) > 0)
+        if helped:
             self._accept(solved, chosen)
-            self._patience = 0.1  # the next such solve is likely to be needed too
-        else:
-            self._patience = max(1.0, 4 * self._patience)
 
     def _block(self, units: Array) -> Array:
         K = padded(len(units))
@@ -116,5 +140,9 @@ def _working_set(up: Array, down: Array, recent: Array) -> tuple[Array, Array]:
         return np.arange(len(up)), recent
     up[recent] = down[recent] = -np.inf
     count = (SIZE - len(recent)) // 2
-    fresh = np.union1d(np.argpartition(up, -count)[-count:], np.argpartition(down, -count)[-count:])
-    return np.union1d(fresh, recent), fresh[:: 1 if len(recent) else 2]
+    chosen = np.zeros(len(up), bool)
+    for slopes in (up, down):
+        chosen[np.argpartition(slopes, -count)[-count:]] = True
+    fresh = np.flatnonzero(chosen)
+    chosen[recent] = True
+    return np.flatnonzero(chosen), fresh[:: 1 if len(recent) else 2]

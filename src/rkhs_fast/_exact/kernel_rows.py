@@ -6,9 +6,8 @@ from scipy import sparse
 from .._gram import Kernel
 from .._runtime import config, memory
 from .._types import Array, Points
+from .system import WORTH_KEEPING
 
-#: An entry that takes fewer multiply-adds than this is as quick to compute as to fetch.
-_WORTH_KEEPING = 100
 #: Unless `max_memory` offers more, the cache takes at most this many bytes.
 _CACHE_BYTES = 2e9
 _BATCH = 256
@@ -19,7 +18,7 @@ class KernelRows:
         self.kernel, self.X = kernel, X
         self.cost = kernel._columns(X[:1]).cost
         self._cache: _Cache | None = None
-        if self.cost > _WORTH_KEEPING:
+        if self.cost > WORTH_KEEPING:
             budget = min(0.5 * memory.available(), config.max_memory() or _CACHE_BYTES)
             slots = int(min(budget / (8 * X.shape[0]) - _BATCH, X.shape[0]))
             if slots >= min(4 * _BATCH, X.shape[0]):

@@ -30,6 +30,8 @@ class NewtonSystem:
     def __init__(self, problem: Problem, X: Points, solver: str, rng: np.random.Generator) -> None:
         self._problem, self._solver, self._rng = problem, solver, rng
         self.K = System(problem.kernel, X, np.zeros(X.shape[0]), problem.k)
+        if solver == "auto":
+            self.K.keep_if_dear()
         self._factors: dict[int, OutputFactor] = {}
         self._expected_steps = 5.0
         #: Whether the last solve met its allowance, or at least ran until only rounding was left.
@@ -59,20 +61,20 @@ class NewtonSystem:
     def _iterate(
         self, noise: Array, targets: Array, allowed: Allowance, inverse: Operator, most: float
     ) -> tuple[Array, Array]:
-        reduced, intercept = self._reducer(noise), self._intercept(inverse, targets.shape)
-        b = intercept(targets)
+        reduced, balanced = self._reducer(noise), self._balancer(inverse, targets.shape)
+        first, b = balanced(targets)[1], np.zeros(targets.shape[1])
 
         def precondition(column: Array) -> Array:
             nonlocal b
-            residual = column.reshape(noise.shape)
-            b = intercept(residual)
-            return inverse(residual - b).reshape(-1, 1)
+            s, shift = balanced(column.reshape(noise.shape) - b)
+            b = b + shift
+            return s.reshape(-1, 1)
 
         def apply(column: Array) -> Array:
             s = column.reshape(noise.shape)
             return reduced(self.K.apply(s) + noise * s).reshape(-1, 1)
 
-        first, rest = b, reduced(targets - b).reshape(-1, 1)
+        rest = reduced(targets - first).reshape(-1, 1)
         iterates = conjugate_gradients(apply, precondition, np.zeros_like(rest), rest)
         for count, (x, left, energy) in enumerate(iterates):
             s, error = x.reshape(noise.shape), reduced(left.reshape(noise.shape) - b)
@@ -108,20 +110,32 @@ class NewtonSystem:
 
         return inverse
 
-    def _intercept(self, inverse: Operator, shape: tuple[int, ...]) -> Operator:
-        """For a residual r, the b with which inverse(r - b) has columns that sum to zero."""
+    def _balancer(
+        self, inverse: Operator, shape: tuple[int, ...]
+    ) -> Callable[[Array], tuple[Array, Array]]:
+        """For a residual r: inverse(r - b), and the b that makes its columns sum to zero."""
         k = self._problem.k
         if not self._problem.intercept:
-            return lambda _: np.zeros(k)
+            return lambda residual: (inverse(residual), np.zeros(k))
         if not self._problem.loss._coupled:
             ones = inverse(np.ones(shape))
-            return lambda residual: np.einsum("ij,ij->j", ones, residual) / ones.sum(axis=0)
+
+            def apart(residual: Array) -> tuple[Array, Array]:
+                b = (s := inverse(residual)).sum(axis=0) / ones.sum(axis=0)
+                return s - ones * b, b
+
+            return apart
         sums = np.array([inverse(np.broadcast_to(unit, shape)).sum(axis=0) for unit in np.eye(k)])
         # A common intercept changes nothing, so the commonest class keeps its own.
         rest = np.delete(np.arange(k), sums.diagonal().argmax())
         solver = np.zeros((k, k))
         solver[np.ix_(rest, rest)] = np.linalg.inv(sums[np.ix_(rest, rest)])
-        return lambda residual: np.einsum("ij,j", solver, inverse(residual).sum(axis=0))
+
+        def together(residual: Array) -> tuple[Array, Array]:
+            b = np.einsum("ij,j", solver, (s := inverse(residual)).sum(axis=0))
+            return s - inverse(np.broadcast_to(b, shape)), b
+
+        return together
 
 
 def _shares(noise: Array) -> Array:

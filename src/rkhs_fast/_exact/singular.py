@@ -1,7 +1,6 @@
 """The exact square-loss model when K + reg / p is singular to working precision."""
 
 import numpy as np
-import scipy.linalg
 
 from .._linalg import dense
 from .._lowrank import LowRank
@@ -65,7 +64,8 @@ def _least_squares(problem: Problem, rows: Rows, indices: Array, factor: LowRank
     v = np.zeros((factor.rank, problem.k))
     if factor.rank:
         A = root * (factor.F - mean)
-        U, s, Vt = threads.interruptibly(lambda: scipy.linalg.svd(A, full_matrices=False))
+        # NumPy's, since SciPy's holds the interpreter's lock against Ctrl-C.
+        U, s, Vt = threads.interruptibly(lambda: np.linalg.svd(A, full_matrices=False))
         kept = s > 1e-9 * np.sqrt(dense.dot(p, factor.diagonal))
         gain = np.divide(s, s * s + problem.reg, out=np.zeros_like(s), where=kept)
         v = dense.matmul(Vt.T, gain[:, None] * dense.matmul(U.T, root * rows.y))

@@ -66,6 +66,8 @@ def _by_iteration(
 ) -> Solution | None:
     """None means that the matrix is too near singular."""
     solution = None
+    if solver == "auto":
+        task.system.keep_if_dear()
     for method in _methods(task.system, solver, settings):
         if method.inverse is not None:
             solution = _iterate(task, method, weights, settings)

@@ -10,13 +10,16 @@ from .._columns import Columns
 from .._gram import Kernel
 from .._linalg.cg import Operator
 from .._linalg.cholesky import Triangle
+from .._linalg.dense import matmul
 from .._lowrank import LowRank, woodbury
 from .._native.tiles import ALIGN
 from .._runtime import config, memory, threads
 from .._runtime.arrays import FLOAT32, FLOAT64
 from .._types import Array, Points
 
-#: Unless `max_memory` offers more, the low-rank factor takes at most this many bytes.
+#: An entry that takes fewer multiply-adds than this is as quick to compute as to fetch.
+WORTH_KEEPING = 100
+#: Unless `max_memory` offers more, a low-rank factor or a stored K takes at most this many bytes.
 _FACTOR_BYTES = 3e9
 #: The steps that conjugate gradients usually need with the default rank.
 USUAL_STEPS = 80
@@ -28,6 +31,7 @@ class System:
     def __init__(self, kernel: Kernel, X: Points, noise: Array, k: int = 1) -> None:
         self.kernel, self.X, self.noise, self.k = kernel, X, noise, k
         self.m = len(noise)
+        self._kept: Array | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "columns"}
@@ -54,12 +58,21 @@ class System:
         saves = 8 * self.product_cost < self.cholesky_cost(FLOAT32)
         return bool(in_range and self.condition_bound < 2e7 and saves)
 
+    def keep_if_dear(self) -> None:
+        """Store K, if its entries take longer to compute than to fetch and memory is ample."""
+        size = 8 * self.m**2
+        small = size <= (config.max_memory() or _FACTOR_BYTES)
+        if self.columns.cost > WORTH_KEEPING and small and memory.fits(3 * size):
+            self._kept = self.columns.symmetric_gram()
+
     def apply(self, C: Array) -> Array:
-        return np.asarray(self.columns.symmetric_product(C) + self.noise[:, None] * C)
+        KC = self.columns.symmetric_product(C) if self._kept is None else matmul(self._kept, C)
+        return np.asarray(KC + self.noise[:, None] * C)
 
     @property
     def product_cost(self) -> float:
-        return self.m**2 * (0.7 * self.columns.cost + 1.5 * self.k)
+        entry = 0.7 * self.columns.cost if self._kept is None else 20
+        return self.m**2 * (entry + 1.5 * self.k)
 
     def cholesky_cost(self, dtype: np.dtype[Any]) -> float:
         return self.m**3 * dtype.itemsize / 48
@@ -76,7 +89,10 @@ class System:
             first = triangle.spans[band].start
             out = triangle.bands[band][rows.start - first : rows.stop - first, : rows.stop]
             block = out if dtype == FLOAT64 else np.empty(out.shape)
-            self.columns.lower_block(rows, block)
+            if self._kept is None:
+                self.columns.lower_block(rows, block)
+            else:
+                block[:] = self._kept[rows, : rows.stop]
             own = np.arange(len(block))
             block[own, rows.start + own] += self.noise[rows]
             if block is not out:
@@ -105,8 +121,10 @@ class System:
 
     def affordable_rank(self, share: float = 1.0) -> int:
         """The useful rank, or what fits in this share of the memory."""
-        budget = share * min(0.8 * memory.available(), config.max_memory() or _FACTOR_BYTES)
-        rank = self.useful_rank
+        rank, cap = self.useful_rank, config.max_memory() or _FACTOR_BYTES
+        if (wanted := self.low_rank_bytes(rank) / share) <= cap and memory.fits(wanted / 0.8):
+            return rank
+        budget = share * min(0.8 * memory.available(), cap)
         while rank > 1 and self.low_rank_bytes(rank) > budget:
             rank = int(0.95 * rank)
         return rank

@@ -9,7 +9,7 @@ from .._linalg.dense import dot, matmul
 from .._native import tiles
 from .._types import Array
 
-INTERIOR_STEPS = 60
+_INTERIOR_STEPS = 60
 
 
 class Dual(NamedTuple):
@@ -86,7 +86,7 @@ def by_interior_point(K: Array, dual: Dual) -> Dual:
     at, b = dual.moved(K, (low + room[0]).sum(axis=0)), 0.0
     force = np.full_like(room, abs(at.residuals).max() + dual.epsilon or 1.0)
     scale = abs(dual.residuals).max() + dual.epsilon
-    for _ in range(INTERIOR_STEPS):
+    for _ in range(_INTERIOR_STEPS):
         stiffness = (force / room).sum(axis=0)
         noise = 1 / (1 / stiffness).sum(axis=0)
         M = K[: len(noise), : len(noise)].copy()

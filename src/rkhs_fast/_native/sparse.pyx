@@ -28,6 +28,20 @@ cdef inline double size(double value, int metric) noexcept nogil:
     return fabs(value) if metric == L1 else value * value
 
 
+cdef inline int64_t count_below(const int64_t *ascending, int64_t count,
+                                int64_t limit) noexcept nogil:
+    cdef int64_t low = 0, middle
+    if ascending[count - 1] < limit:
+        return count
+    while low < count and ascending[low] < limit:
+        middle = (low + count) // 2
+        if ascending[middle] < limit:
+            low = middle + 1
+        else:
+            count = middle
+    return low
+
+
 cdef class Centers:
     cdef Compressed by_row, by_feature
     cdef const double[::1] inverse
@@ -37,8 +51,10 @@ cdef class Centers:
     def __init__(self, str kind, scale, Z):
         cdef Py_ssize_t j
         self.metric = {"polynomial": DOT, "laplacian_l1": L1}.get(kind, SQUARED)
-        self.by_row, self.by_feature = Compressed(Z), Compressed(Z.tocsc())
-        self.inverse = 1 / scale
+        self.inverse = inverse = 1 / scale
+        scaled = Z.tocsc()
+        scaled.data = scaled.data * np.repeat(inverse, np.diff(scaled.indptr))
+        self.by_row, self.by_feature = Compressed(Z), Compressed(scaled)
         self.norms = np.empty(Z.shape[0])
         for j in range(self.norms.shape[0]):
             self.norms[j] = self.norm(self.by_row, j)
@@ -66,22 +82,23 @@ cdef class Centers:
             a += in_x <= in_z
             b += in_z <= in_x
 
-    cdef void add_shared(self, Compressed Z, int64_t feature, double x, double *row,
-                         Py_ssize_t start, Py_ssize_t stop) noexcept nogil:
-        cdef int64_t b = Z.starts[feature], end = Z.starts[feature + 1], high = end, middle
-        cdef double inverse = self.inverse[feature], z
-        while b < high:
-            middle = (b + high) // 2
-            if Z.indices[middle] < start:
-                b = middle + 1
-            else:
-                high = middle
-        x *= inverse
-        while b < end and Z.indices[b] < stop:
-            z = Z.values[b] * inverse
-            row[Z.indices[b] - start] += (
-                (fabs(x) + fabs(z) - fabs(x - z)) / 2 if self.metric == L1 else x * z)
-            b += 1
+    cdef void add_shared(self, int64_t feature, double x, double *row, Py_ssize_t start,
+                         Py_ssize_t stop) noexcept nogil:
+        cdef int64_t b, first = self.by_feature.starts[feature]
+        cdef int64_t count = self.by_feature.starts[feature + 1] - first
+        if count == 0:
+            return
+        cdef const int64_t *centers = &self.by_feature.indices[first]
+        cdef const double *z = &self.by_feature.values[first]
+        cdef int64_t low = count_below(centers, count, start)
+        cdef int64_t high = count_below(centers, count, stop)
+        x *= self.inverse[feature]
+        if self.metric == L1:
+            for b in range(low, high):
+                row[centers[b] - start] += (fabs(x) + fabs(z[b]) - fabs(x - z[b])) / 2
+        else:
+            for b in range(low, high):
+                row[centers[b] - start] += x * z[b]
 
     def arguments(self, rows, Py_ssize_t start, Py_ssize_t stop):
         """t(x, z) for each CSR row x and each centre z in Z[start:stop]."""
@@ -96,8 +113,7 @@ cdef class Centers:
         with nogil:
             for i in range(t.shape[0]):
                 for a in range(X.starts[i], X.starts[i + 1]):
-                    self.add_shared(self.by_feature, X.indices[a], X.values[a], &t[i, 0],
-                                    start, stop)
+                    self.add_shared(X.indices[a], X.values[a], &t[i, 0], start, stop)
                 if self.metric == DOT:
                     continue
                 norm = self.norm(X, i)

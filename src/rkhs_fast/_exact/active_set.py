@@ -1,0 +1,65 @@
+"""The primal-dual active-set method, which finishes the dual once few weights change status."""
+
+import math
+
+import numpy as np
+
+from .._runtime import memory
+from .._runtime.arrays import FLOAT64
+from .._types import Array
+from .kernel_rows import KernelRows
+from .system import System
+from .working_set import Dual, with_sum
+
+#: The method tends to cycle if more weights than this share of the free ones want to join them.
+READY = 0.15
+#: Relative to K's diagonal: enough to factor it when free rows repeat.
+_RIDGE = 1e-11
+
+
+def by_active_set(K: KernelRows, dual: Dual, b: float, floor: float) -> Dual:
+    """Feasible weights, which are optimal unless the method gave up.
+
+    Each step solves for the free weights exactly. It then fixes those that passed a bound or the
+    kink at zero, and frees those whose slope, at the intercept b, exceeds `floor`.
+    """
+    at, free, side = dual, dual.is_free(), np.sign(dual.weights)
+    every, fewest, strikes = np.arange(len(free)), math.inf, 0
+
+    def moved(weights: Array) -> Dual:
+        change = K.product(every, every, weights - at.weights)
+        return at._replace(weights=weights, residuals=at.residuals - change)
+
+    while True:
+        up, down = at.slopes()
+        rising, falling = ~free & (up - b > floor), ~free & (down + b > floor)
+        side = np.where(~free & (at.weights == 0), 1.0 * rising - falling, side)
+        clipped = at.weights.clip(dual.low, dual.high)
+        if dual.epsilon:
+            clipped[clipped * side < 0] = 0
+        leaving = clipped != at.weights
+        changes = np.count_nonzero(leaving | rising | falling)
+        strikes += 0 if changes < fewest else 1 if changes < 4 * fewest else 2
+        fewest = fewest if at is dual else min(changes, fewest)
+        free = (free & ~leaving) | rising | falling
+        if (changes == 0 and at is not dual) or strikes >= 2:
+            break
+        rows = np.flatnonzero(free)
+        pull = at.residuals[rows] - K.product(rows, every, clipped - at.weights)
+        if (solved := _solve(K, rows, pull - b - dual.epsilon * side[rows])) is None:
+            break
+        step, ones = solved.T
+        shift = dual.balanced * (step.sum() + clipped.sum()) / ones.sum()
+        clipped[rows] += step - shift * ones
+        at, b = moved(clipped), b + shift
+    at = dual  # from which rounding is least, if the steps flew far
+    return moved(with_sum(dual._replace(weights=clipped), 0.0))
+
+
+def _solve(K: KernelRows, rows: Array, pull: Array) -> Array | None:
+    """K[rows, rows]^-1 [pull, 1], if that can be had."""
+    system = System(K.kernel, K.X[rows], _RIDGE * K.kernel._diagonal(K.X[rows]))
+    if not len(rows) or not memory.fits(system.cholesky_bytes(FLOAT64)):
+        return None
+    factor = system.cholesky()
+    return factor and factor.solve(np.column_stack([pull, np.ones(len(rows))]))
