@@ -19,3 +19,12 @@ autodoc_typehints = "none"  # the docstrings give shapes, which say more
 napoleon_google_docstring = False
 napoleon_use_ivar = True  # a dataclass's field would otherwise be described twice
 default_role = "literal"
+
+
+def _from_sklearn(app, what, name, member, skip, options):
+    """Skip the methods that scikit-learn adds, whose docstrings link into its own manual."""
+    return skip or str(getattr(member, "__module__", "")).startswith("sklearn.")
+
+
+def setup(app):
+    app.connect("autodoc-skip-member", _from_sklearn)
