@@ -32,7 +32,7 @@ def objective(model, X, y, sample_weight=None):
 def test_reaches_the_convex_solvers_minimum(rng, loss, intercept, reg, max_norm):
     X, y = reference.make_data(rng, 30, 2, loss)
     p = rng.integers(0, 4, len(X))
-    options = dict(sample_weight=p, intercept=intercept, max_norm=max_norm)
+    options = {"sample_weight": p, "intercept": intercept, "max_norm": max_norm}
     model = rf.fit_exact(X, y, KERNEL, reg=reg, loss=loss, **options)
     K = reference.gram(KERNEL, X)
     least = convex.minimum(K, K, y, loss, reg, p, intercept, max_norm)
@@ -48,7 +48,7 @@ def test_reaches_the_convex_solvers_minimum(rng, loss, intercept, reg, max_norm)
 @pytest.mark.parametrize("loss", [*KINKED, *SMOOTH[:2]], ids=reference.name_of)
 def test_outputs_are_separate_problems(rng, loss):
     X, Y = reference.make_data(rng, 60, 2, loss, k=3)
-    options = dict(reg=1e-3, loss=loss, intercept=True, tol=1e-12)
+    options = {"reg": 1e-3, "loss": loss, "intercept": True, "tol": 1e-12}
     apart = [rf.fit_exact(X, y, KERNEL, **options).predict(X) for y in Y.T]
     together = rf.fit_exact(X, Y, KERNEL, **options).predict(X)
     np.testing.assert_allclose(together.T, apart, atol=1e-4)
@@ -67,7 +67,7 @@ def test_matches_svc_and_keeps_its_support_vectors(rng, simd, m):
 def test_matches_weighted_svr(rng, m):
     (X, y), p = reference.make_data(rng, m, 4), rng.uniform(0.5, 2, m)
     theirs = SVR(gamma=0.4, C=2, epsilon=0.1, tol=1e-9).fit(X, y, sample_weight=p)
-    options = dict(loss=EpsilonInsensitive(0.1), sample_weight=p, intercept=True, tol=1e-10)
+    options = {"loss": EpsilonInsensitive(0.1), "sample_weight": p, "intercept": True, "tol": 1e-10}
     ours = rf.fit_exact(X, y, KERNEL, reg=1 / (4 * p.sum()), **options)
     np.testing.assert_allclose(ours.predict(X), theirs.predict(X), atol=1e-4)
 
@@ -76,7 +76,13 @@ def test_matches_weighted_svr(rng, m):
 def test_matches_linear_models_on_the_features(rng, loss):
     X, y = reference.make_data(rng, 80, 3, loss)
     F = np.linalg.cholesky(reference.gram(KERNEL, X))
-    options = dict(C=2.0, fit_intercept=False, tol=1e-10, max_iter=100000, random_state=0)
+    options = {
+        "C": 2.0,
+        "fit_intercept": False,
+        "tol": 1e-10,
+        "max_iter": 100000,
+        "random_state": 0,
+    }
     if loss == "softmax":
         y = np.eye(y.shape[1])[y.argmax(axis=1)]
         theirs = LogisticRegression(**options).fit(F, y.argmax(axis=1))
@@ -123,7 +129,7 @@ def test_newton_solvers_agree(rng, loss, intercept):
 @every_loss
 def test_a_start_at_the_answer_leaves_nothing_to_do(rng, loss):
     X, y = reference.make_data(rng, 800, 3, loss)
-    options = dict(reg=1e-7, loss=loss, intercept=True, tol=1e-6)
+    options = {"reg": 1e-7, "loss": loss, "intercept": True, "tol": 1e-6}
     first = rf.fit_exact(X, y, KERNEL, **options)
     again = rf.fit_exact(X, y, KERNEL, init=first, max_iter=1, **options)
     assert first.info.n_iter > 1
@@ -151,7 +157,7 @@ def test_a_callback_or_the_cap_stops_the_fit(rng, loss):
 @kinked
 def test_a_small_cache_changes_nothing(rng, monkeypatch, loss):
     X, y = reference.make_data(rng, 400, 3, loss)
-    options = dict(reg=1e-4, loss=loss, intercept=True, tol=1e-9)
+    options = {"reg": 1e-4, "loss": loss, "intercept": True, "tol": 1e-9}
     expected = rf.fit_exact(X, y, KERNEL, **options).predict(X)
     calls = []
 
@@ -175,7 +181,7 @@ def test_a_small_cache_changes_nothing(rng, monkeypatch, loss):
 def test_sparse_rows_give_the_dense_answer(rng, loss):
     X, y = reference.make_data(rng, 80, 6, loss)
     X[abs(X) < 0.7] = 0
-    options = dict(reg=1e-3, loss=loss, intercept=True, tol=1e-11)
+    options = {"reg": 1e-3, "loss": loss, "intercept": True, "tol": 1e-11}
     dense, thin = (rf.fit_exact(A, y, KERNEL, **options) for A in (X, sparse.csr_array(X)))
     np.testing.assert_allclose(thin.predict(X), dense.predict(X), atol=1e-4)
 
@@ -183,7 +189,7 @@ def test_sparse_rows_give_the_dense_answer(rng, loss):
 @pytest.mark.parametrize("unit", [1e-6, 1e6])
 def test_the_units_of_y_do_not_matter(rng, unit):
     X, y = reference.make_data(rng, 100, 2)
-    options = dict(loss="absolute", intercept=True, tol=1e-10)
+    options = {"loss": "absolute", "intercept": True, "tol": 1e-10}
     plain = rf.fit_exact(X, y, KERNEL, reg=1e-3, **options)
     scaled = rf.fit_exact(X, unit * y, KERNEL, reg=1e-3 / unit, **options)
     np.testing.assert_allclose(scaled.predict(X) / unit, plain.predict(X), atol=1e-4)

@@ -356,3 +356,12 @@ def test_more_than_two_to_the_31_entries(tmp_path, rng):
             np.testing.assert_allclose(K[rows], expected, atol=1e-5)
     finally:
         path.unlink()
+
+
+@pytest.mark.parametrize("kernel", reference.KERNELS, ids=reference.name_of)
+def test_few_wide_rows_against_many_with_one_far_away(rng, kernel):
+    X, Z = rng.normal(size=(2, 40)) / 4, rng.normal(size=(600, 40)) / 4
+    X[1] += 1e9
+    out = np.empty((2, 600))
+    assert rf.gram(kernel, X, Z, out=out) is out
+    np.testing.assert_allclose(out[0], reference.gram(kernel, X[:1], Z)[0], atol=1e-12)

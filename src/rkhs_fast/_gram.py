@@ -101,9 +101,19 @@ def gram(kernel: Kernel, X: Any, Z: Any = None, *, out: Array | None = None) -> 
             "the Gram matrix",
             "Use matvec, which never stores it, or ask for fewer rows at a time.",
         )
-    columns = kernel._columns(Z, dtype)
-    K = columns.symmetric_gram(target) if symmetric else columns.gram(X, target)
+    if symmetric:
+        K = kernel._columns(Z, dtype).symmetric_gram(target)
+    elif _few_against_many(kernel, X, Z):
+        K = np.ascontiguousarray(kernel._columns(X, dtype).gram(Z).T)
+    else:
+        K = kernel._columns(Z, dtype).gram(X, target)
     return _deliver(K, out)
+
+
+def _few_against_many(kernel: Kernel, X: Points, Z: Points) -> bool:
+    """Whether packing Z for the tiles would cost more than using it. A custom kernel has none."""
+    few = 0 < X.shape[0] <= 32 <= X.shape[1] and Z.shape[0] >= 512
+    return bool(few and kernel._thread_safe and arrays.is_dense(X) and arrays.is_dense(Z))
 
 
 def matvec(kernel: Kernel, X: Any, Z: Any, W: Any, *, out: Array | None = None) -> Array:

@@ -3,6 +3,9 @@
 #define RK_PACKING_H
 
 #include <stdlib.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 #include "profiles.h"
 #include "tile.h"
@@ -30,6 +33,10 @@ static void *allocate(int count, real **const arrays[], const ptrdiff_t sizes[])
     for (int i = 0; i < count; i++) total += round_up(sizes[i], LINE) + GAP;
     char *memory = malloc((size_t)total * sizeof(real));
     if (!memory) return NULL;
+#ifdef MADV_HUGEPAGE /* faulting in small pages would take longer than packing does */
+    if ((size_t)total * sizeof(real) >= (4u << 20))
+        madvise(memory - (uintptr_t)memory % 4096, (size_t)total * sizeof(real), MADV_HUGEPAGE);
+#endif
     real *next = (real *)(memory + (-(uintptr_t)memory & 63));
     for (int i = 0; i < count; i++) {
         *arrays[i] = next;
