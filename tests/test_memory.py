@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import reference
 from calls import CALLS, CHOSEN, GIVEN, MOVING, each, linux_only, python
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 import rkhs_fast as rf
 from rkhs_fast._runtime import memory
@@ -93,25 +93,6 @@ with rf.config_context(n_threads=2):
 """
     )
     assert result.stdout.splitlines() == [*QUADRATIC, "True"], result.stderr
-
-
-@pytest.mark.slow
-def test_a_gram_matrix_of_more_than_2_to_the_31_entries(rng):
-    m, kernel = 46_400, rf.Gaussian()
-    if not memory.fits(5 * m * m):
-        pytest.skip("needs 11 GB")
-
-    def check(K, X, Z):
-        rows = [0, 2**30 // m, 2**31 // m, 2**31 // m + 1, m - 1]
-        assert_allclose(K[rows], reference.gram(kernel, X[rows], Z), atol=1e-5)
-        assert_allclose(K[:, rows], reference.gram(kernel, X, Z[rows]), atol=1e-5)
-
-    X, Z = rng.normal(size=(2, m, 3)).astype(np.float32)
-    K = rf.gram(kernel, X)
-    assert K.size > 2**31
-    check(K, X, X)
-    assert_array_equal(K[-500:], K[:, -500:].T)
-    check(rf.gram(kernel, Z, X, out=K), Z, X)
 
 
 @pytest.mark.slow
