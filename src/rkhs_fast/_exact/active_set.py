@@ -38,7 +38,7 @@ def by_active_set(K: KernelRows, dual: Dual, b: float, floor: float) -> Dual:
         if dual.epsilon:
             clipped[clipped * side < 0] = 0
         leaving = clipped != at.weights
-        changes = np.count_nonzero(leaving | rising | falling)
+        changes = int((leaving | rising | falling).sum())
         strikes += 0 if changes < fewest else 1 if changes < 4 * fewest else 2
         fewest = fewest if at is dual else min(changes, fewest)
         free = (free & ~leaving) | rising | falling
@@ -62,4 +62,4 @@ def _solve(K: KernelRows, rows: Array, pull: Array) -> Array | None:
     if not len(rows) or not memory.fits(system.cholesky_bytes(FLOAT64)):
         return None
     factor = system.cholesky()
-    return factor and factor.solve(np.column_stack([pull, np.ones(len(rows))]))
+    return None if factor is None else factor.solve(np.column_stack([pull, np.ones(len(rows))]))

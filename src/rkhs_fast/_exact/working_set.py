@@ -26,7 +26,8 @@ class Dual(NamedTuple):
     balanced: bool
 
     def take(self, rows: Array) -> "Dual":
-        return Dual(*(a[rows] for a in self[:4]), self.epsilon, self.balanced)
+        weights, residuals, low, high = (a[rows] for a in self[:4])
+        return Dual(weights, residuals, low, high, self.epsilon, self.balanced)
 
     def slopes(self) -> tuple[Array, Array]:
         """The gain per unit of raising each weight, and of lowering it; -inf at a bound."""

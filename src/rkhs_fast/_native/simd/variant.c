@@ -1,8 +1,8 @@
 /* One table of the core. Compiled once for each instruction set and precision. */
-#include "forward.h"
-#if RK_BITS == 64
 #define _DEFAULT_SOURCE /* for madvise */
 
+#include "forward.h"
+#if RK_BITS == 64
 #include "fused.h"
 #include "pairs.h"
 #endif
