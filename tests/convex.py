@@ -6,9 +6,11 @@ It shares no code with the package. With the rows as centres, this is the exact 
 import warnings
 from typing import NamedTuple
 
-import cvxpy as cp
 import numpy as np
+import pytest
 import reference
+
+cp = pytest.importorskip("cvxpy")  # whose solvers lag behind new versions of Python
 
 
 class Optimum(NamedTuple):
