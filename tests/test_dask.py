@@ -402,6 +402,29 @@ def test_predictions_for_chunks_of_unknown_size():
     np.testing.assert_allclose(table.f.compute(), MODEL.predict(X), atol=1e-14)
 
 
+def test_a_parquet_table_is_read_by_partition_and_only_in_the_columns_used(tmp_path):
+    frame().assign(**dict.fromkeys("defghij", "unused")).to_parquet(tmp_path)
+    table = dd.read_parquet(tmp_path)
+    assert_same(fit(table[list("abc")], table.y), fit(X, Y))
+    kept = table[table.a > 0]
+    assert_same(fit(kept[list("abc")], kept.y), fit(X[X[:, 0] > 0], Y[X[:, 0] > 0]))
+    columns = set()
+    f = MODEL.predict(table[list("abc")])
+    with Callback(posttask=lambda key, result, *_: columns.update(getattr(result, "columns", ()))):
+        f.compute()
+    assert columns <= set("abc")
+    table["f"] = f
+    np.testing.assert_allclose((table.f - table.y).compute(), MODEL.predict(X) - Y, atol=1e-14)
+
+
+def test_nullable_columns():
+    table = frame().astype("Float64")
+    assert_same(fit(table[list("abc")], table.y), fit(X, Y))
+    table["b"] = table.b.mask(table.b == X[433, 1])
+    with pytest.raises((TypeError, ValueError), match=r"X\[433, 1\] is (NaN|<NA>)"):
+        fit(table[list("abc")], table.y)
+
+
 def test_a_lazy_product_keeps_its_own_arguments():
     Z, W = CENTERS.copy(), MODEL.weights.copy()
     f = rf.matvec(KERNEL, lazy(X), Z, W)

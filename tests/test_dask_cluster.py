@@ -58,7 +58,7 @@ HOLDINGS = {
     "persisted": lambda: (LAZY_X.persist(), LAZY_Y.persist()),
     "in the graph": lambda: (da.from_array(X, chunks=((1, 0, 9000, 8999), 2)), Y),
     "cut differently": lambda: (LAZY_X, da.from_array(Y, chunks=7000)),
-    "of unknown size": lambda: (LAZY_X[LAZY_Y < np.inf], LAZY_Y[LAZY_Y < np.inf]),
+    "of unknown size": lambda: (LAZY_X[np.isfinite(LAZY_Y)], LAZY_Y[np.isfinite(LAZY_Y)]),
 }
 
 

@@ -5,9 +5,10 @@ import uuid
 from itertools import accumulate, pairwise
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
+from dask.base import compute
+from dask.task_spec import Task, TaskRef
 
 from .._runtime import arrays
 from .._types import Array
@@ -31,27 +32,31 @@ def as_dask_columns(value: Any, name: str) -> da.Array | Array:
     """y or sample_weight, which stays in memory if that is where it is."""
     if not arrays.is_lazy(value):
         return arrays.as_array(value, name)
-    check_ordered(value, name)
     return _as_dask(value, name)
 
 
-def check_ordered(value: Any, name: str) -> None:
-    """X and y are computed apart, and again in every pass, so each row must keep its place."""
-    steps = value.optimize(fuse=False).expr.walk() if _is_frame(value) else ()
-    if any(type(step).__name__ in _UNORDERED for step in steps):
+def _from_frame(frame: Any, name: str) -> da.Array:
+    """One chunk for each partition, so that X, y and predictions all line up with the frame.
+
+    to_dask_array joins the partitions of a Parquet table, the more so the fewer columns it reads.
+    """
+    if any(type(step).__name__ in _UNORDERED for step in frame.optimize(fuse=False).expr.walk()):
         raise ValueError(
             f"{name} comes from a shuffle or a merge, whose rows change order each time it is "
             "computed. Persist the dataframe, or write it to Parquet and read it back, first."
         )
-
-
-def _is_frame(value: Any) -> bool:
-    """Asks the type, because a delayed value has every attribute."""
-    return hasattr(type(value), "to_dask_array")
+    parts, meta = frame.simplify().to_delayed(optimize_graph=False), np.asarray(frame._meta)
+    label, graph = f"rows-{uuid.uuid4().hex}", dict(parts[0].dask)
+    for index, part in enumerate(parts):
+        key = (label, index, 0)[: meta.ndim + 1]
+        graph[key] = Task(key, np.asarray, TaskRef(part.key))
+    chunks = ((math.nan,) * len(parts), *((size,) for size in meta.shape[1:]))
+    return da.Array(graph, label, chunks, meta=meta)
 
 
 def _as_dask(value: Any, name: str) -> da.Array:
-    array = value.to_dask_array() if _is_frame(value) else value
+    # Ask the type, because a delayed value has every attribute.
+    array = _from_frame(value, name) if hasattr(type(value), "to_dask_array") else value
     if not isinstance(array, da.Array):
         raise TypeError(
             f"{name} must be a Dask array or dataframe, got {type(value).__name__}. Use "
@@ -74,7 +79,7 @@ def with_known_heights(columns: dict[str, Any]) -> dict[str, Any]:
         for a in unknown.values()
     ]
     known = dict(columns)
-    for (name, a), heights in zip(unknown.items(), dask.compute(*counts), strict=True):
+    for (name, a), heights in zip(unknown.items(), compute(*counts), strict=True):
         chunks = (tuple(heights.ravel().tolist()), *a.chunks[1:])
         known[name] = da.Array(a.dask, a.name, chunks, meta=a._meta)
     return known

@@ -53,6 +53,7 @@ class _Reader:
 
     kernel: Kernel
     widths: tuple[tuple[int, ...], ...]  # each array's shape beyond its first axis
+    chunks: int
     validated: bool = False
     #: What the weights are divided by; None if they are all equal.
     divisor: float | None = 1.0
@@ -61,14 +62,14 @@ class _Reader:
     def __call__(self, chunk: tuple[Array, ...], place: _Place) -> Rows:
         for name, part, width in zip(("X", "y", "sample_weight"), chunk, self.widths, strict=False):
             _check_chunk(part, name, place.number, (place.height, *width))
-        X, y, weight = (*chunk, None)[:3]
+        X, y, weight = chunk[0], chunk[1], chunk[2] if len(chunk) > 2 else None
         if not (self.validated and all(map(_is_plain, chunk))):
             with places_counted_from(place.first, place.number):
                 X, y = self.kernel._points(X, "X"), arrays.as_real(y, "y")
                 weight = None if weight is None else as_sample_weight(weight, place.height)
         if weight is not None and self.divisor != 1:
             weight = None if self.divisor is None else weight / self.divisor
-        return Rows(X, arrays.as_matrix(y), weight, self.unit, place.first)
+        return Rows(X, arrays.as_matrix(y), weight, self.unit, place.first, self.chunks)
 
 
 def _is_plain(part: Any) -> bool:
@@ -109,7 +110,7 @@ class DaskRows:
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Sum:
-        return self.reduce(function, _add, *args, **kwargs)
+        return self.reduce(partial(function, **kwargs), _add, *args)
 
     def reduce(
         self,
@@ -118,12 +119,11 @@ class DaskRows:
         /,
         *args: Any,
         each: dict[_Place, Any] | None = None,
-        **kwargs: Any,
     ) -> Sum:
         """One pass. `each` picks the chunks, and gives every one a last argument of its own."""
         own = {place: (value,) for place, value in (each or {}).items()}
         details = {place.number: (place, own.get(place, ())) for place in own or self.places}
-        work = partial(_on_chunk, self.reader, function, args, kwargs)
+        work = partial(_on_chunk, self.reader, function, args)
         return self.chunks.reduce(work, merge, details)
 
     def sample(self, count: int, rng: np.random.Generator) -> Sample:
@@ -135,7 +135,9 @@ class DaskRows:
     def priorities(self, count: int, seed: int) -> tuple[Array, Array]:
         before = accumulate((survey.positive for survey in self.surveys), initial=0)
         each = dict(zip(self.places, before, strict=False))
-        return self.reduce(Rows.priorities, partial(highest, count), count, seed, each=each)
+        best: tuple[Array, Array]
+        best = self.reduce(Rows.priorities, partial(highest, count), count, seed, each=each)
+        return best
 
     def take(self, indices: Array) -> Rows:
         """The rows at ascending indices. Chunks that hold none of them are not computed."""
@@ -161,12 +163,11 @@ def _on_chunk(
     reader: _Reader,
     function: Callable[..., Sum],
     args: tuple[Any, ...],
-    kwargs: dict[str, Any],
     chunk: tuple[Array, ...],
     detail: tuple[_Place, tuple[Any, ...]],
 ) -> Sum:
     place, own = detail
-    return function(reader(chunk, place), *args, *own, **kwargs)
+    return function(reader(chunk, place), *args, *own)
 
 
 def _add(terms: Sequence[Sum]) -> Sum:
@@ -200,7 +201,7 @@ def as_dask_rows(
     chunks = Chunks(columns, thread_safe=kernel._thread_safe)
     spans = zip(accumulate(chunks.heights, initial=0), chunks.heights, strict=False)
     places = tuple(_Place(i, first, height) for i, (first, height) in enumerate(spans) if height)
-    reader = _Reader(kernel, tuple(a.shape[1:] for a in columns))
+    reader = _Reader(kernel, tuple(a.shape[1:] for a in columns), len(places))
     found = DaskRows(chunks, reader, places).reduce(_survey, _joined)
     largest = max(chunk.largest for chunk in found)
     divisor = weight_divisor(largest)
@@ -214,7 +215,6 @@ def as_dask_rows(
 
 def _aligned(X: Any, y: Any, kernel: Kernel, sample_weight: Any, keep: bool) -> list[Any]:
     """Dask arrays with matching shapes and chunks."""
-    inputs.check_ordered(X, "X")
     points = inputs.as_dask_points(X)
     kernel._points(np.empty((0, points.shape[1]), points.dtype), "X")
     columns = {"X": points, "y": inputs.as_dask_columns(y, "y")}
