@@ -26,13 +26,16 @@ def medoids(X: Array, p: Array, seeds: Array, fixed: Array) -> Array:
         mass = np.asarray(members.sum(axis=1)).reshape(-1, 1)
         np.divide(members @ X, mass, out=means[:count], where=mass > 0)
     gaps = X - means[cluster]
-    order = np.lexsort([dense.row_dots(gaps, gaps), cluster])
-    clusters, first = np.unique(cluster[order], return_index=True)
-    return np.asarray(order[first[clusters < count]])
+    squares, least = dense.row_dots(gaps, gaps), np.full(len(means), np.inf)
+    np.minimum.at(least, cluster, squares)
+    # Both rows of a pair are equally near, and rounding must not be what picks one.
+    near = np.flatnonzero(squares <= 1.001 * least[cluster])
+    clusters, first = np.unique(cluster[near], return_index=True)
+    return np.asarray(near[first[clusters < count]])
 
 
 def _nearest(X: Array, means: Array) -> Array:
-    """By a kernel that falls with distance but never to zero: its tiles guard against cancelling."""
+    """By a kernel that falls with distance, never to zero, and whose tiles do not cancel."""
     nearest, columns = np.empty(len(X), np.intp), _CLOSENESS._columns(means)
 
     def assign(rows: slice) -> None:

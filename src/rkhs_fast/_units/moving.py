@@ -20,6 +20,9 @@ from .weights import solve_weights
 
 #: The widths, as shares of the residuals' scale, over which kinks are rounded in turn.
 _WIDTHS = (0.1, 0.02)
+#: An inner solve's error in E, as a share of it. The gradient in the centres errs by about its
+#: square root, so it is small; but other losses pay a Newton step for each further few digits.
+_SQUARE_TOLERANCE, _OTHER_TOLERANCE = 1e-9, 1e-6
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,9 @@ class Optimizer:
 
     @property
     def quiet(self) -> Settings:
-        """The gradient in the centres is far more sensitive to errors in the weights than E is."""
-        return self.settings.inner(self.problem, TOL if self.problem.loss == Square() else TOL2)
+        """The settings of an inner solve."""
+        square = self.problem.loss == Square()
+        return self.settings.inner(self.problem, _SQUARE_TOLERANCE if square else _OTHER_TOLERANCE)
 
     def minimise(
         self, start: Solution, *, explore: bool = True, solved: Solution | None = None
@@ -65,7 +69,7 @@ class Optimizer:
         return best.but(stop_reason=reason)
 
     def iterates(self, start: Solution, *, explore: bool) -> Iterator[Solution]:
-        """Every iteration's solution, with its true E. Those of a sweep may be worse than before."""
+        """Every iteration's solution, with its true E. That may rise during a sweep."""
         kinked, current = isinstance(self.problem.loss, KinkedLoss), start
         for width in _WIDTHS if kinked else _WIDTHS[:1]:
             stage = self.but(problem=smoothed(self.problem, width))
@@ -136,14 +140,10 @@ class Optimizer:
             reg = self.choose_reg(problem, current.centers)
             if not 0.3 < reg / current.reg < 3:
                 return self._solve(reg, current.kernel, current.centers, current)
-        if not (REVIEW and self.move):
+        if not self.move:
             return None
         worth = usefulness(problem, current)
         collapsed = np.argsort(worth)[: 1 + len(worth) // 20]
         centers = exchange(problem, current, collapsed, "greedy", self.quiet)
         trial = solve_weights(problem, centers, self.quiet, current)
         return trial if trial.objective < current.objective * (1 - max(gain, 1e-6)) else None
-
-
-TOL, TOL2 = 1e-9, 1e-6
-REVIEW = True

@@ -31,6 +31,8 @@ class Anchor(NamedTuple):
     shared: bool = True
     #: Samples the light rows, for a Hessian that only preconditions.
     thin: Thinning | None = None
+    #: Whether plain columns may be multiplied in float32, for a Hessian that only preconditions.
+    single: bool = False
 
     def units(self, X: Points) -> Array:
         """g(X)"""
@@ -67,17 +69,22 @@ def feature_products(
             if L is not None:
                 L.solve_rows(A[:, :n])
             dense.matmul(A.T, t[used], add_to=total.targets)
-            _add_squares(A, None if equal else h[used], total.squares)
+            if anchor.single and L is None:
+                _add_in_single(A, np.ones(len(A)) if equal else h[used, 0], total.squares[0])
+            else:
+                _add_squares(A, None if equal else h[used], total.squares)
         if equal:
             total.squares[:] *= rows.unit
         return total
 
     m = rows.shape[0]
     if n * n * count > 1200**2:
-        height = 2048  # and the threads share the work on each block
+        height = 4096 if anchor.single else 2048  # and the threads share the work on each block
         return term(slice(0, m))
     height = int(np.clip(2**17 // (n + 1), 384, 4096))
-    tasks = threads.split(m, n * (n / 2 + columns.cost), least=2 * n + 256)
+    tasks = threads.split(
+        m, n * (n / 2 + columns.cost), least=max(2 * n + 256, m * rows.chunks // 32)
+    )
     return threads.add_up(term, tasks or [slice(0, 0)], parallel=columns.parallel)
 
 
@@ -105,6 +112,29 @@ def _add_squares(A: Array, h: Array | None, total: Array) -> None:
         dense.add_squares(A, total[0])
     else:
         threads.run(add, range(len(total)))
+
+
+def _add_in_single(A: Array, h: Array, total: Array) -> None:
+    """Add A' diag(h) A at twice the speed, and to about eight digits.
+
+    The columns' means, which would cost digits, are taken out and put back in float64.
+    """
+    if not (mass := h.sum()):
+        return
+    mean = dense.matmul(A.T, h[:, None] / mass)
+    rest, roots = np.empty(A.shape, np.float32), np.sqrt(h / mass)[:, None]
+    squares = np.zeros(total.shape, np.float32)
+
+    def convert(rows: slice) -> None:
+        np.multiply(A[rows] - mean.T, roots[rows], out=rest[rows], casting="same_kind")
+
+    def add(rows: slice) -> None:
+        lower = rows, slice(rows.stop)
+        total[lower] += mass * (squares[lower] + mean[rows] * mean[: rows.stop].T)
+
+    threads.run(convert, threads.slices(len(A), 64))
+    dense.add_squares(rest, squares)
+    threads.run(add, threads.slices(len(total), 64))
 
 
 def centred(squares: Array, intercept: bool) -> tuple[Array, Array]:

@@ -1,7 +1,8 @@
 """The weights of fixed centres under the square loss.
 
 Every method is conjugate gradients over fused passes, so the true residual is always checked.
-They differ in the Hessian that preconditions them: a sample's, the plain one, or a whitened one.
+They differ in the Hessian that preconditions them: one in float32, a sample's, the plain one, or a
+whitened one.
 """
 
 import math
@@ -16,6 +17,7 @@ from .._linalg.dense import column_dots, dot
 from .._problem import Problem, Settings, Solution
 from .._problem.sums import add_penalty, loss_sums, objective
 from .._types import Array, Points
+from .basis import sound_factor
 from .hessian import Hessian
 from .products import Anchor
 from .theta import stacked_gradient, to_solution
@@ -64,10 +66,17 @@ def _too_singular(problem: Problem, outcome: str) -> str:
 def _methods(
     problem: Problem, centers: Points, settings: Settings, start: Solution | None
 ) -> Iterator[_Method]:
+    """From the cheapest to the surest."""
     whiten = start is not None and start.solver == "features"
     cold = Anchor(problem.loss, problem.constant(centers).function(), pull=1.0)
-    size, steps = _sample_plan(problem, centers, settings.tolerance(_TOLERANCE), whiten)
-    if size:
+    costs = _Costs.of(problem, centers, settings.tolerance(_TOLERANCE), whiten)
+    sampled, size = costs.sampled()
+    worthwhile, steps = 0.8 * costs.hessian if problem.reg else 0, int(costs.hessian) + 5
+    if not whiten and costs.single() < min(sampled, worthwhile) and _well_apart(problem, centers):
+        hessian = Hessian(problem, problem.rows, centers, cold._replace(single=True), whiten)
+        yield _Method("cg", hessian, steps)
+        del hessian
+    elif sampled < worthwhile:
         anchor = cold if start is None else Anchor(problem.loss, start.function(), pull=0.0)
         sample = settings.sample(problem.rows, size)
         yield _Method("cg", Hessian(problem, sample, centers, anchor, whiten), steps)
@@ -79,17 +88,40 @@ def _methods(
     yield _Method("features", hessian, 10)
 
 
-def _sample_plan(problem: Problem, centers: Points, tol: float, whiten: bool) -> tuple[int, int]:
-    """The rows for a sample's Hessian and the steps to allow it; no rows if it would not pay.
+class _Costs(NamedTuple):
+    """Predicted times, in steps of conjugate gradients."""
 
-    With c n rows, a step of conjugate gradients divides the error in E by about c.
-    """
-    m, n = problem.rows.shape[0], centers.shape[0]
-    entry = problem.kernel._columns(centers[:1]).cost
-    passes = (n * (1 if whiten else 0.5) + entry) / (1.4 * entry + 2 * problem.k)  # for a Hessian
-    digits = -math.log(min(max(tol, 1e-16), 0.1))
-    cost, c = min((passes * c * n / m + digits / math.log(c) + 2, c) for c in (4, 6, 8, 16, 32, 64))
-    return (c * n, int(passes) + 5) if cost < 0.8 * passes and problem.reg else (0, 0)
+    m: int
+    n: int
+    hessian: float  # of all the rows, in float64
+    fall: float  # the logarithm of the factor by which the error in E must fall
+
+    @classmethod
+    def of(cls, problem: Problem, centers: Points, tol: float, whiten: bool) -> "_Costs":
+        m, n = problem.rows.shape[0], centers.shape[0]
+        entry = problem.kernel._columns(centers[:1]).cost
+        step = (0.7 * entry + 2 * problem.k) * (1 + 3 * n / m)  # with the penalty and the solve
+        hessian = (n * (1 if whiten else 0.5) + entry) / step
+        return cls(m, n, hessian, -math.log(min(max(tol, 1e-16), 0.1)))
+
+    def sampled(self) -> tuple[float, int]:
+        """The least time with a sample's Hessian, and that sample's size.
+
+        With c n rows, a step divides the error in E by about c^0.75.
+        """
+        per_n = self.hessian * self.n / self.m
+        times = {c: per_n * c + self.fall / (0.75 * math.log(c)) + 2 for c in (4, 6, 8, 16, 32, 64)}
+        return min((time, c * self.n) for c, time in times.items())
+
+    def single(self) -> float:
+        """With a Hessian in float32, a step divides the error by 100 or more."""
+        return 0.55 * self.hessian + self.fall / math.log(100) + 2
+
+
+def _well_apart(problem: Problem, centers: Points) -> bool:
+    """Whether float32 resolves the Hessian, whose condition is about that of K, squared."""
+    K = problem.kernel._columns(centers).symmetric_gram()
+    return sound_factor(K, 3e-4) is not None
 
 
 def _refine(

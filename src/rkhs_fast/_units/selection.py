@@ -25,14 +25,28 @@ _WHOLE_POOL = 2048
 
 
 def select(
-    problem: Problem, method: str, count: int, settings: Settings, start: Solution | None = None
+    problem: Problem,
+    method: str,
+    count: int,
+    settings: Settings,
+    start: Solution | None = None,
+    *,
+    rough: bool = False,
 ) -> Candidates:
-    """`count` new centres, or as many distinct rows as are not the start's centres already."""
+    """`count` new centres, or as many distinct rows as are not the start's centres already.
+
+    Centres that will move need only be `rough`: judged on fewer rows.
+    """
     taken = None if start is None else start.centers
     found = draw_candidates(problem.rows, count, taken, settings.rng)
     if count >= len(found.p):
         return found
-    chosen = METHODS[method](problem, start or problem.constant(found.X), found, count, settings)
+    start = start or problem.constant(found.X)
+    total = len(start.weights) + count
+    size = max(4096, 12 * total) if rough else max(32768, 16 * total)
+    if problem.rows.shape[0] > size and method in ("auto", "greedy"):
+        problem = problem.but(rows=settings.sample(problem.rows, size))
+    chosen = METHODS[method](problem, start, found, count, settings)
     if len(chosen) < count:  # the rest of the rows add nothing that the method can see
         others = found.drawn(len(found.p), settings.rng)
         chosen = np.concatenate([chosen, others[~np.isin(others, chosen)]])[:count]
@@ -75,10 +89,7 @@ def _greedy(
     problem: Problem, start: Solution, found: Candidates, count: int, settings: Settings
 ) -> Array:
     """In rounds, between which a loss that is not quadratic is expanded afresh."""
-    n = len(start.weights)
-    size = max(32768, 16 * (n + count))
-    rows = problem.rows if problem.rows.shape[0] <= size else settings.sample(problem.rows, size)
-    problem = smoothed(problem, 0.3).but(rows=rows)
+    n, problem = len(start.weights), smoothed(problem, 0.3)
     rounds = np.array([1.0] if problem.loss == Square() else [0.125, 0.25, 0.5, 1.0])
     chosen = np.empty(0, np.intp)
     for total in np.unique(np.ceil(rounds * (n + count)).clip(n + 1).astype(int)):

@@ -18,6 +18,9 @@ from .selection import select
 from .spectrum import Spectrum
 from .weights import solve_weights
 
+#: Leave-one-out errors that differ by less than this share are within each other's noise.
+_EQUALLY_WELL = 0.005
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -71,10 +74,7 @@ def solve_units(
 
 def _firm_reg(problem: Problem, centers: Array) -> float:
     """Among regs that predict about equally well, the largest gives the easiest descent."""
-    return best_reg(Spectrum(problem, centers), slack=SLACK)
-
-
-SLACK = 0.005
+    return best_reg(Spectrum(problem, centers), slack=_EQUALLY_WELL)
 
 
 def _begin(problem: Problem, plan: Plan, settings: Settings, start: Solution | None) -> Solution:
@@ -97,10 +97,10 @@ def _centers(
     if plan.choose_reg:  # a middling value will do for choosing centres
         height = kernel_height(problem.kernel, settings.sample(problem.rows, 256).X)
         problem = problem.but(reg=0.01 * height / problem.rows.shape[0])
+    count = plan.n_units - (0 if start is None else len(start.weights))
+    found = select(problem, plan.selection, count, settings, start, rough=plan.move)
     if start is None:
-        found = select(problem, plan.selection, plan.n_units, settings)
         return problem.kernel._own(found.X, FLOAT64), found.indices
-    found = select(problem, plan.selection, plan.n_units - len(start.weights), settings, start)
     centers = problem.kernel._own(stack(start.centers, found.X), FLOAT64)
     known = start.center_indices
     return centers, None if known is None else np.concatenate([known, found.indices])

@@ -19,12 +19,22 @@ from .ridge import solve_ridge
 #: The weights for these centres on all the rows, from a nearby solution.
 Refit = Callable[[Problem, Array, Solution], Solution]
 
+#: A refit on all the rows costs several steps. It corrects reg, and lets the caller see progress.
 _STEPS, _REFITS = 160, 4
-_RATE, _SCALE_RATE, _MOMENTUM, _MEMORY = 0.3, 0.08, 0.85, 0.95
+#: The largest step of a centre, in length scales, and of a length scale's logarithm.
+_RATE, _SCALE_RATE = 0.3, 0.08
+#: Adam's rates of decay, which are quicker than usual because a sweep is short.
+_MOMENTUM, _MEMORY = 0.85, 0.95
+#: Batches are drawn from this many rows, which are read once.
 _POOL = 1 << 18
+#: Twice the mean curvature gives half of Newton's step, which averages out a batch's noise.
+_MEAN_DAMPING = 2.0
+#: Where a few rows hold all the curvature, this share of theirs keeps them from overshooting.
+_PEAK_DAMPING = 0.5
 
 
 def batch_size(m: int, n: int) -> int:
+    """Enough rows to determine n weights, and more of many rows, which may be mostly noise."""
     return max(6 * n, 1024, min(m, _POOL) // 24)
 
 
@@ -73,10 +83,8 @@ def _working_problem(problem: Problem, batch: Rows, current: Solution) -> Proble
     _, slopes, h = problem.loss._pointwise().evaluate(f, batch.y)
     weighted = batch.p[:, None] * h
     mean = float(weighted.sum()) / problem.k
-    # Twice the mean curvature would do if the rows that have any were spread evenly.
-    damping = max(DAMP * mean, DAMP2 * dot(weighted, h) / (problem.k * mean)) if mean > 0 else 1.0
+    damping = 1.0
+    if mean > 0:
+        damping = max(_MEAN_DAMPING * mean, _PEAK_DAMPING * dot(weighted, h) / (problem.k * mean))
     rows = Rows(batch.X, f - slopes / damping, batch.weight, batch.unit)
     return problem.but(rows=rows, loss=Square(), reg=2 * problem.reg / damping, max_norm=None)
-
-
-DAMP, DAMP2 = 2.0, 0.5
