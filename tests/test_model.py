@@ -101,6 +101,11 @@ def test_distance_tells_rows_of_any_type_apart(dtype):
 
 def test_an_indefinite_kernel_has_no_norm():
     model = rf.KernelModel(rf.CustomKernel(lambda A, B: 1 + abs(A - B.T)), [[0], [1]], [1, -1])
+    with pytest.raises(ValueError, match=r"not positive semidefinite.*eigenvalue -1"):
+        model.rkhs_norm()
+    # Only some of many centres are examined beforehand, and row 1 is not among them.
+    kernel = rf.CustomKernel(lambda A, B: (A == B.T) * np.where(A == 1, -2.0, 1.0))
+    model = rf.KernelModel(kernel, np.c_[:800], np.arange(800) == 1)
     with pytest.raises(ValueError, match=r"not positive semidefinite.*squared norm is -2"):
         model.rkhs_norm()
 

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -62,8 +62,7 @@ def by_chunks(kernel: Kernel, function: Callable[[Any], Array], X: Any) -> Array
     """A lazy Dask array: `function` of each chunk of rows."""
     from ._dask.mapping import map_rows  # Dask is optional
 
-    result: Array = map_rows(function, X, thread_safe=kernel._thread_safe)
-    return result
+    return cast(Array, map_rows(function, X, thread_safe=kernel._thread_safe))
 
 
 def gram(kernel: Kernel, X: Any, Z: Any = None, *, out: Array | None = None) -> Array:

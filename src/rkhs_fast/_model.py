@@ -13,7 +13,7 @@ from ._columns import Columns, DenseColumns
 from ._gram import Kernel, as_kernel, by_chunks
 from ._info import FitInfo
 from ._linalg.dense import dot, magnitudes
-from ._lowrank import indefinite
+from ._lowrank import check_definite, indefinite
 from ._runtime import arrays, memory, threads
 from ._runtime.arrays import FLOAT32, FLOAT64
 from ._types import Array, Points
@@ -257,6 +257,7 @@ def as_intercept(intercept: Any, outputs: tuple[int, ...]) -> Array:
 
 
 def _norm(kernel: Kernel, columns: Columns, W: Array) -> float:
+    check_definite(kernel, columns.Z)
     unit = magnitudes(W.reshape(-1, 1)).item()
     W = W / unit
     square = dot(W, columns.symmetric_product(W))

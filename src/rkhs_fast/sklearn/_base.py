@@ -5,6 +5,7 @@ import numbers
 from typing import Any, Self
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -16,7 +17,7 @@ from ..kernels import CustomKernel, Gaussian
 from ..losses import Loss
 
 
-class Estimator(BaseEstimator):
+class Estimator(BaseEstimator):  # type: ignore[misc]
     """The fields of a kernel or a loss are parameters too, as in ``kernel__length_scale``."""
 
     kernel: Any
@@ -65,14 +66,17 @@ class Estimator(BaseEstimator):
             # scikit-learn would drop a mask, and load a Dask array whole.
             if is_lazy(value) or isinstance(value, np.ma.MaskedArray):
                 as_array(value, name)
-        # Our checks for NaN and infinity give the place, which scikit-learn's do not.
-        if np.asarray(y).dtype.kind == "f":
-            as_real(y, "y")
-        numeric = not isinstance(self.kernel, CustomKernel)
-        options |= {"accept_sparse": ("csr", "csc"), "dtype": "numeric" if numeric else None}
-        checked = validate_data(self, X, y, ensure_all_finite=False, **options)
-        as_points(checked[0] if isinstance(checked, tuple) else checked, "X", numeric=numeric)
-        return checked
+        dtype = None if isinstance(self.kernel, CustomKernel) else "numeric"
+        try:
+            return validate_data(self, X, y, accept_sparse=("csr", "csc"), dtype=dtype, **options)
+        except ValueError:
+            # If NaN or infinity is the cause, our own checks give its place.
+            if sparse.issparse(X):
+                as_points(X, "X")
+            for name, value in {"X": X, "y": y}.items():
+                if np.asarray(value).dtype.kind == "f":
+                    as_real(value, name)
+            raise
 
     def _queries(self, X: Any) -> Any:
         """A plain array of floats is left to the model, which checks it in far less time."""

@@ -31,7 +31,7 @@ def _gives_probabilities(classifier: "KernelClassifier") -> bool:
     return True
 
 
-class KernelClassifier(ClassifierMixin, Learner):
+class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
     """Kernel classification with any loss, exact or with a few units.
 
     Parameters
@@ -192,19 +192,19 @@ class KernelClassifier(ClassifierMixin, Learner):
         best = self._scores(X).argmax(axis=1)
         return np.asarray(self.classes_[best])
 
-    @available_if(_gives_probabilities)
+    @available_if(_gives_probabilities)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> Array:
         """The softmax of the scores, of shape (q, classes)."""
         return np.asarray(special.softmax(self._scores(X), axis=1))
 
-    @available_if(_gives_probabilities)
+    @available_if(_gives_probabilities)  # type: ignore[untyped-decorator]
     def predict_log_proba(self, X: Any) -> Array:
         """The logarithm of ``predict_proba``, accurate where that is tiny."""
         return np.asarray(special.log_softmax(self._scores(X), axis=1))
 
     def _scores(self, X: Any) -> Array:
         X = self._queries(X)
-        scores = self.model_.predict(X)
+        scores: Array = self.model_.predict(X)
         if scores.ndim == 1:
             scores = np.column_stack([np.zeros_like(scores), scores])
         elif self._pairs:

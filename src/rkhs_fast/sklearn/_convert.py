@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 from sklearn import kernel_ridge, svm
 from sklearn.utils.validation import check_is_fitted
 
 from .._info import FitInfo
 from .._model import KernelModel
+from .._runtime.arrays import as_points, is_dense
 from .._types import Array
 from ..kernels import CustomKernel
 from ..losses import EpsilonInsensitive, Loss
@@ -79,8 +79,7 @@ def _from_svm(machine: Any, sample_weight: Any) -> KernelModel:
     if callable(machine.kernel):
         kernel = kernel or CustomKernel(machine.kernel)
         # With a callable kernel, support_vectors_ is empty.
-        X = machine._BaseLibSVM__Xfit
-        centers = (sparse.csr_array(X) if sparse.issparse(X) else np.asarray(X))[machine.support_]
+        centers = as_points(machine._BaseLibSVM__Xfit, "X", numeric=False)[machine.support_]
     elif kernel is None:
         raise ValueError(
             f"kernel={machine.kernel!r} with gamma={gamma:g}, degree={machine.degree} and "
@@ -89,7 +88,7 @@ def _from_svm(machine: Any, sample_weight: Any) -> KernelModel:
     else:
         centers = machine.support_vectors_
     dual = machine.dual_coef_
-    weights = (dual.toarray() if sparse.issparse(dual) else dual).ravel()
+    weights = (dual if is_dense(dual) else dual.toarray()).ravel()
     m = machine.shape_fit_[0]
     weight, info = as_weights(sample_weight, m), None
     loss: str | Loss | None = None

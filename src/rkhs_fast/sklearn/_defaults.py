@@ -20,7 +20,7 @@ from .._problem.arguments import as_problem
 from .._runtime.blas_limit import serial_blas
 from .._types import Array
 from ..kernels import Gaussian, Matern, ScaledKernel
-from ..losses import KinkedLoss, Loss
+from ..losses import Loss, Square
 from ._sample import Sample, radius, spreads
 
 #: An eigendecomposition of this order is the price of each candidate kernel.
@@ -29,6 +29,8 @@ SAMPLE_ROWS = 1000
 _NOISE = np.logspace(-7, 1, 33)
 #: The least reg, over the mean of K(x, x), at which float64 still solves the problem well.
 _LEAST_REG = 1e-10
+#: The least ratio of noise to signal for other losses, whose solvers crawl below it: C = 5000.
+_LEAST_NOISE = 1e-4
 #: Of the values of reg whose errors are this close to the least, the largest is taken.
 _SLACK = 0.005
 #: A scale per feature must lower the error by this share, because it is fitted to the same rows.
@@ -47,7 +49,23 @@ class Trial(NamedTuple):
     path: RegPath
 
 
-def attempt(sample: Sample, kernel: Kernel, intercept: bool, reg: float | None = None) -> Trial:
+def choose(
+    sample: Sample, kernel: Kernel | None, reg: float | None, loss: Loss, intercept: bool
+) -> tuple[Kernel, float]:
+    """Fill in what is None. reg goes between the sample and all rows at a fixed ratio of noise."""
+    if kernel is not None:
+        trial = _attempt(sample.merged(), kernel, intercept)
+    else:
+        alike = None if reg is None else reg / sample.share / (_stiffness(sample, loss) or 1.0)
+        trial = _best_kernel(sample.merged(), intercept, alike)
+    if reg is None and loss == Square():
+        reg = max(trial.reg * sample.share, _LEAST_REG * _height(sample, trial.kernel))
+    elif reg is None:
+        reg = _best_reg(sample, trial, loss, intercept) * sample.share
+    return trial.kernel, reg
+
+
+def _attempt(sample: Sample, kernel: Kernel, intercept: bool, reg: float | None = None) -> Trial:
     """The leave-one-out error at `reg`, or at the best one. The sample is merged."""
     height = _height(sample, kernel)
     regs = height * _NOISE / len(sample.p) if reg is None else [max(reg, _LEAST_REG * height)]
@@ -57,11 +75,11 @@ def attempt(sample: Sample, kernel: Kernel, intercept: bool, reg: float | None =
     return Trial(float(errors.min()), kernel, float(path.regs[best]), path)
 
 
-def best_kernel(sample: Sample, intercept: bool, reg: float | None) -> Trial:
+def _best_kernel(sample: Sample, intercept: bool, reg: float | None) -> Trial:
     """The width, then the smoothness, then a scale per feature if that clearly helps."""
 
     def judge(kernel: Kernel) -> Trial:
-        return attempt(sample, kernel, intercept, reg)
+        return _attempt(sample, kernel, intercept, reg)
 
     def best_width(kernel: ScaledKernel) -> Trial:
         scale = np.asarray(kernel.length_scale)
@@ -96,18 +114,25 @@ def _by_relevance(sample: Sample, trial: Trial) -> ScaledKernel:
     return kernel._rescaled(scale * np.linalg.norm(relevance) / extent)
 
 
-def best_reg(sample: Sample, trial: Trial, loss: Loss, intercept: bool) -> float:
+def _best_reg(sample: Sample, trial: Trial, loss: Loss, intercept: bool) -> float:
     """The reg of another loss than the square, by its mean on held-out folds."""
     if loss._targets != "values":  # the sample may have missed a rare class
         mixed = (sample.y > 0).any(axis=0) & (sample.y <= 0).any(axis=0)
         if not mixed.any():
             return trial.reg
         sample = sample._replace(y=np.ascontiguousarray(sample.y[:, mixed]))
-    folds, start = list(_folds(sample, loss)), _first_reg(sample, trial, loss)
+    least = _LEAST_NOISE * _height(sample, trial.kernel) / sample.n_groups
+    least *= _stiffness(sample, loss) or 1.0
+    noise = math.sqrt(trial.error / sample.y.shape[1])
+    start = max(trial.reg * _stiffness(sample, loss, noise) / 2, 4 * least)
+    folds = list(_folds(sample, loss))
     previous: dict[int, KernelModel] = {}
 
+    def reg_at(step: int) -> float:
+        return max(start * 4.0**step, least)
+
     @functools.cache
-    def error(step: int) -> float:
+    def error(reg: float) -> float:
         total = 0.0
         for index, (train, test) in enumerate(folds):
             model = previous[index] = _rough_fit(
@@ -115,7 +140,7 @@ def best_reg(sample: Sample, trial: Trial, loss: Loss, intercept: bool) -> float
                 sample.X[train],
                 sample.y[train],
                 trial.kernel,
-                reg=start * 4.0**step / sample.p[train].sum(),
+                reg=reg / sample.p[train].sum(),
                 loss=loss,
                 sample_weight=sample.p[train],
                 intercept=intercept,
@@ -124,16 +149,20 @@ def best_reg(sample: Sample, trial: Trial, loss: Loss, intercept: bool) -> float
             total += dot(sample.p[test], loss._pointwise().evaluate(f, sample.y[test])[0])
         return total
 
-    return float(start * 4.0 ** _descend(error, 4))
+    return reg_at(_descend(lambda step: error(reg_at(step)), 6))
 
 
-def _first_reg(sample: Sample, trial: Trial, loss: Loss) -> float:
-    """The square loss's reg, scaled by how much the other loss curves beside it."""
+def _stiffness(sample: Sample, loss: Loss, size: float | None = None) -> float:
+    """The loss over the square loss, at residuals of this size: the ratio of regs that act alike.
+
+    By default the size is y's standard deviation.
+    """
     if loss._targets != "values":
-        return max(trial.reg, 1e-3 * _height(sample, trial.kernel) / sample.n_groups) / 4
-    if isinstance(loss, KinkedLoss):  # a kink, blurred by the noise
-        return trial.reg / (2 * math.sqrt(trial.error / sample.y.shape[1]) or 1)
-    return trial.reg
+        return 1.0
+    if size is None:
+        size = radius(sample._replace(X=sample.y)) / math.sqrt(sample.y.shape[1])
+    values = loss._pointwise().evaluate(np.array([[size], [-size]]), np.zeros((2, 1)))[0]
+    return float(values.mean()) / size / size if size else 0.0
 
 
 def _rough_fit(init: KernelModel | None, *args: Any, **kwargs: Any) -> KernelModel:
@@ -155,11 +184,6 @@ def _folds(sample: Sample, loss: Loss) -> Iterator[tuple[Array, Array]]:
         held = fold[sample.group] == index
         if held.any() and not held.all():
             yield np.flatnonzero(~held), np.flatnonzero(held)
-
-
-def for_all_rows(sample: Sample, kernel: Kernel, reg: float) -> float:
-    """A sample's reg, carried to all the data by keeping the ratio of noise to signal."""
-    return max(reg * sample.share, _LEAST_REG * _height(sample, kernel))
 
 
 def _height(sample: Sample, kernel: Kernel) -> float:

@@ -25,7 +25,7 @@ _METHODS = ("pivoted", "kmeans", "uniform", "greedy")
 _SAMPLE_ROWS = 10000
 
 
-class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
+class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):  # type: ignore[misc]
     """Features whose dot products approximate a kernel, as ``Nystroem``'s do.
 
     They are ``K(X, centers) K(centers, centers)^-1/2``.

@@ -11,7 +11,7 @@ from .._model import KernelModel
 from .._runtime.arrays import as_points
 from .._runtime.scalars import as_flag, as_generator, as_number
 from .._types import Array, Points
-from ..losses import Loss, Square
+from ..losses import Loss
 from . import _defaults
 from ._base import Estimator
 from ._sample import draw
@@ -67,16 +67,7 @@ class Learner(Estimator):
             return kernel, reg
         X = as_points(X, "X", numeric=kernel is None)
         sample = draw(X, y, weight, _defaults.SAMPLE_ROWS, as_generator(self.random_state))
-        if kernel is None:
-            fixed = None if reg is None else reg / sample.share
-            trial = _defaults.best_kernel(sample.merged(), intercept, fixed)
-        else:
-            trial = _defaults.attempt(sample.merged(), kernel, intercept)
-        if reg is None:
-            square = loss == Square()
-            reg = trial.reg if square else _defaults.best_reg(sample, trial, loss, intercept)
-            reg = _defaults.for_all_rows(sample, trial.kernel, reg)
-        return trial.kernel, reg
+        return _defaults.choose(sample, kernel, reg, loss, intercept)
 
     def _solve(
         self, X: Points, y: Array, weight: Array | None, kernel: Kernel, reg: float, units: Any

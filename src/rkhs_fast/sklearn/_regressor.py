@@ -12,7 +12,7 @@ from ._base import as_weights
 from ._learner import Learner, iterations
 
 
-class KernelRegressor(MultiOutputMixin, RegressorMixin, Learner):
+class KernelRegressor(MultiOutputMixin, RegressorMixin, Learner):  # type: ignore[misc]
     """Kernel regression with any loss, exact or with a few units.
 
     Parameters

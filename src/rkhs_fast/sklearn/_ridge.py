@@ -17,7 +17,7 @@ from ._named import PairwiseKernel, ridge_kernel
 from ._stored import check_symmetric, solve_stored
 
 
-class KernelRidge(Estimator, kernel_ridge.KernelRidge):
+class KernelRidge(Estimator, kernel_ridge.KernelRidge):  # type: ignore[misc]
     """A drop-in for :class:`sklearn.kernel_ridge.KernelRidge`.
 
     It minimises ``sum_i sample_weight_i (y_i - f(x_i))^2 + alpha |f|^2``, with no intercept.
