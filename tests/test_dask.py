@@ -111,8 +111,11 @@ def test_a_pass_needs_no_fusion():
     ids=lambda value: "" if isinstance(value, np.ndarray) else str(value),
 )
 def test_every_loss(loss, y):
-    options = {"loss": loss, "sample_weight": WEIGHT, "tol": 1e-4}
-    assert_same(fit(lazy(X, 350), lazy(y, 350, 1), **options), fit(X, y, **options), 1e-7)
+    options = {"loss": loss, "sample_weight": WEIGHT}
+    model, reference = fit(lazy(X, 350), lazy(y, 350, 1), **options), fit(X, y, **options)
+    # Newton's preconditioner samples each chunk, and E is flat to second order at its minimum.
+    assert_same(model, reference, 1e-5 if loss == "softmax" else 1e-6)
+    assert model.info.objective == pytest.approx(reference.info.objective, rel=1e-11)
 
 
 @pytest.mark.parametrize("weight", [None, WEIGHT], ids=["equal", "weighted"])

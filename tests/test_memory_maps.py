@@ -73,7 +73,10 @@ def scratch(call, *arguments):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize(
+    "call",
+    [pytest.param(c, marks=pytest.mark.slow) if c in ("auto", "logistic") else c for c in CALLS],
+)
 def test_nothing_is_stored_for_each_row(call, long_table):
     third = scratch(CALLS[call], *(column[: LONG // 3] for column in long_table))
     whole = scratch(CALLS[call], *long_table)

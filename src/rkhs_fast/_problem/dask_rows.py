@@ -135,9 +135,9 @@ class DaskRows:
     def priorities(self, count: int, seed: int) -> tuple[Array, Array]:
         before = accumulate((survey.positive for survey in self.surveys), initial=0)
         each = dict(zip(self.places, before, strict=False))
-        best: tuple[Array, Array]
-        best = self.reduce(Rows.priorities, partial(highest, count), count, seed, each=each)
-        return best
+        merge = partial(highest, count)
+        indices, drawn = self.reduce(Rows.priorities, merge, count, seed, each=each)
+        return indices, drawn
 
     def take(self, indices: Array) -> Rows:
         """The rows at ascending indices. Chunks that hold none of them are not computed."""
