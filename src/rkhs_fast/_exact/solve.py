@@ -1,13 +1,12 @@
 """The exact solver for any loss."""
 
-import math
 
 import numpy as np
 
-from .._linalg.dense import column_dots
 from .._problem import Problem, Settings, Solution
 from .._problem.norm_bound import solve_bounded
 from ..losses import KinkedLoss, Loss, Square
+from .cancellation import prediction_error
 from .dual import TOLERANCE, solve_dual
 from .newton import solve_newton
 from .square import solve_square
@@ -33,15 +32,11 @@ def solve_exact(
 
 
 def _noting_rounding(problem: Problem, solution: Solution) -> Solution:
-    """Add a caveat if rounding stalled the solve, or spoils the sums that make predictions.
-
-    The gap cannot show the latter, since it is computed from the same rounded K.
-    """
+    """Add a caveat if rounding stalled the solve, or spoils the sums that make predictions."""
     assert solution.gap is not None
-    heights = solution.kernel._diagonal(solution.centers)
-    scale = math.sqrt(problem.spread.max()) or 1.0
-    terms = solution.weights / scale * np.sqrt(heights)[:, None]
-    error = 1e-16 * math.sqrt(column_dots(terms, terms).max() * heights.max(initial=0))
+    height = solution.kernel._diagonal(solution.centers).max(initial=0)
+    scale = np.sqrt(problem.spread.max()) or 1.0
+    error = prediction_error(solution, np.full(problem.k, scale), height)
     large = solution.gap > _ACCEPTABLE * solution.objective + 1e-12 * scale
     if error <= _ACCEPTABLE / 10 and not (solution.stop_reason == "rounding" and large):
         return solution

@@ -16,6 +16,7 @@ from .._problem import Problem, Rows, Settings, Solution
 from .._runtime import memory
 from .._runtime.arrays import FLOAT32, FLOAT64, distinct_rows
 from .._types import Array
+from .cancellation import prediction_error
 from .singular import ENTRY_BYTES, solve_finite_rank, solve_singular
 from .start import weights_on
 from .system import USUAL_STEPS, System
@@ -81,17 +82,11 @@ def _by_iteration(
 
 
 def _noting_rounding(task: _Task, solution: Solution) -> Solution:
-    """Add a caveat if rounding stalled the solve, or spoils the sums that make predictions.
-
-    No residual shows the latter, since it is computed from the same rounded K.
-    """
+    """Add a caveat if rounding stalled the solve, or spoils the sums that make predictions."""
     if solution.caveat or task.system.condition_bound <= _DELICATE:
         return solution
-    heights = solution.kernel._diagonal(solution.centers)
-    terms = solution.weights / task.unit * np.sqrt(heights)[:, None]
-    size = column_dots(task.p[:, None] * task.y, task.y)
-    growth = (column_dots(terms, terms) / np.where(size > 0, size, 1)).max()
-    error = 1e-16 * math.sqrt(growth * dot(task.p, task.system.diagonal))
+    scales = task.unit * np.sqrt(column_dots(task.p[:, None] * task.y, task.y))
+    error = prediction_error(solution, scales, dot(task.p, task.system.diagonal))
     if solution.stop_reason == "rounding":
         error = max(error, solution.residual or 0.0)
     if error <= _ACCEPTABLE:
@@ -106,7 +101,7 @@ def _noting_rounding(task: _Task, solution: Solution) -> Solution:
 def _is_final(solution: Solution, settings: Settings) -> bool:
     assert solution.residual is not None
     if solution.stop_reason == "max_iter":
-        return settings.max_iter is not None and len(settings.monitor.history) >= settings.max_iter
+        return settings.exhausted
     return solution.stop_reason != "rounding" or solution.residual <= _ACCEPTABLE
 
 
