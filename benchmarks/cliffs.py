@@ -18,16 +18,16 @@ from benchmarks.contests import KERNELS, Case
 from benchmarks.inputs import size
 from benchmarks.measure import Race, duration
 
-#: Each contest's usual shape, and how far answers may differ, relative to the largest if over 1.
+#: Each contest's usual shape, and the root mean square by which its answers may differ.
 CONTESTS = {
-    "gram": (contests.gram, {"m": 4000, "n": 500}, 1e-7),
-    "symmetric": (contests.symmetric, {"m": 1500, "n": 1}, 1e-7),
-    "predict": (contests.predict, {"m": 4000, "n": 500}, 1e-7),
-    "exact": (contests.exact, {"m": 1200, "n": 1}, 1e-6),
+    "gram": (contests.gram, {"m": 4000, "n": 500}, 1e-9),
+    "symmetric": (contests.symmetric, {"m": 1500, "n": 1}, 1e-9),
+    "predict": (contests.predict, {"m": 4000, "n": 500}, 1e-9),
+    "exact": (contests.exact, {"m": 1200, "n": 1}, 1e-8),
     "fixed": (contests.fixed, {"m": 4000, "n": 200}, 1e-4),
-    "hinge": (contests.hinge, {"m": 1500, "n": 1}, 2e-2),
+    "hinge": (contests.hinge, {"m": 1500, "n": 1}, 5e-3),
 }
-FLOAT32_TOLERANCE = 1e-4
+FLOAT32_TOLERANCE = 1e-5
 #: Below this ratio a quick timing is not trusted, and the race goes on.
 CLOSE = 1.3
 
@@ -58,7 +58,8 @@ SWEEPS = {
     "far": _vary("gram predict exact fixed hinge", "offset", [1e6])
     + _vary("gram predict exact fixed hinge", "gap", [1e2])
     + _vary("gram", "offset", [1e6], d=300)
-    + _vary("gram predict", "gap", [1e2], d=300),
+    + _vary("gram predict", "gap", [1e2], d=300)
+    + _vary("gram", "gap", [1e2], d=2000, m=1000),
     "float32": _vary("gram predict", "d", [1, 8, 200, 2000], dtype="float32"),
     "sparse": _vary("gram predict exact fixed", "density", [0.005, 0.1], d=1000, m=1200),
 }
@@ -71,7 +72,7 @@ def compare(name, changes):
     *calls, read = contest(case)
     race = Race(*calls)
     ours, theirs = read(*race.results)
-    difference = np.abs(ours - theirs.reshape(ours.shape)).max() / max(np.abs(theirs).max(), 1)
+    difference = np.sqrt(np.mean((ours - theirs.reshape(ours.shape)) ** 2))
     if not difference <= (FLOAT32_TOLERANCE if case.dtype == "float32" else tolerance):
         raise ArithmeticError(f"the answers differ by {difference:.2g}")
     ours, theirs = race.seconds(rounds=1, rest=size(0.1, 0), turn=size(0.03, 0))

@@ -72,7 +72,7 @@ def measure(data, long):
 def draw(points, title):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
     by_units, by_time = figure.subplots(1, 2, sharey=True)
     for method, style in STYLES.items():
         if not (own := [point[1:] for point in points if point.method == method]):
@@ -83,12 +83,14 @@ def draw(points, title):
         for end in (0, -1):
             place = seconds[end], errors[end]
             by_time.annotate(units[end], place, (5, 3), textcoords="offset points", fontsize=8)
+    by_time.margins(0.08)
     by_units.set_xscale("log", base=2)
-    by_units.set(xlabel="units", ylabel="test RMSE", ylim=(0, None), xticks=FIXED)
+    worst = max(point.rmse for point in points)
+    by_units.set(xlabel="units", ylabel="test RMSE", ylim=(0, 1.08 * worst), xticks=FIXED)
     by_time.set(xscale="log", xlabel="fit time in seconds (the numbers are units)")
     for axes in (by_units, by_time):
         axes.xaxis.set_major_formatter("{x:g}")
         axes.grid(alpha=0.3)
-    by_units.legend(frameon=False, loc="lower left")
+    figure.legend(frameon=False, loc="outside lower center", ncols=len(STYLES))
     figure.suptitle(title)
     return figure

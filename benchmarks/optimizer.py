@@ -71,12 +71,13 @@ def search(name, arguments):
 
 
 def error_curves(name, arguments):
+    """The picture is redrawn after each fit, so that a run cut short still leaves one."""
     points = []
+    arguments.folder.mkdir(parents=True, exist_ok=True)
     for point in curves.measure(real(name), arguments.long):
         points.append(point)
         table.line(name, point.method, point.n_units, duration(point.seconds), f"{point.rmse:.4f}")
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    curves.draw(points, name).savefig(arguments.folder / f"error-{name}.png", dpi=130)
+        curves.draw(points, name).savefig(arguments.folder / f"error-{name}.png", dpi=130)
 
 
 #: Each part, its data sets, and its columns.

@@ -6,6 +6,7 @@ Every row runs in a fresh process. The exit status is 1 if one fails or gives a 
 import argparse
 import fnmatch
 import sys
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -36,10 +37,10 @@ def measure(name):
         require(row.needs)
         row.setup()
         for figure in row.figures():
-            verdict = "void" if wrong else _verdict(figure.target, figure.value)
-            verdict, wrong = "**wrong**" if figure.wrong else verdict, wrong or figure.wrong
-            aim = f"{figure.aim}: {_verdict(figure.aim, figure.value)}" if figure.aim else ""
-            value = f"{figure.value:.5g}"
+            judge = partial(_verdict, figure.value, void=wrong)
+            verdict = "**wrong**" if figure.wrong else judge(figure.target)
+            aim = f"{figure.aim}: {judge(figure.aim)}" if figure.aim else ""
+            value, wrong = f"{figure.value:.5g}", wrong or figure.wrong
             table.line(name, figure.label, value, figure.target or "", verdict, aim, figure.details)
     except Unavailable as error:
         table.line(name, "", "", "", "skipped", "", error)
@@ -60,7 +61,9 @@ def report(name, timeout):
     return status == 0
 
 
-def _verdict(target, value):
+def _verdict(value, target, void):
+    if void:
+        return "void"
     return "" if target is None else "met" if target.met_by(value) else "**missed**"
 
 
