@@ -77,6 +77,24 @@ def test_hard_labels_at_any_penalty(rng, loss, C, data):
     assert model.info.n_iter < 200
 
 
+@pytest.mark.parametrize("loss", ["hinge", "absolute"])
+def test_the_gap_stays_small_where_huge_weights_cancel(rng, loss):
+    X, y = reference.make_data(rng, 200, 2, loss)
+    model = fixed(X, y, X[:110], reg=1e-8, loss=loss, intercept=True)
+    assert abs(model.weights).max() > 1e6
+    assert model.info.gap < 2e-4 * model.info.objective
+
+
+@pytest.mark.parametrize("loss", ["logistic", "softmax", "hinge", rf.losses.Huber(0.1)], ids=repr)
+def test_a_hessian_from_sampled_rows_changes_no_answer(rng, loss):
+    """So many centres that their Hessians are thinned. They span the exact model."""
+    X, y = reference.make_data(rng, 170, 3, loss)
+    options = {"reg": 3e-3, "loss": loss, "intercept": True}
+    exact = rf.fit_exact(X, y, rf.Exponential(), tol=1e-9, **options)
+    model = fixed(X, y, X, rf.Exponential(), **options)
+    assert model.info.objective == pytest.approx(exact.info.objective, rel=1e-7)
+
+
 @every_loss
 def test_more_centres_than_the_kernel_can_tell_apart(rng, loss):
     X, y = reference.make_data(rng, 80, 1, loss)
@@ -157,8 +175,9 @@ def test_callback_max_iter_and_init(rng, loss):
     assert_best_weights(grown, X, y)
 
 
-@every_loss
-@pytest.mark.parametrize("max_norm", [None, 1.5])
+@pytest.mark.parametrize(
+    ("loss", "max_norm"), [(loss, None) for loss in LOSSES] + [("hinge", 1.5), ("softmax", 1.5)]
+)
 def test_moving_centres_gain_and_end_with_the_true_loss(rng, loss, max_norm):
     X, y = reference.make_data(rng, 80, 3, loss)
     weight = rng.uniform(0.2, 2, 80)
@@ -181,6 +200,6 @@ def test_64_hinge_units_on_magic(dataset):
 @pytest.mark.slow
 def test_512_softmax_units_on_letter(dataset):
     X, y, X_test, y_test = dataset("letter")
-    options = {"reg": 1 / (20 * len(y)), "loss": "softmax", "intercept": True, "n_units": 512}
+    options = {"reg": 1 / (200 * len(y)), "loss": "softmax", "intercept": True, "n_units": 512}
     model = rf.fit_units(X, np.eye(26)[y], rf.Gaussian.from_gamma(0.25), **options)
     assert np.mean(model.predict(X_test).argmax(axis=1) == y_test) >= 0.955

@@ -22,7 +22,10 @@ from .newton import solve_smooth
 from .products import Anchor
 
 _TOLERANCE, _LEVELS = 1e-7, 40
+#: The ratio of one level's width to the last. A few Newton steps then reach the new minimiser.
 _NARROWING = 0.2
+#: A gap that rounding holds above this share of E is worth a warning.
+_ACCEPTABLE = 1e-3
 
 
 class Multipliers(NamedTuple):
@@ -54,10 +57,26 @@ class _Gap(NamedTuple):
         return self.value - self.slack - self.imbalance
 
 
+class _Level(NamedTuple):
+    """The problem under one width of barrier, solved to `tol`."""
+
+    problem: Problem
+    solution: Solution
+    tol: float
+    slack: float  # about the least gap that its multipliers can give
+
+
 def solve_kinked(
     problem: Problem, centers: Points, settings: Settings, start: Solution | None = None
 ) -> Solution:
     best, multipliers = narrow(problem, centers, settings, start)
+    assert best.gap is not None
+    notable = _ACCEPTABLE * best.objective + 1e-9 * residual_scale(problem)
+    if best.stop_reason == "rounding" and best.gap > notable:
+        best = best.but(
+            caveat=f"at reg={problem.reg:g} the weights cancel so much that rounding leaves a "
+            f"duality gap of {best.gap:.3g}; a larger reg or fewer units avoid this"
+        )
     if not isinstance(problem.rows, Rows) or problem.rows.mapped:
         return best
     return best.but(multipliers=multipliers(problem.rows[:]))
@@ -71,34 +90,53 @@ def narrow(
     tol, basis = settings.tolerance(_TOLERANCE), Basis.of(problem.kernel, centers)
     scale, height = residual_scale(problem), kernel_height(problem.kernel, centers)
     width = max(data_term(problem, start) / problem.k, 1e-3 * scale)
-    guess, previous, best, proof = start, None, None, None
+    levels: list[_Level] = []
+    guess, best, proof = start, None, None
     for left in reversed(range(settings.cap(_LEVELS))):
         smooth = problem.but(loss=Smoothed(problem.loss, width))
         # A level need only come near its minimiser, unless its multipliers are to be the last.
-        size = width + (best.objective if best else scale)
-        level = solve_smooth(smooth, centers, settings.inner(smooth, 1e-3 * width / size), guess)
-        gap = _gap(problem, Multipliers(smooth.loss, level.function()), basis)
-        noise = 1e-13 * scale + 1e-15 * height * np.sqrt(dot(level.weights, level.weights))
+        near = 1e-3 * width / (width + (best.objective if best else scale))
+        solution = solve_smooth(smooth, centers, settings.inner(smooth, near), guess)
+        gap = _gap(problem, Multipliers(smooth.loss, solution.function()), basis)
+        levels.append(_Level(smooth, solution, near, gap.slack))
+        noise = 1e-13 * scale + 1e-15 * height * np.sqrt(dot(solution.weights, solution.weights))
         if gap.slack <= 0.7 * tol * gap.value or width < noise or not left:
-            level = solve_smooth(
-                smooth, centers, settings.inner(smooth, 1e-8 * width / size), level
-            )
-            gap = _balanced_gap(smooth, level, basis)
-        if proof is None or gap.bound >= proof.bound:
-            proof = gap
+            solution, gap = _polished(levels[-1], settings, basis)
+            levels[-1] = levels[-1]._replace(solution=solution)
         if best is None or gap.value < best.objective:
-            best = level.but(objective=gap.value, solver="barrier")
+            best = solution.but(objective=gap.value, solver="barrier")
+        proof = gap if proof is None or gap.bound >= proof.bound else proof
+        if stuck := gap.slack <= 0.01 * tol * gap.value or width < noise:
+            proof = _best_proof(proof, levels[:-1], best.objective, tol, settings, basis)
         remaining = float(np.clip(best.objective - proof.bound, 0, best.objective))
         best = best.but(gap=remaining, stop_reason="max_iter")
         if settings.monitor.record(best):
             return best.but(stop_reason="callback"), proof.multipliers
         if remaining <= tol * best.objective:
             return best.but(stop_reason="tolerance"), proof.multipliers
-        if gap.slack <= 0.01 * tol * gap.value or width < noise:
+        if stuck:
             return best.but(stop_reason="rounding"), proof.multipliers
-        guess, previous, width = _extrapolated(level, previous), level, width * _NARROWING
+        guess, width = _extrapolated(levels), width * _NARROWING
     assert best is not None and proof is not None
     return best, proof.multipliers
+
+
+def _polished(level: _Level, settings: Settings, basis: Basis) -> tuple[Solution, _Gap]:
+    """The level solved closely, with the best multipliers that it gives."""
+    smooth, closely = level.problem, settings.inner(level.problem, 1e-5 * level.tol)
+    solution = solve_smooth(smooth, level.solution.centers, closely, level.solution)
+    return solution, _balanced_gap(smooth, solution, basis)
+
+
+def _best_proof(
+    proof: _Gap, wider: list[_Level], value: float, tol: float, settings: Settings, basis: Basis
+) -> _Gap:
+    """Where rounding spoils the multipliers of a narrow barrier, a wider one can prove more."""
+    for level in wider[::-1]:
+        if min(value - proof.bound, value) <= max(3 * level.slack, tol * value):
+            break
+        proof = max(proof, _polished(level, settings, basis)[1], key=lambda gap: gap.bound)
+    return proof
 
 
 def residual_scale(problem: Problem) -> float:
@@ -106,13 +144,14 @@ def residual_scale(problem: Problem) -> float:
     return float(np.sqrt(problem.spread.mean())) or 1.0
 
 
-def _extrapolated(level: Solution, previous: Solution | None) -> Solution:
+def _extrapolated(levels: list[_Level]) -> Solution:
     """The minimiser is nearly linear in the width."""
-    if previous is None or previous.rank != level.rank:
-        return level
-    return level.but(
-        weights=level.weights + _NARROWING * (level.weights - previous.weights),
-        intercept=level.intercept + _NARROWING * (level.intercept - previous.intercept),
+    last, previous = levels[-1].solution, levels[-2:][0].solution
+    if previous.rank != last.rank:
+        return last
+    return last.but(
+        weights=last.weights + _NARROWING * (last.weights - previous.weights),
+        intercept=last.intercept + _NARROWING * (last.intercept - previous.intercept),
     )
 
 

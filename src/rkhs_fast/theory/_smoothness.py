@@ -10,11 +10,12 @@ from scipy.special import gammainc
 
 from .._gram import Kernel, _second_points, as_kernel
 from .._height import sup_height
+from .._lowrank import check_definite
 from .._model import KernelModel, as_model
 from .._runtime import arrays, memory
 from .._types import Array, Points
 from ..bounds._numbers import times, unwrap
-from ..kernels import ScaledKernel
+from ..kernels import CustomKernel, ScaledKernel
 
 #: The rounding error allowed for in K(x, x) - 2 K(x, z) + K(z, z), relative to its first and last.
 _ROUNDING = 1e-14
@@ -67,6 +68,8 @@ def _distances(kernel: Kernel, X: Any, Z: Any, rounding: float) -> Array:
             return np.sqrt(times(2 * sup_height(kernel), fall))
         if (kind, power) == ("polynomial", 1):
             return _scaled_distances(kernel, X, Z)
+    if isinstance(kernel, CustomKernel):
+        check_definite(kernel, X if symmetric else arrays.stack(X, Z))
     columns = kernel._columns(Z)
     K = columns.symmetric_gram() if symmetric else columns.gram(X)
     heights = (1 + rounding) * (kernel._diagonal(X)[:, None] + kernel._diagonal(Z))
