@@ -84,8 +84,9 @@ def fit_units(
         A model whose centres are kept, and whose E is never exceeded.
     tol : float, optional
         Centres stop moving when ten iterations lower E by less than this share of it, by default
-        1e-3; past 50 iterations the share grows in proportion to their number. With fixed
-        centres, the error in E as a share of it: about 1e-14, or 1e-7 for a loss with kinks.
+        1e-3; past 50 iterations the share grows in proportion to their number. E does not count
+        the part of outliers that a robust loss ignores. With fixed centres, ``tol`` is the error
+        in E as a share of it: by default about 1e-14, or 1e-7 for a loss with kinks.
     max_iter : int, optional
         The cap on one run of the optimizer. ``search`` and ``max_excess`` make several.
     random_state : int, numpy.random.Generator or None

@@ -10,6 +10,9 @@ from .._linalg.dense import dot
 from .._lowrank import LowRank
 from .._types import Array, Points
 
+#: Below this eigenvalue of their Gram matrix, some centres may add nothing but rounding.
+NEARLY_SINGULAR = 1e-11
+
 
 class Basis(NamedTuple):
     """The independent centres, and L with K(kept, kept) = L L'.
@@ -22,7 +25,7 @@ class Basis(NamedTuple):
 
     @classmethod
     def of(cls, kernel: Kernel, centers: Points) -> "Basis":
-        L = sound_factor(kernel._columns(centers).symmetric_gram(), 1e-11)
+        L = sound_factor(kernel._columns(centers).symmetric_gram(), NEARLY_SINGULAR)
         if L is not None:
             return cls(np.arange(L.n), L)
         factor = LowRank(kernel, centers, centers.shape[0]).grow(None)
@@ -40,14 +43,19 @@ class Basis(NamedTuple):
 
 
 def sound_factor(A: Array, least: float) -> Triangle | None:
-    """A's Cholesky factor, in place, if A scaled to a unit diagonal has eigenvalues over `least`.
+    """A's Cholesky factor, in place, if its `least_eigenvalue` is over `least`."""
+    return Triangle.of(A) if least_eigenvalue(A) > least else None
 
-    The smallest is estimated by two inverse iterations, and may come out a few times too high.
+
+def least_eigenvalue(A: Array) -> float:
+    """That of A scaled to a unit diagonal, or 0 if A cannot be overwritten by its Cholesky factor.
+
+    It is estimated by two inverse iterations, and may come out a few times too high.
     """
     L, root = Triangle.of(A), np.sqrt(np.abs(A.diagonal()))[:, None]
     if not L.factor():
-        return None
+        return 0.0
     v = np.sin(np.arange(1.0, L.n + 1) ** 2)[:, None]  # no eigenvector is orthogonal to noise
     for _ in range(2):
         v = root * L.solve(root * v / np.sqrt(dot(v, v)))
-    return L if dot(v, v) * least**2 < 1 else None
+    return float(max(dot(v, v), 1e-300) ** -0.5)

@@ -36,10 +36,12 @@ def descend(solve: Eliminator, start: Solution, space: Coordinates) -> Iterator[
         yield point.detail
 
 
-def has_levelled(values: Sequence[float], tol: float, age: int) -> bool:
-    """Whether the last ten steps gained less than `tol` of the value.
+def least_gain(tol: float, age: int) -> float:
+    """The share of E worth going on for. It rises after 50 steps, so that a slow crawl ends too."""
+    return tol * max(1, age / 50)
 
-    After 50 steps the bar rises with the descent's `age`, so that a slow crawl ends too.
-    """
-    bar = tol * max(1, age / 50) * values[-1]
+
+def has_levelled(values: Sequence[float], tol: float, age: int) -> bool:
+    """Whether the last ten steps gained too little."""
+    bar = least_gain(tol, age) * values[-1]
     return len(values) > _WINDOW and values[-1 - _WINDOW] - values[-1] <= bar

@@ -31,3 +31,11 @@ def exchange(
     centers = np.array(solution.centers)
     centers[units[: len(found)]] = found
     return centers
+
+
+def relocated(problem: Problem, solution: Solution, settings: Settings) -> Solution:
+    """With the least useful twentieth of the units chosen anew, which may be no better."""
+    worth = usefulness(problem, solution)
+    collapsed = np.argsort(worth)[: 1 + len(worth) // 20]
+    centers = exchange(problem, solution, collapsed, "greedy", settings)
+    return solve_weights(problem, centers, settings, solution)

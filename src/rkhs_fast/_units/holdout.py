@@ -20,6 +20,7 @@ from .spectrum import Spectrum
 #: Chooses centres for a problem, keeping those of a solution if given, and solves for weights.
 Begin = Callable[[Problem, Solution | None], Solution]
 
+#: The trial ends after this many iterations without a better held-out error, or half its age.
 _PATIENCE = 15
 
 
@@ -35,7 +36,9 @@ def minimise_guarded(optimizer: Optimizer, begin: Begin, start: Solution | None)
     def choose_reg(trial: Problem, centers: Array) -> float:
         spectrum = Spectrum(trial, centers)
         regs = default_regs(spectrum.scale)
-        return least(regs, spectrum.error_on(held.rows.in_memory(""), regs), slack=0.002)
+        # Tuning one number to some rows lowers their error by about 1 / their count, by chance.
+        slack = max(1 / held.rows.shape[0], 0.002)
+        return least(regs, spectrum.error_on(held.rows.in_memory(""), regs), slack)
 
     def on_all_rows(s: Solution) -> Solution:
         value = objective(problem.at(s), s.centers, s.weights, s.intercept).value

@@ -4,21 +4,19 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from .._gram import Kernel
 from .._problem import Problem, Settings, Solution
 from .._problem.sums import objective
 from .._types import Array
 from ..losses import KinkedLoss, Square
 from .coordinates import Coordinates
-from .descent import MAX_ITER, TOLERANCE, descend, has_levelled
-from .exchange import exchange, usefulness
-from .kinks import smoothed
+from .descent import MAX_ITER, TOLERANCE, descend, has_levelled, least_gain
+from .exchange import relocated
+from .robust import ordinary_share, smoothed
 from .stochastic import batch_size, sweep
 from .weights import solve_weights
 
-#: The widths, as shares of the residuals' scale, over which kinks are rounded in turn.
+#: The widths, as shares of a typical residual, over which kinks are rounded in turn.
 _WIDTHS = (0.1, 0.02)
 #: An inner solve's error in E, as a share of it. The gradient in the centres errs by about its
 #: square root, so it is small; but other losses pay a Newton step for each further few digits.
@@ -72,7 +70,10 @@ class Optimizer:
         """Every iteration's solution, with its true E. That may rise during a sweep."""
         kinked, current = isinstance(self.problem.loss, KinkedLoss), start
         for width in _WIDTHS if kinked else _WIDTHS[:1]:
-            stage = self.but(problem=smoothed(self.problem, width))
+            problem, settings = self.problem, self.settings
+            tol = settings.tolerance(TOLERANCE) * ordinary_share(problem, settings, current)
+            problem = smoothed(problem, width, settings, current)
+            stage = self.but(problem=problem, settings=settings.but(tol=tol))
             first = stage.refit(stage.problem.at(current), current.centers, current)
             for current in stage._smooth_iterates(first, explore):
                 yield self.with_true_objective(current) if kinked else current
@@ -127,23 +128,19 @@ class Optimizer:
                     break
                 if age >= review_at:
                     review_at *= 2
-                    if changed := self._review(current, tol * max(1, age / 50)):
+                    if changed := self._review(current, least_gain(tol, age)):
                         break
-            changed = changed or self._review(current, tol * max(1, age / 50))
+            changed = changed or self._review(current, least_gain(tol, age))
             if changed is None:
                 return
             yield (current := changed)
 
     def _review(self, current: Solution, gain: float) -> Solution | None:
+        """A solution at a much changed reg, or else one that lowers E by the share `gain`."""
         problem = self.problem.at(current)
         if self.choose_reg is not None:
             reg = self.choose_reg(problem, current.centers)
             if not 0.3 < reg / current.reg < 3:
                 return self._solve(reg, current.kernel, current.centers, current)
-        if not self.move:
-            return None
-        worth = usefulness(problem, current)
-        collapsed = np.argsort(worth)[: 1 + len(worth) // 20]
-        centers = exchange(problem, current, collapsed, "greedy", self.quiet)
-        trial = solve_weights(problem, centers, self.quiet, current)
+        trial = relocated(problem, current, self.quiet) if self.move else current
         return trial if trial.objective < current.objective * (1 - max(gain, 1e-6)) else None

@@ -79,7 +79,7 @@ def feature_products(
 
     m = rows.shape[0]
     if n * n * count > 1200**2:
-        height = 4096 if anchor.single else 2048  # and the threads share the work on each block
+        height = 2048  # and the threads share the work on each block
         return term(slice(0, m))
     height = int(np.clip(2**17 // (n + 1), 384, 4096))
     tasks = threads.split(
@@ -115,24 +115,26 @@ def _add_squares(A: Array, h: Array | None, total: Array) -> None:
 
 
 def _add_in_single(A: Array, h: Array, total: Array) -> None:
-    """Add A' diag(h) A at twice the speed, and to about eight digits.
+    """Add A' diag(h) A at twice the speed, and to about eight digits. A is lost.
 
     The columns' means, which would cost digits, are taken out and put back in float64.
     """
     if not (mass := h.sum()):
         return
     mean = dense.matmul(A.T, h[:, None] / mass)
-    rest, roots = np.empty(A.shape, np.float32), np.sqrt(h / mass)[:, None]
-    squares = np.zeros(total.shape, np.float32)
+    rest, squares = np.empty(A.shape, np.float32), np.zeros(total.shape, np.float32)
+    roots = np.sqrt(h / mass).astype(np.float32)[:, None]
 
     def convert(rows: slice) -> None:
-        np.multiply(A[rows] - mean.T, roots[rows], out=rest[rows], casting="same_kind")
+        A[rows] -= mean.T
+        rest[rows] = A[rows]
+        rest[rows] *= roots[rows]
 
     def add(rows: slice) -> None:
         lower = rows, slice(rows.stop)
         total[lower] += mass * (squares[lower] + mean[rows] * mean[: rows.stop].T)
 
-    threads.run(convert, threads.slices(len(A), 64))
+    threads.run(convert, threads.slices(len(A), 32))
     dense.add_squares(rest, squares)
     threads.run(add, threads.slices(len(total), 64))
 

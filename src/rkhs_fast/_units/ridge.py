@@ -17,7 +17,7 @@ from .._linalg.dense import column_dots, dot
 from .._problem import Problem, Settings, Solution
 from .._problem.sums import add_penalty, loss_sums, objective
 from .._types import Array, Points
-from .basis import sound_factor
+from .basis import NEARLY_SINGULAR, least_eigenvalue
 from .hessian import Hessian
 from .products import Anchor
 from .theta import stacked_gradient, to_solution
@@ -25,6 +25,11 @@ from .theta import stacked_gradient, to_solution
 _TOLERANCE = 1e-14
 #: An error in E that rounding holds above this part of y's spread is worth a warning.
 _ACCEPTABLE = 1e-10
+#: float32 resolves the Hessian if the centres' Gram matrix has eigenvalues above this, since the
+#: Hessian's condition is about the square of that matrix's.
+_WELL_APART = 3e-4
+#: With fewer centres, float32 cannot repay a look at those eigenvalues at every step of a descent.
+_SINGLE_PAYS = 800
 
 
 class _Method(NamedTuple):
@@ -67,12 +72,16 @@ def _methods(
     problem: Problem, centers: Points, settings: Settings, start: Solution | None
 ) -> Iterator[_Method]:
     """From the cheapest to the surest."""
-    whiten = start is not None and start.solver == "features"
+    m, n = problem.rows.shape[0], centers.shape[0]
+    whiten, apart = start is not None and start.solver == "features", False
+    if not whiten and m >= 4 * n and (start is None or n >= _SINGLE_PAYS):
+        least = least_eigenvalue(problem.kernel._columns(centers).symmetric_gram())
+        whiten, apart = not least > NEARLY_SINGULAR, least > _WELL_APART
     cold = Anchor(problem.loss, problem.constant(centers).function(), pull=1.0)
     costs = _Costs.of(problem, centers, settings.tolerance(_TOLERANCE), whiten)
     sampled, size = costs.sampled()
     worthwhile, steps = 0.8 * costs.hessian if problem.reg else 0, int(costs.hessian) + 5
-    if not whiten and costs.single() < min(sampled, worthwhile) and _well_apart(problem, centers):
+    if apart and costs.single() < min(sampled, worthwhile):
         hessian = Hessian(problem, problem.rows, centers, cold._replace(single=True), whiten)
         yield _Method("cg", hessian, steps)
         del hessian
@@ -100,7 +109,8 @@ class _Costs(NamedTuple):
     def of(cls, problem: Problem, centers: Points, tol: float, whiten: bool) -> "_Costs":
         m, n = problem.rows.shape[0], centers.shape[0]
         entry = problem.kernel._columns(centers[:1]).cost
-        step = (0.7 * entry + 2 * problem.k) * (1 + 3 * n / m)  # with the penalty and the solve
+        # A fused pass saves the cost of storing an entry, but adds the penalty and the solve.
+        step = (max(entry - 10, 10) + problem.k) * (1 + 3 * n / m)
         hessian = (n * (1 if whiten else 0.5) + entry) / step
         return cls(m, n, hessian, -math.log(min(max(tol, 1e-16), 0.1)))
 
@@ -116,12 +126,6 @@ class _Costs(NamedTuple):
     def single(self) -> float:
         """With a Hessian in float32, a step divides the error by 100 or more."""
         return 0.55 * self.hessian + self.fall / math.log(100) + 2
-
-
-def _well_apart(problem: Problem, centers: Points) -> bool:
-    """Whether float32 resolves the Hessian, whose condition is about that of K, squared."""
-    K = problem.kernel._columns(centers).symmetric_gram()
-    return sound_factor(K, 3e-4) is not None
 
 
 def _refine(

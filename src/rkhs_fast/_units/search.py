@@ -15,8 +15,8 @@ from .._types import Array
 from .descent import TOLERANCE, has_levelled
 from .exchange import exchange, usefulness
 from .greedy import forward_select
-from .kinks import smoothed
 from .moving import Optimizer
+from .robust import smoothed
 from .selection import select
 from .stochastic import sweep
 
@@ -116,7 +116,7 @@ SEARCHES: dict[str, Callable[[Optimizer, Solution], Iterator[Solution]]] = {
 def search(optimizer: Optimizer, name: str, plain: Solution) -> Solution:
     """The better of the plain fit and the local optimizer's result from the best candidate."""
     settings, best = optimizer.settings, plain
-    smooth = optimizer.but(problem=smoothed(optimizer.problem.at(plain), 0.05))
+    smooth = optimizer.but(problem=smoothed(optimizer.problem.at(plain), 0.05, settings, plain))
     rival = None
     for found in SEARCHES[name](smooth, smooth.refit(smooth.problem, plain.centers, plain)):
         if rival is None or found.objective < rival.objective:

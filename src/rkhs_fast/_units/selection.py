@@ -13,8 +13,8 @@ from ..kernels import ScaledKernel
 from ..losses import Square
 from .candidates import Candidates, draw_candidates
 from .greedy import forward_select
-from .kinks import smoothed
 from .kmeans import medoids
+from .robust import smoothed
 from .weights import solve_weights
 
 #: Given the present centres, picks up to a number of the candidates.
@@ -89,7 +89,7 @@ def _greedy(
     problem: Problem, start: Solution, found: Candidates, count: int, settings: Settings
 ) -> Array:
     """In rounds, between which a loss that is not quadratic is expanded afresh."""
-    n, problem = len(start.weights), smoothed(problem, 0.3)
+    n, problem = len(start.weights), smoothed(problem, 0.3, settings, start)
     rounds = np.array([1.0] if problem.loss == Square() else [0.125, 0.25, 0.5, 1.0])
     chosen = np.empty(0, np.intp)
     for total in np.unique(np.ceil(rounds * (n + count)).clip(n + 1).astype(int)):
