@@ -2,11 +2,13 @@
 
 import os
 import signal
+from pathlib import Path
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster, get_task_stream, wait
+from distributed import get_task_stream, wait
 from threadpoolctl import threadpool_info
 
 import rkhs_fast as rf
@@ -23,24 +25,18 @@ CENTERS = X[:8].copy()
 
 
 @pytest.fixture(scope="module")
-def cluster():
-    with LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
-        processes=True,
-        host="127.0.0.1",
-        dashboard_address=None,
-        # Even without a dashboard, the scheduler would claim port 8787.
-        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-    ) as cluster:
-        yield cluster
+def session():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(__file__).parents[1])
+        from benchmarks.large_data import two_workers
+    with two_workers() as client:
+        yield client
 
 
 @pytest.fixture
-def client(cluster):
-    with Client(cluster) as client:
-        client.wait_for_workers(2, timeout=120)
-        yield client
+def client(session):
+    session.wait_for_workers(2, timeout=120)  # a killed worker is started again
+    return session
 
 
 def fit(X, y, **options):
@@ -80,11 +76,11 @@ def test_centers_and_reg_are_chosen_and_the_result_is_certified(client):
     assert proof.excess == pytest.approx(rf.certify(model, X, Y, effort="none").excess, rel=1e-5)
 
 
-def test_the_cluster_gives_the_bits_of_local_threads(cluster, monkeypatch):
+def test_the_cluster_gives_the_bits_of_local_threads(client, monkeypatch):
     monkeypatch.setattr(passes, "INLINE", 0)  # the route of large arguments
-    local = fit(LAZY_X, LAZY_Y, loss=rf.losses.Huber(1.0))
-    with Client(cluster):
-        remote = fit(LAZY_X, LAZY_Y, loss=rf.losses.Huber(1.0))
+    remote = fit(LAZY_X, LAZY_Y, loss=rf.losses.Huber(1.0))
+    with dask.config.set(scheduler="threads"):
+        local = fit(LAZY_X, LAZY_Y, loss=rf.losses.Huber(1.0))
     assert np.array_equal(remote.weights, local.weights)
 
 

@@ -6,13 +6,14 @@ import numpy as np
 
 from .._gram import Kernel, as_kernel
 from .._lowrank import check_definite
-from .._runtime.arrays import FLOAT64, frozen, is_lazy
+from .._runtime.arrays import FLOAT64, as_columns, as_matrix, frozen, is_lazy
 from .._runtime.scalars import as_flag, as_number
-from .._types import Array
+from .._types import Array, Points
 from ..kernels import CustomKernel
 from ..losses import _as_loss
 from .problem import Problem
-from .rows import Rows, Source, as_rows, is_mapped, not_in_memory
+from .rows import Rows, Source, is_mapped, not_in_memory
+from .sample_weight import as_sample_weight, weight_divisor
 from .targets import check_labels, moments
 
 #: Entries of X, about as many as a pass converts at a time.
@@ -28,13 +29,25 @@ def as_source(
         from .dask_rows import as_dask_rows  # Dask is optional
 
         return as_dask_rows(X, y, kernel, sample_weight, keep=keep)
-    rows, outputs = as_rows(kernel._points(X, "X"), y, sample_weight)
+    rows, outputs = _as_rows(kernel._points(X, "X"), y, sample_weight)
     if keep:
         y, weight = (
             a if a is None or is_mapped(a) else frozen(a, FLOAT64) for a in (rows.y, rows.weight)
         )
         rows = Rows(rows.X if rows.mapped else kernel._own(rows.X, FLOAT64), y, weight, rows.unit)
     return rows, outputs
+
+
+def _as_rows(X: Points, y: Any, sample_weight: Any) -> tuple[Rows, tuple[int, ...]]:
+    """The rows of a validated X, and y's shape beyond its first axis."""
+    m = X.shape[0]
+    if m == 0:
+        raise ValueError("X has no rows")
+    y = as_columns(y, "y", m, "X")
+    weight = None if sample_weight is None else as_sample_weight(sample_weight, m)
+    if weight is not None and (divisor := weight_divisor(float(weight.max()))) != 1:
+        weight = weight / divisor
+    return Rows.normalised(X, as_matrix(y), weight), y.shape[1:]
 
 
 def as_problem(

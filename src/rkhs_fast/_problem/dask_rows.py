@@ -17,18 +17,9 @@ from .._dask.worker import places_counted_from
 from .._gram import Kernel
 from .._runtime import arrays, memory, threads
 from .._types import Array
-from .rows import (
-    Arguments,
-    Rows,
-    Sample,
-    Sum,
-    as_sample_weight,
-    draw_sample,
-    highest,
-    not_in_memory,
-    owned,
-    weight_divisor,
-)
+from .rows import Arguments, Rows, Sample, Sum, not_in_memory, owned
+from .sample_weight import as_sample_weight, weight_divisor
+from .sampling import Ranked, draw, highest
 from .scatter import Scatter
 
 
@@ -127,12 +118,11 @@ class DaskRows:
         return self.chunks.reduce(work, merge, details)
 
     def sample(self, count: int, rng: np.random.Generator) -> Sample:
-        weighted = self.reader.divisor is not None
-        return draw_sample(
-            self.shape[0], self.take, self.priorities if weighted else None, count, rng
-        )
+        priorities = None if self.reader.divisor is None else self.priorities
+        indices, floor = draw(self.shape[0], priorities, count, rng)
+        return Sample(self.take(indices).standing_for_all(floor), indices)
 
-    def priorities(self, count: int, seed: int) -> tuple[Array, Array]:
+    def priorities(self, count: int, seed: int) -> Ranked:
         before = accumulate((survey.positive for survey in self.surveys), initial=0)
         each = dict(zip(self.places, before, strict=False))
         merge = partial(highest, count)

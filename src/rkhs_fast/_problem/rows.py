@@ -1,8 +1,7 @@
 """Training rows, wherever they are held."""
 
-import math
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
@@ -11,6 +10,8 @@ import numpy as np
 from .._columns import Targets
 from .._runtime import arrays, threads
 from .._types import Array, Points
+from .sample_weight import as_sample_weight as as_sample_weight
+from .sampling import Ranked, draw, highest
 from .scatter import Scatter
 
 Arguments = ParamSpec("Arguments")
@@ -106,9 +107,14 @@ class Rows:
 
     def sample(self, count: int, rng: np.random.Generator) -> Sample:
         priorities = None if self.weight is None else self.priorities
-        return draw_sample(len(self.y), self.__getitem__, priorities, count, rng)
+        indices, floor = draw(len(self.y), priorities, count, rng)
+        return Sample(self[indices].standing_for_all(floor), indices)
 
-    def priorities(self, count: int, seed: int, skip: int = 0) -> tuple[Array, Array]:
+    def standing_for_all(self, floor: float | None) -> "Rows":
+        """These rows, reweighted as the sample that `draw` chose them for."""
+        return Rows.normalised(self.X, self.y, None if floor is None else np.maximum(self.p, floor))
+
+    def priorities(self, count: int, seed: int, skip: int = 0) -> Ranked:
         """The `count` rows with the highest positive p / uniform, and those values.
 
         Each row of positive weight takes the seed's next number after the first `skip`, so the
@@ -141,39 +147,6 @@ class Rows:
         return Sample(self[indices], indices)
 
 
-def draw_sample(
-    m: int,
-    take: Callable[[Array], Rows],
-    priorities: Callable[[int, int], tuple[Array, Array]] | None,
-    count: int,
-    rng: np.random.Generator,
-) -> Sample:
-    """Of m rows, which have equal weights if there are no `priorities`.
-
-    Priority sampling keeps the top `count`, and raises each p to the best priority left out.
-    Sums over the sample are then unbiased, and no heavy row is ever missed.
-    """
-    if priorities is None:
-        indices = np.arange(m) if count >= m else np.sort(rng.choice(m, count, replace=False))
-        rows = take(indices)
-        return Sample(Rows.normalised(rows.X, rows.y, None), indices)
-    indices, drawn = priorities(count + 1, int(rng.integers(1 << 63)))
-    threshold = 0.0
-    if len(indices) > count:
-        indices, threshold = np.delete(indices, drawn.argmin()), drawn.min()
-    rows = take(indices)
-    return Sample(Rows.normalised(rows.X, rows.y, np.maximum(rows.p, threshold)), indices)
-
-
-def highest(count: int, parts: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
-    """Among some indices and their priorities, the `count` highest, in their order."""
-    indices, priorities = (np.concatenate(side) for side in zip(*parts, strict=True))
-    if len(indices) <= count:
-        return indices, priorities
-    top = np.sort(np.argpartition(-priorities, count)[:count])
-    return indices[top], priorities[top]
-
-
 def is_mapped(array: Any) -> bool:
     """Whether this is a memory map, or any view of one."""
     while isinstance(array, np.ndarray | memoryview):
@@ -193,34 +166,3 @@ def not_in_memory(purpose: str) -> TypeError:
         'n_units, reg_path with centers, certify with effort="none", or UnitObjective on all of '
         "X or on a slice of it."
     )
-
-
-def as_sample_weight(sample_weight: Any, m: int) -> Array:
-    weight = arrays.as_real(sample_weight, "sample_weight")
-    if weight.shape != (m,):
-        raise ValueError(f"sample_weight must have shape ({m},), got {weight.shape}")
-    if m and weight.min() < 0:
-        at = int(np.argmax(weight < 0))
-        raise ValueError(
-            f"sample_weight must not be negative, but sample_weight[{at}] is {weight[at]}"
-        )
-    return weight
-
-
-def weight_divisor(largest: float) -> float:
-    """1, unless the weights' sum or its inverse could overflow."""
-    if largest == 0:
-        raise ValueError("sample_weight is zero for every row; some weight must be positive")
-    return largest if abs(math.log10(largest)) > 100 else 1.0
-
-
-def as_rows(X: Points, y: Any, sample_weight: Any) -> tuple[Rows, tuple[int, ...]]:
-    """The rows of a validated X, and y's shape beyond its first axis."""
-    m = X.shape[0]
-    if m == 0:
-        raise ValueError("X has no rows")
-    y = arrays.as_columns(y, "y", m, "X")
-    weight = None if sample_weight is None else as_sample_weight(sample_weight, m)
-    if weight is not None and (divisor := weight_divisor(float(weight.max()))) != 1:
-        weight = weight / divisor
-    return Rows.normalised(X, arrays.as_matrix(y), weight), y.shape[1:]

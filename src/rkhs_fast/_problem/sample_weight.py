@@ -1,0 +1,28 @@
+"""Validation of the rows' weights."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .._runtime import arrays
+from .._types import Array
+
+
+def as_sample_weight(sample_weight: Any, m: int) -> Array:
+    weight = arrays.as_real(sample_weight, "sample_weight")
+    if weight.shape != (m,):
+        raise ValueError(f"sample_weight must have shape ({m},), got {weight.shape}")
+    if m and weight.min() < 0:
+        at = int(np.argmax(weight < 0))
+        raise ValueError(
+            f"sample_weight must not be negative, but sample_weight[{at}] is {weight[at]}"
+        )
+    return weight
+
+
+def weight_divisor(largest: float) -> float:
+    """1, unless the weights' sum or its inverse could overflow."""
+    if largest == 0:
+        raise ValueError("sample_weight is zero for every row; some weight must be positive")
+    return largest if abs(math.log10(largest)) > 100 else 1.0
