@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import dask.array as da
@@ -157,6 +158,17 @@ def test_the_certificate_without_products(loss, y):
     assert proof.excess == pytest.approx(rf.certify(model, X, y, effort="none").excess, rel=1e-5)
     best = fit(X, y, loss=loss, centers=X[:300])
     assert model.info.objective - best.info.objective <= proof.excess < model.info.objective
+
+
+@pytest.mark.parametrize(
+    ("loss", "y"), [("hinge", np.sign(Y)), ("softmax", np.c_[Y > 0, Y <= 0])], ids=["a", "b"]
+)
+def test_all_that_a_moving_fit_sends_and_returns_can_be_pickled(loss, y):
+    options = {"loss": loss, "move_centers": True, "callback": lambda state: state.n_iter == 2}
+    # This scheduler pickles every task and result, even for a pool of threads.
+    with ThreadPoolExecutor(1) as pool, dask.config.set(scheduler="processes", pool=pool):
+        model = fit(lazy(X, -1), y, **options)
+    assert_same(model, fit(X, y, **options), 1e-5)
 
 
 def test_reg_path_with_centers():

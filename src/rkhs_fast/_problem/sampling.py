@@ -1,7 +1,7 @@
 """Which rows a sample holds, whether they are in one array or in many chunks.
 
-Priority sampling keeps the rows with the highest p / uniform, and raises each p to the best priority
-left out. Sums over the sample are then unbiased, and no heavy row is ever missed.
+Priority sampling keeps the rows with the highest p / uniform, and raises each p to the best
+priority left out. Sums over the sample are then unbiased, and no heavy row is ever missed.
 """
 
 from collections.abc import Callable, Sequence
