@@ -12,6 +12,7 @@ from sklearn.svm import SVC, SVR, NuSVC, NuSVR
 
 import rkhs_fast as rf
 from rkhs_fast.sklearn import KernelRegressor, from_estimator
+from rkhs_fast.sklearn import KernelRidge as OurRidge
 
 _rng = np.random.default_rng(0)
 X, QUERIES = _rng.normal(size=(60, 3)), _rng.normal(size=(9, 3))
@@ -56,7 +57,11 @@ def test_other_kernels(estimator):
 
 
 @pytest.mark.parametrize("weight", [None, WEIGHT], ids=["plain", "weighted"])
-@pytest.mark.parametrize("estimator", [SVC(C=3, tol=1e-8), SVR(C=3, tol=1e-8), KernelRidge(0.3)])
+@pytest.mark.parametrize(
+    "estimator",
+    [SVC(C=3, tol=1e-8), SVR(C=3, tol=1e-8), KernelRidge(0.3), OurRidge(0.3, kernel="cosine")],
+    ids=repr,
+)
 def test_the_model_is_optimal_for_the_problem_in_its_info(estimator, weight):
     model = from_estimator(clone(estimator).fit(X, Y, weight), sample_weight=weight)
     proof = rf.certify(model, X, Y, sample_weight=weight, effort="high")

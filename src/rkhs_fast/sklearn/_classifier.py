@@ -211,7 +211,7 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
             scores = _from_pairs(scores, len(self._present), self._pairs)
         if len(self._present) == len(self.classes_):
             return scores
-        everyone = np.tile(scores.min(axis=1, keepdims=True) - _ABSENT, len(self.classes_))
+        everyone: Array = np.tile(scores.min(axis=1, keepdims=True) - _ABSENT, len(self.classes_))
         everyone[:, self._present] = scores
         return everyone
 

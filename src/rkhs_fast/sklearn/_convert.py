@@ -53,10 +53,11 @@ def from_estimator(estimator: Any, *, sample_weight: Any = None) -> KernelModel:
     check_is_fitted(estimator)
     if estimator.kernel == "precomputed":
         raise ValueError('with kernel="precomputed" the estimator knows no kernel function')
-    if isinstance(estimator, Estimator):
+    ridge = isinstance(estimator, kernel_ridge.KernelRidge)
+    if isinstance(estimator, Estimator) and (estimator.model_.info or not ridge):
         model: KernelModel = estimator.model_
         return model
-    if isinstance(estimator, kernel_ridge.KernelRidge):
+    if ridge:
         return _from_ridge(estimator, sample_weight)
     return _from_svm(estimator, sample_weight)
 

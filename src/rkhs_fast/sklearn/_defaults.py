@@ -33,8 +33,8 @@ _LEAST_REG = 1e-10
 _LEAST_NOISE = 1e-4
 #: Of the values of reg whose errors are this close to the least, the largest is taken.
 _SLACK = 0.005
-#: A scale per feature must lower the error by this share, because it is fitted to the same rows.
-_GAIN = 0.03
+#: Scales per feature are refined while that lowers the error by this share.
+_GAIN = 0.01
 _ROWS_PER_SCALE = 10
 _FOLDS = 4
 _FAMILIES = (Gaussian, Matern)
@@ -90,13 +90,16 @@ def _best_kernel(sample: Sample, intercept: bool, reg: float | None) -> Trial:
         (best_width(family(radius(sample))) for family in _FAMILIES), key=lambda trial: trial.error
     )
     m, d = sample.X.shape
-    if isinstance(sample.X, np.ndarray) and 1 < d <= m / _ROWS_PER_SCALE:
-        for _ in range(3):
-            trial = best_width(_by_relevance(sample, best))
-            if not trial.error < (1 - _GAIN) * best.error:
-                break
-            best = trial
-    return best
+    if not (isinstance(sample.X, np.ndarray) and 1 < d <= m / _ROWS_PER_SCALE):
+        return best
+    shaped = best
+    for _ in range(3):
+        trial = best_width(_by_relevance(sample, shaped))
+        if not trial.error < (1 - _GAIN) * shaped.error:
+            break
+        shaped = trial
+    # Akaike's correction, for d - 1 more parameters that were fitted to the same rows.
+    return shaped if shaped.error * (1 + 2 * (d - 1) / m) < best.error else best
 
 
 def _by_relevance(sample: Sample, trial: Trial) -> ScaledKernel:
