@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._gram import Kernel
-from .._problem.rows import as_sample_weight
+from .._problem.sample_weight import as_sample_weight
 from .._runtime.arrays import as_array, as_points, as_real, is_lazy
 from .._types import Array
 from ..kernels import CustomKernel, Gaussian

@@ -219,7 +219,7 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
 def _targets(labels: Array, k: int, loss: Loss) -> Array:
     chosen = labels[:, None] == np.arange(k)
     if loss == Softmax():
-        return chosen.astype(np.float64)
+        return np.asarray(chosen, np.float64)
     return np.where(chosen if k > 2 else chosen[:, 1], 1.0, -1.0)
 
 
