@@ -231,3 +231,14 @@ def test_the_default_certificate_on_kin40k(dataset, reg):
     for move in False, True:
         model = rf.fit_units(X, y, kernel, reg=reg, n_units=512, move_centers=move)
         assert 1 <= rf.certify(model, X, y).excess / (model.info.objective - least) <= 1.2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("n", "move"), [(512, False), (128, True)])
+def test_max_excess_on_kin40k(dataset, n, move):
+    X, y, *_ = dataset("kin40k")
+    options = {"kernel": rf.Gaussian.from_gamma(0.2), "reg": 1e-4}
+    plain = rf.fit_units(X, y, n_units=n, move_centers=move, **options)
+    wanted = plain.info.objective - rf.fit_exact(X, y, **options).info.objective
+    grown = rf.fit_units(X, y, max_excess=wanted, move_centers=move, **options)
+    assert grown.info.objective <= plain.info.objective and grown.n_units <= 1.5 * n

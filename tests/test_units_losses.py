@@ -189,6 +189,17 @@ def test_moving_centres_gain_and_end_with_the_true_loss(rng, loss, max_norm):
     assert_best_weights(moved, X, y, weight)
 
 
+@pytest.mark.parametrize("loss", ["absolute", rf.losses.Huber(0.1)], ids=reference.name_of)
+def test_outliers_do_not_keep_the_centres_from_their_places(rng, loss):
+    hidden = rf.KernelModel(KERNEL, [[-1.5, 0], [1, 1], [0.5, -2]], [1.0, -2.0, 1.5])
+    X = rng.uniform(-3, 3, size=(200, 2))
+    y = hidden.predict(X) + 0.01 * rng.normal(size=200)
+    y[:5] += 1e3
+    start = hidden.centers + 0.5 * rng.normal(size=(3, 2))
+    model = rf.fit_units(X, y, KERNEL, reg=1e-6, centers=start, loss=loss, intercept=True)
+    np.testing.assert_allclose(model.predict(X), hidden.predict(X), atol=0.03)
+
+
 @pytest.mark.slow
 def test_64_hinge_units_on_magic(dataset):
     X, y, X_test, y_test = dataset("magic")

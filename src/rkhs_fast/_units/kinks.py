@@ -202,10 +202,3 @@ def _gap_sums(rows: Rows, multipliers: Multipliers) -> tuple[Array, Array, Array
         return np.array([dot(part.p, values), dot(part.p, slack)]), sums.d_weights, sums.d_intercept
 
     return threads.add_up(term, rows.blocks(), parallel=False)
-
-
-def smoothed(problem: Problem, share: float) -> Problem:
-    """The problem with any kinks rounded over this share of the residuals' scale."""
-    if not isinstance(problem.loss, KinkedLoss):
-        return problem
-    return problem.but(loss=Smoothed(problem.loss, share * residual_scale(problem)))
