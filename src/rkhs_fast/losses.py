@@ -155,7 +155,7 @@ class Softmax(Loss):
         return np.asarray(y - kept - spare * lack / (lack.sum() or 1))
 
     def _newton_weights(self, slopes: Array, curvatures: Array, y: Array) -> Array:
-        return np.maximum(slopes + y, curvatures)
+        return np.asarray(np.maximum(slopes + y, curvatures))
 
 
 class KinkedLoss(Loss):

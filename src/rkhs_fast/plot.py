@@ -10,6 +10,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 
 from . import bounds, certify
 from ._info import FitInfo
@@ -245,7 +246,7 @@ def _map(
     classifier = model.info is not None and model.info.loss in ("hinge", "logistic")
     if classifier:  # the colours' middle is the boundary between the classes
         shown = np.append(shown, -shown)
-    colours: dict[str, Any] = {"cmap": "coolwarm", "norm": plt.Normalize(shown.min(), shown.max())}
+    colours: dict[str, Any] = {"cmap": "coolwarm", "norm": Normalize(shown.min(), shown.max())}
     surface = ax.pcolormesh(*ticks.T, f, shading="gouraud", rasterized=True, **colours)
     ax.figure.colorbar(surface, ax=ax, label="f(x)")
     if classifier and f.min() < 0 < f.max():

@@ -55,7 +55,7 @@ def landmark_bound(problem: Problem, multipliers: Multipliers) -> float:
 
 def _sides(rows: Rows, multipliers: Multipliers) -> Array:
     parts = (rows[block] for block in rows.blocks())
-    return np.sum([sides(r, multipliers.loss, multipliers(r)) for r in parts], axis=0)
+    return np.asarray(sum(sides(r, multipliers.loss, multipliers(r)) for r in parts))
 
 
 def _sums(

@@ -51,4 +51,4 @@ def _medians(values: Array, p: Array) -> Array:
     """The weighted median of each column."""
     order = np.argsort(values, axis=0)
     middle = np.argmax(np.cumsum(p[order], axis=0) >= p.sum() / 2, axis=0)
-    return np.take_along_axis(values, order, axis=0)[middle, np.arange(values.shape[1])]
+    return np.asarray(np.take_along_axis(values, order, axis=0)[middle, np.arange(len(middle))])
