@@ -113,11 +113,11 @@ def test_no_call_keeps_objects_alive(call):
         for _ in range(rounds):
             call(case)
         gc.collect()
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         return sys.getallocatedblocks()
 
-    blocks_after(10)
-    # Caches fill at first, and a leak grows in every round.
-    assert np.diff([blocks_after(30) for _ in range(4)]).min() < 30
+    # Caches fill at first, but a leak grows in every round.
+    assert np.diff([blocks_after(6) for _ in range(4)]).min() < 6
 
 
 def test_small_calls_leak_nothing():
