@@ -81,7 +81,8 @@ def fit_units(
         Add units until E is proved to be within this of the exact model's. ``n_units`` is then
         a cap, and ``info.excess`` is the bound reached.
     init : KernelModel, optional
-        A model whose centres are kept, and whose E is never exceeded.
+        A model whose centres are kept. Its E is never exceeded, unless rows are held out or
+        reg changes.
     tol : float, optional
         Centres stop moving when ten iterations lower E by less than this share of it, by default
         1e-3; past 50 iterations the share grows in proportion to their number. E does not count

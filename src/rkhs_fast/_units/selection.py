@@ -22,6 +22,8 @@ Method = Callable[[Problem, Solution, Candidates, int, Settings], Array]
 
 #: Greedy selection examines every row if there are no more than this.
 _WHOLE_POOL = 2048
+#: Greedy selection costs several times the solve for the weights, so "auto" takes no more by it.
+_MOST_GREEDY = 1024
 
 
 def select(
@@ -42,12 +44,12 @@ def select(
     if count >= len(found.p):
         return found
     start = start or problem.constant(found.X)
-    total = len(start.weights) + count
+    total = len(start.weights) + (min(count, _MOST_GREEDY) if method == "auto" else count)
     size = max(4096, 12 * total) if rough else max(32768, 16 * total)
     if problem.rows.shape[0] > size and method in ("auto", "greedy"):
         problem = problem.but(rows=settings.sample(problem.rows, size))
     chosen = METHODS[method](problem, start, found, count, settings)
-    if len(chosen) < count:  # the rest of the rows add nothing that the method can see
+    if len(chosen) < count:  # the method sees no gain in the other rows, or cannot afford them
         others = found.drawn(len(found.p), settings.rng)
         chosen = np.concatenate([chosen, others[~np.isin(others, chosen)]])[:count]
     return found.take(chosen)
@@ -105,13 +107,17 @@ def _greedy(
 
 
 def _pool_size(count: int, available: int) -> int:
-    return available if available <= _WHOLE_POOL else count + int(np.clip(3 * count, 256, 4096))
+    """Four candidates for each centre, falling to two, since the cost is the pool's square."""
+    spare = min(max(3 * count, 256), max(count, 1536), 4096)
+    return available if available <= _WHOLE_POOL else count + spare
 
 
 def _auto(
     problem: Problem, start: Solution, found: Candidates, count: int, settings: Settings
 ) -> Array:
-    return (_greedy if count <= 1024 else _pivoted)(problem, start, found, count, settings)
+    """Greedy as far as that is affordable. `select` draws the rest uniformly."""
+    room = count if count <= _MOST_GREEDY else _MOST_GREEDY - len(start.weights)
+    return _greedy(problem, start, found, room, settings) if room > 0 else np.empty(0, np.intp)
 
 
 METHODS: dict[str, Method] = {
