@@ -1,1 +1,1 @@
-"""Threads, memory, validation and progress: what every call needs and no solver sees."""
+"""Threads, memory, validation and warnings: what every call needs and no solver sees."""

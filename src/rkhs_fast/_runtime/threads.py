@@ -9,9 +9,10 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 from . import config
@@ -24,6 +25,7 @@ Sum = TypeVar("Sum")
 MIN_TASK, _MAX_TASK, _USUAL_TASKS = 1e7, 2e9, 32
 
 _inside = threading.local()
+_parts: ContextVar[int] = ContextVar("parts", default=1)
 _LONG_CALL = "rkhs_fast long call"
 
 
@@ -38,12 +40,22 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset_pool)
 
 
+@contextmanager
+def one_of(parts: int) -> Iterator[None]:
+    """For one of several pieces of work that run side by side, and so each need fewer tasks."""
+    token = _parts.set(parts)
+    try:
+        yield
+    finally:
+        _parts.reset(token)
+
+
 def split(
     length: int, cost: float, *, multiple: int = 1, least: int = 1, most: float = math.inf
 ) -> list[slice]:
     """Cut range(length), whose items each take `cost`, into tasks of `least` to `most` items."""
-    total = length * cost
-    count = max(min(total / MIN_TASK, _USUAL_TASKS, length / least), total / _MAX_TASK, 1)
+    total, usual = length * cost, _USUAL_TASKS / _parts.get()
+    count = max(min(total / MIN_TASK, usual, length / least), total / _MAX_TASK, 1)
     count = 2 ** int(math.log2(count)) if count <= _USUAL_TASKS else count
     size = max(1, math.ceil(min(length / count, most)))
     return slices(length, size + -size % multiple)
@@ -130,7 +142,7 @@ def run(
         # Once the main thread has ended, or no more threads can start, the caller does it all.
         with suppress(RuntimeError):
             for _ in range(helpers):
-                _pool.submit(job.help)
+                _pool.submit(copy_context().run, job.help)  # nested work is split alike
         job.work()
     except BaseException:
         job.failed = True
