@@ -19,7 +19,7 @@ from threadpoolctl import threadpool_info
 import rkhs_fast as rf
 from rkhs_fast._problem.arguments import as_source
 from rkhs_fast._problem.targets import moments
-from rkhs_fast._runtime import config
+from rkhs_fast._runtime import config, threads
 
 M, KERNEL = 600, rf.Gaussian(1.2)
 _rng = np.random.default_rng(0)
@@ -221,6 +221,20 @@ def test_threads_are_not_oversubscribed(chunks, n_threads, each):
     assert [limits for _, *limits in seen] == [[each, {1}]] * chunks
     assert len({thread for thread, *_ in seen}) * each <= n_threads
     assert threadpool_info() == before
+
+
+@pytest.mark.parametrize(("chunks", "each"), [(1, 32), (4, 8), (40, 1)])
+def test_the_more_chunks_the_fewer_tasks_in_each_whatever_thread_asks(chunks, each):
+    def count_tasks(rows):
+        def count(_):
+            time.sleep(0.001)
+            return [len(threads.split(1024, 1e6))]
+
+        return threads.add_up(count, range(4))
+
+    source, _ = as_source(lazy(X, M // chunks), Y, KERNEL, None)
+    with rf.config_context(n_threads=8):
+        assert source.sum(count_tasks) == [each] * 4 * chunks
 
 
 def test_a_custom_kernel_runs_in_one_thread_at_a_time():

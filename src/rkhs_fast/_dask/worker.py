@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
-from .._runtime import config
+from .._runtime import config, threads
 from .._runtime.blas_limit import serial_blas
 
 _PLACE = re.compile(r"\b(X|y|sample_weight)\[(\d+)")
@@ -28,18 +28,20 @@ if hasattr(os, "register_at_fork"):
 class Limits(NamedTuple):
     """Dask runs a task on each of its threads, so a task only uses those that no chunk will."""
 
+    chunks: int
     n_threads: int
     thread_safe: bool
 
     @classmethod
     def for_chunks(cls, count: int, thread_safe: bool) -> "Limits":
-        return cls(max(1, config.n_threads() // count), thread_safe)
+        return cls(count, max(1, config.n_threads() // count), thread_safe)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         with (
             nullcontext() if self.thread_safe else _alone,
             config.config_context(n_threads=1 if _on_cluster() else self.n_threads),
+            threads.one_of(self.chunks),
             serial_blas(),
         ):
             yield

@@ -21,7 +21,7 @@ _SMALL_MAP = 1 << 20
 
 
 def as_source(
-    X: Any, y: Any, kernel: Kernel, sample_weight: Any, *, keep: bool
+    X: Any, y: Any, kernel: Kernel, sample_weight: Any, *, keep: bool = False
 ) -> tuple[Source, tuple[int, ...]]:
     """The validated rows, and y's shape beyond its first axis. A memory map is never copied."""
     kernel = as_kernel(kernel)

@@ -10,7 +10,6 @@ import numpy as np
 from .._columns import Targets
 from .._runtime import arrays, threads
 from .._types import Array, Points
-from .sample_weight import as_sample_weight as as_sample_weight
 from .sampling import Ranked, draw, highest
 from .scatter import Scatter
 
