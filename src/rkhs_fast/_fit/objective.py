@@ -185,7 +185,7 @@ def _minibatch(rows: Rows, index: Any) -> Rows:
             )
         if index.dtype.kind == "b" and len(index) != m:
             raise ValueError(f"rows is a mask of {len(index)} entries, but X has {m} rows")
-        if len(bad := index[(index >= m) | (index < -m)] if index.dtype.kind != "b" else ()):
+        if index.dtype.kind != "b" and len(bad := index[(index >= m) | (index < -m)]):
             raise ValueError(f"rows holds the index {bad[0]}, but X has {m} rows")
     part = rows[index] if isinstance(index, slice) or index.size else rows[:0]
     if not part.shape[0]:

@@ -186,7 +186,7 @@ def _rows_of(init: KernelModel, problem: Problem) -> Array | None:
     if indices.max() >= rows.shape[0]:
         return None
     _, group = distinct_rows(stack(rows.X[indices], init.centers))
-    return indices if np.array_equal(*np.split(group, 2)) else None
+    return indices if np.array_equal(group[: len(indices)], group[len(indices) :]) else None
 
 
 def _count(n_units: Any, start: Solution | None, problem: Problem, *, growing: bool) -> int:

@@ -38,9 +38,18 @@ class Spectrum:
 
     def loo_error(self, regs: Array) -> Array:
         problem = self.problem
-        basis = problem.kernel, self.centers, self.functions, self.mean
-        ridge = self.mu, self.z, self._floored(regs), problem.offset, problem.intercept
-        return problem.rows.sum(_loo_sums, *basis, *ridge)
+        return problem.rows.sum(
+            _loo_sums,
+            problem.kernel,
+            self.centers,
+            self.functions,
+            self.mean,
+            self.mu,
+            self.z,
+            self._floored(regs),
+            problem.offset,
+            problem.intercept,
+        )
 
     def error_on(self, rows: Rows, regs: Array) -> Array:
         """The mean square error on other rows, for each reg and output."""
