@@ -43,5 +43,5 @@ def least_gain(tol: float, age: int) -> float:
 
 def has_levelled(values: Sequence[float], tol: float, age: int) -> bool:
     """Whether the last ten steps gained too little."""
-    bar = least_gain(tol, age) * values[-1]
+    bar = least_gain(tol, age) * abs(values[-1])  # a rounded kink can make E negative
     return len(values) > _WINDOW and values[-1 - _WINDOW] - values[-1] <= bar

@@ -143,4 +143,5 @@ class Optimizer:
             if not 0.3 < reg / current.reg < 3:
                 return self._solve(reg, current.kernel, current.centers, current)
         trial = relocated(problem, current, self.quiet) if self.move else current
-        return trial if trial.objective < current.objective * (1 - max(gain, 1e-6)) else None
+        fall = current.objective - trial.objective
+        return trial if fall > max(gain, 1e-6) * abs(current.objective) else None

@@ -82,9 +82,7 @@ def feature_products(
         height = 2048  # and the threads share the work on each block
         return term(slice(0, m))
     height = int(np.clip(2**17 // (n + 1), 384, 4096))
-    tasks = threads.split(
-        m, n * (n / 2 + columns.cost), least=max(2 * n + 256, m * rows.chunks // 32)
-    )
+    tasks = threads.split(m, n * (n / 2 + columns.cost), least=2 * n + 256)
     return threads.add_up(term, tasks or [slice(0, 0)], parallel=columns.parallel)
 
 
@@ -136,6 +134,7 @@ def _add_in_single(A: Array, h: Array, total: Array) -> None:
 
     threads.run(convert, threads.slices(len(A), 32))
     dense.add_squares(rest, squares)
+    squares.flat[:: len(squares) + 1] *= 1 + 2.4e-7  # so that rounding leaves it definite
     threads.run(add, threads.slices(len(total), 64))
 
 

@@ -27,7 +27,7 @@ _TOLERANCE = 1e-14
 _ACCEPTABLE = 1e-10
 #: float32 resolves the Hessian if the centres' Gram matrix has eigenvalues above this, since the
 #: Hessian's condition is about the square of that matrix's.
-_WELL_APART = 3e-4
+_WELL_APART = 1e-3
 #: With fewer centres, float32 cannot repay a look at those eigenvalues at every step of a descent.
 _SINGLE_PAYS = 800
 

@@ -71,7 +71,9 @@ def _anneal(optimizer: Optimizer, current: Solution) -> Iterator[Solution]:
     """Metropolis steps between local minima. The temperature is a share of E, and falls to 0."""
     for hop in range(_HOPS):
         yield (found := _settle(optimizer, _mutated(optimizer, current), current))
-        temperature = 0.2 / math.sqrt(len(found.weights)) * (1 - hop / _HOPS) * current.objective
+        temperature = (
+            0.2 / math.sqrt(len(found.weights)) * (1 - hop / _HOPS) * abs(current.objective)
+        )
         if (
             found.objective - current.objective
             <= temperature * optimizer.settings.rng.exponential()
