@@ -10,7 +10,7 @@ import rkhs_fast as rf
 from .inputs import require, size
 from .measure import Race
 
-FEATURES, CHUNK = 8, 125_000
+FEATURES, CHUNK = 8, 250_000  # 16 MB, in the range that the manual advises
 FEW, MANY = size((2_000_000, 20_000_000), (1000, 10_000))
 #: The units of the fit on generated rows, and of the fit on the cluster.
 UNITS, CLUSTER_UNITS = size((128, 512), (4, 8))
