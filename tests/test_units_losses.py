@@ -200,6 +200,17 @@ def test_outliers_do_not_keep_the_centres_from_their_places(rng, loss):
     np.testing.assert_allclose(model.predict(X), hidden.predict(X), atol=0.03)
 
 
+@pytest.mark.parametrize(
+    ("loss", "m"), [("hinge", 2), ("hinge", 40), (rf.losses.EpsilonInsensitive(10), 40)], ids=repr
+)
+def test_centres_come_to_rest_when_the_loss_is_zero_on_every_row(rng, loss, m):
+    X = np.linspace(-2, 2, m)[:, None] + 0.01 * rng.normal(size=(m, 2))
+    y = np.sign(X[:, 0])
+    model = rf.fit_units(X, y, KERNEL, reg=1e-6, n_units=4, loss=loss, intercept=True)
+    assert reference.loss(loss, model.predict(X), y).max() < 1e-6
+    assert model.info.converged and model.info.n_iter < 300
+
+
 @pytest.mark.slow
 def test_64_hinge_units_on_magic(dataset):
     X, y, X_test, y_test = dataset("magic")

@@ -34,8 +34,8 @@ def solve_bounded(
     """`precision` is how near, relatively, the norm must come to an active bound."""
     assert problem.max_norm is not None
     bound = problem.max_norm
-    # reg |f|^2 <= E(0), so this penalty is always enough.
-    ceiling = max(data_term(problem, None) / bound**2, problem.reg, 1e-300)
+    # reg |f|^2 <= E(0), so this penalty is enough, unless a rounded kink makes V negative.
+    ceiling = max(abs(data_term(problem, None)) / bound**2, problem.reg, 1e-300)
     height = kernel_height(problem.kernel, settings.sample(problem.rows, 256).X)
     floor = problem.reg or min(1e-13 * height, 1e-9 * ceiling)
     reg = min(max(ceiling / 30 if guess is None else guess, floor), ceiling)
