@@ -114,6 +114,15 @@ def test_a_level_in_y_goes_to_the_intercept(rng, loss):
     assert flat.info.converged
 
 
+@pytest.mark.parametrize("delta", [1e-5, 1e-9])
+def test_a_narrow_huber_loss_tends_to_the_absolute_loss(rng, delta):
+    X, y = reference.make_data(rng, 200, 3)
+    limit = fixed(X, y, X[:20], reg=1e-4, loss="absolute", intercept=True).info
+    near = fixed(X, y, X[:20], reg=2e-4 * delta, loss=rf.losses.Huber(delta), intercept=True).info
+    assert near.objective / (2 * delta) == pytest.approx(limit.objective, abs=delta + limit.gap)
+    assert near.converged
+
+
 @pytest.mark.parametrize("scale", [1e-8, 1e8])
 def test_the_units_of_y_do_not_matter(rng, scale):
     X, y = reference.make_data(rng, 50, 2)

@@ -23,7 +23,7 @@ from .products import Anchor
 
 _TOLERANCE, _LEVELS = 1e-7, 40
 #: The ratio of one level's width to the last. A few Newton steps then reach the new minimiser.
-_NARROWING = 0.2
+NARROWING = 0.2
 #: A gap that rounding holds above this share of E is worth a warning.
 _ACCEPTABLE = 1e-3
 
@@ -116,7 +116,8 @@ def narrow(
             return best.but(stop_reason="tolerance"), proof.multipliers
         if stuck:
             return best.but(stop_reason="rounding"), proof.multipliers
-        guess, width = _extrapolated(levels), width * _NARROWING
+        guess = extrapolated(solution, levels[-2].solution if len(levels) > 1 else None)
+        width *= NARROWING
     assert best is not None and proof is not None
     return best, proof.multipliers
 
@@ -144,14 +145,13 @@ def residual_scale(problem: Problem) -> float:
     return float(np.sqrt(problem.spread.mean())) or 1.0
 
 
-def _extrapolated(levels: list[_Level]) -> Solution:
-    """The minimiser is nearly linear in the width."""
-    last, previous = levels[-1].solution, levels[-2:][0].solution
-    if previous.rank != last.rank:
+def extrapolated(last: Solution, previous: Solution | None) -> Solution:
+    """A guess at the next level's minimiser, which is nearly linear in the width."""
+    if previous is None or previous.rank != last.rank:
         return last
     return last.but(
-        weights=last.weights + _NARROWING * (last.weights - previous.weights),
-        intercept=last.intercept + _NARROWING * (last.intercept - previous.intercept),
+        weights=last.weights + NARROWING * (last.weights - previous.weights),
+        intercept=last.intercept + NARROWING * (last.intercept - previous.intercept),
     )
 
 

@@ -1,4 +1,4 @@
-"""Scales for choosing and moving centres that outliers in y cannot inflate."""
+"""Scales for widths and tolerances that outliers in y cannot inflate."""
 
 import numpy as np
 
@@ -18,8 +18,13 @@ def smoothed(problem: Problem, share: float, settings: Settings, near: Solution)
     """The problem with any kinks rounded over this share of a margin, or of a typical residual."""
     if not isinstance(problem.loss, KinkedLoss):
         return problem
-    size = 1.0 if problem.loss._targets == "signs" else _residuals(problem, settings, near)[2]
+    size = 1.0 if problem.loss._targets == "signs" else typical_residual(problem, settings, near)
     return problem.but(loss=Smoothed(problem.loss, share * size))
+
+
+def typical_residual(problem: Problem, settings: Settings, near: Solution) -> float:
+    """The median size of a residual, which is positive."""
+    return _residuals(problem, settings, near)[2]
 
 
 def ordinary_share(problem: Problem, settings: Settings, near: Solution) -> float:
@@ -36,7 +41,7 @@ def ordinary_share(problem: Problem, settings: Settings, near: Solution) -> floa
 
 
 def _residuals(problem: Problem, settings: Settings, near: Solution) -> tuple[Rows, Array, float]:
-    """A sample of rows, their residuals, and the median size of those, which is positive."""
+    """A sample of rows, their residuals, and the median size of those."""
     rows = settings.sample(problem.rows, 1024)[:]
     r = rows.y - near.function().predict(rows.X)
     if problem.intercept and not near.weights.any():  # the intercept may be y's mean

@@ -6,7 +6,8 @@ from .._problem import Problem, Settings, Solution
 from .._problem.norm_bound import solve_bounded
 from .._problem.sums import objective
 from .._types import Points
-from ..losses import KinkedLoss, Square
+from ..losses import Huber, KinkedLoss, Square
+from .huber import solve_huber
 from .kinks import solve_kinked
 from .newton import solve_smooth
 from .ridge import solve_ridge
@@ -30,6 +31,8 @@ def solve_weights(
         return solve_ridge(problem, centers, settings, start, wrt)
     elif isinstance(problem.loss, KinkedLoss):
         solution = solve_kinked(problem, centers, settings, start)
+    elif isinstance(problem.loss, Huber):
+        solution = solve_huber(problem, centers, settings, start)
     else:
         solution = solve_smooth(problem, centers, settings, start)
     if not wrt:

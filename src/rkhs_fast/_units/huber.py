@@ -1,0 +1,28 @@
+"""The weights of fixed centres under Huber's loss, however narrow its parabola."""
+
+import math
+
+from .._problem import Problem, Settings, Solution
+from .._types import Points
+from ..losses import Huber
+from .kinks import NARROWING, extrapolated
+from .newton import solve_smooth
+from .robust import typical_residual
+
+#: With delta below this share of a typical residual, too few rows give Newton's method curvature.
+_NARROW = 0.01
+
+
+def solve_huber(
+    problem: Problem, centers: Points, settings: Settings, start: Solution | None
+) -> Solution:
+    """A small delta is approached from wider ones. E / delta hardly changes on the way."""
+    assert isinstance(problem.loss, Huber)
+    delta, last = problem.loss.delta, None
+    share = delta / typical_residual(problem, settings, start or problem.constant(centers))
+    for level in range(math.ceil(math.log(share / _NARROW, NARROWING)), 0, -1):
+        factor = NARROWING**-level
+        wide = problem.but(loss=Huber(factor * delta), reg=factor * problem.reg)
+        solution = solve_smooth(wide, centers, settings.inner(wide, 1e-6 * factor * share), start)
+        start, last = extrapolated(solution, last), solution
+    return solve_smooth(problem, centers, settings, start)
