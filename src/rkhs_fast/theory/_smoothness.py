@@ -12,7 +12,7 @@ from .._gram import Kernel, _second_points, as_kernel
 from .._height import sup_height
 from .._lowrank import check_definite
 from .._model import KernelModel, as_model
-from .._runtime import arrays, memory
+from .._runtime import arrays, memory, threads
 from .._types import Array, Points
 from ..bounds._numbers import times, unwrap
 from ..kernels import CustomKernel, ScaledKernel
@@ -82,9 +82,17 @@ def _distances(kernel: Kernel, X: Any, Z: Any, rounding: float) -> Array:
 def _scaled_distances(kernel: ScaledKernel, X: Points, Z: Points) -> Array:
     """Subtracting before scaling keeps the digits of close points far from the origin."""
     X, Z, inverse = arrays.clean(X), arrays.clean(Z), 1 / kernel._scales(X.shape[1])
-    if kernel._profile[0] == "laplacian_l1":
-        return cdist(X, Z, "cityblock", w=inverse)
-    return cdist(X, Z, "euclidean", w=inverse**2)
+    l1 = kernel._profile[0] == "laplacian_l1"
+    out = np.empty((len(X), len(Z)))
+
+    def fill(rows: slice) -> None:
+        if l1:
+            cdist(X[rows], Z, "cityblock", w=inverse, out=out[rows])
+        else:
+            cdist(X[rows], Z, "euclidean", w=inverse**2, out=out[rows])
+
+    threads.run(fill, threads.split(len(X), 20 * Z.size))
+    return out
 
 
 def difference_bound(model: KernelModel, X: Any, Z: Any = None) -> Array:
