@@ -177,6 +177,14 @@ class TestLearnScale:
         assert replace(model.kernel, length_scale=start.length_scale) == start
         assert np.array_equal(model.centers, X[:2]) != move
 
+    @pytest.mark.parametrize("kernel", [rf.Linear(), rf.Polynomial()], ids=name_of)
+    def test_a_scale_that_trades_against_reg_does_not_run_away(self, rng, kernel):
+        X, y = make_data(rng, 80, 1)
+        options = {"reg": "auto", "n_units": 7, "max_norm": 0.7, "centers": "uniform"}
+        model = rf.fit_units(X, y, kernel, learn_scale=True, **options)
+        assert model.kernel.length_scale > 4e-5
+        assert model.info.objective == pytest.approx(value(model, X, y), rel=1e-4)
+
     def test_idle_features_are_switched_off(self, rng):
         X = np.column_stack([rng.normal(size=(800, 3)), np.ones(800)])
         y = np.sin(2 * X[:, 0]) + 0.1 * rng.normal(size=800)

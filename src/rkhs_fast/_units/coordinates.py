@@ -2,32 +2,41 @@
 
 import numpy as np
 
+from .._gram import Kernel
 from .._linalg.dense import row_dots
 from .._problem import Solution
 from .._types import Array
 from ..kernels import ScaledKernel, with_gradient
 
-#: A learned length scale stays within this factor of the start's, as a logarithm.
+#: A learned length scale stays within this factor of the caller's, as a logarithm. Unbounded, that
+#: of a dot-product kernel would shrink for ever, since that lowers the penalty.
 _REACH = 10.0
 
 
 class Coordinates:
-    """The centres, then, if they are learned, the logarithms of length scales over the start's.
+    """The centres, then, if they are learned, the logarithms of length scales over `origin`'s.
 
     `points` are typical of where the function matters.
     """
 
     def __init__(
-        self, start: Solution, points: Array, *, move: bool = True, learn_scale: bool = False
+        self,
+        start: Solution,
+        points: Array,
+        *,
+        origin: Kernel | None = None,
+        move: bool = True,
+        learn_scale: bool = False,
     ) -> None:
         self._move = move
         self._kernel = with_gradient(start.kernel, "moving the centres")
         self._shape, self._size = start.centers.shape, start.centers.size
-        self._scales = np.asarray(self._kernel.length_scale)
+        self._scales = np.asarray(with_gradient(origin or start.kernel, "learn_scale").length_scale)
         self._count = self._scales.size * learn_scale
         self._spread = points.std(axis=0, dtype=np.float64)
         self.wrt = ("centers", "length_scale") if learn_scale else ("centers",)
-        self.start = np.concatenate([start.centers.ravel(), np.zeros(self._count)])
+        logs = np.log(np.asarray(self._kernel.length_scale) / self._scales).ravel()
+        self.start = np.concatenate([start.centers.ravel(), logs[: self._count]])
 
     def kernel(self, x: Array) -> ScaledKernel:
         if not self._count:

@@ -86,7 +86,9 @@ class Optimizer:
 
     def space(self, start: Solution) -> Coordinates:
         points = self.settings.sample(self.problem.rows, 1024).X
-        return Coordinates(start, points, move=self.move, learn_scale=self.learn_scale)
+        return Coordinates(
+            start, points, origin=self.problem.kernel, move=self.move, learn_scale=self.learn_scale
+        )
 
     def with_true_objective(self, solution: Solution) -> Solution:
         s = solution
