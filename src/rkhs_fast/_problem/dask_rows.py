@@ -44,7 +44,6 @@ class _Reader:
 
     kernel: Kernel
     widths: tuple[tuple[int, ...], ...]  # each array's shape beyond its first axis
-    chunks: int
     validated: bool = False
     #: What the weights are divided by; None if they are all equal.
     divisor: float | None = 1.0
@@ -60,7 +59,7 @@ class _Reader:
                 weight = None if weight is None else as_sample_weight(weight, place.height)
         if weight is not None and self.divisor != 1:
             weight = None if self.divisor is None else weight / self.divisor
-        return Rows(X, arrays.as_matrix(y), weight, self.unit, place.first, self.chunks)
+        return Rows(X, arrays.as_matrix(y), weight, self.unit, place.first)
 
 
 def _is_plain(part: Any) -> bool:
@@ -191,7 +190,7 @@ def as_dask_rows(
     chunks = Chunks(columns, thread_safe=kernel._thread_safe)
     spans = zip(accumulate(chunks.heights, initial=0), chunks.heights, strict=False)
     places = tuple(_Place(i, first, height) for i, (first, height) in enumerate(spans) if height)
-    reader = _Reader(kernel, tuple(a.shape[1:] for a in columns), len(places))
+    reader = _Reader(kernel, tuple(a.shape[1:] for a in columns))
     found = DaskRows(chunks, reader, places).reduce(_survey, _joined)
     largest = max(chunk.largest for chunk in found)
     divisor = weight_divisor(largest)

@@ -60,8 +60,6 @@ class Rows:
     unit: float
     #: Where these rows begin among the caller's, if they are one chunk of them.
     first: int = 0
-    #: How many such chunks a pass has. They run side by side, so each needs fewer tasks.
-    chunks: int = 1
 
     @classmethod
     def normalised(cls, X: Points, y: Array, weight: Array | None) -> "Rows":
