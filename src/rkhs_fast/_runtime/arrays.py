@@ -8,10 +8,12 @@ from numpy.typing import DTypeLike
 from scipy import sparse
 
 from .._types import Array, Points
+from . import threads
 
 FLOAT32: np.dtype[Any] = np.dtype(np.float32)
 FLOAT64: np.dtype[Any] = np.dtype(np.float64)
 _BLOCK = 1 << 20  # elements examined at a time
+_QUICK_SORT = 1 << 18  # rows whose sorting does not keep Ctrl-C waiting
 
 
 def is_lazy(value: Any) -> bool:
@@ -128,8 +130,12 @@ def distinct_rows(X: Points) -> tuple[Array, Array]:
     else:
         seen: dict[Any, int] = {}
         keys = np.array([seen.setdefault(key, len(seen)) for key in _row_keys(X)], dtype=np.intp)
-    _, first, group = np.unique(keys, return_index=True, return_inverse=True)
-    return np.sort(first), np.argsort(np.argsort(first))[group]
+
+    def sort() -> tuple[Array, Array]:
+        _, first, group = np.unique(keys, return_index=True, return_inverse=True)
+        return np.sort(first), np.argsort(np.argsort(first))[group]
+
+    return threads.interruptibly(sort) if len(keys) > _QUICK_SORT else sort()
 
 
 def blocks(array: Array) -> Iterator[tuple[int, Array]]:
