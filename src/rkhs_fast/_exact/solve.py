@@ -1,6 +1,5 @@
 """The exact solver for any loss."""
 
-
 import numpy as np
 
 from .._problem import Problem, Settings, Solution
