@@ -2,7 +2,8 @@
  * when the loss's slopes T come back for the gradients.
  *
  * With G = (T W') * phi'(t), entry by entry, dE/dz_j = sum_i G_ij dt_ij/dz_j. For a radial kernel
- * that is 2 (z_j sum_i G_ij - sum_i G_ij x_i), a matrix product, unless it would cancel. */
+ * that is 2 (z_j sum_i G_ij - sum_i G_ij x_i), a matrix product, unless it would cancel.
+ * With one output G_ij = T_i phi'_ij w_j is not formed: T scales the rows, and w the results. */
 #ifndef RK_FUSED_H
 #define RK_FUSED_H
 
@@ -13,10 +14,12 @@ typedef struct {
     ptrdiff_t start, n, k;
     int moving, scaling; /* whether G is needed, and whether for the length scale */
     int any_direct;
+    real factor; /* phi' over the slopes that are read: a Gaussian's are its values */
     row_block rows;
     real *K, *slopes;   /* the block: [panel][row][lane]; a Gaussian's slopes are not stored */
     real *delicate;     /* per panel: what `arguments` returned */
     real *T, *G;        /* rows x k, and one panel of G */
+    real *pulled;       /* with one output: T_i x_i, laid out as the scaled rows are */
     real *weights;      /* [panel][output][lane] */
     real *d_weights;    /* the same layout */
     real *moments;      /* [panel][feature][lane]: sum_i G_ij x_i */
@@ -26,28 +29,19 @@ typedef struct {
     real *d_log_scale;
 } pass;
 
-/* With one output: adds K'T to d_weights and writes the panel of G, reading the block once. */
-static void weigh_one(pass *p, ptrdiff_t j, const real *K, const real *slopes, real factor)
+/* sum = the sum over the rows of a panel, each times its T, or times 1 if T is NULL */
+INLINE void sum_rows(const real *panel, ptrdiff_t count, const real *T, vec sum[TILE_VECTORS])
 {
-    vec w[TILE_VECTORS], sum[TILE_VECTORS];
-    EACH_VECTOR(v) w[v] = load(p->weights + j + v * LANES) * factor, sum[v] = splat(0);
-    const ptrdiff_t count = p->rows.count;
-    real *G = p->moving ? p->G : NULL;
-    for (ptrdiff_t i = 0; i < count; i++) {
-        const real t = p->T[i];
-        EACH_VECTOR(v) sum[v] += load(K + i * WIDTH + v * LANES) * t;
-        if (G) EACH_VECTOR(v)
-            store(G + i * WIDTH + v * LANES, load(slopes + i * WIDTH + v * LANES) * t * w[v]);
-    }
-    EACH_VECTOR(v) add_to(p->d_weights + j + v * LANES, sum[v]);
+    EACH_VECTOR(v) sum[v] = splat(0);
+    for (ptrdiff_t i = 0; i < count; i++)
+        EACH_VECTOR(v) sum[v] += load(panel + i * WIDTH + v * LANES) * (T ? T[i] : 1);
 }
 
-static void weigh_many(pass *p, ptrdiff_t j, const real *K, const real *slopes, real factor)
+static void form_G(pass *p, ptrdiff_t j, const real *slopes)
 {
     const ptrdiff_t count = p->rows.count, k = p->k;
+    const real factor = p->factor;
     real *G = p->G;
-    multiply((strided){p->T, 1, k}, k, K, count, FROM_C, p->d_weights + j * k);
-    if (!p->moving) return;
     multiply((strided){p->T, k, 1}, count, p->weights + j * k, k, FROM_ZERO, G);
     for (ptrdiff_t at = 0; at < count * WIDTH; at += LANES)
         store(G + at, load(G + at) * load(slopes + at) * factor);
@@ -59,13 +53,41 @@ static void add_moments(pass *p, ptrdiff_t j)
     const real *G = p->G;
     vec sum[TILE_VECTORS];
     multiply((strided){p->rows.scaled, 1, p->rows.stride}, d, G, count, FROM_C, p->moments + j * d);
-    EACH_VECTOR(v) sum[v] = splat(0);
-    for (ptrdiff_t i = 0; i < count; i++) EACH_VECTOR(v) sum[v] += load(G + i * WIDTH + v * LANES);
+    sum_rows(G, count, NULL, sum);
     EACH_VECTOR(v) add_to(p->column_sums + j + v * LANES, sum[v]);
     for (ptrdiff_t i = 0; p->scaling && i < count; i++) {
         vec along = load(p->row_sums + i * LANES);
         EACH_VECTOR(v) along += load(G + i * WIDTH + v * LANES);
         store(p->row_sums + i * LANES, along);
+    }
+}
+
+/* The same for one output, but `moments` and `column_sums` lack their weights until the end. */
+static void add_moments_of_one(pass *p, ptrdiff_t j, const real *K, const real *slopes)
+{
+    const ptrdiff_t d = p->centers->d, count = p->rows.count;
+    vec sum[TILE_VECTORS], w[TILE_VECTORS];
+    multiply((strided){p->pulled, 1, p->rows.stride}, d, slopes, count, FROM_C, p->moments + j * d);
+    sum_rows(K, count, p->T, sum);
+    EACH_VECTOR(v) add_to(p->d_weights + j + v * LANES, sum[v]);
+    if (slopes != K) sum_rows(slopes, count, p->T, sum);
+    EACH_VECTOR(v) add_to(p->column_sums + j + v * LANES, sum[v]);
+    EACH_VECTOR(v) w[v] = load(p->weights + j + v * LANES) * p->factor;
+    for (ptrdiff_t i = 0; p->scaling && i < count; i++) {
+        vec along = splat(0);
+        EACH_VECTOR(v) along += load(slopes + i * WIDTH + v * LANES) * w[v];
+        add_to(p->row_sums + i * LANES, along * p->T[i]);
+    }
+}
+
+static void weigh_moments_of_one(pass *p)
+{
+    const ptrdiff_t d = p->centers->d;
+    for (ptrdiff_t j = 0; j < p->n; j += WIDTH) EACH_VECTOR(v) {
+        const vec w = load(p->weights + j + v * LANES) * p->factor;
+        real *sum = p->column_sums + j + v * LANES, *moment = p->moments + j * d + v * LANES;
+        store(sum, load(sum) * w);
+        for (ptrdiff_t f = 0; f < d; f++, moment += WIDTH) store(moment, load(moment) * w);
     }
 }
 
@@ -100,21 +122,29 @@ INLINE void add_direct(pass *p, ptrdiff_t j, const int l1)
 static void backward(pass *p)
 {
     const ptrdiff_t count = p->rows.count, d = p->centers->d;
-    const int kind = p->centers->profile.kind;
+    const ptrdiff_t k = p->k, stride = p->rows.stride;
     clear(p->row_sums, count * LANES);
+    for (ptrdiff_t i = 0; p->moving && k == 1 && i < count; i++)
+        for (ptrdiff_t f = 0; f < d; f++)
+            p->pulled[i * stride + f] = p->T[i] * p->rows.scaled[i * stride + f];
     for (ptrdiff_t j = 0; j < p->n; j += WIDTH) {
-        const real *K = p->K + j * count;
-        (p->k == 1 ? weigh_one : weigh_many)(p, j, K, p->slopes ? p->slopes + j * count : K,
-                                             p->slopes ? 1 : -0.5);
+        const real *K = p->K + j * count, *slopes = p->slopes ? p->slopes + j * count : K;
+        const int direct = p->delicate[j / WIDTH] != 0;
+        if (p->moving && k == 1 && !direct) {
+            add_moments_of_one(p, j, K, slopes);
+            continue;
+        }
+        multiply((strided){p->T, 1, k}, k, K, count, FROM_C, p->d_weights + j * k);
         if (!p->moving) continue;
-        if (kind == RK_LAPLACIAN_L1) add_direct(p, j, 1);
-        else if (p->delicate[j / WIDTH] != 0) add_direct(p, j, 0);
+        form_G(p, j, slopes);
+        if (p->centers->profile.kind == RK_LAPLACIAN_L1) add_direct(p, j, 1);
+        else if (direct) add_direct(p, j, 0);
         else add_moments(p, j);
     }
     for (ptrdiff_t i = 0; p->scaling && is_radial(p->centers) && i < count; i++) {
-        const real *x = p->rows.scaled + i * p->rows.stride;
+        const real *x = p->rows.scaled + i * stride;
         const real sum = sum_lanes(load(p->row_sums + i * LANES));
-        for (ptrdiff_t k = 0; k < d; k++) p->d_log_scale[k] -= 2 * sum * x[k] * x[k];
+        for (ptrdiff_t f = 0; f < d; f++) p->d_log_scale[f] -= 2 * sum * x[f] * x[f];
     }
 }
 
@@ -127,6 +157,7 @@ static void write_gradients(pass *p, const rk_gradients *out)
     for (ptrdiff_t j = 0; out->d_weights && j < p->n; j++)
         for (ptrdiff_t o = 0; o < k; o++)
             out->d_weights[j * k + o] = p->d_weights[(j / WIDTH * k + o) * WIDTH + j % WIDTH];
+    if (p->moving && k == 1) weigh_moments_of_one(p);
     for (ptrdiff_t j = 0; p->moving && j < p->n; j += WIDTH) {
         real *panel = p->moments + j * d;
         for (ptrdiff_t f = 0; f < d; f++) {
@@ -175,16 +206,17 @@ static int fused(const rk_centers *centers, ptrdiff_t start, ptrdiff_t stop, con
     const ptrdiff_t gradient_size = p.moving ? padded * d : 0;
     accumulator f = new_accumulator(n, k);
     void *memory = allocate(
-        15,
+        16,
         (real **const[]){&p.rows.scaled, &p.K, &p.slopes, &p.delicate, &p.T, &p.G, &p.weights,
                          &p.d_weights, &p.moments, &p.direct, &p.column_sums, &p.row_sums,
-                         &p.d_log_scale, &f.weights, &f.sums},
+                         &p.d_log_scale, &p.pulled, &f.weights, &f.sums},
         (ptrdiff_t[]){height * row_stride(d), keep ? height * padded : 0,
                       keep_slopes ? height * padded : 0, padded / WIDTH, height * k, height * WIDTH,
                       padded * k, padded * k, gradient_size, gradient_size, padded, height * LANES,
-                      d, weights_size(&f), sums_size(&f, height)});
+                      d, height * row_stride(d), weights_size(&f), sums_size(&f, height)});
     if (!memory) return -1;
     if (!keep_slopes) p.slopes = NULL;
+    p.factor = keep_slopes ? 1 : -0.5;
     unsigned mode = rk_flush_subnormals();
     set_weights(&f, W);
     if (p.moving) pack_by_center(W, n, k, p.weights);
