@@ -90,7 +90,7 @@ def test_cholesky_reports_a_bad_pivot(rng, row, entry):
 
 
 def test_a_triangle_is_little_more_than_half_the_square():
-    assert Triangle.entries(16000) < 0.52 * 16000**2
+    assert Triangle.entries(16000) < 0.54 * 16000**2
     assert Triangle.entries(900) == sum(band.size for band in Triangle.empty(900, "f").bands)
 
 

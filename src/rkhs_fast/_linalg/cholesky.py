@@ -10,7 +10,25 @@ from .._types import Array
 
 def _bands(n: int) -> list[slice]:
     """Taller bands run gemm faster; more of them share better between threads."""
-    return threads.slices(n, max(n, 1) if n <= 640 else 256 if n <= 5000 else 512)
+    height = 256 if n <= 2500 else 384 if n <= 7000 else 768 if n <= 14000 else 1152
+    return threads.slices(n, max(n, 1) if n <= 640 else height)
+
+
+#: (i, j, k) updates tile (i, j) by the finished column k, or finishes it if k = j.
+_Task = tuple[int, int, int]
+
+
+def _needs(task: _Task) -> set[_Task]:
+    i, j, k = task
+    return ({(i, k, k), (j, k, k)} - {task}) | ({(i, j, k - 1)} if k else set())
+
+
+def _turn(task: _Task) -> tuple[float, ...]:
+    """Each column is finished amid the updates by the one before, so that no thread waits."""
+    i, j, k = task
+    if k < j:
+        return k, j, i
+    return (j - 1, j, j + 0.5) if i == j else (j - 1, j + 1.5, i)
 
 
 class Triangle:
@@ -41,31 +59,28 @@ class Triangle:
         parts = [band.diagonal(band.shape[1] - len(band)) for band in self.bands]
         return np.concatenate([np.empty(0), *parts])
 
+    def _tile(self, i: int, j: int) -> Array:
+        return self.bands[i][:, self.spans[j]]
+
     def factor(self) -> bool:
         """Overwrite the matrix with L. False means that it is not positive definite."""
 
-        def finish(tile: tuple[int, int]) -> None:
-            i, j = tile
-            span = self.spans[j]
-            left, block = self.bands[i][:, : span.start], self.bands[i][:, span]
-            if i == j:
+        def work(task: _Task) -> None:
+            i, j, k = task
+            block, left, above = self._tile(i, j), self._tile(i, k), self._tile(j, k)
+            if k < j < i:
+                blas.gemm(left, above.T, block, -1.0, 1.0)
+            elif k < j:
                 blas.syrk(left, block, -1.0)
-                if not blas.potrf(block):
-                    raise np.linalg.LinAlgError
-            else:
-                blas.gemm(left, self.bands[j][:, : span.start].T, block, -1.0, 1.0)
-                blas.solve_rows(self.bands[j][:, span], block)
+            elif j < i:
+                blas.solve_rows(above, block)
+            elif not blas.potrf(block):
+                raise np.linalg.LinAlgError
 
-        def needs(tile: tuple[int, int]) -> list[tuple[int, int]]:
-            i, j = tile
-            return [(i, j - 1)] * (j > 0) + [(j, j)] * (i > j)
-
-        # Column by column, but each diagonal block early, since its whole column waits for it.
         count = len(self.bands)
-        tiles = [(i, j) for j in range(count) for i in range(j, count)]
-        tiles.sort(key=lambda t: (t[1] - 1, t[0] + 1.5) if t[0] == t[1] else (t[1], t[0]))
+        tasks = [(i, j, k) for i in range(count) for j in range(i + 1) for k in range(j + 1)]
         try:
-            threads.run(finish, tiles, needs=needs)
+            threads.run(work, sorted(tasks, key=_turn), needs=_needs)
         except np.linalg.LinAlgError:
             return False
         return True
