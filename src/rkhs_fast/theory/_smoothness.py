@@ -64,10 +64,10 @@ def _distances(kernel: Kernel, X: Any, Z: Any, rounding: float) -> Array:
     if isinstance(kernel, ScaledKernel) and arrays.is_dense(X) and arrays.is_dense(Z):
         kind, offset, power = kernel._profile
         if kind in _FALLS:
-            fall = _FALLS[kind](_scaled_distances(kernel, X, Z), offset, power)
-            return np.sqrt(times(2 * sup_height(kernel), fall))
+            fall, most = _FALLS[kind], 2 * sup_height(kernel)
+            return _by_radius(kernel, X, Z, lambda r: np.sqrt(times(most, fall(r, offset, power))))
         if (kind, power) == ("polynomial", 1):
-            return _scaled_distances(kernel, X, Z)
+            return _by_radius(kernel, X, Z, lambda r: r)
     if isinstance(kernel, CustomKernel):
         check_definite(kernel, X if symmetric else arrays.stack(X, Z))
     columns = kernel._columns(Z)
@@ -79,7 +79,9 @@ def _distances(kernel: Kernel, X: Any, Z: Any, rounding: float) -> Array:
     return distances
 
 
-def _scaled_distances(kernel: ScaledKernel, X: Points, Z: Points) -> Array:
+def _by_radius(
+    kernel: ScaledKernel, X: Points, Z: Points, function: Callable[[Array], Array]
+) -> Array:
     """Subtracting before scaling keeps the digits of close points far from the origin."""
     X, Z, inverse = arrays.clean(X), arrays.clean(Z), 1 / kernel._scales(X.shape[1])
     l1 = kernel._profile[0] == "laplacian_l1"
@@ -87,11 +89,11 @@ def _scaled_distances(kernel: ScaledKernel, X: Points, Z: Points) -> Array:
 
     def fill(rows: slice) -> None:
         if l1:
-            cdist(X[rows], Z, "cityblock", w=inverse, out=out[rows])
+            out[rows] = function(cdist(X[rows], Z, "cityblock", w=inverse))
         else:
-            cdist(X[rows], Z, "euclidean", w=inverse**2, out=out[rows])
+            out[rows] = function(cdist(X[rows], Z, "euclidean", w=inverse**2))
 
-    threads.run(fill, threads.split(len(X), 20 * Z.size))
+    threads.run(fill, threads.split(len(X), 20 * Z.size + 2000 * len(Z)))
     return out
 
 
