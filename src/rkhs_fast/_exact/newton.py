@@ -49,7 +49,7 @@ def solve_newton(
             break
         before = point.objective
         s, d = _direction(problem, rows, system, point, gradient, damping, gap / before)
-        point, length = _line_search(problem, rows, point, s, system.K.apply(s), d)
+        point, length = _line_search(problem, rows, system, point, s, d)
         damping = damping / 10 if length > 0.6 else min(4 * damping, 1.0)
         stalls = 0 if point.objective < before * (1 - 1e-13) else stalls + 1
     if stalls < 3 or not system.finished:
@@ -119,10 +119,15 @@ def _direction(
 
 
 def _line_search(
-    problem: Problem, rows: Rows, point: _Point, s: Array, Ks: Array, d: Array
+    problem: Problem, rows: Rows, system: NewtonSystem, point: _Point, s: Array, d: Array
 ) -> tuple[_Point, float]:
     """The whole step if it ends near the least E along its line, and else that least."""
+    Ks = system.K.apply(s)
     weighted = rows.p[:, None] * (Ks + d)
+    # A whole step removes the part of c that K cannot see. Longer ones inflate it, and its
+    # rounding would come to hide E's slope.
+    rounding = 1e-16 * problem.reg * dot(abs(s).sum(axis=1), np.sqrt(system.K.diagonal)) ** 2
+    longest = 4 if rounding < 1e-8 * point.objective else 1
 
     def moved(length: float) -> _Point:
         c, Kc, b = point.c + length * s, point.Kc + length * Ks, point.b + length * d
@@ -136,7 +141,7 @@ def _line_search(
     if not first < 0:
         return point, 0.0
     if abs(last) > -0.05 * first:
-        while last < 0 and length < 4:
+        while last < 0 and length < longest:
             last = slope(length := 2 * length)
         if last > 0:
             length = optimize.brentq(slope, 0, length, xtol=1e-300, rtol=0.01, disp=False)
