@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC, SVR, LinearSVC, LinearSVR
 
 import rkhs_fast as rf
-from rkhs_fast._exact import decomposition, kernel_rows
+from rkhs_fast._exact import active_set, decomposition, kernel_rows
 from rkhs_fast.losses import EpsilonInsensitive, Huber, Quantile
 
 KINKED = ["hinge", "absolute", EpsilonInsensitive(0.2), Quantile(0.8)]
@@ -73,6 +73,7 @@ def test_matches_weighted_svr(rng, m):
 
 
 @pytest.mark.parametrize("loss", ["hinge", EpsilonInsensitive(0.1), "logistic", "softmax"], ids=str)
+@pytest.mark.filterwarnings("ignore:'C' was deprecated:FutureWarning")
 def test_matches_linear_models_on_the_features(rng, loss):
     X, y = reference.make_data(rng, 80, 3, loss)
     F = np.linalg.cholesky(reference.gram(KERNEL, X))
@@ -205,3 +206,22 @@ def test_a_solver_must_suit_the_loss(rng):
     X, y = reference.make_data(rng, 10, 2, "hinge")
     with pytest.raises(ValueError, match="'dual'"):
         rf.fit_exact(X, y, KERNEL, reg=1e-3, loss="hinge", solver="cholesky")
+
+
+@pytest.mark.parametrize("loss", ["logistic", "softmax"])
+def test_long_steps_do_not_stall_newton_on_a_singular_kernel(loss):
+    for seed in range(20):
+        X = np.random.default_rng(seed).normal(size=(90, 2))
+        y = np.sign(X[:, 0]) if loss == "logistic" else np.eye(2)[(X[:, 0] > 0) * 1]
+        info = rf.fit_exact(X, y, rf.Linear(), reg=5e-9, loss=loss, intercept=True).info
+        assert info.gap <= 1e-7 * info.objective
+
+
+@pytest.mark.parametrize(("length_scale", "single"), [(1.0, True), (8.0, False)])
+def test_the_active_set_leaves_float32_when_it_cannot_be_refined(rng, length_scale, single):
+    X, kernel = rng.normal(size=(2000, 8)), rf.Gaussian(length_scale)
+    K = rf.gram(kernel, X) + 1e-11 * np.eye(2000)
+    solve, pull = active_set._Solver(kernel_rows.KernelRows(kernel, X)), K @ X[:, 0]
+    x = solve(np.arange(2000), pull)
+    assert solve._single == single
+    np.testing.assert_allclose(K @ x, np.column_stack([pull, np.ones(2000)]), atol=1e-5)

@@ -86,6 +86,7 @@ def test_ties_in_votes_go_as_in_libsvm(rng):
 
 
 @pytest.mark.parametrize(("loss", "labels"), [("logistic", Y > 0), ("softmax", LABELS)])
+@pytest.mark.filterwarnings("ignore:'C' was deprecated:FutureWarning")
 def test_the_classifier_as_logistic_regression(loss, labels):
     ours = KernelClassifier(rf.Linear(), loss=loss, reg=1 / (2 * 3 * 80)).fit(X, labels)
     peer = LogisticRegression(C=3, tol=1e-10, solver="newton-cg").fit(X, labels)

@@ -141,6 +141,7 @@ def test_the_units_of_y_do_not_matter(rng, scale):
     ],
     ids=reference.name_of,
 )
+@pytest.mark.filterwarnings("ignore:'C' was deprecated:FutureWarning")
 def test_scikit_learn_agrees_on_the_features(rng, loss, peer):
     X, y = reference.make_data(rng, 300, 3, loss)
     weight, C = rng.uniform(0.5, 2, 300), 2.0

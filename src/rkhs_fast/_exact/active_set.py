@@ -1,11 +1,13 @@
 """The primal-dual active-set method, which finishes the dual once few weights change status."""
 
+import itertools
 import math
 
 import numpy as np
 
+from .._linalg.cg import conjugate_gradients
 from .._runtime import memory
-from .._runtime.arrays import FLOAT64
+from .._runtime.arrays import FLOAT32, FLOAT64
 from .._types import Array
 from .kernel_rows import KernelRows
 from .system import System
@@ -15,6 +17,8 @@ from .working_set import Dual, with_sum
 READY = 0.15
 #: Relative to K's diagonal: enough to factor it when free rows repeat.
 _RIDGE = 1e-11
+#: The relative residual to which a float32 solve is refined, and the most steps that may take.
+_RESIDUAL, _REFINEMENTS = 1e-7, 6
 
 
 def by_active_set(K: KernelRows, dual: Dual, b: float, floor: float) -> Dual:
@@ -24,7 +28,7 @@ def by_active_set(K: KernelRows, dual: Dual, b: float, floor: float) -> Dual:
     kink at zero, and frees those whose slope, at the intercept b, exceeds `floor`.
     """
     at, free, side = dual, dual.is_free(), np.sign(dual.weights)
-    every, fewest, strikes = np.arange(len(free)), math.inf, 0
+    every, solve, fewest, strikes = np.arange(len(free)), _Solver(K), math.inf, 0
 
     def moved(weights: Array) -> Dual:
         change = K.product(every, every, weights - at.weights)
@@ -46,7 +50,7 @@ def by_active_set(K: KernelRows, dual: Dual, b: float, floor: float) -> Dual:
             break
         rows = np.flatnonzero(free)
         pull = at.residuals[rows] - K.product(rows, every, clipped - at.weights)
-        if (solved := _solve(K, rows, pull - b - dual.epsilon * side[rows])) is None:
+        if (solved := solve(rows, pull - b - dual.epsilon * side[rows])) is None:
             break
         step, ones = solved.T
         shift = dual.balanced * (step.sum() + clipped.sum()) / ones.sum()
@@ -56,10 +60,33 @@ def by_active_set(K: KernelRows, dual: Dual, b: float, floor: float) -> Dual:
     return moved(with_sum(dual._replace(weights=clipped), 0.0))
 
 
-def _solve(K: KernelRows, rows: Array, pull: Array) -> Array | None:
-    """K[rows, rows]^-1 [pull, 1], if that can be had."""
-    system = System(K.kernel, K.X[rows], _RIDGE * K.kernel._diagonal(K.X[rows]))
-    if not len(rows) or not memory.fits(system.cholesky_bytes(FLOAT64)):
+class _Solver:
+    """Factors in float32 and refines, until that fails once."""
+
+    def __init__(self, K: KernelRows) -> None:
+        self._K, self._single = K, True
+
+    def __call__(self, rows: Array, pull: Array) -> Array | None:
+        """K[rows, rows]^-1 [pull, 1], if that can be had."""
+        kernel, Z = self._K.kernel, self._K.X[rows]
+        system = System(kernel, Z, _RIDGE * kernel._diagonal(Z), k=2)
+        if not len(rows) or not memory.fits(system.cholesky_bytes(FLOAT64)):
+            return None
+        B = np.column_stack([pull, np.ones(len(rows))])
+        if self._single and system.float32_saves(_REFINEMENTS):
+            if (x := _refined(system, B)) is not None:
+                return x
+            self._single = False
+        factor = system.cholesky()
+        return None if factor is None else factor.solve(B)
+
+
+def _refined(system: System, B: Array) -> Array | None:
+    if (factor := system.cholesky(FLOAT32)) is None:
         return None
-    factor = system.cholesky()
-    return None if factor is None else factor.solve(np.column_stack([pull, np.ones(len(rows))]))
+    iterates = conjugate_gradients(system.apply, factor.solve, np.zeros_like(B), B)
+    goal = _RESIDUAL * abs(B).max(axis=0)
+    for x, residual, _ in itertools.islice(iterates, 1 + _REFINEMENTS):
+        if (abs(residual) <= goal).all():
+            return x
+    return None

@@ -54,9 +54,12 @@ class System:
     @property
     def suits_float32(self) -> bool:
         """Whether a float32 factor can precondition M, and saves more than refinement costs."""
+        return self.float32_saves(8) and self.condition_bound < 2e7
+
+    def float32_saves(self, products: float) -> bool:
+        """Whether M is within float32's range, and factoring it so repays this many products."""
         in_range = 1e-20 < self.noise.min() <= self.noise.max() < 1e20
-        saves = 8 * self.product_cost < self.cholesky_cost(FLOAT32)
-        return bool(in_range and self.condition_bound < 2e7 and saves)
+        return bool(in_range and products * self.product_cost < self.cholesky_cost(FLOAT32))
 
     def keep_if_dear(self) -> None:
         """Store K, if its entries take longer to compute than to fetch and memory is ample."""
