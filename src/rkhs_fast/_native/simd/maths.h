@@ -1,4 +1,4 @@
-/* Vector exp(-x) and log, good to a few units in the last place. */
+/* Vector exp and log, good to a few units in the last place. */
 #ifndef RK_MATHS_H
 #define RK_MATHS_H
 
@@ -13,24 +13,19 @@
 /* Adding this rounds to an integer and leaves that integer in the lowest bits. */
 #define ROUNDER BY_PRECISION(0x1.8p23f, 0x1.8p52)
 
-#define POLYNOMIAL(coefficients, x, rate) \
-    horner(coefficients, sizeof coefficients / sizeof(real), x, rate)
+#define POLYNOMIAL(coefficients, x) horner(coefficients, sizeof coefficients / sizeof(real), x)
 
-/* rate p(rate x). The compiler folds a constant rate into the coefficients. */
-INLINE vec horner(const real *coefficients, int count, vec x, real rate)
+INLINE vec horner(const real *coefficients, int count, vec x)
 {
-    real power = 1;
-    UNROLL for (int i = 0; i < count; i++) power *= rate;
-    vec sum = splat(coefficients[0] * power);
-    UNROLL for (int i = 1; i < count; i++) sum = sum * x + coefficients[i] * (power /= rate);
+    vec sum = splat(coefficients[0]);
+    UNROLL for (int i = 1; i < count; i++) sum = sum * x + coefficients[i];
     return sum;
 }
 
-/* exp(-rate x) for x >= 0, exactly 1 at 0. Results below the smallest normal number may be 0.
- * The rate is a constant power of two, and so costs neither time nor accuracy.
+/* exp(x) for x <= 0, exactly 1 at 0. Results below the smallest normal number may be 0.
  * Each series is the Chebyshev fit of (exp(r) - 1) / r on the range that is left for r. */
 #if defined(RK_AVX512) && RK_BITS == 64
-INLINE vec v_decay(vec x, real rate)
+INLINE vec v_exp(vec x)
 {
     static const real series[] = {
         0.0013889063440655327, 0.008333472974951229, 0.041666666663595475, 0.16666666664209706,
@@ -41,14 +36,14 @@ INLINE vec v_decay(vec x, real rate)
     const vec high = {
         1.4142135623730951, 1.4768261459394993, 1.5422108254079407, 1.6104903319492543,
         1.681792830507429, 1.7562521603732995, 1.8340080864093424, 1.9152065613971474};
-    x = v_min(x, splat(800 / rate));
-    vec rounded = x * (-rate * LOG2_E) + ROUNDER / 16, k = rounded - ROUNDER / 16;
-    vec r = x + k * (LN2_HIGH / rate) + k * (LN2_LOW / rate);
+    x = v_max(x, splat(-800));
+    vec rounded = x * LOG2_E + ROUNDER / 16, k = rounded - ROUNDER / 16;
+    vec r = x - k * LN2_HIGH - k * LN2_LOW;
     vec base = _mm512_permutex2var_pd(low, (__m512i)to_bits(rounded), high);
-    return _mm512_scalef_pd(base * (POLYNOMIAL(series, r, -rate) * r + 1), k);
+    return _mm512_scalef_pd(base * (POLYNOMIAL(series, r) * r + 1), k);
 }
 #else
-INLINE vec v_decay(vec x, real rate)
+INLINE vec v_exp(vec x)
 {
 #if RK_BITS == 64
     static const real series[] = {
@@ -60,14 +55,13 @@ INLINE vec v_decay(vec x, real rate)
         0.00836317307f, 0.0418756445f, 0.166665770f, 0.499993721f, 1.00000000f};
 #endif
     /* At the clamp k is -EXPONENT_BIAS, and the bits of 2^k are those of zero. */
-    x = v_min(x, splat(BY_PRECISION(88, 709) / rate));
-    vec rounded = x * (-rate * LOG2_E) + (ROUNDER + EXPONENT_BIAS);
-    vec k = rounded - (ROUNDER + EXPONENT_BIAS);
-    vec r = x + k * (LN2_HIGH / rate) + k * (LN2_LOW / rate);
+    x = v_max(x, splat(BY_PRECISION(-88, -709)));
+    vec rounded = x * LOG2_E + (ROUNDER + EXPONENT_BIAS), k = rounded - (ROUNDER + EXPONENT_BIAS);
+    vec r = x - k * LN2_HIGH - k * LN2_LOW;
 #ifdef RK_AVX512
-    return _mm512_scalef_ps(POLYNOMIAL(series, r, -rate) * r + 1, k);
+    return _mm512_scalef_ps(POLYNOMIAL(series, r) * r + 1, k);
 #else
-    return (POLYNOMIAL(series, r, -rate) * r + 1) * from_bits(to_bits(rounded) << MANTISSA_BITS);
+    return (POLYNOMIAL(series, r) * r + 1) * from_bits(to_bits(rounded) << MANTISSA_BITS);
 #endif
 }
 #endif
@@ -85,7 +79,7 @@ INLINE vec v_log1p(vec x)
     vec k = from_bits(exponent | to_bits(splat(ROUNDER))) - ROUNDER;
     vec excess = if_greater(k, splat(0), from_bits(whole - (exponent << MANTISSA_BITS)) - 1, x);
     vec s = excess / (excess + 2);
-    return k * LN2_HIGH + (k * LN2_LOW + s * POLYNOMIAL(series, s * s, 1));
+    return k * LN2_HIGH + (k * LN2_LOW + s * POLYNOMIAL(series, s * s));
 }
 
 #endif
