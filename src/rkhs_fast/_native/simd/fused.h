@@ -204,6 +204,7 @@ static int fused(const rk_centers *centers, ptrdiff_t start, ptrdiff_t stop, con
     const int keep = p.moving || out->d_weights;
     const int keep_slopes = p.moving && centers->profile.kind != RK_GAUSSIAN;
     const ptrdiff_t gradient_size = p.moving ? padded * d : 0;
+    const ptrdiff_t pulled_size = p.moving && k == 1 ? height * row_stride(d) : 0;
     accumulator f = new_accumulator(n, k);
     void *memory = allocate(
         16,
@@ -213,7 +214,7 @@ static int fused(const rk_centers *centers, ptrdiff_t start, ptrdiff_t stop, con
         (ptrdiff_t[]){height * row_stride(d), keep ? height * padded : 0,
                       keep_slopes ? height * padded : 0, padded / WIDTH, height * k, height * WIDTH,
                       padded * k, padded * k, gradient_size, gradient_size, padded, height * LANES,
-                      d, height * row_stride(d), weights_size(&f), sums_size(&f, height)});
+                      d, pulled_size, weights_size(&f), sums_size(&f, height)});
     if (!memory) return -1;
     if (!keep_slopes) p.slopes = NULL;
     p.factor = keep_slopes ? 1 : -0.5;
