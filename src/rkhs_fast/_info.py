@@ -27,16 +27,17 @@ class FitInfo:
     objective : float
         E at the model, with the true loss and ``reg``.
     converged : bool
+        Whether the solver came to its end, and a separate check of the result confirmed it.
     stop_reason : str
         "tolerance", "rounding" (no further progress was possible), "validation" (the error on
-        held-out rows began to rise), "max_iter", "callback", or "max_units" (``n_units`` came
-        before ``max_excess``). The first three count as converged.
+        held-out rows began to rise), "unproved" (the check failed), "max_iter", "callback", or
+        "max_units" (``n_units`` came before ``max_excess``). The first three are converged.
     n_iter : int
     solver : str
     rank : int
         The number of independent units. Centres that add nothing to the others have weight 0.
     jitter : float
-        What was added to a diagonal in order to factor it.
+        The penalty that stood in for ``reg=0`` when ``max_norm`` proved inactive; otherwise 0.
     history : tuple of float
         The objective after each iteration.
     center_indices : ndarray or None

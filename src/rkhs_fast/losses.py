@@ -3,6 +3,7 @@
 Wherever a loss is expected, one without parameters can be given by its name.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -10,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy import special
 
+from ._linalg.dense import quantiles
 from ._native import pointwise
 from ._runtime.scalars import as_number
 from ._types import Array
@@ -38,6 +40,22 @@ class Loss(ABC):
     _targets: ClassVar[str] = "values"
     #: Whether the outputs interact, so that the Hessian of a row is not diagonal.
     _coupled: ClassVar[bool] = False
+    #: The largest second derivative of V in f.
+    _curvature: ClassVar[float] = math.inf
+
+    @property
+    def _robust(self) -> bool:
+        """Whether V is linear in the residual beyond some size."""
+        return self._targets == "values" and bool(np.isfinite(self._box(np.ones((1, 1)))).all())
+
+    @property
+    def _tube(self) -> float:
+        """The largest residual that costs nothing."""
+        return 0.0
+
+    def _constant(self, y: Array, p: Array) -> Array:
+        """The best constant prediction for each output, or one near it."""
+        return quantiles(y, p, 0.5)
 
     @abstractmethod
     def _pointwise(self) -> pointwise.Pointwise:
@@ -68,6 +86,10 @@ class Loss(ABC):
         return curvatures
 
 
+def _log_mean(y: Array, p: Array) -> Array:
+    return np.asarray(np.log(np.maximum(np.einsum("i,ij", p, y), 1e-16)))
+
+
 def _constant_box(y: Array, low: float, high: float) -> tuple[Array, Array]:
     return np.broadcast_to(low, y.shape), np.broadcast_to(high, y.shape)
 
@@ -75,6 +97,8 @@ def _constant_box(y: Array, low: float, high: float) -> tuple[Array, Array]:
 @dataclass(frozen=True)
 class Square(Loss):
     """``"square"``: r^2"""
+
+    _curvature = 2.0
 
     def _pointwise(self) -> pointwise.Pointwise:
         return pointwise.Square()
@@ -91,6 +115,7 @@ class Huber(Loss):
     """r^2 while ``|r| <= delta``, and ``2 delta |r| - delta^2`` beyond."""
 
     delta: float = 1.0
+    _curvature = 2.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "delta", as_number(self.delta, "delta", above=0))
@@ -110,9 +135,13 @@ class Logistic(Loss):
     """``"logistic"``: ln(1 + exp(-y f)), for labels -1 and +1."""
 
     _targets = "signs"
+    _curvature = 0.25
 
     def _pointwise(self) -> pointwise.Pointwise:
         return pointwise.Logistic()
+
+    def _constant(self, y: Array, p: Array) -> Array:
+        return np.asarray(_log_mean(y > 0, p) - _log_mean(y < 0, p))
 
     def _dual(self, alpha: Array, y: Array) -> Array:
         t = np.clip(alpha * y, 0, 1)
@@ -128,6 +157,10 @@ class Softmax(Loss):
 
     _targets = "probabilities"
     _coupled = True
+    _curvature = 0.5
+
+    def _constant(self, y: Array, p: Array) -> Array:
+        return np.asarray((logs := _log_mean(y, p)) - logs.mean())
 
     def _pointwise(self) -> pointwise.Pointwise:
         return pointwise.Softmax()
@@ -168,6 +201,16 @@ class KinkedLoss(Loss):
 
     def _pointwise(self) -> pointwise.Pointwise:
         return self._rounded(0.0)
+
+    @property
+    def _tube(self) -> float:
+        return self._shape[2]
+
+    def _constant(self, y: Array, p: Array) -> Array:
+        """V's slope jumps at y - epsilon and at y + epsilon, and this is where it passes zero."""
+        low, high, epsilon = self._shape
+        kinks = np.vstack([y - epsilon, y + epsilon])
+        return quantiles(kinks, np.concatenate([high * p, -low * p]), high / (high - low))
 
     def _rounded(self, width: float) -> pointwise.Pointwise:
         return pointwise.Kinked(*self._shape, self._targets == "signs", width)

@@ -12,7 +12,7 @@ from .._exact.system import System
 from .._linalg.cg import conjugate_gradients
 from .._linalg.dense import dot
 from .._problem import Monitor, Problem, Rows, Settings, Solution
-from .._problem.sums import natural_multipliers
+from .._problem.multipliers import Multipliers
 from .._types import Array
 from ..losses import KinkedLoss, Square
 
@@ -38,9 +38,9 @@ def ascend(
     solver = "auto" if isinstance(problem.loss, KinkedLoss) else "cg"
     watched = settings.but(monitor=_UntilNear(problem, slack), tol=1e-9, max_iter=cap)
     solution = solve_exact(problem, watched, solver, start)
-    if solution.multipliers is not None:
+    if isinstance(solution.multipliers, np.ndarray):
         return solution.multipliers
-    return natural_multipliers(rows, problem.loss, solution.function())
+    return (solution.multipliers or Multipliers(problem.loss, solution.function()))(rows)
 
 
 class _UntilNear(Monitor):

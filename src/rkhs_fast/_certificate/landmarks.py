@@ -9,18 +9,21 @@ import numpy as np
 from .._linalg import dense
 from .._linalg.cholesky import Triangle
 from .._problem import Problem, Rows, Settings, Solution
-from .._problem.sums import kernel_height
+from .._problem.duality import Repair
+from .._problem.multipliers import Multipliers
+from .._problem.sums import promising
 from .._runtime import threads
 from .._runtime.arrays import FLOAT64, stack
 from .._types import Array
-from .._units.kinks import Multipliers, narrow
 from .._units.selection import select
 from .._units.weights import solve_weights
 from ..losses import KinkedLoss
-from .duality import ROUNDING, DualSums, Repair, dual_value, sides
+from .duality import ROUNDING, DualSums, dual_sums, dual_value
 
 #: Limits on the number of landmarks, whose cost grows with its square.
 _FEWEST, _MOST = 256, 2048
+#: The landmarks leave out far more of E than this share.
+_KINKED_TOLERANCE = 1e-4
 
 
 def landmark_multipliers(problem: Problem, model: Solution, settings: Settings) -> Multipliers:
@@ -32,14 +35,13 @@ def landmark_multipliers(problem: Problem, model: Solution, settings: Settings) 
     centers = problem.kernel._own(
         centers if given is None else stack(model.centers, centers), FLOAT64
     )
-    if not isinstance(problem.loss, KinkedLoss):
-        solution = solve_weights(problem, centers, settings.inner(problem), model)
-        return Multipliers(problem.loss, solution.function())
-    rough, reg = settings.inner(problem, 1e-5), problem.reg
-    if problem.max_norm is not None:
-        reg = solve_weights(problem, centers, rough, model).effective_reg or 0.0
-    reg = reg or 1e-13 * kernel_height(problem.kernel, centers)
-    return narrow(problem.but(reg=reg, max_norm=None), centers, rough, model)[1]
+    tol = _KINKED_TOLERANCE if isinstance(problem.loss, KinkedLoss) else None
+    solution = solve_weights(
+        problem, centers, settings.inner(problem, tol), promising(problem, model)
+    )
+    if isinstance(solution.multipliers, Multipliers):
+        return solution.multipliers
+    return Multipliers(problem.loss, solution.function())
 
 
 def landmark_bound(problem: Problem, multipliers: Multipliers) -> float:
@@ -48,14 +50,9 @@ def landmark_bound(problem: Problem, multipliers: Multipliers) -> float:
     K.flat[:: len(K) + 1] += ROUNDING * K.trace() or 1.0
     if not (L := Triangle.of(K)).factor():
         return 0.0
-    totals = problem.rows.sum(_sides, multipliers) if problem.intercept else np.zeros(0)
-    sums, explained, rest = problem.rows.sum(_sums, multipliers, Repair.of(problem, totals), L)
+    repair = Repair.of(problem, multipliers)
+    sums, explained, rest = problem.rows.sum(_sums, multipliers, repair, L)
     return dual_value(problem, sums, dense.dot(explained, explained) + dense.dot(rest, rest))
-
-
-def _sides(rows: Rows, multipliers: Multipliers) -> Array:
-    parts = (rows[block] for block in rows.blocks())
-    return np.asarray(sum(sides(r, multipliers.loss, multipliers(r)) for r in parts))
 
 
 def _sums(
@@ -71,6 +68,10 @@ def _sums(
         diagonal = function.kernel._diagonal(part.X)
         rest = np.sqrt(np.maximum(diagonal - dense.row_dots(F, F), 0) + ROUNDING * diagonal)
         explained = dense.matmul(F.T, beta)
-        return repair.sums(part, alpha, diagonal), explained, np.einsum("i,ij", rest, abs(beta))
+        return (
+            dual_sums(repair, part, alpha, diagonal),
+            explained,
+            np.einsum("i,ij", rest, abs(beta)),
+        )
 
     return threads.add_up(term, rows.blocks(1024), parallel=columns.parallel)

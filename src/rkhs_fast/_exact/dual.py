@@ -10,6 +10,7 @@ import numpy as np
 
 from .._linalg.dense import dot
 from .._problem import Problem, Rows, Settings, Solution
+from .._problem.robust import ordinary_share
 from .._runtime import memory
 from .._types import Array
 from ..losses import KinkedLoss
@@ -56,8 +57,10 @@ def solve_dual(problem: Problem, settings: Settings, start: Solution | None) -> 
         if settings.monitor.record(solution):
             return solution.but(stop_reason="callback")
         if all(now.gap <= tol * now.objective for now in standings):
-            return solution
-        if not moved:
+            tol = settings.tolerance(TOLERANCE) * ordinary_share(problem, settings, solution)
+            if all(now.gap <= tol * now.objective for now in standings):
+                return solution
+        elif not moved:
             reason = "rounding"
             break
     return solution.but(stop_reason=reason)

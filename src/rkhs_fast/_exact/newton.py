@@ -8,6 +8,7 @@ from scipy import optimize
 
 from .._linalg.dense import dot
 from .._problem import Problem, Rows, Settings, Solution
+from .._problem.robust import is_within
 from .._runtime import memory
 from .._types import Array
 from .newton_system import NewtonSystem
@@ -43,7 +44,7 @@ def solve_newton(
         solution = _solution(problem, rows, indices, point, alpha).but(gap=gap, solver=system.name)
         if count and settings.monitor.record(solution):
             return solution.but(stop_reason="callback")
-        if gap <= tol * point.objective:
+        if is_within(tol, problem, settings, solution):
             return solution
         if stalls == 3 or count == settings.cap(_MAX_ITER):
             break

@@ -8,36 +8,18 @@ from .._problem import Problem, Rows, Solution
 from .._problem.sums import objective
 from .._runtime import memory, threads
 from .._types import Array
-from ..kernels import CustomKernel
-
-#: For each entry of the low-rank factor: itself, its copies and its singular vectors.
-ENTRY_BYTES = 48
+from .finite_rank import ENTRY_BYTES, finite_basis, singular_caveat
 
 
 def solve_finite_rank(problem: Problem, rows: Rows, indices: Array) -> Solution | None:
-    """As `solve_singular`, if the RKHS has fewer dimensions than there are rows, so that a few
-    of them give all of K. Weights on every row would be residuals over reg, and cancel.
-    """
-    m, dimension = rows.shape[0], problem.kernel._dimension(rows.shape[1])
-    unknown = isinstance(problem.kernel, CustomKernel)
-    max_rank = min(m - 1, 1000) if unknown else dimension
-    if max_rank >= m or not memory.fits(ENTRY_BYTES * m * max_rank):
+    """As `solve_singular`, if a few of the rows give all of K."""
+    if (found := finite_basis(problem, rows)) is None:
         return None
-    factor = LowRank(problem.kernel, rows.X, int(max_rank)).grow(None)
-    # Where the rank is finite, the pivots stop well short of rounding instead of fading into it.
-    if (
-        unknown
-        and (factor.triangle().diagonal() ** 2 < 1e-9 * factor.diagonal[factor.pivots]).any()
-    ):
-        return None
-    height = dense.dot(rows.p, factor.diagonal)
-    unexplained = np.abs(factor.diagonal - dense.row_dots(factor.F, factor.F))
-    if dense.dot(rows.p, unexplained) > 1e-14 * height:
-        return None
+    factor, whole = found
     solution = _least_squares(problem, rows, indices, factor)
     # A missing dimension may be one that rounding hid, and only a tiny reg would have used it.
-    whole = factor.rank == dimension or height <= 1e10 * problem.reg
-    return solution.but(caveat=None) if whole else solution
+    harmless = whole or dense.dot(rows.p, factor.diagonal) <= 1e10 * problem.reg
+    return solution.but(caveat=None) if harmless else solution
 
 
 def solve_singular(problem: Problem, rows: Rows, indices: Array) -> Solution:
@@ -58,7 +40,7 @@ def solve_singular(problem: Problem, rows: Rows, indices: Array) -> Solution:
 
 
 def _least_squares(problem: Problem, rows: Rows, indices: Array, factor: LowRank) -> Solution:
-    m, p = rows.shape[0], rows.p
+    p = rows.p
     mean = np.einsum("i,ij", p, factor.F) * problem.intercept
     root = np.sqrt(p)[:, None]
     v = np.zeros((factor.rank, problem.k))
@@ -82,9 +64,5 @@ def _least_squares(problem: Problem, rows: Rows, indices: Array, factor: LowRank
         reg=problem.reg,
         solver="pivoted",
         center_indices=indices[pivots],
-        caveat=(
-            f"the kernel matrix is singular to working precision at reg={problem.reg:g}, with "
-            f"rank {factor.rank} for {m} distinct rows. The model is the least-squares fit over "
-            "the independent rows; a larger reg avoids this."
-        ),
+        caveat=singular_caveat(problem, factor),
     )

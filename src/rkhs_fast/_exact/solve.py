@@ -4,14 +4,16 @@ import numpy as np
 
 from .._problem import Problem, Settings, Solution
 from .._problem.norm_bound import solve_bounded
+from .._problem.sums import kernel_height
 from ..losses import KinkedLoss, Loss, Square
-from .cancellation import prediction_error
 from .dual import TOLERANCE, solve_dual
+from .finite_rank import solve_in_basis
 from .newton import solve_newton
 from .square import solve_square
 
-#: A gap that rounding holds above this share of E is worth a warning.
-_ACCEPTABLE = 1e-3
+#: A weight on each row is a multiplier over reg. Once the units add up to this many times the size
+#: of y before they cancel, the norm has only a few digits left.
+_DELICATE = 1e5
 
 
 def solvers_for(loss: Loss) -> tuple[str, ...]:
@@ -25,25 +27,18 @@ def solve_exact(
         return _solve_bounded(problem, settings, solver, start)
     if problem.loss == Square():
         return solve_square(problem, settings, solver, start)
-    if isinstance(problem.loss, KinkedLoss):
-        return _noting_rounding(problem, solve_dual(problem, settings, start))
-    return _noting_rounding(problem, solve_newton(problem, settings, solver, start))
-
-
-def _noting_rounding(problem: Problem, solution: Solution) -> Solution:
-    """Add a caveat if rounding stalled the solve, or spoils the sums that make predictions."""
-    assert solution.gap is not None
-    height = solution.kernel._diagonal(solution.centers).max(initial=0)
-    scale = np.sqrt(problem.spread.max()) or 1.0
-    error = prediction_error(solution, np.full(problem.k, scale), height)
-    large = solution.gap > _ACCEPTABLE * solution.objective + 1e-12 * scale
-    if error <= _ACCEPTABLE / 10 and not (solution.stop_reason == "rounding" and large):
+    if _is_delicate(problem) and (solution := solve_in_basis(problem, settings, start)):
         return solution
-    return solution.but(
-        caveat=f"at reg={problem.reg:g} the weights cancel so much that rounding leaves a duality "
-        f"gap of {solution.gap:.3g} and a relative error of about {error:.0e} in the predictions; "
-        "a larger reg or scaled features avoid this."
-    )
+    if isinstance(problem.loss, KinkedLoss):
+        return solve_dual(problem, settings, start)
+    return solve_newton(problem, settings, solver, start)
+
+
+def _is_delicate(problem: Problem) -> bool:
+    height = kernel_height(problem.kernel, problem.rows.in_memory("fit_exact").X)
+    steepest = float(np.abs(problem.loss._box(np.ones((1, 1)))).max())
+    slope = min(steepest, problem.loss._curvature * problem.scale)
+    return height * slope > _DELICATE * 2 * problem.reg * problem.scale
 
 
 def _solve_bounded(
@@ -53,7 +48,7 @@ def _solve_bounded(
     if problem.loss != Square():  # a gap of t leaves the norm uncertain by up to sqrt(t)
         kinked = isinstance(problem.loss, KinkedLoss)
         precision = max(settings.tolerance(TOLERANCE if kinked else 1e-8), 1e-10)
-        inner = precision / 100 if kinked else precision**2
+        inner = precision / 10 if kinked else precision**2
 
     def penalised(trial: Problem, previous: Solution | None) -> Solution:
         return solve_exact(trial, settings.inner(trial, inner), solver, previous or start)

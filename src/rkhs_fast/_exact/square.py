@@ -16,8 +16,8 @@ from .._problem import Problem, Rows, Settings, Solution
 from .._runtime import memory
 from .._runtime.arrays import FLOAT32, FLOAT64, distinct_rows
 from .._types import Array
-from .cancellation import prediction_error
-from .singular import ENTRY_BYTES, solve_finite_rank, solve_singular
+from .finite_rank import ENTRY_BYTES
+from .singular import solve_finite_rank, solve_singular
 from .start import weights_on
 from .system import USUAL_STEPS, System
 
@@ -56,10 +56,10 @@ def solve_square(
     if solution is None:
         solution = _by_iteration(task, solver, weights_on(system.X, start, problem.k), settings)
         if solution is not None:
-            return _noting_rounding(task, solution)
+            return solution
         solution = solve_singular(problem, rows, task.indices)
     settings.monitor.record(solution)
-    return _noting_rounding(task, solution)
+    return solution
 
 
 def _by_iteration(
@@ -79,23 +79,6 @@ def _by_iteration(
         return None
     stalled = solution.stop_reason == "rounding"
     return None if stalled and memory.fits(ENTRY_BYTES * task.system.m**2) else solution
-
-
-def _noting_rounding(task: _Task, solution: Solution) -> Solution:
-    """Add a caveat if rounding stalled the solve, or spoils the sums that make predictions."""
-    if solution.caveat or task.system.condition_bound <= _DELICATE:
-        return solution
-    scales = task.unit * np.sqrt(column_dots(task.p[:, None] * task.y, task.y))
-    error = prediction_error(solution, scales, dot(task.p, task.system.diagonal))
-    if solution.stop_reason == "rounding":
-        error = max(error, solution.residual or 0.0)
-    if error <= _ACCEPTABLE:
-        return solution
-    return solution.but(
-        caveat=f"the kernel matrix is nearly singular at reg={task.problem.reg:g}, as close rows "
-        f"or a wide kernel make it, so rounding leaves a relative error of about {error:.0e} in "
-        "the predictions; a larger reg avoids this."
-    )
 
 
 def _is_final(solution: Solution, settings: Settings) -> bool:
@@ -177,6 +160,7 @@ def _iterate(task: _Task, method: _Method, weights: Array | None, settings: Sett
         c = state.x
         residual = task.y - system.apply(c) if steps > 1 else state.residual
         solution = _solution(task, method.name, c, residual)
+        solution = solution.but(fitted=(task.y - residual - system.noise[:, None] * c) * task.unit)
         assert solution.residual is not None
         if solution.residual <= tol:
             return solution

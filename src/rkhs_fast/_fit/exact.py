@@ -8,7 +8,7 @@ from .._exact.solve import solve_exact, solvers_for
 from .._gram import Kernel
 from .._linalg.ridge import best_reg
 from .._model import KernelModel
-from .._problem import Settings, Solution, State
+from .._problem import Problem, Settings, Solution, State
 from .._problem.arguments import as_problem
 from .._runtime.scalars import as_choice
 from ..losses import Loss
@@ -105,13 +105,14 @@ def fit_exact(
     as_choice(solver, "solver", solvers_for(problem.loss))
     start = as_start(init, problem)
 
-    def solve(settings: Settings) -> Solution:
+    def solve(problem: Problem, settings: Settings) -> Solution:
         chosen = problem.but(reg=best_reg(ExactPath(problem))) if auto else problem
         return solve_exact(chosen, settings, solver, start)
 
     return run(
         problem,
         solve,
+        rival=start,
         tol=tol,
         max_iter=max_iter,
         random_state=random_state,

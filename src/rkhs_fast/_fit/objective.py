@@ -158,7 +158,7 @@ class UnitObjective:
         check_penalised(problem)
         check_labels(problem.rows, problem.loss, problem.outputs, fitting=True)
         points = as_centers(centers, problem, fitting=True)
-        return run(problem, lambda settings: solve_weights(problem, points, settings))
+        return run(problem, lambda problem, settings: solve_weights(problem, points, settings))
 
     def _scaled(self, length_scale: Any) -> Problem:
         if length_scale is None:

@@ -48,7 +48,7 @@ class RegPath:
         reg = self.best_reg if reg is None else as_number(reg, "reg", at_least=0)
         problem, path = self._problem.but(reg=reg), self._path
 
-        def solve(settings: Settings) -> Solution:
+        def solve(problem: Problem, settings: Settings) -> Solution:
             if reg >= _RESOLVED * path.scale:
                 return path.solution(reg)
             if isinstance(path, ExactPath):

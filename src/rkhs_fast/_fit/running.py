@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from .._certificate.verdict import checked
 from .._lowrank import check_definite
 from .._model import KernelModel, as_model
 from .._problem import Monitor, Problem, Settings, Solution
+from .._problem.fence import fence_for
+from .._problem.sums import data_term
 from .._runtime.alerts import AccuracyWarning, ConvergenceWarning, warn
 from .._runtime.arrays import FLOAT64, as_matrix, check_features
 from .._runtime.blas_limit import serial_blas
@@ -62,29 +66,63 @@ def as_start(init: Any, problem: Problem, name: str = "init") -> Solution | None
 
 def run(
     problem: Problem,
-    solve: Callable[[Settings], Solution],
+    solve: Callable[[Problem, Settings], Solution],
     *,
+    rival: Solution | None = None,
+    moving: bool = False,
     tol: Any = None,
     max_iter: Any = None,
     random_state: Any = 0,
     callback: Any = None,
     progress: Any = False,
 ) -> KernelModel:
+    """Solve, check the result and warn. `rival` is a start that the result must not be above."""
     tol = None if tol is None else as_number(tol, "tol", at_least=0)
     max_iter = None if max_iter is None else as_count(max_iter, "max_iter")
     rng = as_generator(random_state)
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be callable, got {callback!r}")
     with tqdm() if as_flag(progress, "progress") else nullcontext() as bar, serial_blas():
-        monitor = Monitor(problem, callback, bar)
-        solution = solve(Settings(rng, monitor, tol, max_iter))
-    if monitor.stopped:
-        solution = solution.but(stop_reason="callback")
-    _warn_of(solution, len(monitor.history))
-    return problem.model(solution, monitor.history)
+        settings = Settings(rng, monitor := Monitor(problem, callback, bar), tol, max_iter)
+        solved, solution, surplus = _solve_fenced(problem, solve, settings)
+        if monitor.stopped:
+            solution = solution.but(stop_reason="callback")
+        # The tolerance of moving centres is not about the weights, which are all that is checked.
+        judge = settings.but(tol=None) if moving else settings
+        solution = checked(solved, judge, solution.but(moved=moving), rival)
+        if surplus is not None:
+            solution = solution.but(objective=solution.objective + surplus(solution))
+        model = solved.model(solution, monitor.history)
+    _warn_of(problem, solution, len(monitor.history))
+    return model
 
 
-def _warn_of(solution: Solution, n_iter: int) -> None:
+def _solve_fenced(
+    problem: Problem, solve: Callable[[Problem, Settings], Solution], settings: Settings
+) -> tuple[Problem, Solution, Callable[[Solution], float] | None]:
+    """The problem that was solved, its solution, and what its E lacks of the true one."""
+    monitor, fence = settings.monitor, fence_for(problem)
+    while fence is not None and fence.clips(problem):
+        monitor.surplus = partial(fence.surplus, problem)
+        solution = solve(fenced := fence.around(problem), settings)
+        if monitor.stopped or settings.exhausted or not fence.holds_back(problem, solution):
+            return fenced, solution, monitor.surplus
+        fence = fence.widened()
+    monitor.surplus = None
+    return problem, solve(problem, settings), None
+
+
+def _warn_of(problem: Problem, solution: Solution, n_iter: int) -> None:
+    if (
+        (tube := problem.loss._tube)
+        and problem.moments.within(tube)
+        and data_term(problem, None) == 0
+    ):
+        warn(
+            f"epsilon={tube:g} is so wide that a constant is within it of every y, so the model is "
+            "that constant. Use a smaller epsilon; it is in the units of y.",
+            AccuracyWarning,
+        )
     if solution.caveat:
         warn(solution.caveat, AccuracyWarning)
     if solution.stop_reason == "max_iter":

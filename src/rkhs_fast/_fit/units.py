@@ -147,7 +147,7 @@ def fit_units(
     if init is not None and init.info and init.info.converged and init.info.center_indices is None:
         plan = plan.but(explore=plan.n_units > init.n_units or init.kernel != kernel)
 
-    def solve(settings: Settings) -> Solution:
+    def solve(problem: Problem, settings: Settings) -> Solution:
         if max_excess is None:
             return solve_units(problem, plan, settings, start)
         return grow_until_certified(problem, plan, settings, start, max_excess)
@@ -155,6 +155,8 @@ def fit_units(
     return run(
         problem,
         solve,
+        rival=None if init is None or plan.learn_scale or auto else start,
+        moving=plan.move or plan.learn_scale,
         tol=tol,
         max_iter=max_iter,
         random_state=random_state,

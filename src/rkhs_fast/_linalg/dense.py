@@ -30,6 +30,13 @@ def magnitudes(A: Array) -> Array:
     return np.asarray(np.ldexp(0.5, np.frexp(np.abs(A).max(axis=0, initial=0))[1]))
 
 
+def quantiles(values: Array, p: Array, level: float) -> Array:
+    """The weighted quantile of each column."""
+    order = np.argsort(values, axis=0)
+    at = np.argmax(np.cumsum(p[order], axis=0) >= level * p.sum() * (1 - 1e-12), axis=0)
+    return np.asarray(np.take_along_axis(values, order, axis=0)[at, np.arange(len(at))])
+
+
 def matmul(A: Array, B: Array, *, add_to: Array | None = None, factor: float = 1.0) -> Array:
     """factor A B, in a new matrix or added to an old one."""
     (m, inner), n = A.shape, B.shape[1]

@@ -42,9 +42,13 @@ class Monitor:
         self._start = time.perf_counter()
         self.history: list[float] = []
         self.stopped = False
+        #: What a solution's true E exceeds the solver's by, if the solver sees a clipped y.
+        self.surplus: Callable[[Solution], float] | None = None
 
     def report(self, objective: float, solution: Callable[[], Solution]) -> bool:
         """Record an iteration, and return whether to stop. `solution` may be called later."""
+        if self.surplus is not None:
+            objective += self.surplus(solution())
         self.history.append(float(objective))
         count = len(self.history)
         if self._bar is not None:
@@ -53,7 +57,7 @@ class Monitor:
         if self._callback is not None and not self.stopped:
 
             def build() -> KernelModel:
-                current = solution().but(stop_reason="callback")
+                current = solution().but(stop_reason="callback", objective=objective)
                 return self._problem.model(current, self.history[:count])
 
             state = State(count, float(objective), time.perf_counter() - self._start, build)

@@ -8,8 +8,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..losses import Square
+from ..losses import KinkedLoss, Square
 from .problem import Problem, Solution
+from .robust import ordinary_share
 from .settings import Settings
 from .sums import data_term, kernel_height
 
@@ -31,30 +32,36 @@ def solve_bounded(
     precision: float,
     guess: float | None = None,
 ) -> Solution:
-    """`precision` is how near, relatively, the norm must come to an active bound."""
+    """`precision` is the share of E to which the bound must be met, and also of a smooth norm."""
     assert problem.max_norm is not None
-    bound = problem.max_norm
-    # reg |f|^2 <= E(0), so this penalty is enough, unless a rounded kink makes V negative.
-    ceiling = max(abs(data_term(problem, None)) / bound**2, problem.reg, 1e-300)
+    bound, constant = problem.max_norm, abs(data_term(problem, None))
     height = kernel_height(problem.kernel, settings.sample(problem.rows, 256).X)
-    floor = problem.reg or min(1e-13 * height, 1e-9 * ceiling)
-    reg = min(max(ceiling / 30 if guess is None else guess, floor), ceiling)
+    # reg |f|^2 <= E(0), so this penalty is enough, unless a rounded kink makes V negative.
+    ceiling = max((constant or height) / bound**2, problem.reg, 1e-300)
+    floor = lowest = problem.reg or min(1e-13 * height, 1e-9 * ceiling)
+    reg = min(guess or ceiling / 30, ceiling)
     trials: list[_Trial] = []
     solution = best = None
     for _ in range(settings.cap(_TRIALS)):
-        solution = solve(problem.but(reg=reg, max_norm=None), solution)
+        solution = solve(problem.but(reg=(reg := max(reg, floor)), max_norm=None), solution)
         norm = solution.function().rkhs_norm()
         feasible = _within_bound(problem, solution, norm)
         trials.append(_Trial(math.log(reg), math.log(max(norm / bound, 1e-300))))
-        if reg == floor and norm <= bound:
+        goal = precision * abs(feasible.objective) * ordinary_share(problem, settings, feasible)
+        # A penalty that adds less than the goal to E is as good as none.
+        floor = problem.reg or max(lowest, goal / bound**2 / 2)
+        least = _least(problem, solution) + (solution.gap or 0.0)
+        near = isinstance(problem.loss, KinkedLoss) or abs(trials[-1].log_excess) <= precision
+        if norm <= bound and (reg <= (problem.reg or 2 * floor) or feasible.objective == 0):
             best = _inactive(problem, solve, solution)
-        elif abs(trials[-1].log_excess) <= precision or _bracket_width(trials) <= precision:
+        elif (near and feasible.objective - least <= goal) or _bracket_width(trials) <= precision:
             best = feasible
         else:
             best = feasible if best is None or feasible.objective < best.objective else best
             if settings.monitor.record(best):
                 return best.but(stop_reason="callback")
-            reg = max(math.exp(_next_penalty(trials)), floor)
+            floor = floor if norm <= bound else lowest
+            reg = math.exp(_next_penalty(trials))
             continue
         settings.monitor.record(best)
         return best
@@ -69,8 +76,15 @@ def _inactive(problem: Problem, solve: Solver, solution: Solution) -> Solution:
         unpenalised = solve(problem.but(max_norm=None), solution)
         if unpenalised.function().rkhs_norm() <= problem.max_norm:
             return unpenalised
-    norm = solution.function().rkhs_norm()
-    return _within_bound(problem, solution, norm).but(effective_reg=problem.reg)
+    feasible = _within_bound(problem, solution, solution.function().rkhs_norm())
+    return feasible.but(effective_reg=problem.reg, jitter=solution.reg - problem.reg)
+
+
+def _least(problem: Problem, penalised: Solution) -> float:
+    """Lagrange: the constrained optimum is at least this."""
+    assert problem.max_norm is not None
+    extra = (penalised.reg - problem.reg) * problem.max_norm**2
+    return penalised.objective - (penalised.gap or 0.0) - extra
 
 
 def _within_bound(problem: Problem, solution: Solution, norm: float) -> Solution:
@@ -79,13 +93,14 @@ def _within_bound(problem: Problem, solution: Solution, norm: float) -> Solution
     penalised = solution
     if norm > problem.max_norm:
         solution = solution.but(weights=solution.weights * (problem.max_norm / norm))
-    norm = min(norm, problem.max_norm)
-    objective = data_term(problem, solution) + problem.reg * norm**2
-    gap = penalised.gap
-    if gap is not None:  # Lagrange: the constrained optimum is at least this
-        least = penalised.objective - gap - (penalised.reg - problem.reg) * problem.max_norm**2
-        gap = max(objective - least, 0.0)
-    return solution.but(objective=objective, reg=problem.reg, effective_reg=penalised.reg, gap=gap)
+    objective = data_term(problem, solution) + problem.reg * min(norm, problem.max_norm) ** 2
+    gap = min(max(objective - _least(problem, penalised), 0.0), objective)
+    return solution.but(
+        objective=objective,
+        reg=problem.reg,
+        effective_reg=penalised.reg,
+        gap=None if penalised.gap is None else gap,
+    )
 
 
 def _bracket(trials: list[_Trial]) -> tuple[float, float]:

@@ -13,7 +13,8 @@ from .._model import KernelModel
 from .._runtime.arrays import FLOAT64, as_matrix, clean
 from .._types import Array, Points
 from ..losses import Loss, _short_form
-from .rows import Source
+from .multipliers import Multipliers
+from .rows import Rows, Source
 from .targets import Moments
 
 
@@ -34,15 +35,30 @@ class Solution:
     center_indices: Array | None = None
     residual: float | None = None
     gap: float | None = None
-    multipliers: Array | None = None
+    #: A row for each of the problem's if `gap` is over the whole RKHS; else a rule.
+    multipliers: Array | Multipliers | None = None
     excess: float | None = None
+    jitter: float = 0.0
+    #: Only the check of the result sets this.
+    converged: bool = False
+    #: Whether the centres were optimised, so that no convex evidence covers the whole fit.
+    moved: bool = False
     #: Why the answer is not quite the one asked for.
     caveat: str | None = None
     #: E's gradients here, if they were asked for.
     sums: LossSums | None = None
+    #: K times the weights on every row, if a product with these very weights gave it.
+    fitted: Array | None = None
 
     def but(self, **changes: Any) -> "Solution":
-        return replace(self, **changes)
+        """What was measured at one function is not carried over to another."""
+        stale = not changes.keys().isdisjoint(("kernel", "centers", "weights", "intercept", "reg"))
+        return replace(self, **({"sums": None, "fitted": None} | changes if stale else changes))
+
+    @property
+    def penalty(self) -> float:
+        """The reg at which the weights are optimal without a constraint."""
+        return (self.effective_reg or self.reg) + self.jitter
 
     def function(self) -> KernelModel:
         """The bare model, with a matrix of weights."""
@@ -79,13 +95,23 @@ class Problem:
     @property
     def offset(self) -> Array:
         """A first guess at the intercept, which takes y's level out of the arithmetic."""
-        return self.moments.mean * (self.intercept and self.loss._targets == "values")
+        if not (self.intercept and self.loss._targets == "values"):
+            return np.zeros(self.k)
+        _, _, low, high = self.moments
+        return np.where(
+            high - low <= 2 * self.loss._tube, low + (high - low) / 2, self.moments.mean
+        )
 
     @property
     def spread(self) -> Array:
         """The mean square of each output about `offset`."""
         spread: Array = self.moments.variance + (self.moments.mean - self.offset) ** 2
         return spread
+
+    @property
+    def scale(self) -> float:
+        """The size of the residuals before any fit."""
+        return float(np.sqrt(self.spread.mean())) or 1.0
 
     def start_from(self, model: KernelModel) -> Solution:
         """A model's function as a starting point, whose objective is not known."""
@@ -104,6 +130,7 @@ class Problem:
 
     def model(self, solution: Solution, history: Sequence[float] = ()) -> KernelModel:
         s = self._in_callers_rows(solution)
+        assert not isinstance(s.multipliers, Multipliers)
         info = FitInfo(
             loss=_short_form(self.loss),
             reg=float(s.reg),
@@ -112,11 +139,12 @@ class Problem:
             max_norm=self.max_norm,
             weighted=self.weighted,
             objective=float(s.objective),
-            converged=s.stop_reason in ("tolerance", "rounding", "validation"),
+            converged=s.converged,
             stop_reason=s.stop_reason,
             n_iter=len(history),
             solver=s.solver,
             rank=len(s.weights) if s.rank is None else s.rank,
+            jitter=s.jitter,
             history=tuple(history),
             center_indices=s.center_indices,
             residual=s.residual,
@@ -128,12 +156,16 @@ class Problem:
         return KernelModel(s.kernel, s.centers, self._shaped(s.weights), intercept, info=info)
 
     def _in_callers_rows(self, solution: Solution) -> Solution:
+        if isinstance(rule := solution.multipliers, Multipliers):
+            stored = isinstance(self.rows, Rows) and not self.rows.mapped
+            alpha = rule(self.rows.in_memory("")[:]) if stored else None
+            solution = solution.but(multipliers=alpha)
         if self.counted is None:
             return solution
         if solution.center_indices is not None:
             indices = np.flatnonzero(self.counted)[solution.center_indices]
             solution = solution.but(center_indices=indices)
-        if solution.multipliers is not None:
+        if isinstance(solution.multipliers, np.ndarray):
             multipliers = np.zeros((len(self.counted), self.k))
             multipliers[self.counted] = solution.multipliers
             solution = solution.but(multipliers=multipliers)

@@ -2,7 +2,7 @@
 
 import mmap
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import numpy as np
@@ -40,6 +40,9 @@ class Source(Protocol):
 
     def scatter(self) -> Scatter:
         """That of y, weighted by p."""
+
+    def clipped(self, low: Array, high: Array) -> "Source":
+        """The same rows, with each column of y clipped."""
 
     def in_memory(self, purpose: str) -> "Rows":
         """All the rows, or an error which says that `purpose` needs them."""
@@ -132,6 +135,9 @@ class Rows:
             return Scatter.of(part.p, part.y)
 
         return threads.add_up(term, self.blocks())
+
+    def clipped(self, low: Array, high: Array) -> "Rows":
+        return replace(self, y=np.clip(self.y, low, high))
 
     def in_memory(self, purpose: str) -> "Rows":
         return self

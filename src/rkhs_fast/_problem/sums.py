@@ -7,11 +7,13 @@ import numpy as np
 from .._columns import LossSums
 from .._gram import Kernel
 from .._linalg.dense import dot
-from .._model import KernelModel
 from .._types import Array, Points
-from ..losses import Loss
+from ..losses import Loss, Square
 from .problem import Problem, Solution
 from .rows import Rows
+
+#: A quantile of this many rows is within a percent or two of that of all.
+_CONSTANT_SAMPLE = 1024
 
 
 def loss_sums(
@@ -79,9 +81,25 @@ def _constant_loss(rows: Rows, loss: Loss, level: Array) -> float:
     return sum(dot(r.p, evaluate(np.broadcast_to(level, r.y.shape), r.y)[0]) for r in parts)
 
 
-def natural_multipliers(rows: Rows, loss: Loss, function: KernelModel) -> Array:
-    """-dV/df at each row."""
-    return -loss._pointwise().evaluate(function.predict(rows.X), rows.y)[1]
+def promising(problem: Problem, start: Solution | None) -> Solution | None:
+    """The start, unless a constant is better. Newton's method crawls where V is nearly linear."""
+    if start is None or problem.loss == Square():
+        return start
+    value = objective(problem, start.centers, start.weights, start.intercept).value
+    return start if value <= data_term(problem, None) else None
+
+
+def best_constant(problem: Problem, like: Solution) -> Solution:
+    """The solution's centres without weights, and the best intercept that a sample shows."""
+    level = problem.offset
+    if problem.loss == Square():
+        value = float(problem.spread.sum())
+    else:
+        if problem.intercept and not problem.moments.within(problem.loss._tube):
+            rows = problem.rows.sample(_CONSTANT_SAMPLE, np.random.default_rng(0)).rows
+            level = problem.loss._constant(rows.y, rows.p)
+        value = problem.rows.sum(_constant_loss, problem.loss, level)
+    return like.but(weights=np.zeros_like(like.weights), intercept=level, objective=value)
 
 
 def kernel_height(kernel: Kernel, X: Points) -> float:

@@ -14,11 +14,17 @@ class Moments(NamedTuple):
 
     mean: Array
     variance: Array
+    low: Array
+    high: Array
+
+    def within(self, distance: float) -> bool:
+        """Whether one constant for each output is within this distance of every y."""
+        return bool((self.high - self.low <= 2 * distance).all())
 
 
 def moments(source: Source) -> Moments:
     scatter = source.scatter()
-    return Moments(scatter.mean, scatter.squares)
+    return Moments(scatter.mean, scatter.squares, scatter.low, scatter.high)
 
 
 def check_labels(source: Source, loss: Loss, outputs: tuple[int, ...], *, fitting: bool) -> None:

@@ -9,7 +9,7 @@ class ConvergenceWarning(UserWarning):
 
 
 class AccuracyWarning(UserWarning):
-    """Rounding made the library solve a slightly different problem; ``info`` says how."""
+    """Rounding limits the answer, or the problem is degenerate. The message says how."""
 
 
 def warn(message: str, category: type[Warning]) -> None:

@@ -42,7 +42,7 @@ def minimise_guarded(optimizer: Optimizer, begin: Begin, start: Solution | None)
 
     def on_all_rows(s: Solution) -> Solution:
         value = objective(problem.at(s), s.centers, s.weights, s.intercept).value
-        return s.but(objective=value, center_indices=None, multipliers=None, gap=None)
+        return s.but(objective=value, center_indices=None, multipliers=None, gap=None, sums=None)
 
     trial = optimizer.but(problem=kept, choose_reg=optimizer.choose_reg and choose_reg)
     best = begin(kept, start).but(center_indices=None)

@@ -3,11 +3,11 @@
 import math
 
 from .._problem import Problem, Settings, Solution
+from .._problem.robust import ordinary_share, typical_residual
 from .._types import Points
 from ..losses import Huber
 from .kinks import NARROWING, extrapolated
 from .newton import solve_smooth
-from .robust import typical_residual
 
 #: With delta below this share of a typical residual, too few rows give Newton's method curvature.
 _NARROW = 0.01
@@ -25,4 +25,9 @@ def solve_huber(
         wide = problem.but(loss=Huber(factor * delta), reg=factor * problem.reg)
         solution = solve_smooth(wide, centers, settings.inner(wide, 1e-6 * factor * share), start)
         start, last = extrapolated(solution, last), solution
-    return solve_smooth(problem, centers, settings, start)
+    solution = solve_smooth(problem, centers, settings, start)
+    if not settings.tol or solution.stop_reason != "tolerance":
+        return solution
+    if (share := ordinary_share(problem, settings, solution)) < 1:
+        return solve_smooth(problem, centers, settings.but(tol=share * settings.tol), solution)
+    return solution

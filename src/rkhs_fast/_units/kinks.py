@@ -10,12 +10,14 @@ import numpy as np
 
 from .._linalg.dense import dot
 from .._model import KernelModel
-from .._problem import Problem, Rows, Settings, Solution
+from .._problem import Problem, Settings, Solution
+from .._problem.duality import span_bound, span_sums
+from .._problem.multipliers import Multipliers
+from .._problem.robust import ordinary_share
 from .._problem.sums import data_term, kernel_height
-from .._runtime import threads
 from .._runtime.arrays import FLOAT64
 from .._types import Array, Points
-from ..losses import KinkedLoss, Loss, Smoothed
+from ..losses import KinkedLoss, Smoothed
 from .basis import Basis
 from .hessian import Hessian
 from .newton import solve_smooth
@@ -24,23 +26,6 @@ from .products import Anchor
 _TOLERANCE, _LEVELS = 1e-7, 40
 #: The ratio of one level's width to the last. A few Newton steps then reach the new minimiser.
 NARROWING = 0.2
-#: A gap that rounding holds above this share of E is worth a warning.
-_ACCEPTABLE = 1e-3
-
-
-class Multipliers(NamedTuple):
-    """A rule that gives any row's multipliers: -dV/df at `function`, plus `step` to first order."""
-
-    loss: Loss
-    function: KernelModel
-    step: KernelModel | None = None
-
-    def __call__(self, rows: Rows, f: Array | None = None) -> Array:
-        f = self.function.predict(rows.X) if f is None else f
-        _, slopes, curvatures = self.loss._pointwise().evaluate(f, rows.y)
-        if self.step is None:
-            return -slopes
-        return self.loss._feasible(-slopes - curvatures * self.step.predict(rows.X), rows.y)
 
 
 class _Gap(NamedTuple):
@@ -69,26 +54,10 @@ class _Level(NamedTuple):
 def solve_kinked(
     problem: Problem, centers: Points, settings: Settings, start: Solution | None = None
 ) -> Solution:
-    best, multipliers = narrow(problem, centers, settings, start)
-    assert best.gap is not None
-    notable = _ACCEPTABLE * best.objective + 1e-9 * residual_scale(problem)
-    if best.stop_reason == "rounding" and best.gap > notable:
-        best = best.but(
-            caveat=f"at reg={problem.reg:g} the weights cancel so much that rounding leaves a "
-            f"duality gap of {best.gap:.3g}; a larger reg or fewer units avoid this"
-        )
-    if not isinstance(problem.rows, Rows) or problem.rows.mapped:
-        return best
-    return best.but(multipliers=multipliers(problem.rows[:]))
-
-
-def narrow(
-    problem: Problem, centers: Points, settings: Settings, start: Solution | None
-) -> tuple[Solution, Multipliers]:
-    """The best solution, and the multipliers that give the best lower bound."""
+    """The best solution seen, with the multipliers that give the best lower bound."""
     assert isinstance(problem.loss, KinkedLoss)
     tol, basis = settings.tolerance(_TOLERANCE), Basis.of(problem.kernel, centers)
-    scale, height = residual_scale(problem), kernel_height(problem.kernel, centers)
+    scale, height = problem.scale, kernel_height(problem.kernel, centers)
     width = max(data_term(problem, start) / problem.k, 1e-3 * scale)
     levels: list[_Level] = []
     guess, best, proof = start, None, None
@@ -109,17 +78,19 @@ def narrow(
         if stuck := gap.slack <= 0.01 * tol * gap.value or width < noise:
             proof = _best_proof(proof, levels[:-1], best.objective, tol, settings, basis)
         remaining = float(np.clip(best.objective - proof.bound, 0, best.objective))
-        best = best.but(gap=remaining, stop_reason="max_iter")
+        best = best.but(gap=remaining, multipliers=proof.multipliers, stop_reason="max_iter")
         if settings.monitor.record(best):
-            return best.but(stop_reason="callback"), proof.multipliers
+            return best.but(stop_reason="callback")
         if remaining <= tol * best.objective:
-            return best.but(stop_reason="tolerance"), proof.multipliers
+            tol = settings.tolerance(_TOLERANCE) * ordinary_share(problem, settings, best)
+            if remaining <= tol * best.objective:
+                return best.but(stop_reason="tolerance")
         if stuck:
-            return best.but(stop_reason="rounding"), proof.multipliers
+            return best.but(stop_reason="rounding")
         guess = extrapolated(solution, levels[-2].solution if len(levels) > 1 else None)
         width *= NARROWING
-    assert best is not None and proof is not None
-    return best, proof.multipliers
+    assert best is not None
+    return best
 
 
 def _polished(level: _Level, settings: Settings, basis: Basis) -> tuple[Solution, _Gap]:
@@ -138,11 +109,6 @@ def _best_proof(
             break
         proof = max(proof, _polished(level, settings, basis)[1], key=lambda gap: gap.bound)
     return proof
-
-
-def residual_scale(problem: Problem) -> float:
-    """The size of the residuals before any fit."""
-    return float(np.sqrt(problem.spread.mean())) or 1.0
 
 
 def extrapolated(last: Solution, previous: Solution | None) -> Solution:
@@ -177,28 +143,13 @@ def _balanced_gap(smooth: Problem, level: Solution, basis: Basis) -> _Gap:
 
 
 def _gap(problem: Problem, multipliers: Multipliers, basis: Basis) -> _Gap:
-    columns, W = multipliers.function._prepared(FLOAT64)
-    (value, slack), pulls, total = problem.rows.sum(_gap_sums, multipliers)
-    held = problem.reg * columns.symmetric_product(W)
-    gradient = np.vstack([2 * held - pulls, -total * problem.intercept])
-    features = basis.to_features(gradient)
-    # The best intercept is taken to be within the residuals' scale of this one.
-    shift = residual_scale(problem) * float(np.abs(gradient[-1]).sum())
-    imbalance = dot(features, features) / (4 * problem.reg) + shift
-    return _Gap(multipliers, float(value) + dot(W, held), float(slack), imbalance, gradient)
-
-
-def _gap_sums(rows: Rows, multipliers: Multipliers) -> tuple[Array, Array, Array]:
-    """The means of V and V + alpha f - psi(alpha); of alpha K(x, centers); and of alpha."""
     assert isinstance(multipliers.loss, Smoothed)
-    loss, (columns, W) = multipliers.loss.loss, multipliers.function._prepared(FLOAT64)
-
-    def term(block: slice) -> tuple[Array, Array, Array]:
-        part = rows[block]
-        f = multipliers.function.predict(part.X)
-        values, alpha = loss._pointwise().evaluate(f, part.y)[0], multipliers(part, f)
-        slack = values - loss._dual(alpha, part.y - f).sum(axis=1)  # psi is linear in y
-        sums = columns.pairing(part.X, part.p[:, None] * alpha, W, ["weights"])
-        return np.array([dot(part.p, values), dot(part.p, slack)]), sums.d_weights, sums.d_intercept
-
-    return threads.add_up(term, rows.blocks(), parallel=False)
+    columns, W = multipliers.function._prepared(FLOAT64)
+    sums = span_sums(problem.but(loss=multipliers.loss.loss), multipliers)
+    held = problem.reg * columns.symmetric_product(W)
+    value, bound = (
+        sums.value + dot(W, held),
+        span_bound(problem, sums, basis.to_features(sums.pulls)),
+    )
+    gradient = np.vstack([2 * held - sums.raw[:-1], -sums.raw[-1] * problem.intercept])
+    return _Gap(multipliers, value, sums.slack, value - sums.slack - bound, gradient)

@@ -6,13 +6,13 @@ from typing import Any
 
 from .._gram import Kernel
 from .._problem import Problem, Settings, Solution
+from .._problem.robust import ordinary_share, smoothed
 from .._problem.sums import objective
 from .._types import Array
 from ..losses import KinkedLoss, Square
 from .coordinates import Coordinates
 from .descent import MAX_ITER, TOLERANCE, descend, has_levelled, least_gain
 from .exchange import relocated
-from .robust import ordinary_share, smoothed
 from .stochastic import batch_size, sweep
 from .weights import solve_weights
 

@@ -6,6 +6,7 @@ as many as it cost to make. That also supplies what it lacks: the coupling of so
 
 from itertools import islice
 
+from .._columns import LossSums
 from .._linalg.dense import dot
 from .._linalg.lbfgs import Point, lbfgs
 from .._problem import Problem, Settings, Solution
@@ -33,22 +34,23 @@ def solve_smooth(
     # A barrier can take E through zero, so E alone cannot be the measure of its changes.
     width = problem.loss.width if isinstance(problem.loss, Smoothed) else 0.0
 
-    def evaluate(theta: Array, _: object = None) -> Point[None]:
+    def evaluate(theta: Array, _: object = None) -> Point[LossSums]:
         sums = objective(problem, centers, theta[:-1], theta[-1], ["weights"])
-        return Point(theta, sums.value, stacked_gradient(problem, sums), None)
+        return Point(theta, sums.value, stacked_gradient(problem, sums), sums)
 
     def precondition(gradient: Array, _: object = None) -> Array:
         return _balanced(problem, hessian.solve(_balanced(problem, gradient))) / 2
 
-    def excess(point: Point[None]) -> float:
+    def excess(point: Point[LossSums]) -> float:
         return dot(point.gradient, precondition(point.gradient)) / 2
 
-    def size(point: Point[None]) -> float:
+    def size(point: Point[LossSums]) -> float:
         return abs(point.value) + width
 
-    def current(point: Point[None]) -> Solution:
+    def current(point: Point[LossSums]) -> Solution:
         name = "newton" if hessian.basis is None else "newton-features"
-        return to_solution(problem, centers, point.x, point.value, name, hessian.rank)
+        found = to_solution(problem, centers, point.x, point.value, name, hessian.rank)
+        return found.but(sums=point.detail)
 
     point, stalls, least = None, 0, float("inf")
     while True:

@@ -11,12 +11,12 @@ from itertools import islice
 import numpy as np
 
 from .._problem import Solution
+from .._problem.robust import smoothed
 from .._types import Array
 from .descent import TOLERANCE, has_levelled
 from .exchange import exchange, usefulness
 from .greedy import forward_select
 from .moving import Optimizer
-from .robust import smoothed
 from .selection import select
 from .stochastic import sweep
 

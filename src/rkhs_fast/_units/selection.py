@@ -6,6 +6,7 @@ import numpy as np
 
 from .._lowrank import LowRank
 from .._problem import Problem, Settings, Solution
+from .._problem.robust import smoothed
 from .._runtime import memory
 from .._runtime.arrays import FLOAT64, is_dense, stack
 from .._types import Array
@@ -14,7 +15,6 @@ from ..losses import Square
 from .candidates import Candidates, draw_candidates
 from .greedy import forward_select
 from .kmeans import medoids
-from .robust import smoothed
 from .weights import solve_weights
 
 #: Given the present centres, picks up to a number of the candidates.

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._linalg.ridge import best_reg
 from .._problem import Problem, Settings, Solution
-from .._problem.sums import kernel_height, objective
+from .._problem.sums import kernel_height, objective, promising
 from .._runtime.arrays import FLOAT64, stack
 from .._types import Array, Points
 from .hessian import require_matrices
@@ -83,7 +83,7 @@ def _begin(problem: Problem, plan: Plan, settings: Settings, start: Solution | N
     if plan.choose_reg:
         problem = problem.but(reg=best_reg(Spectrum(problem, centers)))
     known = start if start is not None and start.weights.any() else None
-    solution = solve_weights(problem, centers, settings, known)
+    solution = solve_weights(problem, centers, settings, promising(problem, known))
     if known is not None:
         solution = _no_worse(problem, solution, known)
     return solution.but(center_indices=indices)
@@ -115,4 +115,6 @@ def _no_worse(problem: Problem, solution: Solution, start: Solution) -> Solution
         return solution
     weights = np.zeros_like(solution.weights)
     weights[: len(start.weights)] = start.weights
+    if solution.gap is not None:
+        solution = solution.but(gap=max(solution.gap + value - solution.objective, 0.0))
     return solution.but(weights=weights, intercept=start.intercept, objective=value)

@@ -5,20 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._certificate.verdict import checked
 from .._exact.solve import solve_exact
 from .._height import sup_height
 from .._linalg.dense import dot, row_dots
 from .._problem import Monitor, Settings
 from .._runtime.arrays import clean
 from .._types import Array
-from ..losses import Huber, Logistic, Loss, Softmax, Square, _short_form
+from ..losses import Square, _short_form
 from ._eigenvalues import enclose
 from ._moduli import lipschitz_constant
 from ._sample import HypothesisError, Sample
 from ._solution import from_eigenvalues
-
-#: The largest eigenvalue of V's Hessian, for the smooth losses other than the square.
-_CURVATURE: dict[type[Loss], float] = {Logistic: 0.25, Softmax: 0.5, Huber: 2.0}
 
 
 class Terms(NamedTuple):
@@ -34,7 +32,8 @@ class _Exact:
 
     def __init__(self, sample: Sample) -> None:
         problem = sample.problem
-        solution = solve_exact(problem, Settings(np.random.default_rng(0), Monitor(problem)))
+        settings = Settings(np.random.default_rng(0), Monitor(problem))
+        solution = checked(problem, settings, solve_exact(problem, settings))
         if solution.caveat or (solution.stop_reason == "max_iter" and solution.gap is None):
             raise HypothesisError(
                 f"the bound needs the exact solution, which cannot be computed accurately at "
@@ -109,8 +108,8 @@ def sharp(sample: Sample) -> Terms:
     g, loss = _Exact(sample), sample.problem.loss
     if loss == Square():
         return _sharp_square(g)
-    if type(loss) in _CURVATURE:
-        return _sharp_smooth(g, _CURVATURE[type(loss)])
+    if math.isfinite(loss._curvature):
+        return _sharp_smooth(g, loss._curvature)
     return _sharp_kinked(g)
 
 

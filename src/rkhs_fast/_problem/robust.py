@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from .._linalg.dense import dot
-from .._problem import Problem, Rows, Settings, Solution
+from .._linalg.dense import dot, quantiles
 from .._types import Array
-from ..losses import KinkedLoss, Smoothed, Square
-from .kinks import residual_scale
+from ..losses import KinkedLoss, Smoothed
+from .problem import Problem, Solution
+from .rows import Rows
+from .settings import Settings
 
 #: A residual of more than this many times the median's size is an outlier's.
 _FAR = 10
@@ -32,12 +33,23 @@ def ordinary_share(problem: Problem, settings: Settings, near: Solution) -> floa
 
     A robust loss does not try to fit them, so a tolerance should not count their part.
     """
-    if problem.loss._targets != "values" or problem.loss == Square():
+    if not problem.loss._robust:
         return 1.0
     rows, r, size = _residuals(problem, settings, near)
     values = problem.loss._pointwise().evaluate(rows.y - r.clip(-_FAR * size, _FAR * size), rows.y)
-    ordinary = 2 * (dot(rows.p, values[0]) + near.reg * near.function().rkhs_norm() ** 2)
+    ordinary = 2 * dot(rows.p, values[0])
+    if ordinary < near.objective:
+        ordinary += 2 * near.reg * near.function().rkhs_norm() ** 2
     return max(ordinary / near.objective, _LEAST_SHARE) if ordinary < near.objective else 1.0
+
+
+def is_within(tol: float, problem: Problem, settings: Settings, solution: Solution) -> bool:
+    """Whether the solution's gap is within `tol` of the ordinary part of E."""
+    assert solution.gap is not None
+    goal = tol * solution.objective
+    return solution.gap <= goal and solution.gap <= goal * ordinary_share(
+        problem, settings, solution
+    )
 
 
 def _residuals(problem: Problem, settings: Settings, near: Solution) -> tuple[Rows, Array, float]:
@@ -45,15 +57,8 @@ def _residuals(problem: Problem, settings: Settings, near: Solution) -> tuple[Ro
     rows = settings.sample(problem.rows, 1024)[:]
     r = rows.y - near.function().predict(rows.X)
     if problem.intercept and not near.weights.any():  # the intercept may be y's mean
-        r -= _medians(r, rows.p)
+        r -= quantiles(r, rows.p, 0.5)
     # A fit with kinks can pass through half of the rows, which says nothing of the others.
-    sizes = np.where(abs(r) > 1e-6 * residual_scale(problem), abs(r), 0).sum(axis=1) / problem.k
-    size = _medians(sizes[:, None], rows.p * (sizes > 0))[0]
-    return rows, r, float(size) or residual_scale(problem)
-
-
-def _medians(values: Array, p: Array) -> Array:
-    """The weighted median of each column."""
-    order = np.argsort(values, axis=0)
-    middle = np.argmax(np.cumsum(p[order], axis=0) >= p.sum() / 2, axis=0)
-    return np.asarray(np.take_along_axis(values, order, axis=0)[middle, np.arange(len(middle))])
+    sizes = np.where(abs(r) > 1e-6 * problem.scale, abs(r), 0).sum(axis=1) / problem.k
+    size = quantiles(sizes[:, None], rows.p * (sizes > 0), 0.5)[0]
+    return rows, r, float(size) or problem.scale

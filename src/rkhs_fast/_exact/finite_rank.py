@@ -1,0 +1,86 @@
+"""The exact model where a few rows give all of K.
+
+Weights on every row would be multipliers over reg. When reg is small they are huge, and cancel.
+"""
+
+import math
+
+import numpy as np
+
+from .._linalg import dense
+from .._lowrank import LowRank
+from .._problem import Problem, Rows, Settings, Solution
+from .._problem.duality import best_gain, span_bound, span_sums
+from .._problem.multipliers import Multipliers
+from .._problem.sums import promising
+from .._runtime import memory
+from .._runtime.arrays import FLOAT64, distinct_rows
+from .._units.basis import Basis
+from .._units.weights import solve_weights
+from ..kernels import CustomKernel
+from ..losses import KinkedLoss
+
+#: For each entry of the low-rank factor: itself, its copies and its singular vectors.
+ENTRY_BYTES = 48
+#: A rank that the kernel does not promise is looked for only up to this.
+_MAX_FOUND = 1000
+#: The share of K's mean diagonal that a basis may leave out, as rounding.
+_UNEXPLAINED = 1e-14
+#: Dimensions that rounding may have hidden matter if they could lower E by this share.
+_NOTABLE = 1e-4
+
+
+def finite_basis(problem: Problem, rows: Rows) -> tuple[LowRank, bool] | None:
+    """A factor of K with fewer columns than rows, and whether it surely misses no dimension."""
+    m, dimension = rows.shape[0], problem.kernel._dimension(rows.shape[1])
+    if (distinct := len(distinct_rows(rows.X)[0])) <= _MAX_FOUND:
+        dimension = min(dimension, distinct)
+    unknown = dimension >= m and isinstance(problem.kernel, CustomKernel)
+    max_rank = min(m - 1, _MAX_FOUND) if unknown else dimension
+    if max_rank >= m or not memory.fits(ENTRY_BYTES * m * max_rank):
+        return None
+    factor = LowRank(problem.kernel, rows.X, int(max_rank)).grow(None)
+    # Where the rank is finite, the pivots stop well short of rounding instead of fading into it.
+    if (
+        unknown
+        and (factor.triangle().diagonal() ** 2 < 1e-9 * factor.diagonal[factor.pivots]).any()
+    ):
+        return None
+    unexplained = np.abs(factor.diagonal - dense.row_dots(factor.F, factor.F))
+    if dense.dot(rows.p, unexplained) > _UNEXPLAINED * dense.dot(rows.p, factor.diagonal):
+        return None
+    return factor, factor.rank == dimension
+
+
+def solve_in_basis(problem: Problem, settings: Settings, start: Solution | None) -> Solution | None:
+    """For any loss but the square. None if K's rank is not that low."""
+    rows, indices = problem.rows.in_memory("fit_exact").positive()
+    if (found := finite_basis(problem, rows)) is None:
+        return None
+    (factor, whole), start = found, promising(problem, start)
+    pivots = np.sort(factor.pivots) if factor.rank else np.zeros(1, np.intp)
+    centers = problem.kernel._own(rows.X[pivots], FLOAT64)
+    if isinstance(problem.loss, KinkedLoss):
+        solution = solve_weights(problem, centers, settings, start)
+    else:  # at so small a reg, only a gradient that is all rounding gives a small gap
+        solution = solve_weights(problem, centers, settings.but(tol=0.0), start)
+        sums = span_sums(problem, multipliers := Multipliers(problem.loss, solution.function()))
+        least = span_bound(problem, sums, Basis.of(problem.kernel, centers).to_features(sums.pulls))
+        gap = min(max(solution.objective - least, 0.0), solution.objective)
+        solution = solution.but(gap=gap, multipliers=multipliers)
+    assert isinstance(solution.multipliers, Multipliers)
+    alpha = solution.multipliers(rows)
+    height = dense.dot(rows.p, factor.diagonal)
+    hidden = 0.0 if whole else _UNEXPLAINED * height * dense.dot(rows.p[:, None] * alpha, alpha)
+    solution = solution.but(solver="pivoted", center_indices=indices[pivots])
+    if best_gain(problem, math.sqrt(hidden)) <= _NOTABLE * solution.objective:
+        return solution
+    return solution.but(caveat=singular_caveat(problem, factor))
+
+
+def singular_caveat(problem: Problem, factor: LowRank) -> str:
+    return (
+        f"the kernel matrix is singular to working precision at reg={problem.reg:g}, with rank "
+        f"{factor.rank} for {len(factor.diagonal)} rows. The model is the best over the "
+        "independent rows; a larger reg or scaled features avoid this."
+    )
