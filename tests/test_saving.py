@@ -1,11 +1,14 @@
 import copy
 import dataclasses
 import errno
+import io
 import json
 import os
 import pickle
 import pickletools
 import stat
+import tracemalloc
+import zipfile
 from pathlib import Path
 
 import joblib
@@ -180,6 +183,24 @@ def test_permissions_and_links(path, tmp_path):
     assert_same(rf.load(path), MODELS["full"])
 
 
+@pytest.mark.skipif(os.name != "posix" or os.geteuid() != 0, reason="only root gives files away")
+@pytest.mark.parametrize("may_set", ["both", "group", "neither"])
+def test_owner_and_group_are_kept_where_permitted(may_set, path, monkeypatch):
+    def restricted(path, owner, group, chown=os.chown):
+        if may_set == "neither" or (may_set == "group" and owner != -1):
+            raise PermissionError
+        chown(path, owner, group)
+
+    MODELS["bare"].save(path)
+    new = path.stat()
+    os.chown(path, 1234, 5678)
+    monkeypatch.setattr(os, "chown", restricted)
+    MODELS["full"].save(path)
+    assert path.stat().st_uid == (1234 if may_set == "both" else new.st_uid)
+    assert path.stat().st_gid == (new.st_gid if may_set == "neither" else 5678)
+    assert_same(rf.load(path), MODELS["full"])
+
+
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "disk full"), KeyboardInterrupt()])
 def test_a_failed_save_leaves_the_old_file(error, path, monkeypatch):
     def fail_halfway(file, **members):
@@ -269,6 +290,57 @@ def test_a_damaged_length_is_noticed(path):
     path.write_bytes(path.read_bytes().replace(b"(9000,)", b"(1000,)"))
     with pytest.raises(ValueError, match="checksum"):
         rf.load(path)
+
+
+def repacked(path, changes, compression=zipfile.ZIP_STORED):
+    """The bare model's file with some members' bytes changed, and right checksums."""
+    with zipfile.ZipFile(V1 / "bare.npz") as old, zipfile.ZipFile(path, "w", compression) as new:
+        for name in old.namelist():
+            new.writestr(name, changes.get(name.removesuffix(".npy")) or old.read(name))
+    return path
+
+
+def header(shape, dtype="<f8"):
+    file = io.BytesIO()
+    fields = {"descr": dtype, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, fields)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"centers": header((2**40, 3))},
+        {"centers": header((-(2**40), -3))},
+        {"format": header((2**40,))},
+        {"weights": header((), "<U500000000")},
+        {"contents": header((2**40,), "<U0")},
+        {"contents": header((2**40, 0))},
+        {"centers": header((0, 3)), "weights": header((0, 2**40))},
+    ],
+)
+def test_a_huge_shape_is_damage(changes, path):
+    with pytest.raises(ValueError, match=r"damaged.*claims the shape"):
+        rf.load(repacked(path, changes))
+
+
+def test_a_zip_bomb_is_not_unpacked(path):
+    repacked(path, {"weights": header((2**22,)) + bytes(2**25)}, zipfile.ZIP_DEFLATED)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=r"damaged.*claim to unpack to"):
+            rf.load(path)
+        assert tracemalloc.get_traced_memory()[1] < 1e6
+    finally:
+        tracemalloc.stop()
+    with pytest.raises(ValueError, match=r"damaged.*compressed in a way"):
+        rf.load(repacked(path, {}, zipfile.ZIP_BZIP2))
+
+
+def test_compressed_files_and_wide_empty_models_are_not_damaged(path):
+    assert_same(rf.load(repacked(path, {}, zipfile.ZIP_DEFLATED)), MODELS["bare"])
+    rf.KernelModel(rf.Linear(), np.empty((0, 2**30)), []).save(path)
+    assert rf.load(path).centers.shape == (0, 2**30)
 
 
 def test_a_lost_member_is_noticed(path):

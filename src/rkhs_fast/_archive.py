@@ -3,15 +3,18 @@
 The tables below are the format. A released entry never changes, and a new one raises VERSION.
 """
 
+import math
 import os
 import shutil
 import uuid
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.lib import format as npy
 from scipy import sparse
 
 from . import kernels, losses
@@ -22,6 +25,9 @@ from ._types import Array, Points
 
 FORMAT = "rkhs_fast.KernelModel"
 VERSION = 1
+#: `write` compresses nothing, but a file that was compressed later may unpack to this many times
+#: its size, and any file to this many bytes.
+_EXPANSION, _HARMLESS = 100, 1 << 24
 
 FilePath: TypeAlias = str | os.PathLike[str]
 Members: TypeAlias = dict[str, Any]
@@ -141,13 +147,23 @@ def _replacing(path: FilePath) -> Iterator[IO[bytes]]:
     try:
         with file:
             if target.exists():
-                shutil.copymode(target, draft)
+                _copy_access(target, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _copy_access(source: Path, draft: Path) -> None:
+    """The group and the owner are set apart, because most users may give only the group."""
+    shutil.copymode(source, draft)
+    if hasattr(os, "chown"):
+        status = source.stat()
+        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(draft, owner, group)
 
 
 def read(path: FilePath, build: Callable[..., Model]) -> Model:
@@ -162,9 +178,7 @@ def read(path: FilePath, build: Callable[..., Model]) -> Model:
         file.seek(0)
         with _as_damage(name):
             archive = np.load(file, allow_pickle=False)
-            # NumPy may stop short of a member's end, which is where the checksum is tested.
-            if (bad := archive.zip.testzip()) is not None:
-                raise ValueError(f"{bad} fails its checksum")
+            _check_members(archive.zip, os.fstat(file.fileno()).st_size)
             ours = "format" in archive.files and str(archive["format"]) == FORMAT
             version = _checked(archive["version"], "version", np.int64, (0,)) if ours else None
         if version is None:
@@ -191,6 +205,35 @@ def _as_damage(name: str) -> Iterator[None]:
         raise ValueError(f"{name} is damaged or incomplete: no member {error}") from error
     except Exception as error:
         raise ValueError(f"{name} is damaged or incomplete: {error}") from error
+
+
+def _check_members(archive: zipfile.ZipFile, size: int) -> None:
+    """Nothing is unpacked or allocated on the word of a length that the file cannot back."""
+    members, most = archive.infolist(), max(_EXPANSION * size, _HARMLESS)
+    if (total := sum(member.file_size for member in members)) > most:
+        raise ValueError(f"its {size} bytes claim to unpack to {total}")
+    for member in members:
+        # zipfile unpacks the other methods without regard to the stated length.
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError(f"{member.filename} is compressed in a way that NumPy never uses")
+    # NumPy may stop short of a member's end, which is where the checksum is tested.
+    if (bad := archive.testzip()) is not None:
+        raise ValueError(f"{bad} fails its checksum")
+    for member in members:
+        with archive.open(member) as file:
+            if file.read(len(npy.MAGIC_PREFIX)) != npy.MAGIC_PREFIX:
+                continue
+            short = file.read(2)[:1] == b"\x01"
+            shape, _, dtype = (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(
+                file
+            )
+        claimed = 0 if dtype.hasobject else abs(math.prod(shape)) * max(dtype.itemsize, 1)
+        # An empty array's other axes size lists and intercepts. Only the centres' size nothing.
+        extent = 0 if member.filename == "centers.npy" else 8 * math.prod(filter(None, shape))
+        if claimed > member.file_size or extent > most:
+            raise ValueError(
+                f"{member.filename} claims the shape {shape}, but has {member.file_size} bytes"
+            )
 
 
 def _parts(members: Members) -> Members:
