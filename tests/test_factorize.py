@@ -68,10 +68,40 @@ def test_no_noise_interpolates():
 
 
 def test_repeated_rows_get_jitter_and_a_warning():
-    with pytest.warns(rf.AccuracyWarning, match="repeated.*jitter of 1.0e-12"):
+    with pytest.warns(rf.AccuracyWarning, match="repeated.*jitter of 1.0e-14"):
         M = rf.factorize([[0], [0], [99]], rf.Gaussian(), noise=0)
-    assert M.jitter == 1e-12
-    np.testing.assert_allclose(M.solve([2, 2, 3]), [1, 1, 3], rtol=1e-3)
+    assert M.jitter == 1e-14
+    first, second, third = M.solve([2, 2, 3])
+    np.testing.assert_allclose([first + second, third], [2, 3])
+    assert M.variance([[0]])[0] < 1e-14
+
+
+@pytest.mark.parametrize("kernel", [rf.Linear(), rf.Polynomial()], ids=reference.name_of)
+@pytest.mark.parametrize("noise", [1e-6, [1e-6, 1e-5, 1e-4, 0, 0]], ids=["equal", "per row"])
+def test_large_rows_give_small_ones_no_jitter(kernel, noise):
+    X = np.array([[1, 0, 0], [1, 1, 0], [0, 2, 0], [0, 0, 1e6], [0, 0, 1e6]])
+    with pytest.warns(rf.AccuracyWarning, match="jitter"):
+        M = rf.factorize(X, kernel, noise=noise)
+    noise, K = np.full(5, noise), reference.gram(kernel, X[:3])
+    variance = (K - K @ np.linalg.solve(K + np.diag(noise[:3]), K)).diagonal()
+    np.testing.assert_allclose(M.variance(X[:3]), variance, rtol=1e-5)
+    np.testing.assert_array_equal(M.noise[:3], noise[:3])
+    assert M.jitter == (M.noise - noise).max() <= 1.01e-14 * kernel(X).max()
+
+
+def test_rows_of_no_height():
+    for X in ([[0.0]], [[0.0], [1e-3], [1e3]]):
+        with pytest.warns(rf.AccuracyWarning, match="jitter"):
+            M = rf.factorize(X, rf.Linear(), noise=0)
+        assert np.isfinite(M.logdet())
+        assert (M.variance(X) <= 1e-13 * np.square(X).ravel()).all()
+
+
+def test_a_custom_kernel_whose_small_entries_are_rounding():
+    table = np.array([[1, 1e-8], [1e-8, 1e-17]])
+    with pytest.warns(rf.AccuracyWarning, match="jitter"):
+        M = rf.factorize([[0], [1]], rf.CustomKernel(lambda A, B: table[A, B.T]), noise=0)
+    assert M.jitter == 1e-14
 
 
 def test_an_inaccurate_solve_is_warned_of(rng):

@@ -1,5 +1,6 @@
 """A reusable factorisation, for Gaussian processes."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,19 +17,28 @@ from .._runtime.blas_limit import serial_blas
 from .._types import Array
 from .system import System
 
+#: A squared pivot below this part of K(x, x) is mostly rounding.
+_LEAST_PIVOT = 1e-14
+
 
 class Factorization:
-    """The Cholesky factor of ``M = K + diag(noise + jitter)``, made by :func:`factorize`.
+    """The Cholesky factor of ``M = K + diag(noise)``, made by :func:`factorize`.
 
     Attributes
     ----------
     jitter : float
-        What had to be added to the diagonal; 0 unless a warning said otherwise.
+        The most that had to be added to any row's noise; 0 unless a warning said otherwise.
+    noise : ndarray of shape (m,)
+        Each row's noise, with its jitter.
     """
 
     def __init__(self, system: System, factor: Triangle, jitter: float) -> None:
         self._system, self._factor = system, factor
         self.jitter = jitter
+
+    @property
+    def noise(self) -> Array:
+        return arrays.frozen(self._system.noise)
 
     def solve(self, y: Any) -> Array:
         """``M^-1 y``, for y of shape (m,) or (m, k)."""
@@ -85,7 +95,8 @@ def factorize(X: Any, kernel: Kernel, *, noise: Any) -> Factorization:
     Warns
     -----
     AccuracyWarning
-        If M is singular to working precision and needs jitter.
+        If M is singular to working precision and needs jitter. Each row's noise is then raised
+        to at least a part of its own ``K(x, x)``: the least power of ten that gives a factor.
 
     Examples
     --------
@@ -107,22 +118,36 @@ def factorize(X: Any, kernel: Kernel, *, noise: Any) -> Factorization:
     )
     with serial_blas():
         check_definite(kernel, X)
-        size = float(system.diagonal.max()) or 1.0
-        for jitter in (0.0, *(size * 10.0**power for power in range(-12, -4))):
-            system.noise = noise + jitter
+        for raised in _noises(noise, system.diagonal):
+            system.noise = raised
             factor = system.cholesky()
-            if factor and (factor.diagonal() ** 2 > 1e-14 * system.diagonal).all():
+            if factor and (factor.diagonal() ** 2 > _LEAST_PIVOT * system.diagonal).all():
                 break
             factor = None  # freed before the next one is made
         else:
             raise indefinite("its Cholesky factorisation fails even with jitter")
-    if jitter:
+    if jitter := float((system.noise - noise).max()):
         warn(
             f"K + diag(noise) is singular to working precision, as repeated or close rows make "
-            f"it with so little noise; a jitter of {jitter:.1e} was added to its diagonal",
+            f"it with so little noise; a jitter of {jitter:.1e} at most was added to its diagonal",
             AccuracyWarning,
         )
     return Factorization(system, factor, jitter)
+
+
+def _noises(noise: Array, diagonal: Array) -> Iterator[Array]:
+    """The noise, and then the noise over ever higher floors.
+
+    Rounding in a row of K is in proportion to that row's own K(x, x). The floors that follow the
+    largest K(x, x) are for a custom kernel whose small entries come from cancellation.
+    """
+    yield noise
+    positive = diagonal[diagonal > 0]
+    own = np.maximum(diagonal, positive.min() if len(positive) else 1.0)
+    for size in (own, own.max()):
+        for power in range(10):
+            if ((floor := _LEAST_PIVOT * 10**power * size) > noise).any():
+                yield np.maximum(noise, floor)
 
 
 def _as_noise(noise: Any, m: int) -> Array:
