@@ -231,3 +231,13 @@ class TestBadValues:
         case = call.case()
         with pytest.raises(TypeError, match=r"Dask.*compute\(\)"):
             call(case, centers=da.from_array(case["centers"]))
+
+
+@pytest.mark.parametrize("form", [list, tuple, lambda X: [list(row) for row in X]])
+def test_masked_rows_in_a_list(form):
+    X = np.ma.masked_equal([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]], 6)
+    with pytest.raises(ValueError, match=r"masked at Z\[2, 1\]"):
+        rf.gram(rf.Linear(), X[:2], form(X))
+    with pytest.raises(ValueError, match=r"masked at y\[2\]"):
+        rf.fit_exact(X.data, list(X[:, 1]), rf.Linear(), reg=1)
+    assert rf.gram(rf.Linear(), form(X[:2])).tolist() == [[5, 11], [11, 25]]

@@ -81,16 +81,17 @@ class ScaledKernel(Kernel):
         return X
 
     def _columns(self, Z: Points, dtype: np.dtype[Any] = FLOAT64) -> Columns:
-        kind = DenseColumns if arrays.is_dense(Z) else SparseColumns
-        return kind(self._profile, self._scales(Z.shape[1]), Z, dtype)
+        if arrays.is_dense(Z):
+            return DenseColumns(self._profile, self._scales(Z.shape[1]), Z, dtype)
+        return SparseColumns(self._profile, np.asarray(self.length_scale), Z, dtype)
 
     def _diagonal(self, X: Points) -> Array:
         t = np.zeros((1, X.shape[0]))
         if self._profile[0] == "polynomial":
-            inverse = 1 / self._scales(X.shape[1])
+            inverse = 1 / np.asarray(self.length_scale)
             for rows in threads.slices(X.shape[0], 4096):
                 with np.errstate(over="ignore"):
-                    scaled = X[rows] * inverse
+                    scaled = X[rows].astype(FLOAT64, copy=False) * inverse
                     t[0, rows] = (scaled * scaled).sum(axis=1)
         tiles.apply_profile(self._profile, t)
         if not np.isfinite(t).all():

@@ -1,6 +1,7 @@
 """Validation of arrays. Nothing here changes the caller's data or copies a numeric array."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ FLOAT32: np.dtype[Any] = np.dtype(np.float32)
 FLOAT64: np.dtype[Any] = np.dtype(np.float64)
 _BLOCK = 1 << 20  # elements examined at a time
 _QUICK_SORT = 1 << 18  # rows whose sorting does not keep Ctrl-C waiting
+_LISTS = (list, tuple)
 
 
 def is_lazy(value: Any) -> bool:
@@ -39,13 +41,23 @@ def as_array(value: Any, name: str) -> Array:
         )
     if sparse.issparse(value):
         raise TypeError(f"{name} must be dense, got a sparse matrix; pass {name}.toarray()")
-    if np.ma.is_masked(value):
-        place = _place(np.argwhere(np.ma.getmaskarray(value))[0])
-        raise ValueError(f"{name} is masked at {name}{place}; fill or drop the masked entries")
+    check_unmasked(value, name)
     try:
         return np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from error
+
+
+def check_unmasked(value: Any, name: str, within: tuple[int, ...] = ()) -> None:
+    """Conversion drops the mask of an array, and those of a list's rows and entries."""
+    if isinstance(value, _LISTS):
+        entries = chain(value, chain.from_iterable(row for row in value if isinstance(row, _LISTS)))
+        if any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, entries))):
+            for index, row in enumerate(value):
+                check_unmasked(row, name, (*within, index))
+    elif np.ma.is_masked(value):
+        place = _place([*within, *np.argwhere(np.ma.getmaskarray(value))[0]])
+        raise ValueError(f"{name} is masked at {name}{place}; fill or drop the masked entries")
 
 
 def as_real(value: Any, name: str) -> Array:
@@ -120,6 +132,18 @@ def stack(first: Points, second: Points) -> Points:
     if is_dense(first) and is_dense(second):
         return np.concatenate([first, second])
     return sparse.vstack([sparse.csr_array(first), sparse.csr_array(second)], format="csr")
+
+
+def narrowed(X: Points) -> tuple[Array, Points]:
+    """Ascending features that hold all of a CSR matrix's entries, and its columns for those.
+
+    Their number is bounded by that of the entries, however wide X is.
+    """
+    if X.shape[1] <= 4 * X.nnz:
+        return np.arange(X.shape[1]), X
+    features, places = np.unique(X.indices, return_inverse=True)
+    features = features.astype(np.int64) if X.nnz else np.zeros(1, np.int64)
+    return features, sparse.csr_array((X.data, places, X.indptr), (X.shape[0], len(features)))
 
 
 def distinct_rows(X: Points) -> tuple[Array, Array]:

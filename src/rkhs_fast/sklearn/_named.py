@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.metrics.pairwise import pairwise_kernels
 
 from .._gram import Kernel
+from .._runtime.arrays import is_dense, narrowed, stack
 from .._types import Array, Points
 from ..kernels import Gaussian, LaplacianL1, Linear, Polynomial
 
@@ -48,7 +49,13 @@ class PairwiseKernel:
     def __call__(self, A: Points, B: Points | None = None) -> Array:
         # Copies, because some of scikit-learn's kernels refuse read-only arrays.
         A, B = A.astype(np.float64), None if B is None else B.astype(np.float64)
-        K = pairwise_kernels(A, B, metric=self.metric, filter_params=True, **self.params)
+        params = self.params
+        if isinstance(self.metric, str) and not (is_dense(A) or (B is not None and is_dense(B))):
+            # scikit-learn's sparse products take memory for every feature, used or not.
+            params, count = {"gamma": 1 / A.shape[1]} | params, A.shape[0]
+            both = narrowed(stack(A, A[:0] if B is None else B))[1]
+            A, B = both[:count], None if B is None else both[count:]
+        K = pairwise_kernels(A, B, metric=self.metric, filter_params=True, **params)
         return np.asarray(K)
 
 

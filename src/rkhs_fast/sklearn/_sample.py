@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._problem import Rows
-from .._runtime.arrays import as_matrix, clean, distinct_rows
+from .._runtime.arrays import as_matrix, clean, distinct_rows, narrowed
 from .._types import Array, Points
 
 #: Repeats are looked for among at most this many rows, and this many entries of X.
@@ -83,4 +83,6 @@ def spreads(sample: Sample) -> Array:
 
 def radius(sample: Sample) -> float:
     """The root mean square distance of the rows from their mean, or 1 if they are all alike."""
+    if not isinstance(sample.X, np.ndarray):
+        sample = sample._replace(X=narrowed(sample.X)[1])
     return float(np.hypot.reduce(spreads(sample))) or 1.0
