@@ -1,8 +1,10 @@
 """What all the estimators share: nested parameters, and the checks of their input."""
 
 import dataclasses
+import functools
 import numbers
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 from scipy import sparse
@@ -11,10 +13,12 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._gram import Kernel
 from .._problem.sample_weight import as_sample_weight
-from .._runtime.arrays import as_array, as_points, as_real, is_lazy
+from .._runtime.arrays import as_array, as_points, as_real, check_unmasked, is_lazy
 from .._types import Array
 from ..kernels import CustomKernel, Gaussian
 from ..losses import Loss
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Estimator(BaseEstimator):  # type: ignore[misc]
@@ -64,8 +68,10 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         """A custom kernel gets its rows in their own dtype."""
         for name, value in {"X": X, "y": y}.items():
             # scikit-learn would drop a mask, and load a Dask array whole.
-            if is_lazy(value) or isinstance(value, np.ma.MaskedArray):
+            if is_lazy(value):
                 as_array(value, name)
+            check_unmasked(value, name)
+        y = as_labels(y)
         dtype = None if isinstance(self.kernel, CustomKernel) else "numeric"
         try:
             return validate_data(self, X, y, accept_sparse=("csr", "csc"), dtype=dtype, **options)
@@ -86,6 +92,27 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         if plain and X.shape[1] == self.n_features_in_ and "feature_names_in_" not in vars(self):
             return X
         return self._validated(X, reset=False, ensure_min_samples=0)
+
+
+def all_or_nothing(fit: Method) -> Method:
+    """The method works on a shallow copy, whose state the estimator takes in one step."""
+
+    @functools.wraps(fit)
+    def guarded(self: Estimator, *args: Any, **kwargs: Any) -> Any:
+        draft = object.__new__(type(self))
+        draft.__dict__ = dict(vars(self))
+        result = fit(draft, *args, **kwargs)
+        self.__dict__ = draft.__dict__
+        return self if result is draft else result
+
+    return cast(Method, guarded)
+
+
+def as_labels(y: Any) -> Any:
+    """pandas' nullable integers and flags as NumPy's, where scikit-learn would make floats."""
+    if hasattr(y, "to_numpy") and (plain := np.asarray(y)).dtype.kind in "iub":
+        return plain
+    return y
 
 
 def _fields(value: Any) -> list[str]:

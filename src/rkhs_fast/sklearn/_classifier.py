@@ -1,5 +1,6 @@
 """KernelClassifier."""
 
+from collections.abc import Callable
 from itertools import combinations
 from typing import Any, Self
 
@@ -12,15 +13,18 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from .._gram import Kernel
 from .._model import KernelModel
+from .._runtime import threads
 from .._runtime.scalars import as_choice
 from .._types import Array, Points
 from ..losses import Hinge, Logistic, Loss, Softmax, _as_loss
-from ._base import as_weights
+from ._base import all_or_nothing, as_labels, as_weights
 from ._combine import Part, combine
 from ._learner import Learner, iterations
 
 #: A class without weight scores this far below the others, which makes its probability 0.
 _ABSENT = 1000.0
+#: The model's outputs are turned into results about this many at a time.
+_BLOCK = 1 << 21
 
 
 def _gives_probabilities(classifier: "KernelClassifier") -> bool:
@@ -110,6 +114,7 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
         self.multi_class = multi_class
         self.class_weight = class_weight
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to labels of any type. Only the ratios of the weights matter."""
         loss = _as_loss(self.loss)
@@ -184,26 +189,40 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
 
     def decision_function(self, X: Any) -> Array:
         """A score for each class, of shape (q, classes); for two, the second's less the first's."""
-        scores = self._scores(X)
-        return scores[:, 1] - scores[:, 0] if len(self.classes_) == 2 else scores
+        return self._from_scores(X, lambda s: s[:, 1] - s[:, 0] if s.shape[1] == 2 else s)
 
     def predict(self, X: Any) -> Array:
         """The label with the highest score."""
-        best = self._scores(X).argmax(axis=1)
-        return np.asarray(self.classes_[best])
+        return self._from_scores(X, lambda s: self.classes_[s.argmax(axis=1)])
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The weighted share of the rows whose label is predicted."""
+        return float(super().score(X, as_labels(y), sample_weight))
 
     @available_if(_gives_probabilities)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> Array:
         """The softmax of the scores, of shape (q, classes)."""
-        return np.asarray(special.softmax(self._scores(X), axis=1))
+        return self._from_scores(X, lambda s: special.softmax(s, axis=1))
 
     @available_if(_gives_probabilities)  # type: ignore[untyped-decorator]
     def predict_log_proba(self, X: Any) -> Array:
         """The logarithm of ``predict_proba``, accurate where that is tiny."""
-        return np.asarray(special.log_softmax(self._scores(X), axis=1))
+        return self._from_scores(X, lambda s: special.log_softmax(s, axis=1))
 
-    def _scores(self, X: Any) -> Array:
+    def _from_scores(self, X: Any, finish: Callable[[Array], Array]) -> Array:
+        """By blocks of rows, because one output per pair of classes can dwarf the result."""
         X = self._queries(X)
+        step = max(32, _BLOCK // max(np.size(self.model_.intercept), len(self.classes_)))
+        if X.shape[0] <= step:
+            return finish(self._scores(X))
+        X = self.model_._queries(X)  # whole, so that an error names the caller's row
+        empty = finish(self._scores(X[:0]))
+        result = np.empty((X.shape[0], *empty.shape[1:]), empty.dtype)
+        for rows in threads.slices(X.shape[0], step):
+            result[rows] = finish(self._scores(X[rows]))
+        return result
+
+    def _scores(self, X: Points) -> Array:
         scores: Array = self.model_.predict(X)
         if scores.ndim == 1:
             scores = np.column_stack([np.zeros_like(scores), scores])

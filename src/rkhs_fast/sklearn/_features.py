@@ -18,7 +18,7 @@ from .._runtime.scalars import as_choice, as_count, as_generator
 from .._types import Array, Points
 from .._units.selection import select
 from ..kernels import Gaussian
-from ._base import Estimator, as_weights
+from ._base import Estimator, all_or_nothing, as_weights
 from ._sample import draw, radius
 
 _METHODS = ("pivoted", "kmeans", "uniform", "greedy")
@@ -83,6 +83,7 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Choose the centres. Only "greedy" uses y: floats as values, anything else as labels."""
         count, rng = as_count(self.n_units, "n_units"), as_generator(self.random_state)
@@ -117,6 +118,11 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
         self.model_, self.kernel_, self.component_indices_ = model, kernel, indices
         return self
 
+    @all_or_nothing
+    def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
+        """``fit``, which is given ``fit_params``, and then ``transform``."""
+        return super().fit_transform(X, y, **fit_params)
+
     @property
     def components_(self) -> Points:
         return self.model_.centers
@@ -149,7 +155,11 @@ def _order(centers: Points) -> Array:
     """An order of the centres that does not depend on that of the rows."""
     if centers.dtype.kind not in "fiub":
         return np.arange(centers.shape[0])
-    return np.argsort(centers @ np.sqrt(np.arange(2, centers.shape[1] + 2) + np.pi), kind="stable")
+    if arrays.is_dense(centers):
+        features = np.arange(centers.shape[1])
+    else:
+        features, centers = arrays.narrowed(centers)
+    return np.argsort(centers @ np.sqrt(features + 2 + np.pi), kind="stable")
 
 
 def _inverse_root(kernel: Kernel, centers: Points) -> Array:

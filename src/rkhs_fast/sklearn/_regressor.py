@@ -8,7 +8,7 @@ from .._gram import Kernel
 from .._runtime.arrays import as_real
 from .._types import Array
 from ..losses import Loss, _as_loss
-from ._base import as_weights
+from ._base import all_or_nothing, as_weights
 from ._learner import Learner, iterations
 
 
@@ -89,6 +89,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Learner):  # type: ignor
         self.max_iter = max_iter
         self.random_state = random_state
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to y of shape (m,) or (m, k). Only the ratios of the weights matter."""
         if (loss := _as_loss(self.loss))._targets != "values":

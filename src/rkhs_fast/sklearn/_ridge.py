@@ -11,7 +11,7 @@ from .._model import KernelModel
 from .._runtime import arrays, memory
 from .._types import Array, Points
 from ..kernels import CustomKernel
-from ._base import Estimator, as_weights
+from ._base import Estimator, all_or_nothing, as_weights
 from ._combine import Part, combine
 from ._named import PairwiseKernel, ridge_kernel
 from ._stored import check_symmetric, solve_stored
@@ -51,6 +51,7 @@ class KernelRidge(Estimator, kernel_ridge.KernelRidge):  # type: ignore[misc]
 
     __module__ = "rkhs_fast.sklearn"  # pickles hold this name, which outlasts the private layout
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to y of shape (m,) or (m, k). With "precomputed", X is the kernel matrix."""
         self._validate_params()
