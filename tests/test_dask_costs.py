@@ -97,13 +97,32 @@ def test_a_thread_holds_one_chunk_at_a_time():
     assert max(most) <= 2
 
 
-def test_the_projection_follows_from_the_formulas():
+def test_the_projection_is_what_passes_over_a_thousand_chunks_would_move():
+    n, d, c, kernel = 512, 8, 1000, rf.Gaussian(1.0)
+    rng = da.random.default_rng(0)
+    X = rng.normal(size=(2 * 600, d), chunks=(600, d))
+    centers = np.random.default_rng(0).normal(size=(n, d))
+    E = rf.UnitObjective(X, X[:, 0], kernel, reg=1e-3)
+    with Passes() as passes:
+        rf.fit_units(X, X[:, 0], kernel, reg=1e-3, centers=centers, move_centers=False)
+    recipe = max(passes.tasks[0])
+    measured = [(passes.tasks[1], passes.results[1])]
+    for wrt in [("weights",), ("weights", "centers")]:
+        with Passes() as passes:
+            E.value_and_grad(np.ones(n), centers, wrt=wrt)
+        measured.append((passes.tasks[0], passes.results[0]))
+    with Passes() as passes:
+        rf.UnitObjective(da.ones((c, 1), chunks=1), np.ones(c), KERNEL, reg=1e-3)
+    count = len(passes.results[0])
+
     page = (Path(__file__).parents[1] / "docs" / "large-data.md").read_text(encoding="utf-8")
     projection = page.partition("### A projection")[2]
-    assert f"A pass has {tasks(1000)} tasks" in projection
+    assert f"A pass has {count} tasks" in projection
     units = {"kB": 1e3, "MB": 1e6, "GB": 1e9}
-    for name, (arguments, result) in sizes(512, 8, 1).items():
+    for (name, formula), (sent, returned) in zip(sizes(n, d, 1).items(), measured, strict=True):
         cells = projection.partition(f"| {name} |")[2].splitlines()[0].strip(" |").split("|")
-        stated = [float(number) * units[unit] for number, unit in map(str.split, cells)]
-        moved = 1000 * arguments + tasks(1000) * result
-        assert stated == pytest.approx([arguments, result, moved], rel=0.01)
+        arguments, result, moved = (float(x) * units[unit] for x, unit in map(str.split, cells))
+        assert (arguments, result) == pytest.approx(formula, rel=0.01)
+        found = max(sent) - recipe, max(returned)
+        assert found == pytest.approx((arguments, result), rel=0.01, abs=OVERHEAD)
+        assert moved == pytest.approx(c * formula[0] + count * formula[1], rel=0.01)
