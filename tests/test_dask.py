@@ -349,12 +349,17 @@ def test_collections_that_cannot_serve_say_what_to_do():
         fit(X, untouchable(Y))
 
 
-def test_a_shuffled_dataframe_must_be_persisted():
-    table = frame().shuffle("a", shuffle_method="disk")
-    with pytest.raises(ValueError, match="Persist the dataframe"):
-        fit(table[list("abc")], table.y)
-    table = table.persist()
-    assert_same(fit(table[list("abc")], table.y), fit(X, Y))
+@pytest.mark.parametrize("span", [slice(210, 450), slice(450, None)], ids=str)
+def test_a_range_of_the_index(span):
+    table, kept = frame().loc[span], pd.Series(range(M)).loc[span].to_numpy()
+    assert_same(fit(table[list("abc")], table.y), fit(X[kept], Y[kept]))
+    f = MODEL.predict(table[list("abc")])
+    np.testing.assert_allclose(f.compute(), MODEL.predict(X[kept]), atol=1e-14)
+
+
+def test_an_executor_as_the_scheduler():
+    with ThreadPoolExecutor(2) as pool, dask.config.set(scheduler=pool):
+        assert_same(fit(frame()[list("abc")], lazy(Y)), fit(X, Y))
 
 
 NEED_ALL_ROWS = {

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import dask
 import dask.array as da
+import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
 from distributed import get_task_stream, wait
 from threadpoolctl import threadpool_info
@@ -74,6 +76,35 @@ def test_centers_and_reg_are_chosen_and_the_result_is_certified(client):
     np.testing.assert_allclose(model.weights, reference.weights, rtol=1e-6)
     proof = rf.certify(model, LAZY_X, LAZY_Y)
     assert proof.excess == pytest.approx(rf.certify(model, X, Y, effort="none").excess, rel=1e-5)
+
+
+@pytest.mark.parametrize("step", ["shuffle", "merge", "set_index"])
+def test_rows_that_workers_exchange_stay_paired_and_in_one_order(client, step, tmp_path):
+    rows = pd.DataFrame(X, columns=list("abc")).assign(y=Y, g=np.arange(len(X)) % 50)
+    dd.from_pandas(rows, npartitions=4).to_parquet(tmp_path)
+    table = dd.read_parquet(tmp_path)
+    groups = dd.from_pandas(pd.DataFrame({"g": range(50)}), npartitions=2)
+    if step == "merge":
+        table = table.merge(groups, on="g", broadcast=False)
+    else:
+        table = getattr(table, step)("g")
+    E = rf.UnitObjective(table[list("abc")], table.y, KERNEL, reg=1e-3)
+    with get_task_stream(client) as stream:
+        model = E.solve(CENTERS)
+    assert {task["key"][0].split("-")[0] for task in stream.data} == {"rkhs_chunk", "rkhs_merge"}
+    np.testing.assert_allclose(model.weights, fit(X, Y).weights, rtol=1e-9)
+    with pytest.raises(ValueError, match="X and y may be in different orders"):
+        fit(table[list("abc")].values, table.y.values)
+    with pytest.raises(ValueError, match="map_partitions"):
+        model.predict(table[list("abc")].values)
+    table = table.persist()
+    model = fit(table[list("abc")].values, table.y.values)
+    np.testing.assert_allclose(model.weights, fit(X, Y).weights, rtol=1e-9)
+
+
+def test_an_array_that_workers_recut_keeps_its_order(client):
+    recut = LAZY_X.rechunk((4500, 3), method="p2p")
+    np.testing.assert_allclose(fit(recut, Y).weights, fit(X, Y).weights, rtol=1e-9)
 
 
 def test_the_cluster_gives_the_bits_of_local_threads(client, monkeypatch):

@@ -7,68 +7,74 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.base import compute
+from dask.base import collections_to_expr, compute
+from dask.optimization import cull
 from dask.task_spec import Task, TaskRef
 
 from .._runtime import arrays
 from .._types import Array
-
-#: The steps of a dataframe's plan whose rows come out in whatever order they arrive.
-_UNORDERED = {"DiskShuffle", "P2PShuffle", "HashJoinP2P"}
+from .order import order_of
 
 
-def as_dask_points(X: Any) -> da.Array:
-    """A matrix with one column of chunks, whose heights may be unknown."""
-    points = _as_dask(X, "X")
-    if points.ndim != 2:
+def as_arrays(columns: dict[str, Any]) -> dict[str, Any]:
+    """X, and any of y and sample_weight, with whole rows in chunks whose heights may be unknown.
+
+    What is in memory stays there.
+    """
+    # Ask the type, because a delayed value has every attribute.
+    frames = {name: a for name, a in columns.items() if hasattr(type(a), "to_dask_array")}
+    found = {
+        name: _in_whole_rows(a, name) if arrays.is_lazy(a) else arrays.as_array(a, name)
+        for name, a in (columns | _from_frames(frames)).items()
+    }
+    if found["X"].ndim != 2:
         raise ValueError(
-            f"X must be 2-D with one point per row, got shape {points.shape}. Use X[:, None] for "
-            "a single feature, or X.to_frame() if X is a series."
+            f"X must be 2-D with one point per row, got shape {found['X'].shape}. Use X[:, None] "
+            "for a single feature, or X.to_frame() if X is a series."
         )
-    return points
+    return found
 
 
-def as_dask_columns(value: Any, name: str) -> da.Array | Array:
-    """y or sample_weight, which stays in memory if that is where it is."""
-    if not arrays.is_lazy(value):
-        return arrays.as_array(value, name)
-    return _as_dask(value, name)
+def _from_frames(frames: dict[str, Any]) -> dict[str, da.Array]:
+    """Frames that are shuffled get one plan, so that they share the shuffle.
+
+    Others get one each, since reading all their columns at once takes more memory.
+    """
+    apart = {name: _planned({name: frame})[name] for name, frame in frames.items()}
+    return _planned(frames) if any(order_of(a).shuffles for a in apart.values()) else apart
 
 
-def _from_frame(frame: Any, name: str) -> da.Array:
+def _planned(frames: dict[str, Any]) -> dict[str, da.Array]:
     """One chunk for each partition, so that X, y and predictions all line up with the frame.
 
     to_dask_array joins the partitions of a Parquet table, the more so the fewer columns it reads.
     """
-    if any(type(step).__name__ in _UNORDERED for step in frame.optimize(fuse=False).expr.walk()):
-        raise ValueError(
-            f"{name} comes from a shuffle or a merge, whose rows change order each time it is "
-            "computed. Persist the dataframe, or write it to Parquet and read it back, first."
-        )
-    parts, meta = frame.simplify().to_delayed(optimize_graph=False), np.asarray(frame._meta)
-    label, graph = f"rows-{uuid.uuid4().hex}", dict(parts[0].dask)
-    for index, part in enumerate(parts):
-        key = (label, index, 0)[: meta.ndim + 1]
-        graph[key] = Task(key, np.asarray, TaskRef(part.key))
-    chunks = ((math.nan,) * len(parts), *((size,) for size in meta.shape[1:]))
-    return da.Array(graph, label, chunks, meta=meta)
+    plan = collections_to_expr(list(frames.values())).simplify().lower_completely()
+    whole, found = plan.__dask_graph__(), {}
+    for (name, frame), parts in zip(frames.items(), plan.__dask_keys__(), strict=True):
+        label, meta = f"rows-{uuid.uuid4().hex}", np.asarray(frame._meta)
+        graph, _ = cull(whole, parts)
+        for index, part in enumerate(parts):
+            key = (label, index, 0)[: meta.ndim + 1]
+            graph[key] = Task(key, np.asarray, TaskRef(part))
+        chunks = ((math.nan,) * len(parts), *((size,) for size in meta.shape[1:]))
+        found[name] = da.Array(graph, label, chunks, meta=meta)
+    return found
 
 
-def _as_dask(value: Any, name: str) -> da.Array:
-    # Ask the type, because a delayed value has every attribute.
-    array = _from_frame(value, name) if hasattr(type(value), "to_dask_array") else value
+def _in_whole_rows(array: Any, name: str) -> da.Array:
     if not isinstance(array, da.Array):
         raise TypeError(
-            f"{name} must be a Dask array or dataframe, got {type(value).__name__}. Use "
+            f"{name} must be a Dask array or dataframe, got {type(array).__name__}. Use "
             "dask.array.from_delayed for a delayed value, or the data attribute of an xarray."
         )
     if any(map(math.isnan, array.shape[1:])):
         raise ValueError(
             f"{name} has an unknown number of columns; call {name}.compute_chunk_sizes() first"
         )
-    if array.ndim == 2 and array.numblocks[1] > 1:
-        array = array.rechunk({1: -1}, method="tasks")
-    return array
+    in_columns = array.ndim == 2 and array.numblocks[1] > 1
+    whole: da.Array = array.rechunk({1: -1}, method="tasks") if in_columns else array
+    return whole
 
 
 def with_known_heights(columns: dict[str, Any]) -> dict[str, Any]:

@@ -11,13 +11,20 @@ import dask.array as da
 import numpy as np
 
 from .._types import Array
-from .inputs import as_dask_points
+from .inputs import as_arrays
+from .order import order_of
 from .worker import Limits, places_counted_from
 
 
 def map_rows(function: Callable[[Array], Array], X: Any, *, thread_safe: bool) -> da.Array:
     """`function` of each chunk. It is tried on no rows at once, so bad arguments raise now."""
-    points = as_dask_points(X)
+    points = as_arrays({"X": X})["X"]
+    if order_of(points).shuffles:
+        raise ValueError(
+            "X comes from a shuffle, as in merge, set_index, sort_values or groupby, so its rows "
+            "change order each time it is computed, and the results could not be matched to them. "
+            "Persist the dataframe first, or make this call inside its map_partitions."
+        )
     empty, heights = function(np.empty((0, points.shape[1]), points.dtype)), points.chunks[0]
     firsts = [None if math.isnan(first) else first for first in accumulate(heights, initial=0)]
     axes = "ikl"[: empty.ndim]

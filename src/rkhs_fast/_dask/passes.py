@@ -1,8 +1,14 @@
 """A pass over chunks of rows: one task for each, and a tree that merges the results in order."""
 
+import os
 import pickle
+import shutil
+import tempfile
 import uuid
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
@@ -16,6 +22,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from .._runtime import config
 from .._types import Array
 from .fusion import detach
+from .order import order_of
 from .worker import Limits
 
 Result = TypeVar("Result")
@@ -28,15 +35,19 @@ INLINE = 1 << 20
 
 
 class Chunks:
-    """Dask arrays that are cut at the same rows. The first is X."""
+    """Dask arrays that are cut at the same rows. The first is X.
+
+    Samples are taken by index, so rows that a shuffle orders afresh each time are made only once.
+    """
 
     def __init__(self, columns: Sequence[da.Array], *, thread_safe: bool) -> None:
         self._thread_safe = thread_safe
         self.heights: tuple[int, ...] = columns[0].chunks[0]
+        shuffled, on_cluster = bool(order_of(columns[0]).shuffles), _has_client()
         # Numbers that are part of the graph would be sent to a cluster again in every pass.
-        if not _has_client():
+        if not on_cluster:
             bundles = _bundled(columns)
-        elif _holds_its_data(columns[0]):
+        elif shuffled or _holds_its_data(columns[0]):
             bundles = _bundled(columns).persist()
         else:
             others = [a.persist() if _holds_its_data(a) else a for a in columns[1:]]
@@ -45,6 +56,20 @@ class Chunks:
         delayed = bundles.to_delayed().ravel()
         self._graph = dict(delayed[0].dask)
         self._makers = detach(self._graph, [chunk.key for chunk in delayed])
+        if shuffled and not on_cluster:
+            self._keep_on_disk()
+
+    def _keep_on_disk(self) -> None:
+        parent = dask.config.get("temporary_directory", None)
+        folder = tempfile.mkdtemp(prefix="rkhs_fast-", dir=parent)
+        remove = weakref.finalize(self, _remove, folder, os.getpid())
+        paths = {i: Path(folder, str(i)) for i in range(len(self.heights))}
+        try:
+            self.reduce(_write, all, paths)
+        except BaseException:
+            remove()
+            raise
+        self._graph, self._makers = {}, [Task(None, _read, path) for path in paths.values()]
 
     def reduce(
         self,
@@ -77,8 +102,7 @@ class Chunks:
             ]
         root = level[0]
         graph[root.key] = root
-        workers = min(config.n_threads(), dask.config.get("num_workers", None) or np.inf)
-        result: Result = Delayed(root.key, graph, layer=token).compute(num_workers=workers)
+        result: Result = Delayed(root.key, graph, layer=token).compute(**_pool_size())
         if isinstance(result, _Refusal):
             raise result.error
         return result
@@ -100,6 +124,29 @@ def _run(function: Any, limits: Limits, chunk: tuple[Array, ...], detail: Any) -
 def _merge(merge: Callable[[Sequence[Any]], Any], *results: Any) -> Any:
     refusals = [result for result in results if isinstance(result, _Refusal)]
     return refusals[0] if refusals else merge(results)
+
+
+def _pool_size() -> dict[str, Any]:
+    """Nothing for an executor, which has its own size, and which Dask wraps in a `partial`."""
+    if isinstance(get_scheduler(), partial):
+        return {}
+    return {"num_workers": min(config.n_threads(), dask.config.get("num_workers", None) or np.inf)}
+
+
+def _write(chunk: tuple[Array, ...], path: Path) -> bool:
+    with path.open("wb") as file:
+        pickle.dump(chunk, file, protocol=5)
+    return True
+
+
+def _read(path: Path) -> Any:
+    with path.open("rb") as file:
+        return pickle.load(file)
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must leave its parent's files
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _bundled(columns: Sequence[da.Array]) -> da.Array:

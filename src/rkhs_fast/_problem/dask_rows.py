@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from .._dask import inputs
+from .._dask.order import check_paired
 from .._dask.passes import Chunks
 from .._dask.worker import places_counted_from
 from .._gram import Kernel
@@ -204,11 +205,10 @@ def as_dask_rows(
 
 def _aligned(X: Any, y: Any, kernel: Kernel, sample_weight: Any, keep: bool) -> list[Any]:
     """Dask arrays with matching shapes and chunks."""
-    points = inputs.as_dask_points(X)
-    kernel._points(np.empty((0, points.shape[1]), points.dtype), "X")
-    columns = {"X": points, "y": inputs.as_dask_columns(y, "y")}
-    if sample_weight is not None:
-        columns["sample_weight"] = inputs.as_dask_columns(sample_weight, "sample_weight")
+    weighted = {} if sample_weight is None else {"sample_weight": sample_weight}
+    columns = inputs.as_arrays({"X": X, "y": y} | weighted)
+    kernel._points(np.empty((0, columns["X"].shape[1]), columns["X"].dtype), "X")
+    check_paired(columns)
     X, y, *weight = inputs.with_known_heights(columns).values()
     if (m := X.shape[0]) == 0:
         raise ValueError("X has no rows")
