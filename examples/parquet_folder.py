@@ -37,7 +37,8 @@ def learn(folder, target, path):
     model = rf.fit_units(X, y, kernel, reg=1e-7, n_units=64, move_centers=False, intercept=True)
     model.save(path)
 
-    table["f"] = rf.load(path).predict(X)  # lazy until the next line
+    saved, features = rf.load(path), list(X.columns)
+    table = table.map_partitions(lambda part: part.assign(f=saved.predict(part[features])))  # lazy
     rows, square, spread = dask.compute(y.size, ((table["f"] - table[target]) ** 2).mean(), y.std())
     print(f"{rows} rows in {table.npartitions} partitions; {model.n_units} units saved to {path}")
     print(f"training RMSE {square**0.5:.3f}, against {spread:.3f} for a constant")
