@@ -297,7 +297,7 @@ def test_a_sample_of_sorted_rows_comes_from_all_chunks_and_ignores_their_sizes(w
 def test_the_spread_of_y_survives_a_large_level():
     y = np.c_[1e9 + np.sort(Y), np.full(M, 1000.1)]
     weight = WEIGHT * (np.arange(M) > 100)
-    mean, variance = moments(as_source(lazy(X, 29), y, KERNEL, weight, keep=False)[0])
+    mean, variance, *_ = moments(as_source(lazy(X, 29), y, KERNEL, weight, keep=False)[0])
     exact = np.cov(y[:, 0] - 1e9, aweights=weight, ddof=0)
     assert variance[0] == pytest.approx(exact, rel=1e-6)
     assert (mean[1], variance[1]) == (1000.1, pytest.approx(0, abs=1e-35))
@@ -497,3 +497,12 @@ def test_nothing_imports_dask_until_it_is_given_a_collection():
         "assert not {'dask', 'distributed', 'cloudpickle'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+def test_far_outliers_are_clipped_in_the_chunks():
+    y = changed(Y, (7, 1e30))
+    options = {"reg": 1e-3, "loss": "absolute", "centers": X[:5], "move_centers": False}
+    lazily, plainly = (rf.fit_units(A, y, KERNEL, **options) for A in (lazy(X, 200), X))
+    assert lazily.info.converged
+    assert lazily.info.objective == pytest.approx(1e30 / M)
+    np.testing.assert_allclose(lazily.weights, plainly.weights, atol=1e-4)

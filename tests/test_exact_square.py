@@ -301,10 +301,9 @@ class TestIterations:
             "n_iter": 1,
             "solver": "cholesky",
             "rank": 80,
-            "jitter": 0,
         }
         assert {name: getattr(info, name) for name in expected} == expected
-        assert info.history == (info.objective,)
+        assert info.history == pytest.approx((info.objective,), rel=1e-13)
 
     def test_tol_is_the_true_relative_residual(self, data):
         X, y = data

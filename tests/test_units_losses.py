@@ -210,6 +210,7 @@ def test_outliers_do_not_keep_the_centres_from_their_places(rng, loss):
     np.testing.assert_allclose(model.predict(X), hidden.predict(X), atol=0.03)
 
 
+@pytest.mark.filterwarnings("ignore:epsilon=10 is so wide")
 @pytest.mark.parametrize(
     ("loss", "m"), [("hinge", 2), ("hinge", 40), (rf.losses.EpsilonInsensitive(10), 40)], ids=repr
 )

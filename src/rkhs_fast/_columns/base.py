@@ -10,7 +10,7 @@ from .._linalg import dense
 from .._native import blas, pointwise
 from .._native.tiles import ALIGN
 from .._runtime import threads
-from .._runtime.arrays import clean
+from .._runtime.arrays import clean, is_dense
 from .._runtime.blas_limit import serial_blas
 from .._types import Array, Points
 
@@ -201,7 +201,8 @@ class Columns(ABC):
             return self.block_sums(X[rows], self.whole, targets.cut(rows), W, intercept, loss, wrt)
 
         # Each task sets up and returns n x d sums, which a few hundred rows pay for.
-        tasks = self._split_rows(X, 2 * (self.cost + W.shape[1]), least=256 + 8 * X.shape[1])
+        least = 256 + 8 * X.shape[1] * is_dense(self.Z)
+        tasks = self._split_rows(X, 2 * (self.cost + W.shape[1]), least=least)
         return threads.add_up(term, tasks or [slice(0, 0)], parallel=self.parallel)
 
     def pairing(self, X: Points, T: Array, W: Array, wrt: Container[str]) -> LossSums:

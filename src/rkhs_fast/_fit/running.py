@@ -113,11 +113,8 @@ def _solve_fenced(
 
 
 def _warn_of(problem: Problem, solution: Solution, n_iter: int) -> None:
-    if (
-        (tube := problem.loss._tube)
-        and problem.moments.within(tube)
-        and data_term(problem, None) == 0
-    ):
+    tube, moments = problem.loss._tube, problem.moments
+    if moments.within(tube) and not moments.within(0) and data_term(problem, None) == 0:
         warn(
             f"epsilon={tube:g} is so wide that a constant is within it of every y, so the model is "
             "that constant. Use a smaller epsilon; it is in the units of y.",

@@ -49,6 +49,8 @@ class _Reader:
     #: What the weights are divided by; None if they are all equal.
     divisor: float | None = 1.0
     unit: float = 1.0
+    #: The ends to which y is clipped.
+    ends: tuple[Array, Array] | None = None
 
     def __call__(self, chunk: tuple[Array, ...], place: _Place) -> Rows:
         for name, part, width in zip(("X", "y", "sample_weight"), chunk, self.widths, strict=False):
@@ -60,7 +62,8 @@ class _Reader:
                 weight = None if weight is None else as_sample_weight(weight, place.height)
         if weight is not None and self.divisor != 1:
             weight = None if self.divisor is None else weight / self.divisor
-        return Rows(X, arrays.as_matrix(y), weight, self.unit, place.first)
+        rows = Rows(X, arrays.as_matrix(y), weight, self.unit, place.first)
+        return rows if self.ends is None else rows.clipped(*self.ends)
 
 
 def _is_plain(part: Any) -> bool:
@@ -140,7 +143,12 @@ class DaskRows:
         weights = [r.weight for r in found if r.weight is not None]
         return Rows(X, y, np.concatenate(weights) if weights else None, self.reader.unit)
 
+    def clipped(self, low: Array, high: Array) -> "DaskRows":
+        return replace(self, reader=replace(self.reader, ends=(low, high)))
+
     def scatter(self) -> Scatter:
+        if self.reader.ends is not None:
+            return self.sum(Rows.scatter)
         largest = max(survey.largest for survey in self.surveys)
         total = _add([s.scatter.reweighted(s.largest / largest) for s in self.surveys])
         return total.reweighted(1 / total.mass)

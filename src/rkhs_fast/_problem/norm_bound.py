@@ -23,6 +23,8 @@ _TRIALS = 60
 class _Trial(NamedTuple):
     log_reg: float
     log_excess: float  # ln(norm / max_norm)
+    square: float  # of the norm
+    loss: float  # E without the penalty
 
 
 def solve_bounded(
@@ -46,12 +48,13 @@ def solve_bounded(
         solution = solve(problem.but(reg=(reg := max(reg, floor)), max_norm=None), solution)
         norm = solution.function().rkhs_norm()
         feasible = _within_bound(problem, solution, norm)
-        trials.append(_Trial(math.log(reg), math.log(max(norm / bound, 1e-300))))
+        log_excess, loss = math.log(max(norm / bound, 1e-300)), solution.objective - reg * norm**2
+        trials.append(_Trial(math.log(reg), log_excess, norm**2, loss))
         goal = precision * abs(feasible.objective) * ordinary_share(problem, settings, feasible)
         # A penalty that adds less than the goal to E is as good as none.
         floor = problem.reg or max(lowest, goal / bound**2 / 2)
         least = _least(problem, solution) + (solution.gap or 0.0)
-        near = isinstance(problem.loss, KinkedLoss) or abs(trials[-1].log_excess) <= precision
+        near = isinstance(problem.loss, KinkedLoss) or abs(log_excess) <= precision
         if norm <= bound and (reg <= (problem.reg or 2 * floor) or feasible.objective == 0):
             best = _inactive(problem, solve, solution)
         elif (near and feasible.objective - least <= goal) or _bracket_width(trials) <= precision:
@@ -121,4 +124,11 @@ def _next_penalty(trials: list[_Trial]) -> float:
         slope = min(rise / (last.log_reg - trials[-2].log_reg), -1e-9)
     step = last.log_reg + min(max(-last.log_excess / slope, -4.6), 4.6)
     low, high = _bracket(trials)
+    # With kinks the norm falls in stairs, on which a secant is lost. Between two treads, the
+    # stair is at the penalty that makes their solutions equally good.
+    nearest = min((abs(t.log_excess) for t in trials[:-1]), default=math.inf)
+    if high - low < math.inf and abs(last.log_excess) > nearest / 2:
+        wide, firm = (next(t for t in trials if t.log_reg == end) for end in (low, high))
+        if wide.square > firm.square and firm.loss > wide.loss:
+            step = math.log((firm.loss - wide.loss) / (wide.square - firm.square))
     return step if low < step < high else (low + high) / 2

@@ -51,9 +51,12 @@ def _solve_bounded(
     if problem.loss == Square() and centers.shape[0] <= _MAX_SPECTRUM:
         guess = Spectrum(problem, centers).reg_for_norm(problem.reg, problem.max_norm)
 
-    def penalised(trial: Problem, previous: Solution | None) -> Solution:
-        return solve_weights(trial, centers, settings.inner(trial, settings.tol), previous or start)
-
     kinked = isinstance(problem.loss, KinkedLoss)
     precision = max(settings.tolerance(1e-6 if kinked else 1e-9), 1e-12)
+    # An error of t in E leaves the norm uncertain by up to sqrt(t).
+    inner = precision / 10 if kinked else max(precision**2, 1e-14)
+
+    def penalised(trial: Problem, previous: Solution | None) -> Solution:
+        return solve_weights(trial, centers, settings.inner(trial, inner), previous or start)
+
     return solve_bounded(problem, penalised, settings, precision, guess)
