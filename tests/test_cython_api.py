@@ -39,6 +39,8 @@ def built(tmp_path_factory):
         )
     command = [sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-index"]
     command += ["--no-deps", "--config-settings=setup-args=-Doptimization=0"]
+    # An error by default from GCC 14 on.
+    command += ["--config-settings=setup-args=-Dc_args=-Werror=incompatible-pointer-types"]
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     subprocess.run(
         [*command, "--target", folder / "site", source], env=os.environ | {"PATH": path}, check=True

@@ -19,6 +19,13 @@ cdef struct Kernel
 cdef struct Centers
 cdef struct Objective
 
+# Not for use. Cython declares no opaque struct in C, where one first named among a function's
+# parameters is local to that function. Naming them here gives them file scope.
+cdef struct _Handles:
+    Kernel *kernel
+    Centers *centers
+    Objective *objective
+
 # f(x) = sum_j weights[j] K(x, centers[j]) + intercept, with n units, d features and k outputs.
 cdef struct Units:
     Py_ssize_t n, d, k
