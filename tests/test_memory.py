@@ -1,6 +1,7 @@
 """What will not fit is refused before it is allocated, and nothing leaks."""
 
 import gc
+import os
 import sys
 import tracemalloc
 
@@ -11,26 +12,57 @@ from calls import CALLS, CHOSEN, GIVEN, MOVING, each, linux_only, python
 from numpy.testing import assert_allclose
 
 import rkhs_fast as rf
-from rkhs_fast._runtime import memory
+from rkhs_fast._runtime import cgroups, config, memory
 
 pytestmark = linux_only
 
 
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    """Writes the files of an imaginary machine with 8192e6 bytes free."""
+    monkeypatch.setattr(memory, "_PROC", tmp_path / "proc")
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "proc/self/cgroup")
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path / "cgroup")
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+        cgroups.cpu_quota.cache_clear()
+
+    write({"proc/meminfo": "MemTotal: 9000000 kB\nMemAvailable: 8000000 kB"})
+    yield write
+    cgroups.cpu_quota.cache_clear()
+
+
+class TestCpuQuota:
+    @pytest.fixture(autouse=True)
+    def eight_cpus(self, monkeypatch):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+        monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+    @pytest.mark.parametrize(("quota", "count"), [("max", 8), (5, 1), (200, 2), (250, 3), (900, 8)])
+    def test_the_tightest_of_nested_control_groups(self, write, quota, count):
+        write({"proc/self/cgroup": "0::/pod/job", "cgroup/pod/cpu.max": f"{quota} 100"})
+        write({"cgroup/pod/job/cpu.max": "max 100", "cgroup/cpu.max": "1200 100"})
+        assert config.n_threads() == count
+        with rf.config_context(n_threads=5):
+            assert config.n_threads() == 5
+
+    @pytest.mark.parametrize(("quota", "count"), [(-1, 8), (150, 3)])
+    def test_old_control_groups(self, write, quota, count):
+        write({"proc/self/cgroup": "4:cpuset:/b\n3:cpu,cpuacct:/docker/a\n0::/"})
+        write({"cgroup/cpu/cpu.cfs_quota_us": quota, "cgroup/cpu/cpu.cfs_period_us": 50})
+        assert config.n_threads() == count
+
+    def test_the_files_are_read_once(self, write, tmp_path):
+        write({"proc/self/cgroup": "0::/", "cgroup/cpu.max": "300 100"})
+        assert config.n_threads() == 3
+        (tmp_path / "cgroup/cpu.max").unlink()
+        assert config.n_threads() == 3
+
+
 class TestAvailable:
-    @pytest.fixture
-    def write(self, tmp_path, monkeypatch):
-        """Writes the files of an imaginary machine with 8192e6 bytes free."""
-        monkeypatch.setattr(memory, "_PROC", tmp_path / "proc")
-        monkeypatch.setattr(memory, "_CGROUPS", tmp_path / "cgroup")
-
-        def write(files):
-            for name, text in files.items():
-                (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-                (tmp_path / name).write_text(f"{text}\n")
-
-        write({"proc/meminfo": "MemTotal: 9000000 kB\nMemAvailable: 8000000 kB"})
-        return write
-
     def test_without_a_container(self, write):
         assert memory.available() == 8192e6
 
@@ -46,6 +78,25 @@ class TestAvailable:
         files = {"limit_in_bytes": 900, "usage_in_bytes": 500, "stat": "total_inactive_file 50"}
         write({f"cgroup/memory/memory.{name}": text for name, text in files.items()})
         assert memory.available() == 450
+
+    @pytest.mark.parametrize(
+        ("member", "limit", "used", "prefix"),
+        [
+            ("0::/", "memory.max", "memory.current", ""),
+            (
+                "2:memory:/",
+                "memory/memory.limit_in_bytes",
+                "memory/memory.usage_in_bytes",
+                "total_",
+            ),
+        ],
+    )
+    def test_cached_files_are_room(self, write, member, limit, used, prefix):
+        stat = f"{prefix}active_file 3780000000\n{prefix}inactive_file 10000000"
+        files = {limit: 4_000_000_000, used: 3_990_000_000, used.split(".")[0] + ".stat": stat}
+        write({"proc/self/cgroup": member} | {f"cgroup/{k}": v for k, v in files.items()})
+        assert memory.available() == 3.8e9
+        assert rf.gram(rf.Gaussian(), np.zeros((3000, 1))).nbytes == 72e6
 
     def test_a_control_group_without_statistics(self, write):
         write({"proc/self/cgroup": "0::/", "cgroup/memory.max": 900, "cgroup/memory.current": 500})

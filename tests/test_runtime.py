@@ -1,5 +1,6 @@
 """Settings, and the pool of threads."""
 
+import math
 import multiprocessing
 import os
 import threading
@@ -13,8 +14,9 @@ import threadpoolctl
 from calls import CALLS, each, linux_only, python
 
 import rkhs_fast as rf
-from rkhs_fast._native import tiles
-from rkhs_fast._runtime import blas_limit, config, memory, threads
+from rkhs_fast._linalg import dense
+from rkhs_fast._native import blas, tiles
+from rkhs_fast._runtime import blas_limit, cgroups, config, memory, threads
 
 
 class TestSettings:
@@ -41,8 +43,26 @@ class TestSettings:
     @pytest.mark.parametrize(("value", "expected"), [("2", 2), ("3,1", 3), ("9", 4), ("x", 4)])
     def test_threads_follow_affinity_and_openmp(self, monkeypatch, value, expected):
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 5}, raising=False)
+        monkeypatch.setattr(cgroups, "cpu_quota", lambda: math.inf)
         monkeypatch.setenv("OMP_NUM_THREADS", value)
         assert config.n_threads() == expected
+
+    def test_no_more_threads_than_openblas_was_built_for(self, monkeypatch):
+        builds = [
+            library for library in blas_limit.libraries() if library.internal_api == "openblas"
+        ]
+        if {library.threading_layer for library in builds} != {"pthreads"}:
+            pytest.skip("only OpenBLAS on its own threads cuts a limit down to its maximum")
+        asked = python(
+            "import scipy.linalg, threadpoolctl as t; t.threadpool_limits(5000, 'blas');"
+            "print(min(library['num_threads'] for library in t.threadpool_info()))"
+        )
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(5000), raising=False)
+        monkeypatch.setattr(cgroups, "cpu_quota", lambda: math.inf)
+        monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+        assert config.n_threads() == int(asked.stdout)
+        with rf.config_context(n_threads=5000):
+            assert config.n_threads() == int(asked.stdout)
 
     def test_show_config(self, capsys):
         with rf.config_context(n_threads=5, max_memory=2e6):
@@ -171,11 +191,48 @@ class TestThreads:
 
         library, barrier, seen = Library(), threading.Barrier(2), []
         monkeypatch.setattr(blas_limit, "libraries", lambda: [library])
+        monkeypatch.setattr(blas_limit, "most_threads", lambda: math.inf)
         threads._reset_pool()
         with blas_limit.serial_blas(), rf.config_context(n_threads=2):
             threads.run(lambda _: seen.append((barrier.wait(200), library.num_threads)), range(2))
         threads._reset_pool()
         assert (sorted(seen), library.num_threads) == ([(0, 1), (1, 1)], 8)
+
+    @pytest.mark.parametrize("in_main", [True, False])
+    @pytest.mark.parametrize("scope", [object, threading.local], ids=["process", "thread"])
+    def test_a_large_eigendecomposition_gets_blas_threads(self, monkeypatch, scope, in_main):
+        class Library(scope):
+            internal_api, num_threads = "blis" if scope is object else "mkl", 8
+
+            def set_num_threads(self, count):
+                self.num_threads = count
+
+        def seen(order, users_limit):
+            library.set_num_threads(users_limit)
+            with rf.config_context(n_threads=3), blas_limit.serial_blas(), blas_limit.serial_blas():
+                counts = dense.eigh(np.empty((order, order)))[0], library.num_threads
+            return *counts, library.num_threads
+
+        library, cases = Library(), ([1001, 1001, 1000], [8, 2, 8])
+        monkeypatch.setattr(blas_limit, "libraries", lambda: [library])
+        monkeypatch.setattr(blas_limit, "most_threads", lambda: math.inf)
+        monkeypatch.setattr(blas, "syevd", lambda _: library.num_threads)
+        with ThreadPoolExecutor(1) as other:
+            found = list((map if in_main else other.map)(seen, *cases))
+            assert found == [(3, 1, 8), (2, 1, 2), (1, 1, 8)]
+            with blas_limit.serial_blas():  # a second thread is working
+                assert other.submit(seen, 1001, 1 if scope is object else 8).result()[0] == 1
+
+    def test_the_installed_blas_is_threaded_for_a_large_eigendecomposition(self, monkeypatch):
+        monkeypatch.setattr(blas, "syevd", lambda _: counts())
+
+        def counts():
+            return [library.num_threads for library in blas_limit.libraries()]
+
+        with threadpoolctl.threadpool_limits(2, "blas"), rf.config_context(n_threads=2):
+            outside = counts()
+            with blas_limit.serial_blas():
+                assert dense.eigh(np.empty((1001, 1001)))[0] == outside
 
     def test_blas_limits_survive_an_interrupt(self):
         def interrupt(state):

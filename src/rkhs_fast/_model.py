@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from ._linalg.dense import dot, magnitudes
 from ._lowrank import check_definite, indefinite
 from ._runtime import arrays, memory, threads
 from ._runtime.arrays import FLOAT32, FLOAT64
+from ._runtime.caching import cached_property
 from ._types import Array, Points
 from .kernels import CustomKernel, with_gradient
 

@@ -1,7 +1,6 @@
 """The matrix M = K + diag(noise): its products, and the ways to invert it."""
 
 import math
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from .._lowrank import LowRank, woodbury
 from .._native.tiles import ALIGN
 from .._runtime import config, memory, threads
 from .._runtime.arrays import FLOAT32, FLOAT64
+from .._runtime.caching import cached_property
 from .._types import Array, Points
 
 #: An entry that takes fewer multiply-adds than this is as quick to compute as to fetch.

@@ -1,12 +1,9 @@
 """Dense products and eigenvalues, on our threads and scipy's BLAS."""
 
-from contextlib import nullcontext
-
 import numpy as np
 
 from .._native import blas
 from .._runtime import threads
-from .._runtime.blas_limit import threaded_blas
 from .._types import Array
 
 TILE = 512
@@ -93,5 +90,4 @@ def eigh(A: Array) -> tuple[Array, Array]:
     if len(A) < 200:
         return blas.syevd(A) if len(A) else np.empty(0), A.T
     # Threaded BLAS is not safe on very large matrices.
-    with threaded_blas() if 1000 < len(A) <= 12000 else nullcontext():
-        return threads.interruptibly(lambda: blas.syevd(A)), A.T
+    return threads.interruptibly(lambda: blas.syevd(A), threaded=1000 < len(A) <= 12000), A.T

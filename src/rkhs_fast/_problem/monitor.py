@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from .._model import KernelModel
+from .._runtime.caching import cached_property
 from .problem import Problem, Solution
 
 

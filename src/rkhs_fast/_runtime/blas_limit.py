@@ -5,8 +5,11 @@ Most libraries have one limit for the process, so overlapping calls share it and
 restores it. MKL, and OpenBLAS over OpenMP, have one for each thread.
 """
 
+import ctypes
 import functools
+import math
 import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,16 +18,32 @@ from typing import Any
 from threadpoolctl import OpenBLASController, ThreadpoolController
 
 from .._native import blas  # noqa: F401  (loads the library that the controller must find)
-from . import config
 
-_lock = threading.RLock()
-_holders: dict[object, int] = {}  # each with the thread that it belongs to
+_Limits = list[tuple[Any, int]]
+
+_lock = threading.Condition()  # held over every call that changes a limit of the whole process
+_holders: dict[object, tuple[int, _Limits]] = {}  # each with its thread, and that thread's limits
 _found: list[int] = []
+_threaded: set[int] = set()  # the threads that are inside `threaded_blas`
 
 
 @functools.cache
 def libraries() -> list[Any]:
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+    with _lock:  # the search holds a lock of the dynamic loader, which a child must not inherit
+        return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+@functools.cache
+def most_threads() -> float:
+    """The threads that OpenBLAS was built for. It has buffers for no more callers than that."""
+    most = math.inf
+    for library in libraries():
+        if library.internal_api == "openblas" and library.version:
+            describe = library._get_symbol("openblas_get_config")
+            describe.restype = ctypes.c_char_p
+            if match := re.search(rb"MAX_THREADS=(\d+)", describe()):
+                most = min(most, int(match[1]))
+    return most
 
 
 def _limited(*, by_thread: bool) -> list[Any]:
@@ -61,7 +80,7 @@ def serial_blas() -> Iterator[None]:
             first = not _holders
             if first:
                 _found[:] = [library.num_threads for library in _limited(by_thread=False)]
-            _holders[holder] = threading.get_ident()
+            _holders[holder] = threading.get_ident(), own
             if first:
                 _set([1] * len(_found))
         yield
@@ -73,7 +92,7 @@ def serial_blas() -> Iterator[None]:
             raise
 
 
-def _release(holder: object, own: list[tuple[Any, int]]) -> None:
+def _release(holder: object, own: _Limits) -> None:
     with _lock:
         if _holders.keys() == {holder}:
             _set(_found)
@@ -83,28 +102,52 @@ def _release(holder: object, own: list[tuple[Any, int]]) -> None:
 
 
 @contextmanager
-def threaded_blas() -> Iterator[None]:
-    """Give BLAS its threads back for one LAPACK call, unless another thread is working too."""
+def threaded_blas(owner: int, most: int) -> Iterator[None]:
+    """For one LAPACK call in a thread of its own, give BLAS back up to `most` of its threads.
+
+    Nothing is given if any thread but `owner`, which waits for the call, is working too.
+    """
     try:
         with _lock:
-            if set(_holders.values()) == {threading.get_ident()}:
-                _set([min(count, config.n_threads()) for count in _found])
+            if {thread for thread, _ in _holders.values()} == {owner}:
+                _threaded.add(threading.get_ident())
+                _set([min(count, most) for count in _found])
+                _, outermost = next(iter(_holders.values()))
+                for library, count in outermost:
+                    library.set_num_threads(min(count, most))
         yield
     finally:
         with _lock:
+            _threaded.discard(threading.get_ident())
+            _lock.notify_all()
             if _holders:
                 _set([1] * len(_found))
 
 
-def _forget_other_threads() -> None:
+def _before_fork() -> None:
+    """OpenBLAS ends its threads at a fork, and a call that was using them never returns."""
+    _lock.acquire()
+    _lock.wait_for(lambda: not _threaded)
+
+
+def _after_fork_in_child() -> None:
     global _lock
-    _lock = threading.RLock()
-    gone = [holder for holder, thread in _holders.items() if thread != threading.get_ident()]
+    _lock = threading.Condition()
+    gone = [holder for holder, (thread, _) in _holders.items() if thread != threading.get_ident()]
     for holder in gone:
         del _holders[holder]
     if gone and not _holders:
-        _set(_found)
+        for library, count in zip(_limited(by_thread=False), _found, strict=True):
+            try:
+                # OpenBLAS's setter starts threads, under a lock that one now gone may have held.
+                ctypes.c_int.in_dll(library.dynlib, "blas_cpu_number").value = count
+            except ValueError:
+                library.set_num_threads(count)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_other_threads)
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _lock.release(),
+        after_in_child=_after_fork_in_child,
+    )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from . import blas_limit, cgroups
 from .scalars import as_count, as_number
 
 _threads: ContextVar[int | None] = ContextVar("n_threads", default=None)
@@ -18,7 +19,8 @@ def config_context(n_threads: int | None = None, max_memory: float | None = None
     Parameters
     ----------
     n_threads : int, optional
-        By default the CPUs that the process may run on, or ``OMP_NUM_THREADS`` if that is less.
+        By default the CPUs that the process may run on, or its container's CPU quota or
+        ``OMP_NUM_THREADS`` if that is less. Never more than the BLAS was built for.
     max_memory : float, optional
         Bytes that one call may allocate. By default, what the system has available.
 
@@ -39,11 +41,13 @@ def config_context(n_threads: int | None = None, max_memory: float | None = None
 
 
 def n_threads() -> int:
-    if (chosen := _threads.get()) is not None:
-        return chosen
+    return int(min(_threads.get() or _default_threads(), blas_limit.most_threads()))
+
+
+def _default_threads() -> float:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(cpus, int(limit) or cpus) if limit.isdecimal() else cpus
+    return min(cpus, cgroups.cpu_quota(), (int(limit) or cpus) if limit.isdecimal() else cpus)
 
 
 def max_memory() -> float | None:

@@ -11,12 +11,12 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
-from . import config
-from .blas_limit import limit_this_thread
+from . import config, forks  # noqa: F401  (forks registers its handlers)
+from .blas_limit import limit_this_thread, threaded_blas
 
 Task = TypeVar("Task")
 Sum = TypeVar("Sum")
@@ -154,17 +154,24 @@ def run(
         raise job.errors[0]
 
 
-def interruptibly(function: Callable[[], Sum]) -> Sum:
-    """Wait for one long native call. Ctrl-C ends the wait, and the call runs out unseen."""
-    main = threading.main_thread()
-    if threading.current_thread() is not main or not main.is_alive():  # no other sees Ctrl-C
+def interruptibly(function: Callable[[], Sum], *, threaded: bool = False) -> Sum:
+    """Wait for one long native call. Ctrl-C ends the wait, and the call runs out unseen.
+
+    A `threaded` call may use BLAS's own threads. It always gets a new thread, whose OpenMP team
+    ends with it: a thread that keeps a team of libgomp's hangs in a forked child.
+    """
+    main, caller = threading.main_thread(), threading.current_thread()
+    if not main.is_alive() or (caller is not main and not threaded):  # no other sees Ctrl-C
         return function()
     future: Future[Sum] = Future()
+    limits = threaded_blas(threading.get_ident(), config.n_threads()) if threaded else nullcontext()
 
     def work() -> None:
         try:
             limit_this_thread()
-            future.set_result(function())
+            with limits:
+                result = function()
+            future.set_result(result)
         except BaseException as error:
             future.set_exception(error)
 

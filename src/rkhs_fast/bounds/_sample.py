@@ -1,7 +1,6 @@
 """The rows that a bound is about, and the passes over their Gram matrix."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from .._gram import Kernel, as_kernel
 from .._problem import Problem
 from .._problem.arguments import as_problem
 from .._runtime import threads
+from .._runtime.caching import cached_property
 from .._types import Array, Points
 
 _BLOCK = 1 << 18  # kernel entries stored at a time by one thread
