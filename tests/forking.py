@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import warnings
 
 import numpy as np
@@ -46,6 +47,8 @@ def in_child(work):
         for _ in range(200 * PATIENCE):
             done, status = os.waitpid(pid, os.WNOHANG)
             if done:
+                if status:
+                    print(f"a child ended with {os.waitstatus_to_exitcode(status)}")
                 return status == 0
             time.sleep(0.005)
         os.kill(pid, signal.SIGKILL)
@@ -57,6 +60,7 @@ def in_child(work):
         sys.stderr.flush()  # as multiprocessing does
         os._exit(0)
     finally:
+        traceback.print_exc()
         os._exit(1)
 
 

@@ -18,7 +18,7 @@ from calls import linux_only
 import rkhs_fast as rf
 from rkhs_fast._linalg import dense
 from rkhs_fast._native import blas
-from rkhs_fast._runtime.blas_limit import serial_blas
+from rkhs_fast._runtime import blas_limit
 from rkhs_fast._runtime.caching import cached_property
 
 pytestmark = [linux_only, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
@@ -65,13 +65,36 @@ def test_a_fork_waits_for_a_call_on_blas_threads(monkeypatch):
 
     monkeypatch.setattr(blas, "syevd", syevd)
     with ThreadPoolExecutor(1) as other:
-        other.submit(serial_blas()(dense.eigh), np.empty((1001, 1001)))
+        other.submit(blas_limit.serial_blas()(dense.eigh), np.empty((1001, 1001)))
         assert inside.wait(200)
         child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(len(ended)))
         child.start()
         forked.set()
         child.join(200)
     assert (child.exitcode, ended) == (1, [False])
+
+
+def test_a_child_starts_no_openmp_threads(monkeypatch):
+    class Library(threading.local):
+        internal_api, num_threads = "mkl", 8
+
+        def set_num_threads(self, count):
+            self.num_threads = count
+
+    def threads_used():
+        with rf.config_context(n_threads=3), blas_limit.serial_blas():
+            return dense.eigh(np.empty((1001, 1001)))[0]
+
+    library = Library()
+    monkeypatch.setattr(blas_limit, "libraries", lambda: [library])
+    monkeypatch.setattr(blas_limit, "most_threads", lambda: 64)
+    monkeypatch.setattr(blas, "syevd", lambda _: library.num_threads)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(threads_used() + 10)
+    )
+    child.start()
+    child.join(200)
+    assert (threads_used(), child.exitcode) == (3, 11)
 
 
 def test_a_cached_property_takes_no_lock():

@@ -21,10 +21,11 @@ from .._native import blas  # noqa: F401  (loads the library that the controller
 
 _Limits = list[tuple[Any, int]]
 
-_lock = threading.Condition()  # held over every call that changes a limit of the whole process
+_lock = threading.Condition()  # held over every call that reads or sets a limit, and over a fork
 _holders: dict[object, tuple[int, _Limits]] = {}  # each with its thread, and that thread's limits
 _found: list[int] = []
 _threaded: set[int] = set()  # the threads that are inside `threaded_blas`
+_forked = False  # OpenMP's threads can crash or hang in a forked child, so it starts none
 
 
 @functools.cache
@@ -66,17 +67,19 @@ def _set(counts: list[int]) -> None:
 
 def limit_this_thread() -> None:
     """Set to one the limits that belong to the calling thread alone."""
-    for library in _limited(by_thread=True):
-        library.set_num_threads(1)
+    with _lock:
+        for library in _limited(by_thread=True):
+            library.set_num_threads(1)
 
 
 @contextmanager
 def serial_blas() -> Iterator[None]:
     holder = object()
-    own = [(library, library.num_threads) for library in _limited(by_thread=True)]
+    own: _Limits = []
     try:
-        limit_this_thread()
         with _lock:
+            own = [(library, library.num_threads) for library in _limited(by_thread=True)]
+            limit_this_thread()
             first = not _holders
             if first:
                 _found[:] = [library.num_threads for library in _limited(by_thread=False)]
@@ -97,8 +100,8 @@ def _release(holder: object, own: _Limits) -> None:
         if _holders.keys() == {holder}:
             _set(_found)
         _holders.pop(holder, None)
-    for library, count in own:
-        library.set_num_threads(count)
+        for library, count in own:
+            library.set_num_threads(count)
 
 
 @contextmanager
@@ -113,7 +116,7 @@ def threaded_blas(owner: int, most: int) -> Iterator[None]:
                 _threaded.add(threading.get_ident())
                 _set([min(count, most) for count in _found])
                 _, outermost = next(iter(_holders.values()))
-                for library, count in outermost:
+                for library, count in [] if _forked else outermost:
                     library.set_num_threads(min(count, most))
         yield
     finally:
@@ -131,8 +134,8 @@ def _before_fork() -> None:
 
 
 def _after_fork_in_child() -> None:
-    global _lock
-    _lock = threading.Condition()
+    global _lock, _forked
+    _lock, _forked = threading.Condition(), True
     gone = [holder for holder, (thread, _) in _holders.items() if thread != threading.get_ident()]
     for holder in gone:
         del _holders[holder]

@@ -157,8 +157,8 @@ def run(
 def interruptibly(function: Callable[[], Sum], *, threaded: bool = False) -> Sum:
     """Wait for one long native call. Ctrl-C ends the wait, and the call runs out unseen.
 
-    A `threaded` call may use BLAS's own threads. It always gets a new thread, whose OpenMP team
-    ends with it: a thread that keeps a team of libgomp's hangs in a forked child.
+    A `threaded` call may use BLAS's own threads. It always gets a new thread, so that the limits
+    and the OpenMP team that belong to a thread end with the call.
     """
     main, caller = threading.main_thread(), threading.current_thread()
     if not main.is_alive() or (caller is not main and not threaded):  # no other sees Ctrl-C
