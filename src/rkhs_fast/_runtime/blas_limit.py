@@ -11,6 +11,7 @@ import math
 import os
 import re
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,6 +26,7 @@ _lock = threading.Condition()  # held over every call that reads or sets a limit
 _holders: dict[object, tuple[int, _Limits]] = {}  # each with its thread, and that thread's limits
 _found: list[int] = []
 _threaded: set[int] = set()  # the threads that are inside `threaded_blas`
+_ending: list[int] = []  # the system's numbers for the last few threads that left it
 _forked = False  # OpenMP's threads can crash or hang in a forked child, so it starts none
 
 
@@ -122,6 +124,7 @@ def threaded_blas(owner: int, most: int) -> Iterator[None]:
     finally:
         with _lock:
             _threaded.discard(threading.get_ident())
+            _ending[:] = [*_ending[-7:], threading.get_native_id()]
             _lock.notify_all()
             if _holders:
                 _set([1] * len(_found))
@@ -131,6 +134,12 @@ def _before_fork() -> None:
     """OpenBLAS ends its threads at a fork, and a call that was using them never returns."""
     _lock.acquire()
     _lock.wait_for(lambda: not _threaded)
+    # MKL frees a thread's buffers under a lock, after Python has seen the thread end.
+    for _ in range(1000):  # bounded, because the system reuses its numbers
+        if not any(os.path.exists(f"/proc/self/task/{number}") for number in _ending):
+            break
+        time.sleep(0.001)
+    _ending.clear()
 
 
 def _after_fork_in_child() -> None:
