@@ -5,9 +5,13 @@ Most libraries have one limit for the process, so overlapping calls share it and
 restores it. MKL, and OpenBLAS over OpenMP, have one for each thread.
 """
 
+import ctypes
 import functools
+import math
 import os
+import re
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,16 +19,34 @@ from typing import Any
 from threadpoolctl import OpenBLASController, ThreadpoolController
 
 from .._native import blas  # noqa: F401  (loads the library that the controller must find)
-from . import config
 
-_lock = threading.RLock()
-_holders: dict[object, int] = {}  # each with the thread that it belongs to
+_Limits = list[tuple[Any, int]]
+
+_lock = threading.Condition()  # held over every call that reads or sets a limit, and over a fork
+_holders: dict[object, tuple[int, _Limits]] = {}  # each with its thread, and that thread's limits
 _found: list[int] = []
+_threaded: set[int] = set()  # the threads that are inside `threaded_blas`
+_ending: list[int] = []  # the system's numbers for the last few threads that left it
+_forked = False  # OpenMP's threads can crash or hang in a forked child, so it starts none
 
 
 @functools.cache
 def libraries() -> list[Any]:
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+    with _lock:  # the search holds a lock of the dynamic loader, which a child must not inherit
+        return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+@functools.cache
+def most_threads() -> float:
+    """The threads that OpenBLAS was built for. It has buffers for no more callers than that."""
+    most = math.inf
+    for library in libraries():
+        if library.internal_api == "openblas" and library.version:
+            describe = library._get_symbol("openblas_get_config")
+            describe.restype = ctypes.c_char_p
+            if match := re.search(rb"MAX_THREADS=(\d+)", describe()):
+                most = min(most, int(match[1]))
+    return most
 
 
 def _limited(*, by_thread: bool) -> list[Any]:
@@ -47,21 +69,23 @@ def _set(counts: list[int]) -> None:
 
 def limit_this_thread() -> None:
     """Set to one the limits that belong to the calling thread alone."""
-    for library in _limited(by_thread=True):
-        library.set_num_threads(1)
+    with _lock:
+        for library in _limited(by_thread=True):
+            library.set_num_threads(1)
 
 
 @contextmanager
 def serial_blas() -> Iterator[None]:
     holder = object()
-    own = [(library, library.num_threads) for library in _limited(by_thread=True)]
+    own: _Limits = []
     try:
-        limit_this_thread()
         with _lock:
+            own = [(library, library.num_threads) for library in _limited(by_thread=True)]
+            limit_this_thread()
             first = not _holders
             if first:
                 _found[:] = [library.num_threads for library in _limited(by_thread=False)]
-            _holders[holder] = threading.get_ident()
+            _holders[holder] = threading.get_ident(), own
             if first:
                 _set([1] * len(_found))
         yield
@@ -73,38 +97,69 @@ def serial_blas() -> Iterator[None]:
             raise
 
 
-def _release(holder: object, own: list[tuple[Any, int]]) -> None:
+def _release(holder: object, own: _Limits) -> None:
     with _lock:
         if _holders.keys() == {holder}:
             _set(_found)
         _holders.pop(holder, None)
-    for library, count in own:
-        library.set_num_threads(count)
+        for library, count in own:
+            library.set_num_threads(count)
 
 
 @contextmanager
-def threaded_blas() -> Iterator[None]:
-    """Give BLAS its threads back for one LAPACK call, unless another thread is working too."""
+def threaded_blas(owner: int, most: int) -> Iterator[None]:
+    """For one LAPACK call in a thread of its own, give BLAS back up to `most` of its threads.
+
+    Nothing is given if any thread but `owner`, which waits for the call, is working too.
+    """
     try:
         with _lock:
-            if set(_holders.values()) == {threading.get_ident()}:
-                _set([min(count, config.n_threads()) for count in _found])
+            if {thread for thread, _ in _holders.values()} == {owner}:
+                _threaded.add(threading.get_ident())
+                _set([min(count, most) for count in _found])
+                _, outermost = next(iter(_holders.values()))
+                for library, count in [] if _forked else outermost:
+                    library.set_num_threads(min(count, most))
         yield
     finally:
         with _lock:
+            _threaded.discard(threading.get_ident())
+            _ending[:] = [*_ending[-7:], threading.get_native_id()]
+            _lock.notify_all()
             if _holders:
                 _set([1] * len(_found))
 
 
-def _forget_other_threads() -> None:
-    global _lock
-    _lock = threading.RLock()
-    gone = [holder for holder, thread in _holders.items() if thread != threading.get_ident()]
+def _before_fork() -> None:
+    """OpenBLAS ends its threads at a fork, and a call that was using them never returns."""
+    _lock.acquire()
+    _lock.wait_for(lambda: not _threaded)
+    # MKL frees a thread's buffers under a lock, after Python has seen the thread end.
+    for _ in range(1000):  # bounded, because the system reuses its numbers
+        if not any(os.path.exists(f"/proc/self/task/{number}") for number in _ending):
+            break
+        time.sleep(0.001)
+    _ending.clear()
+
+
+def _after_fork_in_child() -> None:
+    global _lock, _forked
+    _lock, _forked = threading.Condition(), True
+    gone = [holder for holder, (thread, _) in _holders.items() if thread != threading.get_ident()]
     for holder in gone:
         del _holders[holder]
     if gone and not _holders:
-        _set(_found)
+        for library, count in zip(_limited(by_thread=False), _found, strict=True):
+            try:
+                # OpenBLAS's setter starts threads, under a lock that one now gone may have held.
+                ctypes.c_int.in_dll(library.dynlib, "blas_cpu_number").value = count
+            except ValueError:
+                library.set_num_threads(count)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_other_threads)
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _lock.release(),
+        after_in_child=_after_fork_in_child,
+    )
