@@ -250,6 +250,7 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc or 
 
 def python(code, **environment):
     """Run code in a new interpreter, which can import this module."""
-    environment = os.environ | {"PYTHONPATH": os.path.dirname(__file__)} | environment
+    path = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.getenv("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path} | environment
     command = [sys.executable, "-c", code]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)

@@ -218,6 +218,14 @@ class TestTheCheck:
         assert (model.info.converged, model.info.stop_reason) == (False, "unproved")
         assert model.info.objective == pytest.approx(true_objective(model, X, y))
 
+    @pytest.mark.parametrize("loss", ["square", "hinge"])
+    def test_a_solvers_own_sums_are_not_taken_on_trust(self, rng, spoil, loss):
+        X, y = reference.make_data(rng, 300, 2, loss)
+        spoil(lambda s: s.but(weights=0.9 * s.weights, fitted=s.fitted))
+        with pytest.warns(rf.AccuracyWarning, match="could not prove"):
+            model = rf.fit_exact(X, y, GAUSSIAN, reg=1e-3, loss=loss)
+        assert model.info.objective == pytest.approx(true_objective(model, X, y))
+
     @pytest.mark.parametrize("fit", [rf.fit_exact, fit_fixed])
     @pytest.mark.parametrize("loss", ["square", "absolute", Huber(0.5)], ids=reference.name_of)
     def test_the_best_function_at_hand_is_returned(self, line, spoil, fit, loss):

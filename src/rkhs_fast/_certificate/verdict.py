@@ -15,6 +15,7 @@ from .._problem.duality import Repair, best_gain, span_bound, span_sums
 from .._problem.multipliers import Multipliers
 from .._problem.robust import ordinary_share
 from .._problem.sums import best_constant, objective
+from .._runtime.arrays import clean
 from .._types import Array
 from .._units.basis import Basis
 
@@ -29,6 +30,9 @@ _LENIENCE = 3
 #: The share by which a norm may miss its bound.
 _NORM_SLACK = 1e-6
 _ROUNDOFF = 1e-16
+#: A solver's K c is compared with a new product on one row in this many, but on no fewer rows than
+#: the second number. They must agree to the third, as a share of y's spread.
+_AUDIT_STEP, _LEAST_AUDITED, _AGREEMENT = 64, 16, 1e-8
 
 
 class _Evidence(NamedTuple):
@@ -168,33 +172,43 @@ def _evidence(problem: Problem, solution: Solution) -> _Evidence:
     return _gradient(problem, solution)
 
 
-def _on_rows(problem: Problem, solution: Solution) -> tuple[Rows, Array]:
-    """The rows of an exact fit, and the weights on them."""
+def _on_rows(problem: Problem, solution: Solution) -> tuple[Rows, Array, Array, _Evidence]:
+    """The rows of an exact fit, the weights c on them, K c, and E.
+
+    A product with K can be a sixth of a fit. So the solver's K c stands if it agrees with a
+    product on some rows from all over X, since whatever spoils such a sum spoils it everywhere.
+    """
     rows = problem.rows.in_memory("fit_exact")[:]
-    weights = np.zeros(rows.y.shape)
-    weights[solution.center_indices] = solution.weights
-    return rows, weights
-
-
-def _value(problem: Problem, solution: Solution, rows: Rows, c: Array, Kc: Array) -> _Evidence:
+    c, Kc = np.zeros(rows.y.shape), solution.fitted
+    c[solution.center_indices] = solution.weights
+    columns, W = problem.kernel._columns(solution.centers), clean(solution.weights)
+    if Kc is not None and len(Kc) == len(c):
+        audited = slice(None, None, max(1, min(_AUDIT_STEP, len(c) // _LEAST_AUDITED)))
+        apart = abs(columns.product(rows.X[audited], W) - Kc[audited])
+        Kc = Kc if (apart <= _AGREEMENT * np.sqrt(problem.spread)).all() else None
+    if Kc is None or len(Kc) != len(c):
+        Kc = columns.product(rows.X, W)
     values = problem.loss._pointwise().evaluate(Kc + solution.intercept, rows.y)[0]
     square = max(dot(c, Kc), 0.0)
-    return _Evidence(dot(rows.p, values) + problem.reg * square, math.sqrt(square), 0.0)
+    return rows, c, Kc, _Evidence(dot(rows.p, values) + problem.reg * square, math.sqrt(square), 0)
 
 
 def _gap_over_rows(problem: Problem, solution: Solution, alpha: Array) -> _Evidence:
-    """One product with the columns of K that the weights or the multipliers use."""
-    (rows, c), repair = _on_rows(problem, solution), Repair.of(problem, alpha)
-    alpha = repair(rows, alpha)
-    both = np.hstack([c, beta := rows.p[:, None] * alpha])
-    used = np.flatnonzero(both.any(axis=1))
-    columns = problem.kernel._columns(rows.X[used])
-    image, rest = np.empty_like(both), np.delete(np.arange(len(both)), used)
-    image[used] = columns.symmetric_product(both[used])
-    image[rest] = columns.product(rows.X[rest], both[used])
-    found = _value(problem, solution, rows, c, image[:, : problem.k])
-    s = math.sqrt(max(dot(beta, image[:, problem.k :]), 0.0))
-    return found._replace(error=found.value - repair.psi(rows, alpha) + best_gain(problem, s))
+    rows, c, _, found = _on_rows(problem, solution)
+    repair = Repair.of(problem, alpha)
+    beta = rows.p[:, None] * (alpha := repair(rows, alpha))
+    # At the optimum beta is 2 reg c, whose norm is known. The rest is bounded term by term.
+    rest = np.einsum(
+        "i,ij", np.sqrt(problem.kernel._diagonal(rows.X)), abs(beta - 2 * solution.penalty * c)
+    )
+    s = 2 * solution.penalty * found.norm
+    if (slop := math.sqrt(dot(rest, rest))) > _AGREEMENT * s:
+        used = np.flatnonzero(beta.any(axis=1))
+        image = problem.kernel._columns(rows.X[used]).symmetric_product(beta[used])
+        s, slop = math.sqrt(max(dot(beta[used], image), 0.0)), 0.0
+    return found._replace(
+        error=found.value - repair.psi(rows, alpha) + best_gain(problem, s + slop)
+    )
 
 
 def _gap_over_centers(problem: Problem, solution: Solution, multipliers: Multipliers) -> _Evidence:
@@ -217,12 +231,9 @@ def _slackness(problem: Problem, solution: Solution, norm: float) -> float:
 
 def _residual(problem: Problem, solution: Solution) -> _Evidence:
     """Of (K + reg / p) c + b = y. That holds row by row only if no rows were merged."""
-    rows, c = _on_rows(problem, solution)
-    if len(solution.weights) < len(c):
+    if len(solution.weights) < problem.rows.shape[0]:
         return _gradient(problem, solution)
-    if (Kc := solution.fitted) is None:
-        Kc = problem.kernel._columns(rows.X).symmetric_product(c)
-    found = _value(problem, solution, rows, c, Kc)
+    rows, c, Kc, found = _on_rows(problem, solution)
     y, p = rows.y - problem.offset, np.maximum(rows.p, 1e-100)[:, None]
     left = y - Kc - (solution.intercept - problem.offset) - solution.penalty * c / p
     y, left = y / (unit := magnitudes(y)), left / unit

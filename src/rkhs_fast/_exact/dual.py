@@ -54,6 +54,7 @@ def solve_dual(problem: Problem, settings: Settings, start: Solution | None) -> 
                 moved |= each.advance(goal / 2)
                 standings[o] = _standing(problem.reg, each.dual, y[o])
         solution = _solution(problem, rows, indices, outputs, standings)
+        solution = solution.but(fitted=(y - [each.dual.residuals for each in outputs]).T)
         if settings.monitor.record(solution):
             return solution.but(stop_reason="callback")
         if all(now.gap <= tol * now.objective for now in standings):

@@ -165,4 +165,5 @@ def _solution(
         solver="",
         center_indices=indices,
         multipliers=multipliers,
+        fitted=point.Kc,
     )

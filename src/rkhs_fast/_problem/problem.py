@@ -47,7 +47,7 @@ class Solution:
     caveat: str | None = None
     #: E's gradients here, if they were asked for.
     sums: LossSums | None = None
-    #: K times the weights on every row, if a product with these very weights gave it.
+    #: K times the weights, on every row of an exact fit, as the solver has it.
     fitted: Array | None = None
 
     def but(self, **changes: Any) -> "Solution":

@@ -14,8 +14,9 @@ class Moments(NamedTuple):
 
     mean: Array
     variance: Array
-    low: Array
-    high: Array
+    #: The range. Pickles of version 0.1 lack it.
+    low: Array = np.array(-1e300)
+    high: Array = np.array(1e300)
 
     def within(self, distance: float) -> bool:
         """Whether one constant for each output is within this distance of every y."""
