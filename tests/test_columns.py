@@ -8,7 +8,7 @@ import reference
 from scipy import sparse
 
 import rkhs_fast as rf
-from rkhs_fast._columns import Targets
+from rkhs_fast.kernels._columns import Targets
 from rkhs_fast.losses import _as_loss
 
 
@@ -23,30 +23,30 @@ def assert_sums(rng, kernel, loss, m, n, d, k):
         "centers": rng.normal(size=(n, d)),
         "weights": rng.normal(size=(n, k)) / np.sqrt(n),
         "intercept": rng.normal(size=k),
-        "log_scale": np.log(d) / 2 + rng.random(d),
+        "parameters": np.log(d) / 2 + rng.random(d),
     }
 
-    def scaled(log_scale):
-        return dataclasses.replace(kernel, length_scale=np.exp(log_scale))
+    def scaled(parameters):
+        return dataclasses.replace(kernel, length_scale=np.exp(parameters))
 
-    def value(centers, weights, intercept, log_scale):
-        f = reference.gram(scaled(log_scale), X, centers) @ weights + intercept
+    def value(centers, weights, intercept, parameters):
+        f = reference.gram(scaled(parameters), X, centers) @ weights + intercept
         return p @ reference.loss(loss, f, y)
 
     def sums(*wrt):
         return (
-            scaled(point["log_scale"])
+            scaled(point["parameters"])
             ._columns(point["centers"])
             .loss_sums(X, Targets(y, p, 1.0), point["weights"], point["intercept"], pointwise, wrt)
         )
 
     pointwise = _as_loss(loss)._pointwise()
-    together = sums("weights", "centers", "length_scale")
+    together = sums("weights", "centers", "parameters")
     assert together.value == pytest.approx(value(**point), rel=1e-12)
     for name, at in point.items():
         direction = rng.normal(size=at.shape)
         expected = slope(lambda moved, name=name: value(**point | {name: moved}), at, direction)
-        alone = sums(name.replace("log_", "length_"))
+        alone = sums(name)
         for result in (together, alone):
             found = np.sum(getattr(result, f"d_{name}") * direction)
             assert found == pytest.approx(expected, rel=1e-5, abs=1e-8)

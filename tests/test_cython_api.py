@@ -113,11 +113,11 @@ def test_objective(probe, rng, kernel, loss):
         scale = rng.uniform(1, 2, 4)
         scaled = dataclasses.replace(kernel, length_scale=scale)
         problem = as_problem(X, y, scaled, reg=reg, loss=loss, sample_weight=weight)
-        sums = objective(problem, Z, W, b, ("weights", "centers", "length_scale"))
+        sums = objective(problem, Z, W, b, ("weights", "centers", "parameters"))
         expected = [sums.value, sums.d_weights, sums.d_centers, sums.d_intercept]
         native = probe.Objective(X, y, kernel, reg, loss, weight)
         found = evaluate(native, W, Z, b, scale)
-        for a, e in zip(found, [*expected, sums.d_log_scale / scale], strict=True):
+        for a, e in zip(found, [*expected, sums.d_parameters / scale], strict=True):
             assert_allclose(a, e, rtol=1e-11, atol=1e-11)
         plain = reference.objective(scaled, Z, W, b, X, y, reg, loss, weight)
         assert found[0] == pytest.approx(plain, rel=1e-11)

@@ -11,9 +11,9 @@ import rkhs_fast as rf
 from rkhs_fast._linalg import dense
 from rkhs_fast._linalg.cg import conjugate_gradients
 from rkhs_fast._linalg.cholesky import Triangle
-from rkhs_fast._lowrank import LowRank, woodbury
 from rkhs_fast._native import blas
 from rkhs_fast._runtime.blas_limit import serial_blas
+from rkhs_fast._weights.lowrank import LowRank, woodbury
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,6 @@ from scipy import integrate, sparse, special
 
 import rkhs_fast as rf
 from rkhs_fast import theory
-from rkhs_fast._height import sup_height
 
 SMOOTH = [KERNELS[i] for i in (0, 2, 3, 4, 7)]
 RADIAL = KERNELS[:4]
@@ -26,8 +25,8 @@ def random_model(kernel, rng, d=2, k=None):
 def test_sup_height(kernel, rng):
     bounded = name_of(kernel) not in ("polynomial", "linear")
     expected = reference.gram(kernel, rng.normal(size=(1, 2)))[0, 0] if bounded else math.inf
-    assert sup_height(kernel) == pytest.approx(expected, rel=1e-14)
-    assert sup_height(rf.CustomKernel(kernel)) == math.inf
+    assert kernel._height == pytest.approx(expected, rel=1e-14)
+    assert rf.CustomKernel(kernel)._height == math.inf
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=name_of)

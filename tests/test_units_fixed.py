@@ -214,7 +214,7 @@ class TestSelection:
         assert greedy < 0.8 * uniform
 
     def test_auto_begins_greedily_however_many_units(self, rng, monkeypatch):
-        monkeypatch.setattr("rkhs_fast._units.selection._MOST_GREEDY", 5)
+        monkeypatch.setattr("rkhs_fast._centers.selection._MOST_GREEDY", 5)
         X, y = make_data(rng, 60, 3)
         few, many = (fit(X, y, GAUSSIAN, reg=1e-3, n_units=n) for n in (5, 20))
         assert_array_equal(many.centers[:5], few.centers)

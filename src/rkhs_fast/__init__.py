@@ -1,8 +1,9 @@
 """Fast kernel learning on a CPU: exact models, small models, and proofs of the gap between them."""
 
+import sys as _sys
 from importlib.metadata import version as _version
 
-from . import bounds, kernels, losses, theory
+from . import _weights, bounds, kernels, losses, theory
 from ._certificate.bound import Certificate
 from ._exact.factorization import Factorization, factorize
 from ._fit.certify import certify
@@ -11,23 +12,28 @@ from ._fit.exact import fit_exact
 from ._fit.objective import Evaluation, UnitObjective
 from ._fit.path import RegPath, reg_path
 from ._fit.units import fit_units
-from ._gram import Kernel, gram, matvec
-from ._info import FitInfo
-from ._model import KernelModel, load
+from ._model import FitInfo, KernelModel, load
 from ._problem import State
 from ._runtime.alerts import AccuracyWarning, ConvergenceWarning
 from ._runtime.config import config_context
-from ._show_config import show_config
+from ._runtime.report import show_config
 from .kernels import (
     CustomKernel,
     Exponential,
     Gaussian,
     InverseMultiquadric,
+    Kernel,
     LaplacianL1,
     Linear,
     Matern,
     Polynomial,
 )
+from .kernels._products import gram, matvec
+
+# Pickles of version 0.1 hold these modules' former names.
+_sys.modules[f"{__name__}._units"] = _weights
+_sys.modules[f"{__name__}._units.basis"] = _weights.basis
+_sys.modules[f"{__name__}._units.spectrum"] = _weights.spectrum
 
 __version__ = _version("rkhs_fast")
 

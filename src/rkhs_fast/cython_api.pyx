@@ -14,10 +14,12 @@ from importlib.resources import files
 
 import numpy as np
 
-from . import _gram, kernels, losses
+from . import losses
 from ._problem.arguments import as_source
 from ._problem.targets import check_labels
 from ._runtime import arrays, scalars
+from .kernels._base import as_kernel
+from .kernels._profiles import ScaledKernel
 
 
 def get_include():
@@ -86,10 +88,10 @@ cdef struct Kernel:
 
 
 cdef Kernel *kernel_new(object kernel, Py_ssize_t d) except NULL:
-    if not isinstance(_gram.as_kernel(kernel), kernels.ScaledKernel):
+    if not isinstance(as_kernel(kernel), ScaledKernel):
         raise TypeError("the Cython API needs a built-in kernel: a CustomKernel needs the GIL")
     nothing = kernel._points(np.empty((0, scalars.as_count(d, "d"))), "X")
-    scales = kernel._scales(d)
+    scales = kernel._lengths(d)
     cdef const double[::1] scale = scales
     # Centres packed by the library tell which instruction set it has chosen.
     cdef tiles.Centers sample = tiles.Centers(kernel._profile, scales, nothing, nothing)
@@ -178,7 +180,7 @@ cdef Objective *objective_new(object X, object y, object kernel, object reg, obj
     loss = losses._as_loss(loss)
     source, outputs = as_source(X, y, kernel, sample_weight)
     rows = source.in_memory("the Cython API")
-    kernels.with_gradient(kernel, "the Cython API's objective", rows.X)
+    kernel._require_gradient("the Cython API's objective", rows.X)
     check_labels(rows, loss, outputs, fitting=False)
     cdef Pointwise pointwise = loss._pointwise()
     cdef const double[:, ::1] points = arrays.clean(rows.X), targets = arrays.clean(rows.y)

@@ -13,8 +13,8 @@ from scipy import special
 
 from ._linalg.dense import quantiles
 from ._native import pointwise
+from ._native.types import Array
 from ._runtime.scalars import as_number
-from ._types import Array
 
 __all__ = [
     "Absolute",
@@ -40,6 +40,9 @@ class Loss(ABC):
     _targets: ClassVar[str] = "values"
     #: Whether the outputs interact, so that the Hessian of a row is not diagonal.
     _coupled: ClassVar[bool] = False
+    #: Whether V is the square of the residual, and whether its slope jumps.
+    _quadratic: ClassVar[bool] = False
+    _kinked: ClassVar[bool] = False
     #: The largest second derivative of V in f.
     _curvature: ClassVar[float] = math.inf
 
@@ -99,6 +102,7 @@ class Square(Loss):
     """``"square"``: r^2"""
 
     _curvature = 2.0
+    _quadratic = True
 
     def _pointwise(self) -> pointwise.Pointwise:
         return pointwise.Square()
@@ -193,6 +197,8 @@ class Softmax(Loss):
 
 class KinkedLoss(Loss):
     """V = the largest alpha r - epsilon |alpha| over the box."""
+
+    _kinked = True
 
     @property
     @abstractmethod

@@ -13,11 +13,10 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 
 from . import bounds, certify
-from ._info import FitInfo
-from ._model import KernelModel, as_model
+from ._model import FitInfo, KernelModel, as_model
+from ._native.types import Array
 from ._runtime import arrays
 from ._runtime.scalars import as_count
-from ._types import Array
 
 __all__ = ["excess", "fit", "leave_one_out"]
 

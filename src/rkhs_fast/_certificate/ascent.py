@@ -11,10 +11,9 @@ from .._exact.start import weights_on
 from .._exact.system import System
 from .._linalg.cg import conjugate_gradients
 from .._linalg.dense import dot
+from .._native.types import Array
 from .._problem import Monitor, Problem, Rows, Settings, Solution
 from .._problem.multipliers import Multipliers
-from .._types import Array
-from ..losses import KinkedLoss, Square
 
 #: How far a lower bound of this value may still be from the optimum.
 Slack = Callable[[float], float]
@@ -33,9 +32,9 @@ def ascend(
     problem = problem.but(rows=rows)
     # Only an exact model is a useful start.
     start = model if 2 * len(model.weights) > rows.shape[0] or model.solver == "dual" else None
-    if problem.loss == Square() and problem.max_norm is None:
+    if problem.loss._quadratic and problem.max_norm is None:
         return _conjugate_ascent(problem, rows, start, settings, slack, cap)
-    solver = "auto" if isinstance(problem.loss, KinkedLoss) else "cg"
+    solver = "auto" if problem.loss._kinked else "cg"
     watched = settings.but(monitor=_UntilNear(problem, slack), tol=1e-9, max_iter=cap)
     solution = solve_exact(problem, watched, solver, start)
     if isinstance(solution.multipliers, np.ndarray):

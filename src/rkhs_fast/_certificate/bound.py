@@ -5,12 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._gram import Kernel
-from .._height import sup_height
 from .._linalg.dense import dot
 from .._problem import Problem, Rows, Settings, Solution
 from .._problem.sums import data_term, objective
-from ..losses import Square
+from ..kernels import Kernel
 from .ascent import Slack, ascend
 from .duality import ROUNDING, verified_bound
 from .landmarks import landmark_bound, landmark_multipliers
@@ -109,13 +107,13 @@ def _room(problem: Problem, model: Solution, gap: float) -> float:
 
 
 def _sup_distance(problem: Problem, model: Solution, room: float, distance: float) -> float:
-    height = sup_height(problem.kernel)
+    height = problem.kernel._height
     if math.isinf(height) or math.isinf(distance):
         return math.inf
     apart = math.sqrt(height) * distance
     if not problem.intercept:
         return apart + float(abs(model.intercept).max())
-    if problem.loss == Square():
+    if problem.loss._quadratic:
         # The mean difference on the rows is within the gap too. Bounded kernels are not negative,
         # so K(., x) is within sqrt(2 height) of the rows' mean.
         return math.sqrt(2) * apart + math.sqrt(room)

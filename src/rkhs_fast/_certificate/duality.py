@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .._linalg.dense import column_dots, dot
+from .._native.types import Array
 from .._problem import Problem, Rows
 from .._problem.duality import Repair, best_gain
-from .._types import Array
 
 #: A bound on the error of a kernel entry, or of a sum of them, relative to sqrt(K(x,x) K(z,z)).
 ROUNDING = 3e-13

@@ -2,9 +2,9 @@
 
 import math
 
-from .._gram import Kernel
+from .._centers.solve import Plan, solve_units
 from .._problem import Problem, Settings, Solution
-from .._units.solve import Plan, solve_units
+from ..kernels import Kernel
 from .bound import lower_bound, upper_bound
 
 

@@ -6,18 +6,17 @@ r = diag(K - F F'), any beta has beta'K beta <= |F'beta|^2 + (sum_i |beta_i| sqr
 
 import numpy as np
 
+from .._centers.selection import select
 from .._linalg import dense
 from .._linalg.cholesky import Triangle
+from .._native.types import Array
 from .._problem import Problem, Rows, Settings, Solution
 from .._problem.duality import Repair
 from .._problem.multipliers import Multipliers
 from .._problem.sums import promising
 from .._runtime import threads
 from .._runtime.arrays import FLOAT64, stack
-from .._types import Array
-from .._units.selection import select
-from .._units.weights import solve_weights
-from ..losses import KinkedLoss
+from .._weights.solve import solve_weights
 from .duality import ROUNDING, DualSums, dual_sums, dual_value
 
 #: Limits on the number of landmarks, whose cost grows with its square.
@@ -35,7 +34,7 @@ def landmark_multipliers(problem: Problem, model: Solution, settings: Settings) 
     centers = problem.kernel._own(
         centers if given is None else stack(model.centers, centers), FLOAT64
     )
-    tol = _KINKED_TOLERANCE if isinstance(problem.loss, KinkedLoss) else None
+    tol = _KINKED_TOLERANCE if problem.loss._kinked else None
     solution = solve_weights(
         problem, centers, settings.inner(problem, tol), promising(problem, model)
     )

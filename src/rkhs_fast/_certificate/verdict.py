@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from .._linalg.dense import column_dots, dot, magnitudes
+from .._native.types import Array
 from .._problem import Problem, Rows, Settings, Solution
 from .._problem.duality import Repair, best_gain, span_bound, span_sums
 from .._problem.multipliers import Multipliers
 from .._problem.robust import ordinary_share
 from .._problem.sums import best_constant, objective
 from .._runtime.arrays import clean
-from .._types import Array
-from .._units.basis import Basis
+from .._weights.basis import Basis
 
 #: E's error, as a share of it, that counts as converged when rounding stops short of `tol`.
 _ACCEPTABLE = 1e-4

@@ -11,8 +11,8 @@ from dask.base import collections_to_expr, compute
 from dask.optimization import cull
 from dask.task_spec import Task, TaskRef
 
+from .._native.types import Array
 from .._runtime import arrays
-from .._types import Array
 from .order import order_of
 
 

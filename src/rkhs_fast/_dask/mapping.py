@@ -10,7 +10,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from .._types import Array
+from .._native.types import Array
 from .inputs import as_arrays
 from .order import order_of
 from .worker import Limits, places_counted_from

@@ -19,8 +19,8 @@ from dask.base import get_scheduler
 from dask.delayed import Delayed
 from dask.task_spec import DataNode, Task, TaskRef
 
+from .._native.types import Array
 from .._runtime import config
-from .._types import Array
 from .fusion import detach
 from .order import order_of
 from .worker import Limits

@@ -6,9 +6,9 @@ import math
 import numpy as np
 
 from .._linalg.cg import conjugate_gradients
+from .._native.types import Array
 from .._runtime import memory
 from .._runtime.arrays import FLOAT32, FLOAT64
-from .._types import Array
 from .kernel_rows import KernelRows
 from .system import System
 from .working_set import Dual, with_sum

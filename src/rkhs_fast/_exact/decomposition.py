@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._linalg.dense import dot
+from .._native.types import Array
 from .._runtime import memory
-from .._types import Array
 from .active_set import READY, by_active_set
 from .kernel_rows import KernelRows
 from .working_set import Dual, by_interior_point, by_pairs, padded

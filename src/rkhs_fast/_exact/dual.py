@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from .._linalg.dense import dot
+from .._native.types import Array
 from .._problem import Problem, Rows, Settings, Solution
 from .._problem.robust import ordinary_share
 from .._runtime import memory
-from .._types import Array
 from ..losses import KinkedLoss
 from .decomposition import SIZE, Decomposition
 from .kernel_rows import KernelRows

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from .._gram import Kernel, as_kernel
 from .._linalg import dense
 from .._linalg.cg import conjugate_gradients
 from .._linalg.cholesky import Triangle
-from .._lowrank import check_definite, indefinite
+from .._native.types import Array
 from .._runtime import arrays, memory, threads
 from .._runtime.alerts import AccuracyWarning, warn
 from .._runtime.arrays import FLOAT64
 from .._runtime.blas_limit import serial_blas
-from .._types import Array
+from ..kernels import Kernel
+from ..kernels._base import as_kernel, indefinite
 from .system import System
 
 #: A squared pivot below this part of K(x, x) is mostly rounding.
@@ -117,7 +117,7 @@ def factorize(X: Any, kernel: Kernel, *, noise: Any) -> Factorization:
         'For the posterior mean alone, use fit_exact with solver="cg".',
     )
     with serial_blas():
-        check_definite(kernel, X)
+        kernel._check_definite(X)
         for raised in _noises(noise, system.diagonal):
             system.noise = raised
             factor = system.cholesky()

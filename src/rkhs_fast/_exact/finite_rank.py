@@ -8,17 +8,15 @@ import math
 import numpy as np
 
 from .._linalg import dense
-from .._lowrank import LowRank
 from .._problem import Problem, Rows, Settings, Solution
 from .._problem.duality import best_gain, span_bound, span_sums
 from .._problem.multipliers import Multipliers
 from .._problem.sums import promising
 from .._runtime import memory
 from .._runtime.arrays import FLOAT64, distinct_rows
-from .._units.basis import Basis
-from .._units.weights import solve_weights
-from ..kernels import CustomKernel
-from ..losses import KinkedLoss
+from .._weights.basis import Basis
+from .._weights.lowrank import LowRank
+from .._weights.solve import solve_weights
 
 #: For each entry of the low-rank factor: itself, its copies and its singular vectors.
 ENTRY_BYTES = 48
@@ -35,7 +33,7 @@ def finite_basis(problem: Problem, rows: Rows) -> tuple[LowRank, bool] | None:
     m, dimension = rows.shape[0], problem.kernel._dimension(rows.shape[1])
     if (distinct := len(distinct_rows(rows.X)[0])) <= _MAX_FOUND:
         dimension = min(dimension, distinct)
-    unknown = dimension >= m and isinstance(problem.kernel, CustomKernel)
+    unknown = dimension >= m and not problem.kernel._trusted
     max_rank = min(m - 1, _MAX_FOUND) if unknown else dimension
     if max_rank >= m or not memory.fits(ENTRY_BYTES * m * max_rank):
         return None
@@ -60,7 +58,7 @@ def solve_in_basis(problem: Problem, settings: Settings, start: Solution | None)
     (factor, whole), start = found, promising(problem, start)
     pivots = np.sort(factor.pivots) if factor.rank else np.zeros(1, np.intp)
     centers = problem.kernel._own(rows.X[pivots], FLOAT64)
-    if isinstance(problem.loss, KinkedLoss):
+    if problem.loss._kinked:
         solution = solve_weights(problem, centers, settings, start)
     else:  # at so small a reg, only a gradient that is all rounding gives a small gap
         solution = solve_weights(problem, centers, settings.but(tol=0.0), start)

@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import sparse
 
-from .._gram import Kernel
+from .._native.types import Array, Points
 from .._runtime import config, memory
-from .._types import Array, Points
+from ..kernels import Kernel
 from .system import WORTH_KEEPING
 
 #: Unless `max_memory` offers more, the cache takes at most this many bytes.

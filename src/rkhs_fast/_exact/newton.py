@@ -7,10 +7,10 @@ import numpy as np
 from scipy import optimize
 
 from .._linalg.dense import dot
+from .._native.types import Array
 from .._problem import Problem, Rows, Settings, Solution
 from .._problem.robust import is_within
 from .._runtime import memory
-from .._types import Array
 from .newton_system import NewtonSystem
 from .start import weights_on
 

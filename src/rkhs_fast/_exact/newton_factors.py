@@ -5,9 +5,9 @@ import numpy as np
 from .._linalg.cg import Operator
 from .._linalg.cholesky import Triangle
 from .._linalg.dense import matmul
+from .._native.types import Array
 from .._runtime import memory
 from .._runtime.arrays import FLOAT32, FLOAT64
-from .._types import Array
 from .system import System
 
 #: Entries whose K_ii / noise add up to less than this hardly affect the condition number.

@@ -10,9 +10,9 @@ import numpy as np
 
 from .._linalg.cg import Operator, conjugate_gradients
 from .._linalg.dense import dot
+from .._native.types import Array, Points
 from .._problem import Problem
 from .._runtime import memory
-from .._types import Array, Points
 from .newton_factors import JointFactor, OutputFactor
 from .system import System
 

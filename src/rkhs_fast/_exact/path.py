@@ -4,9 +4,9 @@ import numpy as np
 
 from .._linalg import dense
 from .._linalg.ridge import leave_one_out_sums
+from .._native.types import Array
 from .._problem import Problem, Solution
 from .._runtime import memory, threads
-from .._types import Array
 
 #: The decomposition takes a quarter of an hour at this order, and grows with its cube.
 MAX_ROWS = 16000

@@ -3,11 +3,11 @@
 import numpy as np
 
 from .._linalg import dense
-from .._lowrank import LowRank
+from .._native.types import Array
 from .._problem import Problem, Rows, Solution
 from .._problem.sums import objective
 from .._runtime import memory, threads
-from .._types import Array
+from .._weights.lowrank import LowRank
 from .finite_rank import ENTRY_BYTES, finite_basis, singular_caveat
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from .._problem import Problem, Settings, Solution
 from .._problem.norm_bound import solve_bounded
 from .._problem.sums import kernel_height
-from ..losses import KinkedLoss, Loss, Square
+from ..losses import Loss
 from .dual import TOLERANCE, solve_dual
 from .finite_rank import solve_in_basis
 from .newton import solve_newton
@@ -17,7 +17,7 @@ _DELICATE = 1e5
 
 
 def solvers_for(loss: Loss) -> tuple[str, ...]:
-    return ("auto", "dual") if isinstance(loss, KinkedLoss) else ("auto", "cholesky", "cg")
+    return ("auto", "dual") if loss._kinked else ("auto", "cholesky", "cg")
 
 
 def solve_exact(
@@ -25,11 +25,11 @@ def solve_exact(
 ) -> Solution:
     if problem.max_norm is not None:
         return _solve_bounded(problem, settings, solver, start)
-    if problem.loss == Square():
+    if problem.loss._quadratic:
         return solve_square(problem, settings, solver, start)
     if _is_delicate(problem) and (solution := solve_in_basis(problem, settings, start)):
         return solution
-    if isinstance(problem.loss, KinkedLoss):
+    if problem.loss._kinked:
         return solve_dual(problem, settings, start)
     return solve_newton(problem, settings, solver, start)
 
@@ -45,8 +45,8 @@ def _solve_bounded(
     problem: Problem, settings: Settings, solver: str, start: Solution | None
 ) -> Solution:
     inner, precision = settings.tol, settings.tolerance(1e-10)
-    if problem.loss != Square():  # a gap of t leaves the norm uncertain by up to sqrt(t)
-        kinked = isinstance(problem.loss, KinkedLoss)
+    if not problem.loss._quadratic:  # a gap of t leaves the norm uncertain by up to sqrt(t)
+        kinked = problem.loss._kinked
         precision = max(settings.tolerance(TOLERANCE if kinked else 1e-8), 1e-10)
         inner = precision / 10 if kinked else precision**2
 

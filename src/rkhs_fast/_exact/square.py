@@ -12,10 +12,10 @@ import numpy as np
 
 from .._linalg.cg import Operator, conjugate_gradients
 from .._linalg.dense import column_dots, dot, magnitudes
+from .._native.types import Array
 from .._problem import Problem, Rows, Settings, Solution
 from .._runtime import memory
 from .._runtime.arrays import FLOAT32, FLOAT64, distinct_rows
-from .._types import Array
 from .finite_rank import ENTRY_BYTES
 from .singular import solve_finite_rank, solve_singular
 from .start import weights_on

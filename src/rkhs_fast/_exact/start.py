@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from .._native.types import Array, Points
 from .._problem import Solution
 from .._runtime.arrays import distinct_rows, stack
-from .._types import Array, Points
 
 
 def weights_on(X: Points, start: Solution | None, k: int) -> Array | None:

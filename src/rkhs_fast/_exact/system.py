@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from .._columns import Columns
-from .._gram import Kernel
 from .._linalg.cg import Operator
 from .._linalg.cholesky import Triangle
 from .._linalg.dense import matmul
-from .._lowrank import LowRank, woodbury
 from .._native.tiles import ALIGN
+from .._native.types import Array, Points
 from .._runtime import config, memory, threads
 from .._runtime.arrays import FLOAT32, FLOAT64
 from .._runtime.caching import cached_property
-from .._types import Array, Points
+from .._weights.lowrank import LowRank, woodbury
+from ..kernels import Kernel
+from ..kernels._columns import Columns
 
 #: An entry that takes fewer multiply-adds than this is as quick to compute as to fetch.
 WORTH_KEEPING = 100

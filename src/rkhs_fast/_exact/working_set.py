@@ -7,7 +7,7 @@ import numpy as np
 from .._linalg.cholesky import Triangle
 from .._linalg.dense import dot, matmul
 from .._native import tiles
-from .._types import Array
+from .._native.types import Array
 
 _INTERIOR_STEPS = 60
 

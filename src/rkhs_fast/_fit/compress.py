@@ -2,12 +2,12 @@
 
 import dataclasses
 
+from .._centers.nearest import nearest
 from .._linalg.dense import magnitudes
 from .._model import KernelModel, as_model
 from .._runtime.arrays import FLOAT64, as_matrix, clean
 from .._runtime.blas_limit import serial_blas
 from .._runtime.scalars import as_count
-from .._units.nearest import nearest
 
 
 def compress(model: KernelModel, n_units: int) -> KernelModel:

@@ -5,12 +5,12 @@ from typing import Any
 
 from .._exact.path import ExactPath
 from .._exact.solve import solve_exact, solvers_for
-from .._gram import Kernel
 from .._linalg.ridge import best_reg
 from .._model import KernelModel
 from .._problem import Problem, Settings, Solution, State
 from .._problem.arguments import as_problem
 from .._runtime.scalars import as_choice
+from ..kernels import Kernel
 from ..losses import Loss
 from .running import as_start, check_penalised, is_auto, run
 

@@ -6,18 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from .._gram import Kernel
-from .._lowrank import check_definite
 from .._model import KernelModel, as_intercept
+from .._native.types import Array, Points
 from .._problem import Problem, Rows
 from .._problem.arguments import as_source
 from .._problem.sums import objective
 from .._problem.targets import check_labels, moments
 from .._runtime import arrays
 from .._runtime.scalars import as_choice, as_flag, as_number
-from .._types import Array, Points
-from .._units.weights import solve_weights
-from ..kernels import CustomKernel, with_gradient
+from .._weights.solve import solve_weights
+from ..kernels import Kernel
 from ..losses import Loss, _as_loss
 from .running import as_centers, check_penalised, run
 
@@ -81,8 +79,8 @@ class UnitObjective:
         loss, reg = _as_loss(loss), as_number(reg, "reg", at_least=0)
         source, outputs = as_source(X, y, kernel, sample_weight, keep=True)
         check_labels(source, loss, outputs, fitting=False)
-        if isinstance(kernel, CustomKernel):
-            check_definite(kernel, source.sample(400, np.random.default_rng(0)).rows.X)
+        if not kernel._trusted:
+            kernel._check_definite(source.sample(400, np.random.default_rng(0)).rows.X)
         weighted = sample_weight is not None
         self._problem = Problem(
             source, kernel, loss, reg, False, None, outputs, weighted, moments(source)
@@ -132,14 +130,14 @@ class UnitObjective:
         W = self._weights(weights, centers)
         b = as_intercept(intercept, problem.outputs)
         if moving := [name for name in wrt if name in ("centers", "length_scale")]:
-            kernel = with_gradient(problem.kernel, f"wrt={moving[0]!r}", centers)
+            problem.kernel._require_gradient(f"wrt={moving[0]!r}", centers)
         if rows is not None:
             problem = problem.but(rows=_minibatch(problem.rows.in_memory("rows="), rows))
-        sums = objective(problem, centers, W, b, wrt)
+        sums = objective(problem, centers, W, b, wrt + ["parameters"] * ("length_scale" in wrt))
         d_length_scale = d_intercept = None
         if "length_scale" in wrt:
-            scale = np.asarray(kernel.length_scale)
-            d_length_scale = (sums.d_log_scale if scale.ndim else sums.d_log_scale.sum()) / scale
+            scale = np.asarray(problem.kernel.length_scale)
+            d_length_scale = sums.d_parameters.reshape(scale.shape) / scale
         if "intercept" in wrt:
             d_intercept = sums.d_intercept.reshape(problem.outputs)[()]
         return Evaluation(
@@ -163,7 +161,7 @@ class UnitObjective:
     def _scaled(self, length_scale: Any) -> Problem:
         if length_scale is None:
             return self._problem
-        kernel = with_gradient(self._problem.kernel, "length_scale")
+        (kernel := self._problem.kernel)._require_gradient("length_scale")
         return self._problem.but(kernel=kernel._rescaled(length_scale))
 
     def _weights(self, weights: Any, centers: Points) -> Array:

@@ -6,17 +6,17 @@ import numpy as np
 
 from .._exact.path import ExactPath
 from .._exact.solve import solve_exact
-from .._gram import Kernel
 from .._linalg.ridge import least
 from .._model import KernelModel
+from .._native.types import Array
 from .._problem import Problem, Settings, Solution
 from .._problem.arguments import as_problem
 from .._runtime import arrays
 from .._runtime.blas_limit import serial_blas
 from .._runtime.scalars import as_number
-from .._types import Array
-from .._units.ridge import solve_ridge
-from .._units.spectrum import Spectrum
+from .._weights.ridge import solve_ridge
+from .._weights.spectrum import Spectrum
+from ..kernels import Kernel
 from .running import as_centers, run
 
 #: Below this share of the kernel's height, reg is too near the eigenvalues' rounding.

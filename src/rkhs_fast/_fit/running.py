@@ -8,8 +8,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from .._certificate.verdict import checked
-from .._lowrank import check_definite
 from .._model import KernelModel, as_model
+from .._native.types import Points
 from .._problem import Monitor, Problem, Settings, Solution
 from .._problem.fence import fence_for
 from .._problem.sums import data_term
@@ -17,8 +17,7 @@ from .._runtime.alerts import AccuracyWarning, ConvergenceWarning, warn
 from .._runtime.arrays import FLOAT64, as_matrix, check_features
 from .._runtime.blas_limit import serial_blas
 from .._runtime.scalars import as_count, as_flag, as_generator, as_number
-from .._types import Points
-from ..losses import Square, _as_loss, _short_form
+from ..losses import _as_loss, _short_form
 
 
 def is_auto(reg: Any, loss: Any) -> bool:
@@ -27,13 +26,13 @@ def is_auto(reg: Any, loss: Any) -> bool:
         return False
     if reg != "auto":
         raise ValueError(f'reg must be a number or "auto", got {reg!r}')
-    if _as_loss(loss) != Square():
+    if not _as_loss(loss)._quadratic:
         raise ValueError(f'reg="auto" needs the square loss, got {loss!r}; pass a number')
     return True
 
 
 def check_penalised(problem: Problem) -> None:
-    if problem.reg == 0 and problem.max_norm is None and problem.loss != Square():
+    if problem.reg == 0 and problem.max_norm is None and not problem.loss._quadratic:
         raise ValueError(
             f"with reg=0 the loss {_short_form(problem.loss)!r} may have no minimiser; pass a "
             "positive reg, or max_norm"
@@ -48,7 +47,7 @@ def as_centers(centers: Any, problem: Problem, *, fitting: bool = False) -> Poin
         return points
     if points.shape[0] == 0:
         raise ValueError("centers has no rows")
-    check_definite(problem.kernel, points)
+    problem.kernel._check_definite(points)
     return problem.kernel._own(points, FLOAT64)
 
 

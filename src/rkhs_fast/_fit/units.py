@@ -5,18 +5,17 @@ from typing import Any
 
 import numpy as np
 
+from .._centers.search import SEARCHES
+from .._centers.selection import METHODS
+from .._centers.solve import Plan, solve_units
 from .._certificate.growth import grow_until_certified
-from .._gram import Kernel
 from .._model import KernelModel
+from .._native.types import Array
 from .._problem import Problem, Rows, Settings, Solution, State
 from .._problem.arguments import as_problem
 from .._runtime.arrays import distinct_rows, is_dense, stack
 from .._runtime.scalars import as_choice, as_count, as_flag, as_number
-from .._types import Array
-from .._units.search import SEARCHES
-from .._units.selection import METHODS
-from .._units.solve import Plan, solve_units
-from ..kernels import ScaledKernel, with_gradient
+from ..kernels import Kernel
 from ..losses import Loss
 from .running import as_centers, as_start, check_penalised, is_auto, run
 
@@ -212,7 +211,7 @@ def _moves(
     points += [] if start is None else [start.centers]
     if isinstance(choice, str):
         as_choice(choice, "move_centers, if not True or False,", ["auto"])
-        return isinstance(problem.kernel, ScaledKernel) and all(map(is_dense, points))
+        return problem.kernel._differentiable and all(map(is_dense, points))
     if as_flag(choice, "move_centers"):
-        with_gradient(problem.kernel, purpose, *points)
+        problem.kernel._require_gradient(purpose, *points)
     return bool(choice)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._types import Array
+from .._native.types import Array
 from .dense import column_dots
 
 Operator = Callable[[Array], Array]

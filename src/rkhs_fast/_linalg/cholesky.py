@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._native import blas
+from .._native.types import Array
 from .._runtime import threads
-from .._types import Array
 
 
 def _bands(n: int) -> list[slice]:

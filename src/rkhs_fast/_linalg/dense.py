@@ -3,8 +3,8 @@
 import numpy as np
 
 from .._native import blas
+from .._native.types import Array
 from .._runtime import threads
-from .._types import Array
 
 TILE = 512
 

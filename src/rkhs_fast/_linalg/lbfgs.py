@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from .._types import Array
+from .._native.types import Array
 from .dense import dot
 
 Detail = TypeVar("Detail")

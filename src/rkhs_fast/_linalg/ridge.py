@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from .._types import Array
+from .._native.types import Array
 from .dense import matmul, row_dots
 
 

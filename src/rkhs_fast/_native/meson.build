@@ -20,4 +20,4 @@ foreach module : modules
   )
   py.install_sources(module + '.pyi', subdir: 'rkhs_fast/_native')
 endforeach
-py.install_sources('__init__.py', subdir: 'rkhs_fast/_native')
+py.install_sources('__init__.py', 'types.py', subdir: 'rkhs_fast/_native')

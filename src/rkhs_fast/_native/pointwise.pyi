@@ -1,4 +1,4 @@
-from .._types import Array
+from .types import Array
 
 class Pointwise:
     def evaluate(self, predictions: Array, y: Array) -> tuple[Array, Array, Array]: ...

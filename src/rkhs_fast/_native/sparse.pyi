@@ -1,4 +1,4 @@
-from .._types import Array, Points
+from .types import Array, Points
 
 class Centers:
     def __init__(

@@ -1,7 +1,7 @@
 from collections.abc import Container
 
-from .._types import Array, Profile
 from .pointwise import Pointwise
+from .types import Array, Profile
 
 ALIGN: int
 KINDS: dict[str, int]

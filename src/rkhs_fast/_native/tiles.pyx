@@ -234,7 +234,7 @@ cdef class Centers:
         small = np.zeros((2, k))
         d_weights = np.empty((n, k)) if "weights" in wrt else None
         d_centers = np.empty((n, x.columns)) if "centers" in wrt else None
-        d_log_scale = np.empty(x.columns) if "length_scale" in wrt else None
+        d_log_scale = np.empty(x.columns) if "parameters" in wrt else None
         cdef core.rk_gradients out = core.rk_gradients(
             address(d_weights), address(d_centers), address(d_log_scale))
         cdef LossSum state = LossSum(

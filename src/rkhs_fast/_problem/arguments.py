@@ -4,12 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from .._gram import Kernel, as_kernel
-from .._lowrank import check_definite
+from .._native.types import Array, Points
 from .._runtime.arrays import FLOAT64, as_columns, as_matrix, frozen, is_lazy
 from .._runtime.scalars import as_flag, as_number
-from .._types import Array, Points
-from ..kernels import CustomKernel
+from ..kernels import Kernel
+from ..kernels._base import as_kernel
 from ..losses import _as_loss
 from .problem import Problem
 from .rows import Rows, Source, is_mapped, not_in_memory
@@ -78,9 +77,9 @@ def as_problem(
     counted = None
     if isinstance(source, Rows):
         source, counted = _without_idle_rows(source)
-        check_definite(kernel, source.X)
-    elif isinstance(kernel, CustomKernel):
-        check_definite(kernel, source.sample(400, np.random.default_rng(0)).rows.X)
+        kernel._check_definite(source.X)
+    elif not kernel._trusted:
+        kernel._check_definite(source.sample(400, np.random.default_rng(0)).rows.X)
     weighted = sample_weight is not None
     return Problem(
         source, kernel, loss, reg, intercept, max_norm, outputs, weighted, moments(source), counted

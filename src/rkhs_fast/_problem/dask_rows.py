@@ -15,9 +15,9 @@ from .._dask import inputs
 from .._dask.order import check_paired
 from .._dask.passes import Chunks
 from .._dask.worker import places_counted_from
-from .._gram import Kernel
+from .._native.types import Array
 from .._runtime import arrays, memory, threads
-from .._types import Array
+from ..kernels import Kernel
 from .rows import Arguments, Rows, Sample, Sum, not_in_memory, owned
 from .sample_weight import as_sample_weight, weight_divisor
 from .sampling import Ranked, draw, highest

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .._linalg.dense import dot
+from .._native.types import Array
 from .._runtime import threads
 from .._runtime.arrays import FLOAT64
-from .._types import Array
 from ..losses import Loss
 from .multipliers import Multipliers
 from .problem import Problem

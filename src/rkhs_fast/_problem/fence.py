@@ -10,7 +10,7 @@ import numpy as np
 
 from .._linalg.dense import dot, quantiles
 from .._model import KernelModel
-from .._types import Array
+from .._native.types import Array
 from ..losses import Loss
 from .problem import Problem, Solution
 from .rows import Rows

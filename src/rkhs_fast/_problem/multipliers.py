@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from .._model import KernelModel
-from .._types import Array
+from .._native.types import Array
 from ..losses import Loss
 from .rows import Rows
 

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..losses import KinkedLoss, Square
 from .problem import Problem, Solution
 from .robust import ordinary_share
 from .settings import Settings
@@ -54,7 +53,7 @@ def solve_bounded(
         # A penalty that adds less than the goal to E is as good as none.
         floor = problem.reg or max(lowest, goal / bound**2 / 2)
         least = _least(problem, solution) + (solution.gap or 0.0)
-        near = isinstance(problem.loss, KinkedLoss) or abs(log_excess) <= precision
+        near = problem.loss._kinked or abs(log_excess) <= precision
         if norm <= bound and (reg <= (problem.reg or 2 * floor) or feasible.objective == 0):
             best = _inactive(problem, solve, solution)
         elif (near and feasible.objective - least <= goal) or _bracket_width(trials) <= precision:
@@ -75,7 +74,7 @@ def solve_bounded(
 def _inactive(problem: Problem, solve: Solver, solution: Solution) -> Solution:
     """The answer when the least penalty tried is within the bound."""
     assert problem.max_norm is not None
-    if problem.reg == 0 and problem.loss == Square():  # which alone is solved with no penalty
+    if problem.reg == 0 and problem.loss._quadratic:  # which alone is solved with no penalty
         unpenalised = solve(problem.but(max_norm=None), solution)
         if unpenalised.function().rkhs_norm() <= problem.max_norm:
             return unpenalised

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from .._columns import LossSums
-from .._gram import Kernel
-from .._info import FitInfo
-from .._model import KernelModel
+from .._model import FitInfo, KernelModel
+from .._native.types import Array, Points
 from .._runtime.arrays import FLOAT64, as_matrix, clean
-from .._types import Array, Points
+from ..kernels import Kernel
+from ..kernels._columns import LossSums
 from ..losses import Loss, _short_form
 from .multipliers import Multipliers
 from .rows import Rows, Source

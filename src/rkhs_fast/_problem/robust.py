@@ -3,8 +3,8 @@
 import numpy as np
 
 from .._linalg.dense import dot, quantiles
-from .._types import Array
-from ..losses import KinkedLoss, Smoothed
+from .._native.types import Array
+from ..losses import Smoothed
 from .problem import Problem, Solution
 from .rows import Rows
 from .settings import Settings
@@ -17,7 +17,7 @@ _LEAST_SHARE = 1e-4
 
 def smoothed(problem: Problem, share: float, settings: Settings, near: Solution) -> Problem:
     """The problem with any kinks rounded over this share of a margin, or of a typical residual."""
-    if not isinstance(problem.loss, KinkedLoss):
+    if not problem.loss._kinked:
         return problem
     size = 1.0 if problem.loss._targets == "signs" else typical_residual(problem, settings, near)
     return problem.but(loss=Smoothed(problem.loss, share * size))

@@ -7,9 +7,9 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 
-from .._columns import Targets
+from .._native.types import Array, Points
 from .._runtime import arrays, threads
-from .._types import Array, Points
+from ..kernels._columns import Targets
 from .sampling import Ranked, draw, highest
 from .scatter import Scatter
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from .._native.types import Array
 from .._runtime import arrays
-from .._types import Array
 
 
 def as_sample_weight(sample_weight: Any, m: int) -> Array:

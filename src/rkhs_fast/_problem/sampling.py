@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .._types import Array
+from .._native.types import Array
 
 #: Ascending indices of rows, and their priorities.
 Ranked = tuple[Array, Array]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._types import Array
+from .._native.types import Array
 
 
 @dataclass(frozen=True)

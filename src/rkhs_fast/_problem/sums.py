@@ -4,11 +4,11 @@ from collections.abc import Collection
 
 import numpy as np
 
-from .._columns import LossSums
-from .._gram import Kernel
 from .._linalg.dense import dot
-from .._types import Array, Points
-from ..losses import Loss, Square
+from .._native.types import Array, Points
+from ..kernels import Kernel
+from ..kernels._columns import LossSums
+from ..losses import Loss
 from .problem import Problem, Solution
 from .rows import Rows
 
@@ -39,19 +39,19 @@ def add_penalty(
     if reg == 0:
         return sums
     columns = kernel._columns(centers)
-    if "centers" not in wrt and "length_scale" not in wrt:
+    if "centers" not in wrt and "parameters" not in wrt:
         pull = reg * columns.symmetric_product(W)
         d_weights = sums.d_weights + 2 * pull if "weights" in wrt else None
         return sums._replace(value=sums.value + dot(W, pull), d_weights=d_weights)
-    # The pairing moves one side of K, and by symmetry that is half of each gradient. The length
-    # scale moves both sides already.
+    # The pairing moves one side of K, and by symmetry that is half of each gradient. The kernel's
+    # parameters move both sides already.
     half = columns.pairing(centers, reg * W, W, wrt)
     return LossSums(
         sums.value + half.value,
         sums.d_intercept,
         sums.d_weights + 2 * half.d_weights if "weights" in wrt else None,
         sums.d_centers + 2 * half.d_centers if "centers" in wrt else None,
-        sums.d_log_scale + half.d_log_scale if "length_scale" in wrt else None,
+        sums.d_parameters + half.d_parameters if "parameters" in wrt else None,
     )
 
 
@@ -83,7 +83,7 @@ def _constant_loss(rows: Rows, loss: Loss, level: Array) -> float:
 
 def promising(problem: Problem, start: Solution | None) -> Solution | None:
     """The start, unless a constant is better. Newton's method crawls where V is nearly linear."""
-    if start is None or problem.loss == Square():
+    if start is None or problem.loss._quadratic:
         return start
     value = objective(problem, start.centers, start.weights, start.intercept).value
     return start if value <= data_term(problem, None) else None
@@ -92,7 +92,7 @@ def promising(problem: Problem, start: Solution | None) -> Solution | None:
 def best_constant(problem: Problem, like: Solution) -> Solution:
     """The solution's centres without weights, and the best intercept that a sample shows."""
     level = problem.offset
-    if problem.loss == Square():
+    if problem.loss._quadratic:
         value = float(problem.spread.sum())
     else:
         if problem.intercept and not problem.moments.within(problem.loss._tube):

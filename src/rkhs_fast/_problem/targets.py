@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._types import Array
+from .._native.types import Array
 from ..losses import Loss, _short_form
 from .rows import Rows, Source
 

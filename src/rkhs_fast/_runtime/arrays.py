@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy import sparse
 
-from .._types import Array, Points
+from .._native.types import Array, Points
 from . import threads
 
 FLOAT32: np.dtype[Any] = np.dtype(np.float32)

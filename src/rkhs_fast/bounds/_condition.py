@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from .._gram import Kernel
 from .._runtime.scalars import as_number
+from ..kernels import Kernel
+from ._design import Design
 from ._eigenvalues import enclose
-from ._sample import Sample
 
 
 @dataclass(frozen=True)
@@ -76,4 +76,4 @@ def condition(X: Any, kernel: Kernel, *, reg: float = 0.0, sample_weight: Any = 
     (101, inf, 0.1)
     """
     reg = as_number(reg, "reg", at_least=0)
-    return Condition(*enclose(Sample.of_inputs(X, kernel, sample_weight)), reg)
+    return Condition(*enclose(Design.of_inputs(X, kernel, sample_weight)), reg)

@@ -12,13 +12,12 @@ import numpy as np
 import scipy.linalg
 from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigsh
 
-from .._height import sup_height
 from .._linalg import dense
+from .._native.types import Array
 from .._runtime import memory, threads
 from .._runtime.arrays import clean
 from .._runtime.blas_limit import serial_blas
-from .._types import Array
-from ._sample import Sample
+from ._design import Design
 
 #: Above this order a full decomposition costs far more than Lanczos.
 DENSE_ROWS = 3000
@@ -36,7 +35,7 @@ class Enclosure(NamedTuple):
     exact: bool  # whether these are the extreme eigenvalues, up to rounding
 
 
-def enclose(sample: Sample) -> Enclosure:
+def enclose(sample: Design) -> Enclosure:
     m = sample.m
     if not sample.diagonal.any():
         return Enclosure(0.0, 0.0, True)
@@ -47,13 +46,13 @@ def enclose(sample: Sample) -> Enclosure:
     return Enclosure(max(low - rounding, 0.0), high + rounding, exact)
 
 
-def _decomposed(sample: Sample) -> tuple[float, float]:
+def _decomposed(sample: Design) -> tuple[float, float]:
     S = sample.weighted_gram()
     values = threads.interruptibly(lambda: np.linalg.eigvalsh(S))  # SciPy's holds the GIL
     return float(values[0]), float(values[-1])
 
 
-def _matrix_free(sample: Sample) -> tuple[float, float]:
+def _matrix_free(sample: Design) -> tuple[float, float]:
     memory.require(
         8 * sample.m * (6 * _RITZ_PAIRS), f"Lanczos on {sample.m} rows", "Pass fewer rows."
     )
@@ -65,7 +64,7 @@ def _matrix_free(sample: Sample) -> tuple[float, float]:
     # Gershgorin's discs of K P, which has the eigenvalues of S.
     sums = sample.reduce_rows(sample.X, lambda K, _: np.einsum("ij,j->i", np.abs(K), sample.p))
     low = float((2 * sample.p * sample.diagonal - sums).min())
-    if math.isfinite(sup_height(sample.kernel)):  # the bounded kernels have no negative value
+    if math.isfinite(sample.kernel._height):  # the bounded kernels have no negative value
         high = _ratio_bound(apply, _ritz_vectors(apply, root, 1))
     else:
         squares = sample.reduce_rows(sample.X, lambda K, _: np.einsum("ij,ij,j->i", K, K, sample.p))

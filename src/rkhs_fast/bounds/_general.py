@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from .._native.types import Array
 from .._runtime.scalars import as_number
-from .._types import Array
 from ._approximation import sampling_variance
 from ._guarantee import Guarantee
 from ._numbers import times, unwrap

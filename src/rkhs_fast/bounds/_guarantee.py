@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from .._native.types import Array
 from .._runtime.scalars import as_number
-from .._types import Array
 from ._numbers import as_numbers, unwrap
 
 

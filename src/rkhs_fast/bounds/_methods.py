@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from .._gram import Kernel
 from .._problem.arguments import as_problem
 from .._runtime.blas_limit import serial_blas
 from .._runtime.scalars import as_choice
+from ..kernels import Kernel
 from ..losses import Loss, _short_form
 from . import _terms
+from ._design import Design, check_penalty
 from ._rate import Rate
-from ._sample import Sample, check_penalty
 
 _TERMS = {
     "outputs": _terms.from_outputs,
@@ -75,7 +75,7 @@ def rate(
     )
     check_penalty(problem.reg)
     with serial_blas():
-        terms = terms_of(Sample(problem))
+        terms = terms_of(Design(problem))
     return Rate(
         method=method,
         **terms._asdict(),

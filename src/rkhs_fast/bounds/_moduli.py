@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from .._gram import Kernel
 from .._linalg.dense import dot, row_dots
 from .._problem import Problem
 from .._problem.arguments import as_problem
 from .._runtime.scalars import as_number
-from ..losses import Loss, Softmax, Square
+from ..kernels import Kernel
+from ..losses import Loss
+from ._design import Design, check_penalty
 from ._numbers import as_numbers, unwrap
-from ._sample import Sample, check_penalty
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Modulus:
 
 def lipschitz_constant(problem: Problem) -> float:
     """The largest Euclidean norm of V's gradient in a row's outputs; inf for the square loss."""
-    if isinstance(problem.loss, Softmax):
+    if problem.loss._coupled:
         return math.sqrt(2)  # the distance between two probability vectors
     slopes = problem.loss._box(np.array([[-1.0], [1.0]]))
     return float(np.abs(slopes).max()) * math.sqrt(problem.k)
@@ -70,8 +70,8 @@ def modulus_of_continuity(
     problem = as_problem(
         X, y, kernel, reg=reg, loss=loss, sample_weight=sample_weight, needs_all="a bound"
     )
-    sample = Sample(problem)
-    if problem.loss == Square():
+    sample = Design(problem)
+    if problem.loss._quadratic:
         quadratic = sample.height + problem.reg
         slope = 2 * dot(sample.p, np.sqrt(row_dots(sample.y, sample.y)))
     else:

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from .._native.types import Array
 from .._runtime.arrays import as_real
-from .._types import Array
 
 
 def as_numbers(value: Any, name: str, *, at_least: float) -> Array:

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from .._exact.factorization import factorize
-from .._gram import Kernel
+from .._native.types import Array
 from .._runtime.arrays import check_features
 from .._runtime.scalars import as_number
-from .._types import Array
-from ..losses import Loss, Square, _as_loss
-from ._sample import Sample, check_penalty
+from ..kernels import Kernel
+from ..losses import Loss, _as_loss
+from ._design import Design, check_penalty
 
 #: A posterior variance is a difference, whose rounding error is below this part of K(x, x).
 _ROUNDING = 1e-12
@@ -54,11 +54,11 @@ def pointwise_distance(
     """
     reg = check_penalty(as_number(reg, "reg", at_least=0))
     gain = math.sqrt(as_number(excess, "excess", at_least=0) / reg)
-    sample = Sample.of_inputs(X, kernel, sample_weight)
+    sample = Design.of_inputs(X, kernel, sample_weight)
     X_new = kernel._points(X_new, "X_new")
     check_features(X_new, "X_new", sample.X.shape[1], "X")
     heights = kernel._diagonal(X_new)
-    if _as_loss(loss) == Square():
+    if _as_loss(loss)._quadratic:
         variance = factorize(sample.X, kernel, noise=reg / sample.p).variance(X_new)
         heights = np.minimum(variance + _ROUNDING * heights, heights)
     return np.asarray(gain * np.sqrt(heights))

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from .._gram import Kernel
-from .._height import sup_height
-from .._types import Array
+from .._native.types import Array
+from ..kernels import Kernel
 from ..losses import Loss
+from ._design import HypothesisError
 from ._guarantee import Guarantee
 from ._numbers import times, unwrap
-from ._sample import HypothesisError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +50,7 @@ class Rate(Guarantee):
         """The hypothesis whose failure makes :meth:`sup_distance` inf, if one fails."""
         if self.intercept and self.loss != "square":
             return "only the square loss bounds the difference between two intercepts"
-        if math.isinf(sup_height(self.kernel)):
+        if math.isinf(self.kernel._height):
             return (
                 f"a uniform bound needs a bounded kernel, but K(x, x) has no known bound for "
                 f"{type(self.kernel).__name__}; pointwise_distance gives bounds at given points"
@@ -66,7 +65,7 @@ class Rate(Guarantee):
         excess = np.asarray(self.excess(n, slack=slack))
         if self.intercept and self.loss != "square":
             return unwrap(np.full_like(excess, math.inf))
-        gain = sup_height(self.kernel) / self.reg
+        gain = self.kernel._height / self.reg
         if self.intercept:
             # For a difference h + b with mean t over the rows, |h(x) + b| <= 2 s |h| + |t|, and
             # the excess is at least reg |h|^2 + t^2.

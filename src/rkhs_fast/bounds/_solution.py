@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from .._gram import Kernel
 from .._problem.arguments import as_problem
 from .._runtime.scalars import as_flag
+from ..kernels import Kernel
+from ._design import Design, check_penalty
 from ._eigenvalues import enclose
-from ._sample import Sample, check_penalty
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class SolutionBounds:
     variance: float
 
 
-def from_eigenvalues(sample: Sample, low: float, high: float) -> SolutionBounds:
+def from_eigenvalues(sample: Design, low: float, high: float) -> SolutionBounds:
     """c = P^1/2 v with (S + reg) v = P^1/2 y, so |c|_1 <= |v| and |g|^2 = v'S v."""
     size = math.sqrt(sample.problem.spread.sum()) / (sample.problem.reg + low)
     return SolutionBounds(size, math.sqrt(high) * size, max(sample.height - low, 0.0) * size * size)
@@ -67,6 +67,6 @@ def solution_bounds(
         X, y, kernel, reg=reg, sample_weight=sample_weight, intercept=intercept, needs_all="a bound"
     )
     check_penalty(problem.reg)
-    sample = Sample(problem)
+    sample = Design(problem)
     low, high, _ = enclose(sample)
     return from_eigenvalues(sample, 0.0 if simplified else low, high)

@@ -7,15 +7,14 @@ import numpy as np
 
 from .._certificate.verdict import checked
 from .._exact.solve import solve_exact
-from .._height import sup_height
 from .._linalg.dense import dot, row_dots
+from .._native.types import Array
 from .._problem import Monitor, Settings
 from .._runtime.arrays import clean
-from .._types import Array
-from ..losses import Square, _short_form
+from ..losses import _short_form
+from ._design import Design, HypothesisError
 from ._eigenvalues import enclose
 from ._moduli import lipschitz_constant
-from ._sample import HypothesisError, Sample
 from ._solution import from_eigenvalues
 
 
@@ -30,7 +29,7 @@ class Terms(NamedTuple):
 class _Exact:
     """The exact solution g = sum_j c_j K(., z_j), and the sums that the rates take from it."""
 
-    def __init__(self, sample: Sample) -> None:
+    def __init__(self, sample: Design) -> None:
         problem = sample.problem
         settings = Settings(np.random.default_rng(0), Monitor(problem))
         solution = checked(problem, settings, solve_exact(problem, settings))
@@ -63,17 +62,17 @@ class _Exact:
         return units, float(mean_square(self.values.T.copy(), slice(0)).sum())
 
 
-def from_solution(sample: Sample) -> Terms:
+def from_solution(sample: Design) -> Terms:
     """Theorem 5.2, or its counterpart for a Lipschitz loss."""
     g, problem = _Exact(sample), sample.problem
     a = max(sample.height * g.variation**2 - g.norm**2, 0.0)
-    if problem.loss == Square():
+    if problem.loss._quadratic:
         return _through_modulus(sample, a, g.norm)
     slope = lipschitz_constant(problem) * math.sqrt(sample.height)
     return Terms(problem.reg * a, slope * math.sqrt(a) + g.allowance)
 
 
-def from_spectrum(sample: Sample) -> Terms:
+def from_spectrum(sample: Design) -> Terms:
     """Theorem 5.4."""
     _check_square(sample, "spectrum")
     low, high, _ = enclose(sample)
@@ -81,7 +80,7 @@ def from_spectrum(sample: Sample) -> Terms:
     return _through_modulus(sample, bound.variance, bound.norm)
 
 
-def from_separation(sample: Sample) -> Terms:
+def from_separation(sample: Design) -> Terms:
     """Corollary 6.1: with t the largest entry off K's diagonal, K P has small row sums."""
     _check_square(sample, "separation")
     _check_radial(sample, "separation")
@@ -95,7 +94,7 @@ def from_separation(sample: Sample) -> Terms:
     return _through_modulus(sample, bound.variance, bound.norm)
 
 
-def from_outputs(sample: Sample) -> Terms:
+def from_outputs(sample: Design) -> Terms:
     """Corollary 6.2."""
     _check_square(sample, "outputs")
     _check_radial(sample, "outputs")
@@ -103,10 +102,10 @@ def from_outputs(sample: Sample) -> Terms:
     return Terms(0.0, 3 * (1 + reg) * float(row_dots(sample.y, sample.y).max()) / reg / reg)
 
 
-def sharp(sample: Sample) -> Terms:
+def sharp(sample: Design) -> Terms:
     """Measure each unit by what it does to E, where the other rates use only its norm."""
     g, loss = _Exact(sample), sample.problem.loss
-    if loss == Square():
+    if loss._quadratic:
         return _sharp_square(g)
     if math.isfinite(loss._curvature):
         return _sharp_smooth(g, loss._curvature)
@@ -147,23 +146,23 @@ def _harmonic(first: float, a: float, v: float) -> Terms:
     return Terms(a, v, a / first) if first > 0 else Terms(0.0, v)
 
 
-def _through_modulus(sample: Sample, a: float, norm: float) -> Terms:
+def _through_modulus(sample: Design, a: float, norm: float) -> Terms:
     """(s^2 + reg) (t^2 + 2 |g| t) at t^2 = a / n."""
     quadratic = sample.height + sample.problem.reg
     return Terms(quadratic * a, 2 * quadratic * norm * math.sqrt(a) if a else 0.0)
 
 
-def _check_square(sample: Sample, method: str) -> None:
-    if sample.problem.loss != Square():
+def _check_square(sample: Design, method: str) -> None:
+    if not sample.problem.loss._quadratic:
         raise HypothesisError(
             f'method="{method}" needs the square loss, got {_short_form(sample.problem.loss)!r}; '
             '"solution" and "sharp" take every loss'
         )
 
 
-def _check_radial(sample: Sample, method: str) -> None:
+def _check_radial(sample: Design, method: str) -> None:
     """The built-in kernels that are bounded are the radial ones, and are positive."""
-    name, height = type(sample.kernel).__name__, sup_height(sample.kernel)
+    name, height = type(sample.kernel).__name__, sample.kernel._height
     if math.isinf(height):
         failure = f"{name} is not known to be radial or bounded"
     elif height != 1:

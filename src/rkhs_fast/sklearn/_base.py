@@ -11,11 +11,10 @@ from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .._gram import Kernel
+from .._native.types import Array
 from .._problem.sample_weight import as_sample_weight
 from .._runtime.arrays import as_array, as_points, as_real, check_unmasked, is_lazy
-from .._types import Array
-from ..kernels import CustomKernel, Gaussian
+from ..kernels import CustomKernel, Gaussian, Kernel
 from ..losses import Loss
 
 Method = TypeVar("Method", bound=Callable[..., Any])

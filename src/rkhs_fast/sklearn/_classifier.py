@@ -11,11 +11,11 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 
-from .._gram import Kernel
 from .._model import KernelModel
+from .._native.types import Array, Points
 from .._runtime import threads
 from .._runtime.scalars import as_choice
-from .._types import Array, Points
+from ..kernels import Kernel
 from ..losses import Hinge, Logistic, Loss, Softmax, _as_loss
 from ._base import all_or_nothing, as_labels, as_weights
 from ._combine import Part, combine

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._gram import Kernel
 from .._model import KernelModel
+from .._native.types import Array, Points
 from .._runtime import memory
-from .._types import Array, Points
+from ..kernels import Kernel
 
 
 class Part(NamedTuple):

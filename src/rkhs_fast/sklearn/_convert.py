@@ -7,10 +7,9 @@ import numpy as np
 from sklearn import kernel_ridge, svm
 from sklearn.utils.validation import check_is_fitted
 
-from .._info import FitInfo
-from .._model import KernelModel
+from .._model import FitInfo, KernelModel
+from .._native.types import Array
 from .._runtime.arrays import as_points, is_dense
-from .._types import Array
 from ..kernels import CustomKernel
 from ..losses import EpsilonInsensitive, Loss
 from ._base import Estimator, as_weights

@@ -5,21 +5,20 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
+from .._centers.selection import select
 from .._fit.running import as_centers
-from .._gram import Kernel, as_kernel
 from .._linalg import dense
-from .._lowrank import indefinite
 from .._model import KernelModel
+from .._native.types import Array, Points
 from .._problem import Monitor, Settings
 from .._problem.arguments import as_problem
 from .._runtime import arrays, memory
 from .._runtime.blas_limit import serial_blas
 from .._runtime.scalars import as_choice, as_count, as_generator
-from .._types import Array, Points
-from .._units.selection import select
-from ..kernels import Gaussian
+from .._tuning.groups import draw, radius
+from ..kernels import Gaussian, Kernel
+from ..kernels._base import as_kernel, indefinite
 from ._base import Estimator, all_or_nothing, as_weights
-from ._sample import draw, radius
 
 _METHODS = ("pivoted", "kmeans", "uniform", "greedy")
 _SAMPLE_ROWS = 10000

@@ -6,15 +6,16 @@ import numpy as np
 
 from .._fit.exact import fit_exact
 from .._fit.units import fit_units
-from .._gram import Kernel, as_kernel
 from .._model import KernelModel
+from .._native.types import Array, Points
 from .._runtime.arrays import as_points
 from .._runtime.scalars import as_flag, as_generator, as_number
-from .._types import Array, Points
+from .._tuning import defaults
+from .._tuning.groups import draw
+from ..kernels import Kernel
+from ..kernels._base import as_kernel
 from ..losses import Loss
-from . import _defaults
 from ._base import Estimator
-from ._sample import draw
 
 _UNIT_DEFAULTS = {
     "n_units": None,
@@ -66,8 +67,8 @@ class Learner(Estimator):
         if kernel is not None and reg is not None:
             return kernel, reg
         X = as_points(X, "X", numeric=kernel is None)
-        sample = draw(X, y, weight, _defaults.SAMPLE_ROWS, as_generator(self.random_state))
-        return _defaults.choose(sample, kernel, reg, loss, intercept)
+        sample = draw(X, y, weight, defaults.SAMPLE_ROWS, as_generator(self.random_state))
+        return defaults.choose(sample, kernel, reg, loss, intercept)
 
     def _solve(
         self, X: Points, y: Array, weight: Array | None, kernel: Kernel, reg: float, units: Any

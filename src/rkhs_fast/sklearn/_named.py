@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from sklearn.metrics.pairwise import pairwise_kernels
 
-from .._gram import Kernel
+from .._native.types import Array, Points
 from .._runtime.arrays import is_dense, narrowed, stack
-from .._types import Array, Points
-from ..kernels import Gaussian, LaplacianL1, Linear, Polynomial
+from ..kernels import Gaussian, Kernel, LaplacianL1, Linear, Polynomial
 
 
 def built_in(kernel: Any, gamma: float, degree: float, coef0: float) -> Kernel | None:

@@ -4,9 +4,9 @@ from typing import Any, Self
 
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
-from .._gram import Kernel
+from .._native.types import Array
 from .._runtime.arrays import as_real
-from .._types import Array
+from ..kernels import Kernel
 from ..losses import Loss, _as_loss
 from ._base import all_or_nothing, as_weights
 from ._learner import Learner, iterations

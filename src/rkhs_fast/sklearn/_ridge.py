@@ -6,11 +6,10 @@ import numpy as np
 from sklearn import kernel_ridge
 
 from .._fit.exact import fit_exact
-from .._gram import Kernel
 from .._model import KernelModel
+from .._native.types import Array, Points
 from .._runtime import arrays, memory
-from .._types import Array, Points
-from ..kernels import CustomKernel
+from ..kernels import CustomKernel, Kernel
 from ._base import Estimator, all_or_nothing, as_weights
 from ._combine import Part, combine
 from ._named import PairwiseKernel, ridge_kernel

@@ -4,10 +4,10 @@ import numpy as np
 
 from .._linalg import dense
 from .._linalg.cholesky import Triangle
+from .._native.types import Array
 from .._runtime import memory, threads
 from .._runtime.alerts import AccuracyWarning, warn
 from .._runtime.blas_limit import serial_blas
-from .._types import Array
 
 
 def check_symmetric(K: Array) -> None:

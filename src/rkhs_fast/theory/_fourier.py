@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .._gram import Kernel, as_kernel
+from .._native.types import Array
 from .._runtime.arrays import as_real
-from .._types import Array
-from ..kernels import Exponential, Gaussian, LaplacianL1, Matern
+from ..kernels import Exponential, Gaussian, Kernel, LaplacianL1, Matern
+from ..kernels._base import as_kernel
 
 
 def fourier_transform(kernel: Kernel, frequencies: Any) -> Array:
@@ -39,7 +39,7 @@ def fourier_transform(kernel: Kernel, frequencies: Any) -> Array:
             f"LaplacianL1 kernels, got {type(as_kernel(kernel)).__name__}"
         )
     frequencies = kernel._points(as_real(frequencies, "frequencies"), "frequencies")
-    scales = kernel._scales(d := frequencies.shape[1])
+    scales = kernel._lengths(d := frequencies.shape[1])
     squares = (frequencies * scales) ** 2
     # Logarithms, since in many dimensions the factors overflow long before their product.
     if isinstance(kernel, Gaussian):

@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 
 from .._exact.path import MAX_ROWS
-from .._gram import Kernel, as_kernel
 from .._linalg import dense
-from .._lowrank import indefinite
 from .._model import KernelModel
+from .._native.types import Array, Points
 from .._runtime import arrays, memory
 from .._runtime.blas_limit import serial_blas
 from .._runtime.scalars import as_count, as_number
-from .._types import Array, Points
+from ..bounds._design import Design
 from ..bounds._numbers import as_numbers, unwrap
-from ..bounds._sample import Sample
+from ..kernels import Kernel
+from ..kernels._base import as_kernel, indefinite
 
 
 class MercerSpectrum:
@@ -67,7 +67,7 @@ def mercer_spectrum(X: Any, kernel: Kernel, *, sample_weight: Any = None) -> Mer
     >>> rf.theory.mercer_spectrum([[0.0], [0.0], [0.0], [99.0]], rf.Gaussian()).eigenvalues
     array([0.75, 0.25, 0.  , 0.  ])
     """
-    sample = Sample.of_inputs(X, kernel, sample_weight)
+    sample = Design.of_inputs(X, kernel, sample_weight)
     _check_size(sample.m)
     with serial_blas():
         values, vectors = dense.eigh(sample.weighted_gram())

@@ -8,14 +8,14 @@ import numpy as np
 from scipy.spatial.distance import cdist
 from scipy.special import gammainc
 
-from .._gram import Kernel, _second_points, as_kernel
-from .._height import sup_height
-from .._lowrank import check_definite
 from .._model import KernelModel, as_model
+from .._native.types import Array, Points
 from .._runtime import arrays, memory, threads
-from .._types import Array, Points
 from ..bounds._numbers import times, unwrap
-from ..kernels import CustomKernel, ScaledKernel
+from ..kernels import Kernel
+from ..kernels._base import as_kernel
+from ..kernels._products import _second_points
+from ..kernels._profiles import ScaledKernel
 
 #: The rounding error allowed for in K(x, x) - 2 K(x, z) + K(z, z), relative to its first and last.
 _ROUNDING = 1e-14
@@ -64,12 +64,12 @@ def _distances(kernel: Kernel, X: Any, Z: Any, rounding: float) -> Array:
     if isinstance(kernel, ScaledKernel) and arrays.is_dense(X) and arrays.is_dense(Z):
         kind, offset, power = kernel._profile
         if kind in _FALLS:
-            fall, most = _FALLS[kind], 2 * sup_height(kernel)
+            fall, most = _FALLS[kind], 2 * kernel._height
             return _by_radius(kernel, X, Z, lambda r: np.sqrt(times(most, fall(r, offset, power))))
         if (kind, power) == ("polynomial", 1):
             return _by_radius(kernel, X, Z, lambda r: r)
-    if isinstance(kernel, CustomKernel):
-        check_definite(kernel, X if symmetric else arrays.stack(X, Z))
+    if not kernel._trusted:
+        kernel._check_definite(X if symmetric else arrays.stack(X, Z))
     columns = kernel._columns(Z)
     K = columns.symmetric_gram() if symmetric else columns.gram(X)
     heights = (1 + rounding) * (kernel._diagonal(X)[:, None] + kernel._diagonal(Z))
@@ -83,7 +83,7 @@ def _by_radius(
     kernel: ScaledKernel, X: Points, Z: Points, function: Callable[[Array], Array]
 ) -> Array:
     """Subtracting before scaling keeps the digits of close points far from the origin."""
-    X, Z, inverse = arrays.clean(X), arrays.clean(Z), 1 / kernel._scales(X.shape[1])
+    X, Z, inverse = arrays.clean(X), arrays.clean(Z), 1 / kernel._lengths(X.shape[1])
     l1 = kernel._profile[0] == "laplacian_l1"
     out = np.empty((len(X), len(Z)))
 
@@ -134,7 +134,7 @@ def _steepness(kernel: Kernel) -> float:
         return math.inf
     kind, offset, power = kernel._profile
     if kind == "inverse_multiquadric":
-        slope = math.sqrt(2 * power * sup_height(kernel)) / offset
+        slope = math.sqrt(2 * power * kernel._height) / offset
     elif kind == "polynomial":
         slope = 1.0 if power == 1 else math.inf
     else:
@@ -159,5 +159,5 @@ def uniform_bound(model: KernelModel, X: Any = None) -> Any:
     3.0
     """
     kernel = as_model(model, "model").kernel
-    heights = sup_height(kernel) if X is None else kernel._diagonal(model._queries(X))
+    heights = kernel._height if X is None else kernel._diagonal(model._queries(X))
     return unwrap(times(model.rkhs_norm(), np.sqrt(heights)))

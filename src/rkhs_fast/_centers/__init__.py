@@ -1,0 +1,1 @@
+"""Choosing and moving centres. `solve.py` is a whole n-unit fit."""

@@ -1,0 +1,45 @@
+"""Distinct rows of X, from which centres are chosen."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._native.types import Array, Points
+from .._problem import Source
+from .._runtime.arrays import distinct_rows, stack
+
+#: No sample is enlarged beyond this many rows in search of distinct ones.
+_MAX_ROWS = 1 << 21
+
+
+class Candidates(NamedTuple):
+    X: Points
+    p: Array  # summed over the repeats of a row
+    indices: Array  # in the source
+
+    def take(self, index: Array) -> "Candidates":
+        return Candidates(self.X[index], self.p[index], self.indices[index])
+
+    def drawn(self, count: int, rng: np.random.Generator) -> Array:
+        """Up to `count` of them, drawn in proportion to p without replacement."""
+        return np.argsort(np.log(rng.exponential(size=len(self.p))) - np.log(self.p))[:count]
+
+    def without(self, taken: Points | None) -> "Candidates":
+        if taken is None or not taken.shape[0]:
+            return self
+        _, group = distinct_rows(stack(self.X, taken))
+        return self.take(np.flatnonzero(~np.isin(group[: len(self.p)], group[len(self.p) :])))
+
+
+def draw_candidates(
+    source: Source, count: int, taken: Points | None, rng: np.random.Generator
+) -> Candidates:
+    """A few times `count` rows that are not among `taken`; fewer only if X has no more."""
+    size = count + max(8192, min(3 * count, 16384))
+    while True:
+        rows, indices = source.sample(size, rng)
+        first, group = distinct_rows(rows.X)
+        found = Candidates(rows.X[first], np.bincount(group, rows.p), indices[first]).without(taken)
+        if len(found.p) >= count or len(indices) < size or size >= _MAX_ROWS:
+            return found
+        size = min(8 * size, _MAX_ROWS)

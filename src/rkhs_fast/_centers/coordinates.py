@@ -1,0 +1,93 @@
+"""Centres and length scales as one vector, and the natural size of a step in it."""
+
+import numpy as np
+
+from .._linalg.dense import row_dots
+from .._native.types import Array
+from .._problem import Solution
+from ..kernels import Kernel
+from ..kernels._profiles import ScaledKernel
+
+#: A learned length scale stays within this factor of the caller's, as a logarithm. Unbounded, that
+#: of a dot-product kernel would shrink for ever, since that lowers the penalty.
+_REACH = 10.0
+
+
+class Coordinates:
+    """The centres, then, if they are learned, the logarithms of length scales over `origin`'s.
+
+    `points` are typical of where the function matters.
+    """
+
+    def __init__(
+        self,
+        start: Solution,
+        points: Array,
+        *,
+        origin: Kernel | None = None,
+        move: bool = True,
+        learn_scale: bool = False,
+    ) -> None:
+        self._move = move
+        self._kernel = start.kernel
+        self._shape, self._size = start.centers.shape, start.centers.size
+        self._scales = np.asarray((origin or start.kernel).length_scale)
+        self._count = self._scales.size * learn_scale
+        self._spread = points.std(axis=0, dtype=np.float64)
+        self.wrt = ("centers", "parameters") if learn_scale else ("centers",)
+        logs = np.log(np.asarray(self._kernel.length_scale) / self._scales).ravel()
+        self.start = np.concatenate([start.centers.ravel(), logs[: self._count]])
+
+    def kernel(self, x: Array) -> ScaledKernel:
+        if not self._count:
+            return self._kernel
+        factors = np.exp(x[self._size :].clip(-_REACH, _REACH)).reshape(self._scales.shape)
+        return self._kernel._rescaled(self._scales * factors)
+
+    def centers(self, x: Array) -> Array:
+        return x[: self._size].reshape(self._shape)
+
+    def gradient(self, x: Array, solution: Solution) -> Array:
+        assert solution.sums is not None
+        parts = [solution.sums.d_centers.ravel() * self._move]
+        if self._count:
+            per_scale = solution.sums.d_parameters.reshape(self._count, -1).sum(axis=1)
+            parts.append(per_scale * (abs(x[self._size :]) < _REACH))
+        return np.concatenate(parts)
+
+    def lengths(self, x: Array) -> Array:
+        """For each feature, its length scale; less if the data are narrower than the kernel."""
+        scales = self.kernel(x)._lengths(self._shape[1])
+        radius = float(np.sqrt(np.sum((self._spread / scales) ** 2)))
+        return np.asarray(scales * min(1.0, radius / 1.3 or 1.0))
+
+    def diagonal(self, x: Array, per_unit: Array, per_scale: float) -> Array:
+        """Factors that turn a gradient into a step, given them for lengths of 1."""
+        centers = np.outer(per_unit, self.lengths(x) ** 2)
+        return np.concatenate([centers.ravel(), np.full(self._count, per_scale)])
+
+    def metric(self, x: Array, weights: Array) -> Array:
+        """A diagonal guess at the inverse Hessian, up to a factor.
+
+        E bends more in the centre of a heavier unit, though less than in proportion to its squared
+        weight, since heavy units mostly cancel each other. A length scale moves every unit.
+        """
+        squares = row_dots(weights, weights)
+        typical = float(np.median(squares)) or float(squares.max()) or 1.0
+        per_scale = 8 * self._count**0.5 / len(squares)
+        return self.diagonal(x, (squares / typical + 0.3) ** -0.5, per_scale)
+
+    def random_moves(self, x: Array, rng: np.random.Generator) -> Array:
+        """A move of about one length for each centre."""
+        n, d = self._shape
+        return np.asarray(rng.standard_normal((n, d)) * self.lengths(x) * self._move / np.sqrt(d))
+
+    def off_cusps(self, rng: np.random.Generator) -> Array:
+        """The start's centres, nudged if a cusp would make them cling to the points under them."""
+        nudge = 0.05 * self._kernel._has_cusp * self.random_moves(self.start, rng)
+        return np.asarray(self.centers(self.start) + nudge)
+
+    def sizes(self, vector: Array, factors: Array) -> Array:
+        """The norm of each unit's part, times `factors`; last, the largest of the scales' part."""
+        units = self.centers(vector) * factors
+        return np.append(np.sqrt(row_dots(units, units)), abs(vector[self._size :]).max(initial=0))

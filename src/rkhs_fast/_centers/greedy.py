@@ -1,0 +1,72 @@
+"""Forward selection: each centre is the candidate that lowers E the most."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .._linalg import dense
+from .._linalg.cholesky import Triangle
+from .._native.types import Array, Points
+from .._problem import Problem, Solution
+from .._runtime.arrays import stack
+from .._weights.hessian import require_matrices
+from .._weights.products import Anchor, feature_products
+
+#: A candidate whose distance from the span is below this part of its norm, both squared, is noise.
+_DEPENDENT = 1e-11
+
+
+def forward_select(problem: Problem, current: Solution, pool: Points, count: int) -> Array:
+    """Up to `count` rows of `pool` to add to the current centres, best first.
+
+    The fall is exact for the square loss, and else that of E's expansion about `current`.
+    """
+    n, points = len(current.weights), stack(current.centers, pool)
+    require_matrices(points.shape[0])
+    anchor = Anchor(problem.loss, current.function(), pull=1.0)
+    squares, b = problem.rows.sum(feature_products, problem.kernel, points, None, anchor)
+    A = dense.mirror(squares[0])
+    A[:-1, :-1] += problem.reg * problem.kernel._columns(points).symmetric_gram()
+    free = slice(n, len(A) - 1)
+    floor = _DEPENDENT * A.diagonal()[free]
+    given = np.r_[:n, len(A) - 1 : len(A) - 1 + problem.intercept]
+    A, b = _eliminate(A, b, given, free)
+    return best_pivots(lambda j: A[j], A.diagonal(), b, floor, count)
+
+
+def _eliminate(A: Array, b: Array, given: Array, free: slice) -> tuple[Array, Array]:
+    """What is left of the normal equations for the `free` unknowns, given the others."""
+    rest, targets = A[free, free], b[free]
+    given = given[A.diagonal()[given] > 0]
+    if not len(given):
+        return rest, targets
+    for jitter in 10.0 ** np.arange(-14, 1):
+        block = A[np.ix_(given, given)]
+        block.flat[:: len(given) + 1] *= 1 + jitter
+        if (L := Triangle.of(block)).factor():
+            break
+    G = L.solve_rows(np.ascontiguousarray(A[free, given]))
+    known = L.solve_rows(np.ascontiguousarray(b[given].T)).T
+    dense.matmul(G, G.T, add_to=rest, factor=-1.0)
+    return rest, targets - dense.matmul(G, known)
+
+
+def best_pivots(
+    row: Callable[[int], Array], diagonal: Array, b: Array, floor: Array, count: int
+) -> Array:
+    """The pivots of a Cholesky factorisation of A that takes the largest |b_j|^2 / A_jj first."""
+    chosen: list[int] = []
+    distance, b = diagonal.copy(), b.copy()
+    factor = np.empty((min(count, len(b)), len(b)))
+    while len(chosen) < count and (alive := distance > floor).any():
+        gain = dense.row_dots(b, b) / np.where(alive, distance, 1)
+        j = int(np.argmax(np.where(alive, gain, -1)))
+        known, column, root = factor[: len(chosen)], factor[len(chosen)], np.sqrt(distance[j])
+        column[:] = row(j)
+        dense.matmul(known.T, known[:, j : j + 1], add_to=column[:, None], factor=-1.0)
+        column /= root
+        b -= np.outer(column, b[j] / root)
+        distance -= column**2
+        distance[j] = -np.inf
+        chosen.append(j)
+    return np.array(chosen, np.intp)

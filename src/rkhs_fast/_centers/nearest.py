@@ -1,0 +1,55 @@
+"""The function of n units that is nearest to a given one in the RKHS norm."""
+
+from collections.abc import Collection
+from itertools import islice
+
+import numpy as np
+
+from .._linalg.dense import dot
+from .._native.types import Array, Points
+from .._problem import Solution
+from .._problem.sums import add_penalty
+from .._runtime import memory
+from .._runtime.arrays import is_dense
+from .._weights.basis import Basis
+from ..kernels import Kernel
+from .coordinates import Coordinates
+from .descent import MAX_ITER, TOLERANCE, descend, has_levelled
+from .greedy import best_pivots
+
+
+def nearest(kernel: Kernel, centers: Points, W: Array, n: int) -> Solution:
+    """Forward selection among the centres, then descent. The objective is the squared distance."""
+    columns = kernel._columns(centers)
+    memory.require(8 * n * (columns.n + 3 * n), f"a compression to {n} units", "Use fewer.")
+    values, diagonal = columns.symmetric_product(W), kernel._diagonal(centers)
+    whole = dot(W, values)
+
+    def project(
+        _: Kernel, new: Points, near: Solution | None, wrt: Collection[str] = ()
+    ) -> Solution:
+        basis = Basis.of(kernel, new)
+        weights = basis.to_weights(basis.to_features(columns.product(new, W)), new.shape[0])
+        # |f - g|^2 = |g|^2 - 2 <f, g> + |f|^2
+        sums = kernel._columns(new).pairing(centers, -2 * W, weights, wrt)
+        sums = add_penalty(sums, kernel, new, weights, 1.0, wrt)
+        distance = max(whole + sums.value, 0.0)
+        return Solution(kernel, new, weights, np.zeros(W.shape[1]), distance, 0.0, "", sums=sums)
+
+    chosen = best_pivots(
+        lambda j: columns.gram(centers[j : j + 1])[0], diagonal, values, 1e-13 * diagonal, n
+    )
+    best = project(kernel, centers[chosen if len(chosen) else slice(1)], None)
+    if not (kernel._differentiable and is_dense(centers)):
+        return best
+    start = best.but(centers=Coordinates(best, centers).off_cusps(np.random.default_rng(0)))
+    history = []
+    for found in islice(descend(project, start, Coordinates(start, centers)), MAX_ITER):
+        # Huge weights that cancel can make a distance look smaller than it is.
+        rounding = 1e-16 * diagonal.max() * dot(found.weights, found.weights)
+        if found.objective + rounding < best.objective:
+            best = found
+        history.append(found.objective)
+        if has_levelled(history, TOLERANCE, len(history)):
+            break
+    return best

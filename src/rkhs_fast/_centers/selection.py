@@ -1,0 +1,127 @@
+"""Choosing centres among the rows of X."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .._native.types import Array
+from .._problem import Problem, Settings, Solution
+from .._problem.robust import smoothed
+from .._runtime import memory
+from .._runtime.arrays import FLOAT64, is_dense, stack
+from .._weights.lowrank import LowRank
+from .._weights.solve import solve_weights
+from .candidates import Candidates, draw_candidates
+from .greedy import forward_select
+from .kmeans import medoids
+
+#: Given the present centres, picks up to a number of the candidates.
+Method = Callable[[Problem, Solution, Candidates, int, Settings], Array]
+
+#: Greedy selection examines every row if there are no more than this.
+_WHOLE_POOL = 2048
+#: Greedy selection costs several times the solve for the weights, so "auto" takes no more by it.
+_MOST_GREEDY = 1024
+
+
+def select(
+    problem: Problem,
+    method: str,
+    count: int,
+    settings: Settings,
+    start: Solution | None = None,
+    *,
+    rough: bool = False,
+) -> Candidates:
+    """`count` new centres, or as many distinct rows as are not the start's centres already.
+
+    Centres that will move need only be `rough`: judged on fewer rows.
+    """
+    taken = None if start is None else start.centers
+    found = draw_candidates(problem.rows, count, taken, settings.rng)
+    if count >= len(found.p):
+        return found
+    start = start or problem.constant(found.X)
+    total = len(start.weights) + (min(count, _MOST_GREEDY) if method == "auto" else count)
+    size = max(4096, 12 * total) if rough else max(32768, 16 * total)
+    if problem.rows.shape[0] > size and method in ("auto", "greedy"):
+        problem = problem.but(rows=settings.sample(problem.rows, size))
+    chosen = METHODS[method](problem, start, found, count, settings)
+    if len(chosen) < count:  # the method sees no gain in the other rows, or cannot afford them
+        others = found.drawn(len(found.p), settings.rng)
+        chosen = np.concatenate([chosen, others[~np.isin(others, chosen)]])[:count]
+    return found.take(chosen)
+
+
+def _uniform(
+    problem: Problem, start: Solution, found: Candidates, count: int, settings: Settings
+) -> Array:
+    return found.drawn(count, settings.rng)
+
+
+def _pivoted(
+    problem: Problem, start: Solution, found: Candidates, count: int, settings: Settings
+) -> Array:
+    n = len(start.weights)
+    size = 8 * (n + count) * (n + len(found.p))
+    memory.require(size, f"pivoted selection of {count} centres", 'Use centers="uniform".')
+    importance = np.concatenate([np.full(n, found.p.mean()), found.p])
+    factor = LowRank(problem.kernel, stack(start.centers, found.X), n + count, importance)
+    for first in range(0, n, 1024):
+        factor.add(np.arange(first, min(first + 1024, n)))
+    pivots = factor.grow(settings.rng, rank=factor.rank + count).pivots
+    return pivots[pivots >= n] - n
+
+
+def _kmeans(
+    problem: Problem, start: Solution, found: Candidates, count: int, settings: Settings
+) -> Array:
+    if not (problem.kernel._differentiable and is_dense(found.X)):
+        raise ValueError('centers="kmeans" needs dense X and a built-in kernel; use "pivoted"')
+    scales = problem.kernel._lengths(found.X.shape[1])
+    seeds = _pivoted(problem, start, found, count, settings)
+    return (
+        medoids(found.X / scales, found.p, seeds, start.centers / scales) if len(seeds) else seeds
+    )
+
+
+def _greedy(
+    problem: Problem, start: Solution, found: Candidates, count: int, settings: Settings
+) -> Array:
+    """In rounds, between which a loss that is not quadratic is expanded afresh."""
+    n, problem = len(start.weights), smoothed(problem, 0.3, settings, start)
+    rounds = np.array([1.0] if problem.loss._quadratic else [0.125, 0.25, 0.5, 1.0])
+    chosen = np.empty(0, np.intp)
+    for total in np.unique(np.ceil(rounds * (n + count)).clip(n + 1).astype(int)):
+        if len(chosen):
+            centers = problem.kernel._own(stack(start.centers[:n], found.X[chosen]), FLOAT64)
+            start = solve_weights(problem, centers, settings.inner(problem, 1e-3), start)
+        wanted = int(total) - n - len(chosen)
+        pool = found.drawn(_pool_size(wanted, len(found.p)) + len(chosen), settings.rng)
+        pool = np.sort(pool[~np.isin(pool, chosen)])
+        expanded = problem.but(reg=(problem.max_norm and start.effective_reg) or problem.reg)
+        chosen = np.r_[chosen, pool[forward_select(expanded, start, found.X[pool], wanted)]]
+    return chosen
+
+
+def _pool_size(count: int, available: int) -> int:
+    """Four candidates for each centre, falling to two, since the cost is the pool's square."""
+    spare = min(max(3 * count, 256), max(count, 1536), 4096)
+    return available if available <= _WHOLE_POOL else count + spare
+
+
+def _auto(
+    problem: Problem, start: Solution, found: Candidates, count: int, settings: Settings
+) -> Array:
+    """Greedy as far as that is affordable. `select` draws the rest uniformly."""
+    room = count if count <= _MOST_GREEDY else _MOST_GREEDY - len(start.weights)
+    return _greedy(problem, start, found, room, settings) if room > 0 else np.empty(0, np.intp)
+
+
+METHODS: dict[str, Method] = {
+    "auto": _auto,
+    "greedy": _greedy,
+    "pivoted": _pivoted,
+    "kmeans": _kmeans,
+    "uniform": _uniform,
+}

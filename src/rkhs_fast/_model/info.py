@@ -1,0 +1,84 @@
+"""The record of a fit."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._native.types import Array
+from .._runtime.arrays import frozen
+from ..losses import Loss
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FitInfo:
+    """The problem that a model solves, and how it was solved.
+
+    Attributes
+    ----------
+    loss : str or Loss
+        The name, for a loss that has one.
+    reg : float
+        The penalty in E. After ``reg="auto"``, the value chosen.
+    effective_reg : float
+        The penalty that gives this model without a constraint: ``reg`` plus the multiplier of
+        ``max_norm``.
+    intercept, weighted : bool
+        Whether an intercept was fitted, and whether ``sample_weight`` was given.
+    max_norm : float or None
+    objective : float
+        E at the model, with the true loss and ``reg``.
+    converged : bool
+        Whether the solver came to its end, and a separate check of the result confirmed it.
+    stop_reason : str
+        "tolerance", "rounding" (no further progress was possible), "validation" (the error on
+        held-out rows began to rise), "unproved" (the check failed), "max_iter", "callback", or
+        "max_units" (``n_units`` came before ``max_excess``). The first three are converged.
+    n_iter : int
+    solver : str
+    rank : int
+        The number of independent units. Centres that add nothing to the others have weight 0.
+    jitter : float
+        The penalty that stood in for ``reg=0`` when ``max_norm`` proved inactive; otherwise 0.
+    history : tuple of float
+        The objective after each iteration.
+    center_indices : ndarray or None
+        The rows of the caller's X that are the centres, if they are rows of X.
+    residual : float or None
+        The relative residual of an exact square-loss solve.
+    gap : float or None
+        For a loss with kinks, a duality gap: E is within this of its least value over the
+        whole space (exact fits) or over the model's centres (n-unit fits).
+    multipliers : ndarray or None
+        The dual solution behind ``gap``, shaped like y.
+    excess : float or None
+        The certified excess of a fit with ``max_excess``.
+    """
+
+    __module__ = "rkhs_fast"  # pickles hold this name, which outlasts the private layout
+
+    loss: str | Loss
+    reg: float
+    effective_reg: float
+    intercept: bool
+    max_norm: float | None
+    weighted: bool
+    objective: float
+    converged: bool
+    stop_reason: str
+    n_iter: int
+    solver: str
+    rank: int
+    jitter: float = 0.0
+    history: tuple[float, ...] = field(default=(), repr=False)
+    center_indices: Array | None = field(default=None, repr=False)
+    residual: float | None = None
+    gap: float | None = None
+    multipliers: Array | None = field(default=None, repr=False)
+    excess: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("center_indices", "multipliers"):
+            if (array := getattr(self, name)) is not None:
+                object.__setattr__(self, name, frozen(array))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        FitInfo.__init__(self, **state)

@@ -1,0 +1,1 @@
+"""Every choice that is made from held-out or left-out error."""

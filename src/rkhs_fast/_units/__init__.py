@@ -1,1 +1,0 @@
-"""Solvers for models of n units."""

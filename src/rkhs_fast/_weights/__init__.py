@@ -1,0 +1,1 @@
+"""Convex solvers for the weights of given centres."""

@@ -1,0 +1,132 @@
+"""The Hessian of E in the weights and intercept of fixed centres, and its inverse.
+
+Solvers hold both as one matrix `theta` of n + 1 rows, with the intercept last.
+"""
+
+import numpy as np
+
+from .._linalg import dense
+from .._linalg.cg import Operator
+from .._linalg.cholesky import Triangle
+from .._native.types import Array, Points
+from .._problem import Problem, Source
+from .._runtime import config, memory, threads
+from .basis import Basis, sound_factor
+from .products import Anchor, centred, feature_products
+
+
+class Hessian:
+    """An inverse of K'DK + reg K(centers, centers), bordered by the intercept's row.
+
+    D is p V''/2 at the anchor, so this is half of E's Hessian. `source` may be a sample, which
+    gives an estimate.
+
+    Products of the plain columns of K cost half as much as those of orthonormal features, but
+    square the condition number. They are kept if their factor proves sound, unless `whiten`.
+    """
+
+    #: The theta that solves the anchor's normal equations.
+    start: Array
+
+    def __init__(
+        self, problem: Problem, source: Source, centers: Points, anchor: Anchor, whiten: bool
+    ) -> None:
+        self._problem, self._n = problem, centers.shape[0]
+        require_matrices(self._n, 1 if anchor.shared else problem.k)
+        self.basis: Basis | None = None
+        self.rank = self._n
+        #: Whether directions that the data barely sees had to be given up.
+        self.truncated = False
+        held = np.zeros((self._n + 1, problem.k))  # the penalty's part of the targets
+        if anchor.pull < 1:
+            held[:-1] = (1 - anchor.pull) * problem.reg * anchor.units(centers)
+        if whiten or not self._factor_plain(source, centers, anchor, held):
+            self._factor_features(source, centers, anchor, held)
+        self.start[-1] += anchor.function.intercept
+
+    def _factor_plain(self, source: Source, centers: Points, anchor: Anchor, held: Array) -> bool:
+        problem, n = self._problem, self._n
+        squares, targets = source.sum(feature_products, problem.kernel, centers, None, anchor)
+        K = problem.kernel._columns(centers).symmetric_gram()
+        K *= problem.reg
+        factors: dict[int, Triangle | None] = {}
+
+        def factor(output: int) -> None:
+            H = self._with_intercept_scale(squares[output])
+            H[:n, :n] += K
+            # Rounding in H is about 1e-16 n, on the scale of its diagonal.
+            factors[output] = sound_factor(H if problem.intercept else H[:n, :n], 1e-15 * n)
+
+        threads.run(factor, range(len(squares)))
+        inverses = [L.solve for _, L in sorted(factors.items()) if L is not None]
+        if len(inverses) < len(squares):
+            return False
+        self._inverses: list[Operator] = list(inverses)
+        self.start = self.solve(targets + held)
+        return True
+
+    def _factor_features(
+        self, source: Source, centers: Points, anchor: Anchor, held: Array
+    ) -> None:
+        kernel = self._problem.kernel
+        self.basis = basis = Basis.of(kernel, centers)
+        self.rank = len(basis.kept)
+        squares, targets = source.sum(
+            feature_products, kernel, centers[basis.kept], basis.L, anchor
+        )
+        self._inverses = [self._invert(self._with_intercept_scale(A)) for A in squares]
+        targets[:-1] += basis.to_features(held)
+        self.start = self._solve_features(targets)
+
+    def _with_intercept_scale(self, A: Array) -> Array:
+        """Where the loss is flat or linear on every row, the intercept still needs a scale."""
+        A[-1, -1] = max(A[-1, -1], 1e-6 * self._problem.reg, 1e-100)
+        return A
+
+    def _invert(self, A: Array) -> Operator:
+        reg, intercept, r = self._problem.reg, self._problem.intercept, self.rank
+        own = np.arange(r)
+        scale = float(A[own, own].sum())
+        if reg > 1e-13 * scale:
+            factor = Triangle.of(H := A[: r + intercept, : r + intercept].copy())
+            H[own, own] += reg
+            if factor.factor():
+                return factor.solve
+        # The intercept is eliminated first, since it is not part of the norm to be kept least.
+        matrix, mean = centred(A, intercept)
+        mu, V = dense.eigh(matrix)
+        mu = np.maximum(mu, 0) + reg
+        seen = mu > 1e-14 * scale
+        self.truncated |= not seen.all()
+        V, mu, mean, corner = np.array(V[:, seen]), mu[seen, None], mean[:intercept], A[r, r]
+
+        def solve(G: Array) -> Array:
+            reduced = G[:r] - dense.matmul(mean.T, G[r:])
+            v = dense.matmul(V, dense.matmul(V.T, reduced) / mu)
+            return np.vstack([v, G[r:] / corner - dense.matmul(mean, v)])
+
+        return solve
+
+    def solve(self, gradient: Array) -> Array:
+        """The step for a gradient in theta. Dependent centres and a fixed intercept get zero."""
+        if self.basis is not None:
+            gradient = np.vstack([self.basis.to_features(gradient), gradient[-1:]])
+        return self._solve_features(gradient)
+
+    def _solve_features(self, gradient: Array) -> Array:
+        n, r, intercept = self._n, self.rank, self._problem.intercept
+        G = gradient[: r + intercept]
+        if len(self._inverses) == 1:
+            S = self._inverses[0](G)
+        else:
+            S = np.hstack([solve(G[:, o : o + 1]) for o, solve in enumerate(self._inverses)])
+        step = np.zeros((n + 1, G.shape[1]))
+        step[:n] = S[:r] if self.basis is None else self.basis.to_weights(S[:r], n)
+        step[n : n + intercept] = S[r:]
+        return step
+
+
+def require_matrices(n: int, count: int = 1) -> None:
+    """Refuse a solve with `count` Hessians that would not fit in memory."""
+    blocks = min(2048, 8 * n) * (n + 8) * (1 if n > 1200 else config.n_threads())
+    memory.require(8 * ((2 * count + 1) * n * n + blocks), f"a fit of {n} units", "Use fewer.")

@@ -1,0 +1,149 @@
+"""K = F F' + residual, by a blocked pivoted Cholesky factorisation, and what F is good for."""
+
+import numpy as np
+from scipy.linalg import lapack
+
+from .._linalg import dense
+from .._linalg.cg import Operator
+from .._linalg.cholesky import Triangle
+from .._native import blas
+from .._native.types import Array, Points
+from .._runtime import threads
+from ..kernels import Kernel
+from ..kernels._base import indefinite
+
+#: A point whose residual is below this part of K(x, x) adds nothing but rounding to the pivots.
+DEPENDENT = 1e-13
+_BLOCK = 256
+
+
+class LowRank:
+    """A growing factor of K(X, X). Each pivot's own row and column are reproduced exactly.
+
+    `importance` weighs the residual diagonal when pivots are chosen; by default every point
+    counts relative to its own K(x, x).
+    """
+
+    def __init__(
+        self, kernel: Kernel, X: Points, max_rank: int, importance: Array | None = None
+    ) -> None:
+        self.kernel, self.X = kernel, X
+        self.diagonal = kernel._diagonal(X)
+        self.residual = self.diagonal.copy()
+        self._settle()
+        if importance is None:
+            importance = 1 / np.where(self.diagonal > 0, self.diagonal, 1)
+        self.importance = importance
+        self.pivots = np.empty(0, np.intp)
+        # Transposed, so that memory beyond the rank reached is never touched.
+        self._store = np.empty((min(max_rank, X.shape[0]), X.shape[0]))
+
+    @property
+    def rank(self) -> int:
+        return len(self.pivots)
+
+    @property
+    def F(self) -> Array:
+        return self._store[: self.rank].T
+
+    @property
+    def exhausted(self) -> bool:
+        return not (self.importance * self.residual).any()
+
+    def triangle(self) -> Triangle:
+        """L with K(pivots, pivots) = L L'. The features of any x are L^-1 K(pivots, x)."""
+        return Triangle.of(np.ascontiguousarray(self.F[self.pivots]))
+
+    def grow(
+        self, rng: np.random.Generator | None, *, rank: int | None = None, trace: float = 0.0
+    ) -> "LowRank":
+        """Add pivots up to `rank`, or until the weighted residual sums to `trace` or less.
+
+        They are drawn in proportion to the weighted residual, or without `rng` taken greedily.
+        """
+        rank = len(self._store) if rank is None else min(rank, len(self._store))
+        while self.rank < rank and (score := self.importance * self.residual).sum() > trace:
+            live = np.flatnonzero(score)
+            if rng is None:
+                keys, count = -score[live], 2 * _BLOCK
+            else:  # the smallest of these exponentials are a sample without replacement
+                keys = np.log(rng.exponential(size=len(live))) - np.log(score[live])
+                count = min(_BLOCK, max(8, self.rank), rank - self.rank)
+            if len(live) <= count:
+                self.add(live, rank)
+            else:
+                self.add(live[np.argpartition(keys, count)[:count]], rank, keep=0.01)
+        return self
+
+    def add(self, candidates: Array, rank: int | None = None, keep: float = 0.0) -> None:
+        """Make pivots of those candidates that the others do not explain.
+
+        One is passed over when its weighted residual falls below `keep` times the largest.
+        """
+        candidates = candidates[self.residual[candidates] > 0]
+        room = (len(self._store) if rank is None else rank) - self.rank
+        if not len(candidates) or room <= 0:
+            return
+        known = np.ascontiguousarray(self.F[candidates])
+        block = self.kernel._columns(self.X[candidates]).symmetric_gram()
+        blas.syrk(known, block, -1.0)
+        root = np.sqrt(self.importance[candidates])
+        block *= root * root[:, None]
+        noise = DEPENDENT * self.diagonal[candidates] * root**2
+        threshold = max(keep * block.diagonal().max(), noise.min())
+        U, order, count, _ = lapack.dpstrf(block.T, tol=threshold, overwrite_a=1)
+        order = order[:count] - 1
+        count = min(
+            room, int(np.argmin(np.append(U.diagonal()[:count] ** 2 > noise[order], False)))
+        )
+        if count == 0:  # the running residual overstated the best candidate
+            self.residual[candidates[order[:1]] if len(order) else candidates] = 0
+            return
+        order = order[:count]
+        L = np.ascontiguousarray(np.triu(U[:count, :count]).T / root[order, None])
+        self._append(candidates[order], known[order], L)
+
+    def _append(self, pivots: Array, known: Array, L: Array) -> None:
+        old, new = self.F, self._store[self.rank : self.rank + len(pivots)]
+        columns = self.kernel._columns(self.X[pivots])
+
+        def fill(rows: slice) -> None:
+            block = columns.gram(self.X[rows])
+            blas.gemm(old[rows], known.T, block, -1.0, 1.0)
+            blas.solve_rows(L, block)
+            new[:, rows] = block.T
+            self.residual[rows] -= dense.row_dots(block, block)
+
+        work = len(pivots) * (self.rank + len(pivots) + columns.cost)
+        tasks = threads.split(self.X.shape[0], work, multiple=16, least=256, most=1024)
+        threads.run(fill, tasks, parallel=columns.parallel)
+        new[:, self.pivots], new[:, pivots] = 0, L.T
+        self.pivots = np.concatenate([self.pivots, pivots])
+        self.residual[pivots] = 0
+        self._settle()
+
+    def _settle(self) -> None:
+        negative = self.residual < -1e-4 * np.abs(self.diagonal).max(initial=0)
+        if not self.kernel._trusted and negative.any():
+            raise indefinite(f"a Cholesky pivot is {self.residual.min():.3g}")
+        self.residual[self.residual <= DEPENDENT * np.abs(self.diagonal)] = 0
+
+
+def woodbury(F: Array, noise: Array) -> Operator:
+    """The inverse of F F' + diag(noise), for positive noise."""
+    m, rank = F.shape
+    inverse = 1 / noise
+    inner = np.eye(rank)
+    for rows in threads.slices(m, 2048):
+        dense.add_squares(F[rows] * np.sqrt(inverse[rows, None]), inner)
+    # The identity must survive rounding beside the largest terms.
+    inner.flat[:: rank + 1] += 4e-16 * inner.trace()
+    factor = Triangle.of(inner)
+    if not factor.factor():
+        raise np.linalg.LinAlgError("the low-rank preconditioner could not be factored")
+
+    def solve(B: Array) -> Array:
+        explained = dense.matmul(F, factor.solve(dense.matmul(F.T, B * inverse[:, None])))
+        return np.asarray((B - explained) * inverse[:, None])
+
+    return solve

@@ -1,0 +1,62 @@
+"""The best weights of fixed centres, for any loss."""
+
+from collections.abc import Collection
+
+from .._native.types import Points
+from .._problem import Problem, Settings, Solution
+from .._problem.norm_bound import solve_bounded
+from .._problem.sums import objective
+from ..losses import Huber
+from .huber import solve_huber
+from .kinks import solve_kinked
+from .newton import solve_smooth
+from .ridge import solve_ridge
+from .spectrum import Spectrum
+
+#: Beyond this many centres, a search among penalties costs less than a spectrum.
+_MAX_SPECTRUM = 4000
+
+
+def solve_weights(
+    problem: Problem,
+    centers: Points,
+    settings: Settings,
+    start: Solution | None = None,
+    wrt: Collection[str] = (),
+) -> Solution:
+    """With `wrt`, the solution's `sums` hold those gradients of E's least value."""
+    if problem.max_norm is not None:
+        solution = _solve_bounded(problem, centers, settings, start)
+    elif problem.loss._quadratic:
+        return solve_ridge(problem, centers, settings, start, wrt)
+    elif problem.loss._kinked:
+        solution = solve_kinked(problem, centers, settings, start)
+    elif isinstance(problem.loss, Huber):
+        solution = solve_huber(problem, centers, settings, start)
+    else:
+        solution = solve_smooth(problem, centers, settings, start)
+    if not wrt:
+        return solution
+    # The weights are optimal for the Lagrangian, so only its partial derivatives count.
+    lagrangian = problem.but(reg=solution.effective_reg or problem.reg)
+    sums = objective(lagrangian, centers, solution.weights, solution.intercept, wrt)
+    return solution.but(sums=sums)
+
+
+def _solve_bounded(
+    problem: Problem, centers: Points, settings: Settings, start: Solution | None
+) -> Solution:
+    assert problem.max_norm is not None
+    guess = None if start is None else start.effective_reg
+    if problem.loss._quadratic and centers.shape[0] <= _MAX_SPECTRUM:
+        guess = Spectrum(problem, centers).reg_for_norm(problem.reg, problem.max_norm)
+
+    kinked = problem.loss._kinked
+    precision = max(settings.tolerance(1e-6 if kinked else 1e-9), 1e-12)
+    # An error of t in E leaves the norm uncertain by up to sqrt(t).
+    inner = precision / 10 if kinked else max(precision**2, 1e-14)
+
+    def penalised(trial: Problem, previous: Solution | None) -> Solution:
+        return solve_weights(trial, centers, settings.inner(trial, inner), previous or start)
+
+    return solve_bounded(problem, penalised, settings, precision, guess)

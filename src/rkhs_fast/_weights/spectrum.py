@@ -1,0 +1,108 @@
+"""The square-loss weights of fixed centres at every reg, from one eigendecomposition."""
+
+import numpy as np
+
+from .._linalg import dense
+from .._linalg.ridge import leave_one_out_sums, reg_for_norm
+from .._native.types import Array, Points
+from .._problem import Problem, Rows, Solution
+from .._runtime import threads
+from ..kernels import Kernel
+from .basis import Basis
+from .hessian import require_matrices
+from .products import Anchor, centred, feature_products
+
+
+class Spectrum:
+    """F'PF = V diag(mu) V', for orthonormal features F that an intercept centres."""
+
+    def __init__(self, problem: Problem, centers: Points) -> None:
+        require_matrices(centers.shape[0], 3)
+        self.problem, self.centers = problem, centers
+        self.basis = basis = Basis.of(problem.kernel, centers)
+        anchor = Anchor(problem.loss, problem.constant(centers).function(), pull=1.0)
+        squares, targets = problem.rows.sum(
+            feature_products, problem.kernel, centers[basis.kept], basis.L, anchor
+        )
+        self.scale = float(squares[0, :-1, :-1].trace()) or 1.0
+        matrix, mean = centred(squares[0], problem.intercept)
+        mu, V = dense.eigh(matrix)
+        self.mu, self.mean = np.maximum(mu, 0), dense.matmul(mean, V)
+        self.z = dense.matmul(V.T, targets[:-1])
+        self.z[mu <= 1e-15 * self.scale] = 0  # the data cannot see these directions
+        #: The weights of the functions that the eigenvectors stand for.
+        self.functions = basis.to_weights(V, centers.shape[0])
+
+    def _floored(self, regs: Array | float) -> Array:
+        return np.maximum(regs, 1e-17 * self.scale)
+
+    def loo_error(self, regs: Array) -> Array:
+        problem = self.problem
+        return problem.rows.sum(
+            _loo_sums,
+            problem.kernel,
+            self.centers,
+            self.functions,
+            self.mean,
+            self.mu,
+            self.z,
+            self._floored(regs),
+            problem.offset,
+            problem.intercept,
+        )
+
+    def error_on(self, rows: Rows, regs: Array) -> Array:
+        """The mean square error on other rows, for each reg and output."""
+        G = self.problem.kernel._columns(self.centers).gram(rows.X)
+        G, y = dense.matmul(G, self.functions) - self.mean, rows.y - self.problem.offset
+        errors = (y - dense.matmul(G, self.z / (self.mu[:, None] + reg)) for reg in regs)
+        return np.array([np.einsum("i,ij,ij->j", rows.p, e, e) for e in errors])
+
+    def reg_for_norm(self, reg: float, max_norm: float) -> float:
+        return reg_for_norm(self.mu, self.z, float(self._floored(reg)), max_norm)
+
+    def solution(self, reg: float) -> Solution:
+        problem, v = self.problem, self.z / (self.mu[:, None] + self._floored(reg))
+        return Solution(
+            problem.kernel,
+            self.centers,
+            dense.matmul(self.functions, v),
+            problem.offset - dense.matmul(self.mean, v)[0],
+            objective=max(float(problem.spread.sum()) - dense.dot(v, self.z), 0.0),
+            reg=reg,
+            solver="eigen",
+            rank=len(self.mu),
+        )
+
+
+def _loo_sums(
+    rows: Rows,
+    kernel: Kernel,
+    centers: Points,
+    functions: Array,
+    mean: Array,
+    mu: Array,
+    z: Array,
+    regs: Array,
+    offset: Array,
+    intercept: bool,
+) -> Array:
+    """Without row i its residual is the full fit's, divided by 1 - H_ii."""
+    columns = kernel._columns(centers)
+
+    def term(block: slice) -> Array:
+        part = rows[block]
+        part = part[np.flatnonzero(part.p)]
+        p, G = part.p, dense.matmul(columns.gram(part.X), functions) - mean
+        total = np.empty((len(regs), z.shape[1]))
+        for index, (fitted, leverage) in enumerate(leave_one_out_sums(G, mu, z, regs, p)):
+            free = 1 - p * (intercept + leverage)
+            if (free < 1e-11).any():  # a row is fitted so exactly that rounding hides the rest
+                total[index] = np.inf
+            else:
+                errors = (part.y - offset - fitted) / free[:, None]
+                total[index] = dense.column_dots(p[:, None] * errors, errors)
+        return total
+
+    height = int(np.clip(2**18 // max(len(mu), 1), 256, 8192))
+    return threads.add_up(term, rows.blocks(height), parallel=columns.parallel)

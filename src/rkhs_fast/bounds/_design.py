@@ -1,0 +1,70 @@
+"""The rows that a bound is about, and the passes over their Gram matrix."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._native.types import Array, Points
+from .._problem import Problem
+from .._problem.arguments import as_problem
+from .._runtime import threads
+from .._runtime.caching import cached_property
+from ..kernels import Kernel
+from ..kernels._base import as_kernel
+
+_BLOCK = 1 << 18  # kernel entries stored at a time by one thread
+
+
+class HypothesisError(ValueError):
+    """A bound does not apply to this problem. The message names the hypothesis that fails."""
+
+
+class Design:
+    """The rows of positive weight. y is a matrix, and is centred if `problem.offset` says so."""
+
+    def __init__(self, problem: Problem) -> None:
+        rows, _ = problem.rows.in_memory("a bound").positive()
+        self.problem, self.kernel = problem, problem.kernel
+        self.X, self.y, self.p = rows.X, rows.y - problem.offset, rows.p
+        self.m = len(self.p)
+        self.columns = self.kernel._columns(self.X)
+
+    @classmethod
+    def of_inputs(cls, X: Any, kernel: Kernel, sample_weight: Any) -> "Design":
+        X = as_kernel(kernel)._points(X, "X")
+        return cls(as_problem(X, np.zeros(X.shape[0]), kernel, reg=0, sample_weight=sample_weight))
+
+    @cached_property
+    def diagonal(self) -> Array:
+        return self.kernel._diagonal(self.X)
+
+    @property
+    def height(self) -> float:
+        """s^2. E sees only the rows, so no larger value elsewhere enters a bound on the excess."""
+        return float(self.diagonal.max())
+
+    def weighted_gram(self) -> Array:
+        """S = P^1/2 K P^1/2, which is K / m for equal weights."""
+        root = np.sqrt(self.p)
+        S = self.columns.symmetric_gram()
+        S *= root
+        S *= root[:, None]
+        return S
+
+    def reduce_rows(self, Z: Points, reduce: Callable[[Array, slice], Array]) -> Array:
+        """One value for each row of K(Z, X), from `reduce(block, rows)`, which may change it."""
+        values = np.empty(Z.shape[0])
+
+        def fill(rows: slice) -> None:
+            values[rows] = reduce(self.columns.gram(Z[rows]), rows)
+
+        tasks = threads.slices(Z.shape[0], max(8, _BLOCK // self.m))
+        threads.run(fill, tasks, parallel=self.columns.parallel)
+        return values
+
+
+def check_penalty(reg: float) -> float:
+    if reg == 0:
+        raise HypothesisError("the bound needs reg > 0, which makes E uniformly convex, got reg=0")
+    return reg
