@@ -6,6 +6,7 @@ import reference
 from scipy import optimize
 
 import rkhs_fast as rf
+from rkhs_fast._native import pointwise
 from rkhs_fast.losses import KinkedLoss, Smoothed, _as_loss
 
 LOSSES = [_as_loss(loss) for loss in reference.LOSSES]
@@ -126,3 +127,13 @@ def test_wrong_labels_are_told_what_to_pass(loss, y, weight, advice):
         rf.fit_units(X, y, rf.Gaussian(), n_units=2, **options)
     with pytest.raises(ValueError, match=advice):
         rf.fit_exact(X, y, rf.Gaussian(), **options)
+
+
+def test_the_native_base_of_losses_is_abstract():
+    class Cubic(pointwise.Pointwise):
+        def term(self, f, y):
+            return abs(f - y) ** 3
+
+    for cls in (pointwise.Pointwise, Cubic):
+        with pytest.raises(TypeError, match="abstract"):
+            cls()

@@ -56,6 +56,20 @@ class Loss(ABC):
         """The largest residual that costs nothing."""
         return 0.0
 
+    @property
+    def _bend(self) -> float:
+        """The size of the residuals over which a robust V bends from one line to the other."""
+        return 0.0 if self._kinked else math.inf
+
+    def _smoothed(self, width: float) -> "Loss":
+        """The loss of the same family whose `_bend` is this, if it has any."""
+        return self
+
+    @property
+    def _unsmoothed(self) -> "Loss":
+        """The loss with kinks that this one stands in for, or else itself."""
+        return self
+
     def _constant(self, y: Array, p: Array) -> Array:
         """The best constant prediction for each output, or one near it."""
         return quantiles(y, p, 0.5)
@@ -126,6 +140,13 @@ class Huber(Loss):
 
     def _pointwise(self) -> pointwise.Pointwise:
         return pointwise.Huber(self.delta)
+
+    @property
+    def _bend(self) -> float:
+        return self.delta
+
+    def _smoothed(self, width: float) -> Loss:
+        return Huber(width)
 
     def _dual(self, alpha: Array, y: Array) -> Array:
         return Square()._dual(alpha, y)
@@ -218,6 +239,9 @@ class KinkedLoss(Loss):
         kinks = np.vstack([y - epsilon, y + epsilon])
         return quantiles(kinks, np.concatenate([high * p, -low * p]), high / (high - low))
 
+    def _smoothed(self, width: float) -> Loss:
+        return Smoothed(self, width)
+
     def _rounded(self, width: float) -> pointwise.Pointwise:
         return pointwise.Kinked(*self._shape, self._targets == "signs", width)
 
@@ -243,6 +267,14 @@ class Smoothed(Loss):
 
     def _pointwise(self) -> pointwise.Pointwise:
         return self.loss._rounded(self.width)
+
+    @property
+    def _bend(self) -> float:
+        return self.width
+
+    @property
+    def _unsmoothed(self) -> Loss:
+        return self.loss
 
     def _dual(self, alpha: Array, y: Array) -> Array:
         return self.loss._dual(alpha, y)

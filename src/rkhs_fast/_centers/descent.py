@@ -1,6 +1,6 @@
 """Moving the centres downhill with the weights eliminated: variable projection."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 
 from .._linalg.lbfgs import Point, lbfgs
 from .._native.types import Array
@@ -11,7 +11,6 @@ from .coordinates import Coordinates
 #: The best weights for a kernel and centres, from a nearby solution, with the gradients named.
 Eliminator = Callable[[Kernel, Array, Solution, Collection[str]], Solution]
 
-TOLERANCE, MAX_ITER, _WINDOW = 1e-3, 2000, 10
 #: The first step moves no centre further than this many lengths.
 _FIRST_STEP = 0.2
 
@@ -34,14 +33,3 @@ def descend(solve: Eliminator, start: Solution, space: Coordinates) -> Iterator[
 
     for point in lbfgs(lambda x, near: evaluate(x, near.detail), precondition, first):
         yield point.detail
-
-
-def least_gain(tol: float, age: int) -> float:
-    """The share of E worth going on for. It rises after 50 steps, so that a slow crawl ends too."""
-    return tol * max(1, age / 50)
-
-
-def has_levelled(values: Sequence[float], tol: float, age: int) -> bool:
-    """Whether the last ten steps gained too little."""
-    bar = least_gain(tol, age) * abs(values[-1])  # a rounded kink can make E negative
-    return len(values) > _WINDOW and values[-1 - _WINDOW] - values[-1] <= bar

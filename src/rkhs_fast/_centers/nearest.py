@@ -1,7 +1,6 @@
 """The function of n units that is nearest to a given one in the RKHS norm."""
 
 from collections.abc import Collection
-from itertools import islice
 
 import numpy as np
 
@@ -12,10 +11,22 @@ from .._problem.sums import add_penalty
 from .._runtime import memory
 from .._runtime.arrays import is_dense
 from .._weights.basis import Basis
+from .._weights.lowrank import DEPENDENT
 from ..kernels import Kernel
 from .coordinates import Coordinates
-from .descent import MAX_ITER, TOLERANCE, descend, has_levelled
+from .descent import descend
 from .greedy import best_pivots
+from .loop import GAIN, Judge, Loop
+
+
+class _Distance(Judge):
+    """Huge weights that cancel can make a distance look smaller than it is."""
+
+    def __init__(self, height: float) -> None:
+        self._rounding = 1e-16 * height
+
+    def score(self, solution: Solution) -> float:
+        return solution.objective + self._rounding * dot(solution.weights, solution.weights)
 
 
 def nearest(kernel: Kernel, centers: Points, W: Array, n: int) -> Solution:
@@ -37,19 +48,12 @@ def nearest(kernel: Kernel, centers: Points, W: Array, n: int) -> Solution:
         return Solution(kernel, new, weights, np.zeros(W.shape[1]), distance, 0.0, "", sums=sums)
 
     chosen = best_pivots(
-        lambda j: columns.gram(centers[j : j + 1])[0], diagonal, values, 1e-13 * diagonal, n
+        lambda j: columns.gram(centers[j : j + 1])[0], diagonal, values, DEPENDENT * diagonal, n
     )
     best = project(kernel, centers[chosen if len(chosen) else slice(1)], None)
     if not (kernel._differentiable and is_dense(centers)):
         return best
     start = best.but(centers=Coordinates(best, centers).off_cusps(np.random.default_rng(0)))
-    history = []
-    for found in islice(descend(project, start, Coordinates(start, centers)), MAX_ITER):
-        # Huge weights that cancel can make a distance look smaller than it is.
-        rounding = 1e-16 * diagonal.max() * dot(found.weights, found.weights)
-        if found.objective + rounding < best.objective:
-            best = found
-        history.append(found.objective)
-        if has_levelled(history, TOLERANCE, len(history)):
-            break
-    return best
+    loop = Loop(best, _Distance(diagonal.max()))
+    loop.run(descend(project, start, Coordinates(start, centers)), GAIN)
+    return loop.best

@@ -1,40 +1,71 @@
 """Adding units until a certificate is met."""
 
 import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
-from .._centers.solve import Plan, solve_units
+from .._centers.loop import Judge, Loop
+from .._centers.plan import Plan
 from .._problem import Problem, Settings, Solution
 from ..kernels import Kernel
 from .bound import lower_bound, upper_bound
 
+Fit = Callable[[Problem, Plan, Settings, Solution | None], Solution]
+
+#: The lower bound is worked out to within this share of the excess that is allowed.
+_SLACK = 0.03
+#: The least factor by which the units grow; the most; and the most within `_NEAR` times the target.
+_LEAST_GROWTH, _MOST_GROWTH, _LAST_GROWTH, _NEAR = 1.15, 2.0, 1.4, 4
+#: The share of the predicted way that one step goes, since units cannot be taken back.
+_CAUTION = 0.7
+
+
+class _Excess(Judge):
+    """Scores by the certified excess."""
+
+    def __init__(self, problem: Problem, settings: Settings, slack: float) -> None:
+        self._problem, self._settings, self._slack = problem, settings, slack
+        # The lower bound depends on a model only through its kernel and reg.
+        self._least: dict[tuple[Kernel, float], float] = {}
+
+    def score(self, solution: Solution) -> float:
+        if self._settings.monitor.stopped:
+            return math.inf
+        problem, key = self._problem.at(solution), (solution.kernel, solution.reg)
+        if key not in self._least:
+            quiet = self._settings.inner(problem)
+            self._least[key] = lower_bound(problem, solution, quiet, "high", lambda _: self._slack)
+        return max(upper_bound(problem, solution)[1] - self._least[key], 0.0)
+
 
 def grow_until_certified(
-    problem: Problem, plan: Plan, settings: Settings, start: Solution | None, max_excess: float
+    fit: Fit,
+    problem: Problem,
+    plan: Plan,
+    settings: Settings,
+    start: Solution | None,
+    max_excess: float,
 ) -> Solution:
     """The plan's `n_units` is the cap."""
-    problem.rows.in_memory("max_excess")
-    if problem.reg == 0 and problem.max_norm is None and not plan.choose_reg:
+    if problem.reg == 0 and problem.max_norm is None:
         raise ValueError("max_excess needs a positive reg or max_norm, or nothing can be proved")
-    # The lower bound does not depend on the model, only on the kernel and reg, if those are fitted.
-    least: dict[tuple[Kernel, float], float] = {}
-    n, current, sizes = 1 if start is None else len(start.weights), start, []
-    while True:
-        stage = problem if current is None else problem.but(kernel=current.kernel)
-        capped = settings.but(max_iter=settings.max_iter if plan.move or plan.learn_scale else None)
-        current = solve_units(stage, plan.but(n_units=n), capped, current)
-        if settings.monitor.stopped:
-            return current
-        solved, key = problem.at(current), (current.kernel, current.reg)
-        if key not in least:
-            quiet = settings.inner(solved)
-            least[key] = lower_bound(solved, current, quiet, "high", lambda _: 0.03 * max_excess)
-        excess = max(upper_bound(solved, current)[1] - least[key], 0.0)
-        if excess <= max_excess:
-            return current.but(excess=excess, stop_reason="tolerance")
-        if n >= plan.n_units or len(current.weights) < n:
-            return current.but(excess=excess, stop_reason="max_units")
-        sizes.append((n, excess))
-        n = min(_next_size(sizes, max_excess), plan.n_units)
+    settings = settings if plan.descends else replace(settings, max_iter=None)
+
+    def larger(n: int) -> Iterator[Solution]:
+        sizes = []
+        while len(loop.last.weights) == n < plan.n_units and not settings.monitor.stopped:
+            sizes.append((n, loop.last_score))
+            n = min(_next_size(sizes, max_excess), plan.n_units)
+            stage = problem.but(kernel=loop.last.kernel)
+            yield fit(stage, replace(plan, n_units=n), settings, loop.last)
+
+    n = 1 if start is None else len(start.weights)
+    first = fit(problem, replace(plan, n_units=n), settings, start)
+    loop = Loop(first, _Excess(problem, settings, _SLACK * max_excess), goal=max_excess)
+    loop.run(larger(n))
+    if settings.monitor.stopped:
+        return loop.last
+    return loop.last.but(excess=loop.last_score, stop_reason=loop.reason or "max_units")
 
 
 def _next_size(sizes: list[tuple[int, float]], target: float) -> int:
@@ -43,7 +74,8 @@ def _next_size(sizes: list[tuple[int, float]], target: float) -> int:
     The trend is taken to be exponential, which is the fastest that the excess usually falls.
     """
     n, excess = sizes[-1]
-    needed = 2.0 * n
+    needed = _MOST_GROWTH * n
     if len(sizes) > 1 and (fall := math.log(sizes[-2][1] / excess)) > 0:
-        needed = n + 0.7 * (n - sizes[-2][0]) * math.log(excess / target) / fall
-    return max(n + 1, int(min(max(needed, 1.15 * n), (2 if excess > 4 * target else 1.4) * n)))
+        needed = n + _CAUTION * (n - sizes[-2][0]) * math.log(excess / target) / fall
+    most = _MOST_GROWTH if excess > _NEAR * target else _LAST_GROWTH
+    return max(n + 1, int(min(max(needed, _LEAST_GROWTH * n), most * n)))

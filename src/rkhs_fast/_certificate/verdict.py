@@ -15,7 +15,7 @@ from .._problem import Problem, Rows, Settings, Solution
 from .._problem.duality import Repair, best_gain, span_bound, span_sums
 from .._problem.multipliers import Multipliers
 from .._problem.robust import ordinary_share
-from .._problem.sums import best_constant, objective
+from .._problem.sums import best_constant, objective, valued
 from .._runtime.arrays import clean
 from .._weights.basis import Basis
 
@@ -43,11 +43,17 @@ class _Evidence(NamedTuple):
 
 
 def checked(
-    problem: Problem, settings: Settings, solution: Solution, rival: Solution | None = None
+    problem: Problem,
+    settings: Settings,
+    solution: Solution,
+    rival: Solution | None = None,
+    *,
+    moved: bool = False,
 ) -> Solution:
     """The solution with its verdict; or a better function, if it failed and one is at hand.
 
-    `rival` is where the fit began, if it promises not to end above that.
+    `rival` is where the fit began, if it promises not to end above that. `moved` says that more
+    than the weights was optimised, so that no convex evidence covers the whole fit.
     """
     if solution.stop_reason == "callback":
         return solution
@@ -61,14 +67,14 @@ def checked(
     failure: str | None
     if problem.max_norm is not None and found.norm > problem.max_norm * (1 + _NORM_SLACK):
         shrunk = solution.but(weights=solution.weights * (problem.max_norm / found.norm))
-        solution = _valued(problem, shrunk)
+        solution = valued(problem, shrunk)
         failure = f"its norm was {found.norm:.6g}, above max_norm, so it was shrunk"
     else:
         failure = _failure(problem, settings, solution, found, constant)
     # A small gap or residual already shows that no function on the same centres is much better.
     rivals = [constant]
-    if rival is not None and (failure or solution.moved) and _is_feasible(problem, rival):
-        rivals.append(_valued(problem, rival))
+    if rival is not None and (failure or moved) and problem.allows(rival):
+        rivals.append(valued(problem, rival))
     best = min(rivals, key=lambda each: each.objective)
     margin = 0.0 if failure else _tolerance(settings) * best.objective
     if best.objective + margin < solution.objective - _level_rounding(problem):
@@ -114,14 +120,6 @@ def _level_rounding(problem: Problem) -> float:
         return 0.0
     slopes = problem.loss._pointwise().evaluate(problem.scale + digit, 0 * digit)[1]
     return dot(abs(slopes), digit)
-
-
-def _is_feasible(problem: Problem, start: Solution) -> bool:
-    return problem.max_norm is None or start.function().rkhs_norm() <= problem.max_norm
-
-
-def _valued(problem: Problem, s: Solution) -> Solution:
-    return s.but(objective=objective(problem, s.centers, s.weights, s.intercept).value)
 
 
 def _replaced(solution: Solution, better: Solution) -> Solution:
@@ -214,7 +212,7 @@ def _gap_over_rows(problem: Problem, solution: Solution, alpha: Array) -> _Evide
 def _gap_over_centers(problem: Problem, solution: Solution, multipliers: Multipliers) -> _Evidence:
     sums = span_sums(problem, multipliers)
     features = Basis.of(problem.kernel, solution.centers).to_features(sums.pulls)
-    value = _valued(problem, solution).objective
+    value = valued(problem, solution).objective
     return _Evidence(value, _norm(problem, solution), value - span_bound(problem, sums, features))
 
 

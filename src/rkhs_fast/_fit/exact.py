@@ -5,14 +5,14 @@ from typing import Any
 
 from .._exact.path import ExactPath
 from .._exact.solve import solve_exact, solvers_for
-from .._linalg.ridge import best_reg
 from .._model import KernelModel
 from .._problem import Problem, Settings, Solution, State
 from .._problem.arguments import as_problem
 from .._runtime.scalars import as_choice
+from .._tuning.reg import best_reg
 from ..kernels import Kernel
 from ..losses import Loss
-from .running import as_start, check_penalised, is_auto, run
+from .running import as_start, check_penalised, open_if_auto, run
 
 
 def fit_exact(
@@ -89,12 +89,11 @@ def fit_exact(
     >>> model.predict([[1.0], [2.0]]).round(4)
     array([1., 4.])
     """
-    auto = is_auto(reg, loss)
     problem = as_problem(
         X,
         y,
         kernel,
-        reg=0.0 if auto else reg,
+        reg=open_if_auto(reg, loss),
         loss=loss,
         sample_weight=sample_weight,
         intercept=intercept,
@@ -106,7 +105,7 @@ def fit_exact(
     start = as_start(init, problem)
 
     def solve(problem: Problem, settings: Settings) -> Solution:
-        chosen = problem.but(reg=best_reg(ExactPath(problem))) if auto else problem
+        chosen = problem.but(reg=best_reg(ExactPath(problem))) if problem.reg_is_open else problem
         return solve_exact(chosen, settings, solver, start)
 
     return run(

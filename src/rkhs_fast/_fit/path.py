@@ -6,14 +6,15 @@ import numpy as np
 
 from .._exact.path import ExactPath
 from .._exact.solve import solve_exact
-from .._linalg.ridge import least
 from .._model import KernelModel
 from .._native.types import Array
 from .._problem import Problem, Settings, Solution
 from .._problem.arguments import as_problem
+from .._problem.problem import OPEN
 from .._runtime import arrays
 from .._runtime.blas_limit import serial_blas
 from .._runtime.scalars import as_number
+from .._tuning.reg import least
 from .._weights.ridge import solve_ridge
 from .._weights.spectrum import Spectrum
 from ..kernels import Kernel
@@ -98,7 +99,7 @@ def reg_path(
         X,
         y,
         kernel,
-        reg=0.0,
+        reg=OPEN,
         sample_weight=sample_weight,
         intercept=intercept,
         keep=True,

@@ -12,6 +12,7 @@ from .._model import KernelModel, as_model
 from .._native.types import Points
 from .._problem import Monitor, Problem, Settings, Solution
 from .._problem.fence import fence_for
+from .._problem.problem import OPEN
 from .._problem.sums import data_term
 from .._runtime.alerts import AccuracyWarning, ConvergenceWarning, warn
 from .._runtime.arrays import FLOAT64, as_matrix, check_features
@@ -20,15 +21,14 @@ from .._runtime.scalars import as_count, as_flag, as_generator, as_number
 from ..losses import _as_loss, _short_form
 
 
-def is_auto(reg: Any, loss: Any) -> bool:
-    """Whether `reg` is left to the fit."""
+def open_if_auto(reg: Any, loss: Any) -> Any:
     if not isinstance(reg, str):
-        return False
+        return reg
     if reg != "auto":
         raise ValueError(f'reg must be a number or "auto", got {reg!r}')
     if not _as_loss(loss)._quadratic:
         raise ValueError(f'reg="auto" needs the square loss, got {loss!r}; pass a number')
-    return True
+    return OPEN
 
 
 def check_penalised(problem: Problem) -> None:
@@ -86,9 +86,7 @@ def run(
         solved, solution, surplus = _solve_fenced(problem, solve, settings)
         if monitor.stopped:
             solution = solution.but(stop_reason="callback")
-        # The tolerance of moving centres is not about the weights, which are all that is checked.
-        judge = settings.but(tol=None) if moving else settings
-        solution = checked(solved, judge, solution.but(moved=moving), rival)
+        solution = checked(solved, settings, solution, rival, moved=moving)
         if surplus is not None:
             solution = solution.but(objective=solution.objective + surplus(solution))
         model = solved.model(solution, monitor.history)

@@ -1,13 +1,15 @@
 """fit_units."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from .._centers.loop import GAIN
+from .._centers.plan import Plan
 from .._centers.search import SEARCHES
 from .._centers.selection import METHODS
-from .._centers.solve import Plan, solve_units
 from .._certificate.growth import grow_until_certified
 from .._model import KernelModel
 from .._native.types import Array
@@ -15,9 +17,10 @@ from .._problem import Problem, Rows, Settings, Solution, State
 from .._problem.arguments import as_problem
 from .._runtime.arrays import distinct_rows, is_dense, stack
 from .._runtime.scalars import as_choice, as_count, as_flag, as_number
+from .._tuning.units import tuned_units
 from ..kernels import Kernel
 from ..losses import Loss
-from .running import as_centers, as_start, check_penalised, is_auto, run
+from .running import as_centers, as_start, check_penalised, open_if_auto, run
 
 
 def fit_units(
@@ -115,12 +118,11 @@ def fit_units(
     >>> rf.fit_units(X, y, rf.Gaussian(), reg=1e-9, n_units=1).centers.round(4)
     array([[0.3]])
     """
-    auto = is_auto(reg, loss)
     problem = as_problem(
         X,
         y,
         kernel,
-        reg=0.0 if auto else reg,
+        reg=open_if_auto(reg, loss),
         loss=loss,
         sample_weight=sample_weight,
         intercept=intercept,
@@ -136,7 +138,7 @@ def fit_units(
         selection=as_choice(centers, "centers", METHODS) if isinstance(centers, str) else "auto",
         move=_moves(move_centers, problem, start),
         learn_scale=as_flag(learn_scale, "learn_scale"),
-        choose_reg=auto,
+        gain=GAIN if tol is None else as_number(tol, "tol", at_least=0),
         search=None if search is None else as_choice(search, "search", SEARCHES),
     )
     if plan.learn_scale:
@@ -144,19 +146,19 @@ def fit_units(
     if plan.search is not None and not plan.move:
         raise ValueError(f"search={search!r} moves the centres, but these are fixed")
     if init is not None and init.info and init.info.converged and init.info.center_indices is None:
-        plan = plan.but(explore=plan.n_units > init.n_units or init.kernel != kernel)
+        plan = replace(plan, explore=plan.n_units > init.n_units or init.kernel != kernel)
 
     def solve(problem: Problem, settings: Settings) -> Solution:
         if max_excess is None:
-            return solve_units(problem, plan, settings, start)
-        return grow_until_certified(problem, plan, settings, start, max_excess)
+            return tuned_units(problem, plan, settings, start)
+        return grow_until_certified(tuned_units, problem, plan, settings, start, max_excess)
 
     return run(
         problem,
         solve,
-        rival=None if init is None or plan.learn_scale or auto else start,
-        moving=plan.move or plan.learn_scale,
-        tol=tol,
+        rival=None if init is None or plan.learn_scale or problem.reg_is_open else start,
+        moving=plan.descends,
+        tol=None if plan.descends else tol,
         max_iter=max_iter,
         random_state=random_state,
         callback=callback,

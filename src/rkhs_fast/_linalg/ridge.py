@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Protocol
 
 import numpy as np
 
@@ -43,28 +42,3 @@ def reg_for_norm(mu: Array, z: Array, reg: float, max_norm: float) -> float:
             break
         reg += (norm / max_norm - 1) * norm**2 / float((terms / (mu + reg)).sum())
     return reg
-
-
-class Path(Protocol):
-    """The solutions of one square-loss problem at every reg."""
-
-    scale: float  # the mean of K(x, x), or of the part that the centres explain
-
-    def loo_error(self, regs: Array) -> Array:
-        """The weighted mean square error for each reg and output."""
-
-
-def default_regs(scale: float) -> Array:
-    """The grid of `reg="auto"`."""
-    return np.asarray(scale * np.logspace(-11, 2, 53))
-
-
-def least(regs: Array, errors: Array, slack: float = 0.0) -> float:
-    """The largest reg whose error, summed over outputs, is within `slack` of the least."""
-    totals = errors.sum(axis=1)
-    return float(regs[totals <= totals.min() * (1 + slack)].max())
-
-
-def best_reg(path: Path, slack: float = 0.0) -> float:
-    regs = default_regs(path.scale)
-    return least(regs, path.loo_error(regs), slack)

@@ -1,18 +1,22 @@
 """The losses V(f, y) with their derivatives, as the fused pass calls them."""
 
-from libc.math cimport copysign, exp, fabs, fmax, fmin, log, log1p, sqrt
+from libc.math cimport NAN, copysign, exp, fabs, fmax, fmin, log, log1p, sqrt
 
 import numpy as np
 
 
 cdef class Pointwise:
-    """V = y f. A subclass overrides `term`, or `row` if it couples the outputs."""
+    """The abstract base. A subclass, in Cython, overrides `term`, or `row` if it couples outputs."""
+
+    def __cinit__(self):
+        if type(self) is Pointwise or not type(self).__module__.endswith("_native.pointwise"):
+            raise TypeError(
+                f"{type(self).__name__} defines no loss: Pointwise is abstract, and its methods "
+                "can be overridden only in the library's own native code")
 
     cdef double term(self, double *f, double y, double *curvature) noexcept nogil:
         """Return V, replace f by dV/df, and store the second derivative."""
-        cdef double value = y * f[0]
-        f[0], curvature[0] = y, 0
-        return value
+        return NAN
 
     cdef double row(self, double *f, const double *y, Py_ssize_t k,
                     double *curvature) noexcept nogil:
@@ -35,6 +39,15 @@ cdef class Pointwise:
             for i in range(f.shape[0]):
                 value[i] = self.row(&f[i, 0], &y[i, 0], f.shape[1], &curvature[i, 0])
         return values, slopes, curvatures
+
+
+cdef class Pairing(Pointwise):
+    """V = y f, whose gradients are the products of y with K's."""
+
+    cdef double term(self, double *f, double y, double *curvature) noexcept nogil:
+        cdef double value = y * f[0]
+        f[0], curvature[0] = y, 0
+        return value
 
 
 cdef class Square(Pointwise):

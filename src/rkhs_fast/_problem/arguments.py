@@ -10,7 +10,7 @@ from .._runtime.scalars import as_flag, as_number
 from ..kernels import Kernel
 from ..kernels._base import as_kernel
 from ..losses import _as_loss
-from .problem import Problem
+from .problem import OPEN, Problem
 from .rows import Rows, Source, is_mapped, not_in_memory
 from .sample_weight import as_sample_weight, weight_divisor
 from .targets import check_labels, moments
@@ -69,7 +69,7 @@ def as_problem(
     if needs_all and is_lazy(X):
         raise not_in_memory(needs_all)
     loss, intercept = _as_loss(loss), as_flag(intercept, "intercept")
-    reg = as_number(reg, "reg", at_least=0)
+    reg = reg if reg is OPEN else as_number(reg, "reg", at_least=0)
     if max_norm is not None:
         max_norm = as_number(max_norm, "max_norm", above=0)
     source, outputs = as_source(X, y, kernel, sample_weight, keep=keep)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .problem import Problem, Solution
 from .robust import ordinary_share
 from .settings import Settings
-from .sums import data_term, kernel_height
+from .sums import data_term, sampled_height
 
 #: Solves the problem without its constraint, starting from an earlier solution if there is one.
 Solver = Callable[[Problem, Solution | None], Solution]
@@ -36,7 +36,7 @@ def solve_bounded(
     """`precision` is the share of E to which the bound must be met, and also of a smooth norm."""
     assert problem.max_norm is not None
     bound, constant = problem.max_norm, abs(data_term(problem, None))
-    height = kernel_height(problem.kernel, settings.sample(problem.rows, 256).X)
+    height = sampled_height(problem, settings)
     # reg |f|^2 <= E(0), so this penalty is enough, unless a rounded kink makes V negative.
     ceiling = max((constant or height) / bound**2, problem.reg, 1e-300)
     floor = lowest = problem.reg or min(1e-13 * height, 1e-9 * ceiling)

@@ -1,5 +1,6 @@
 """A problem, and a solver's answer to it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,9 @@ from ..losses import Loss, _short_form
 from .multipliers import Multipliers
 from .rows import Rows, Source
 from .targets import Moments
+
+#: A reg that is still to be chosen. Any arithmetic with it shows.
+OPEN = math.nan
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,8 @@ class Solution:
     jitter: float = 0.0
     #: Only the check of the result sets this.
     converged: bool = False
-    #: Whether the centres were optimised, so that no convex evidence covers the whole fit.
-    moved: bool = False
+    #: Whether the centres are so nearly dependent that their Hessian needed orthonormal features.
+    whitened: bool = False
     #: Why the answer is not quite the one asked for.
     caveat: str | None = None
     #: E's gradients here, if they were asked for.
@@ -71,7 +75,7 @@ class Problem:
     rows: Source
     kernel: Kernel
     loss: Loss
-    reg: float
+    reg: float  # OPEN until it is chosen, if it is left to the fit
     intercept: bool
     max_norm: float | None
     outputs: tuple[int, ...]  # y.shape[1:]
@@ -86,6 +90,13 @@ class Problem:
     def at(self, solution: Solution) -> "Problem":
         """With the kernel and reg of a solution, where a fit chooses those."""
         return self.but(kernel=solution.kernel, reg=solution.reg)
+
+    def allows(self, solution: Solution) -> bool:
+        return self.max_norm is None or solution.function().rkhs_norm() <= self.max_norm
+
+    @property
+    def reg_is_open(self) -> bool:
+        return math.isnan(self.reg)
 
     @property
     def k(self) -> int:

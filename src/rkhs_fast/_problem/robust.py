@@ -4,7 +4,6 @@ import numpy as np
 
 from .._linalg.dense import dot, quantiles
 from .._native.types import Array
-from ..losses import Smoothed
 from .problem import Problem, Solution
 from .rows import Rows
 from .settings import Settings
@@ -20,7 +19,7 @@ def smoothed(problem: Problem, share: float, settings: Settings, near: Solution)
     if not problem.loss._kinked:
         return problem
     size = 1.0 if problem.loss._targets == "signs" else typical_residual(problem, settings, near)
-    return problem.but(loss=Smoothed(problem.loss, share * size))
+    return problem.but(loss=problem.loss._smoothed(share * size))
 
 
 def typical_residual(problem: Problem, settings: Settings, near: Solution) -> float:

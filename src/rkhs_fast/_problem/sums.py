@@ -11,9 +11,12 @@ from ..kernels._columns import LossSums
 from ..losses import Loss
 from .problem import Problem, Solution
 from .rows import Rows
+from .settings import Settings
 
 #: A quantile of this many rows is within a percent or two of that of all.
 _CONSTANT_SAMPLE = 1024
+#: The kernel's height only sets the order of a reg.
+_HEIGHT_SAMPLE = 256
 
 
 def loss_sums(
@@ -67,6 +70,12 @@ def objective(
     return add_penalty(sums, problem.kernel, centers, W, problem.reg, wrt)
 
 
+def valued(problem: Problem, solution: Solution) -> Solution:
+    """The solution's function, with this problem's E."""
+    s = solution
+    return s.but(objective=objective(problem, s.centers, s.weights, s.intercept).value)
+
+
 def data_term(problem: Problem, solution: Solution | None) -> float:
     """The mean loss of a solution, or of the constant `problem.offset`."""
     if solution is None:
@@ -85,8 +94,7 @@ def promising(problem: Problem, start: Solution | None) -> Solution | None:
     """The start, unless a constant is better. Newton's method crawls where V is nearly linear."""
     if start is None or problem.loss._quadratic:
         return start
-    value = objective(problem, start.centers, start.weights, start.intercept).value
-    return start if value <= data_term(problem, None) else None
+    return start if valued(problem, start).objective <= data_term(problem, None) else None
 
 
 def best_constant(problem: Problem, like: Solution) -> Solution:
@@ -105,3 +113,7 @@ def best_constant(problem: Problem, like: Solution) -> Solution:
 def kernel_height(kernel: Kernel, X: Points) -> float:
     """The mean of K(x, x), which is the scale of `reg`; 1 if that is zero."""
     return float(kernel._diagonal(X).mean()) or 1.0
+
+
+def sampled_height(problem: Problem, settings: Settings) -> float:
+    return kernel_height(problem.kernel, settings.sample(problem.rows, _HEIGHT_SAMPLE).X)

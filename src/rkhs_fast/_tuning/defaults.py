@@ -17,6 +17,7 @@ from .._model import KernelModel
 from .._native.types import Array
 from .._problem import Monitor, Settings
 from .._problem.arguments import as_problem
+from .._problem.problem import OPEN
 from .._runtime.blas_limit import serial_blas
 from ..kernels import Gaussian, Kernel, Matern
 from ..kernels._profiles import ScaledKernel
@@ -75,7 +76,7 @@ def _attempt(sample: Groups, kernel: Kernel, intercept: bool, reg: float | None 
         else np.array([max(reg, _LEAST_REG * height)])
     )
     path = ExactPath(
-        as_problem(*sample[:2], kernel, reg=0, sample_weight=sample.p, intercept=intercept)
+        as_problem(*sample[:2], kernel, reg=OPEN, sample_weight=sample.p, intercept=intercept)
     )
     errors = path.loo_error(regs).sum(axis=1)
     best = np.flatnonzero(errors <= (1 + _SLACK) * errors.min())[-1]

@@ -5,7 +5,6 @@ import math
 from .._native.types import Points
 from .._problem import Problem, Settings, Solution
 from .._problem.robust import ordinary_share, typical_residual
-from ..losses import Huber
 from .kinks import NARROWING, extrapolated
 from .newton import solve_smooth
 
@@ -17,12 +16,11 @@ def solve_huber(
     problem: Problem, centers: Points, settings: Settings, start: Solution | None
 ) -> Solution:
     """A small delta is approached from wider ones. E / delta hardly changes on the way."""
-    assert isinstance(problem.loss, Huber)
-    delta, last = problem.loss.delta, None
+    delta, last = problem.loss._bend, None
     share = delta / typical_residual(problem, settings, start or problem.constant(centers))
     for level in range(math.ceil(math.log(share / _NARROW, NARROWING)), 0, -1):
         factor = NARROWING**-level
-        wide = problem.but(loss=Huber(factor * delta), reg=factor * problem.reg)
+        wide = problem.but(loss=problem.loss._smoothed(factor * delta), reg=factor * problem.reg)
         solution = solve_smooth(wide, centers, settings.inner(wide, 1e-6 * factor * share), start)
         start, last = extrapolated(solution, last), solution
     solution = solve_smooth(problem, centers, settings, start)

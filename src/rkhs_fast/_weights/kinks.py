@@ -17,7 +17,6 @@ from .._problem.multipliers import Multipliers
 from .._problem.robust import ordinary_share
 from .._problem.sums import data_term, kernel_height
 from .._runtime.arrays import FLOAT64
-from ..losses import KinkedLoss, Smoothed
 from .basis import Basis
 from .hessian import Hessian
 from .newton import solve_smooth
@@ -55,14 +54,13 @@ def solve_kinked(
     problem: Problem, centers: Points, settings: Settings, start: Solution | None = None
 ) -> Solution:
     """The best solution seen, with the multipliers that give the best lower bound."""
-    assert isinstance(problem.loss, KinkedLoss)
     tol, basis = settings.tolerance(_TOLERANCE), Basis.of(problem.kernel, centers)
     scale, height = problem.scale, kernel_height(problem.kernel, centers)
     width = max(data_term(problem, start) / problem.k, 1e-3 * scale)
     levels: list[_Level] = []
     guess, best, proof = start, None, None
     for left in reversed(range(settings.cap(_LEVELS))):
-        smooth = problem.but(loss=Smoothed(problem.loss, width))
+        smooth = problem.but(loss=problem.loss._smoothed(width))
         # A level need only come near its minimiser, unless its multipliers are to be the last.
         near = 1e-3 * width / (width + (best.objective if best else scale))
         solution = solve_smooth(smooth, centers, settings.inner(smooth, near), guess)
@@ -127,9 +125,9 @@ def _balanced_gap(smooth: Problem, level: Solution, basis: Basis) -> _Gap:
     A narrow barrier magnifies any error in f into its slopes, even an error too small for the
     weights to express. A step of the linearised slopes has no such limit.
     """
-    function, whiten = level.function(), level.solver == "newton-features"
+    function = level.function()
     anchor = Anchor(smooth.loss, function, pull=0.0, shared=False)
-    hessian = Hessian(smooth, smooth.rows, level.centers, anchor, whiten)
+    hessian = Hessian(smooth, smooth.rows, level.centers, anchor, level.whitened)
     best = gap = _gap(smooth, Multipliers(smooth.loss, function), basis)
     theta = np.zeros_like(gap.gradient)
     for _ in range(4):
@@ -143,9 +141,8 @@ def _balanced_gap(smooth: Problem, level: Solution, basis: Basis) -> _Gap:
 
 
 def _gap(problem: Problem, multipliers: Multipliers, basis: Basis) -> _Gap:
-    assert isinstance(multipliers.loss, Smoothed)
     columns, W = multipliers.function._prepared(FLOAT64)
-    sums = span_sums(problem.but(loss=multipliers.loss.loss), multipliers)
+    sums = span_sums(problem.but(loss=multipliers.loss._unsmoothed), multipliers)
     held = problem.reg * columns.symmetric_product(W)
     value, bound = (
         sums.value + dot(W, held),

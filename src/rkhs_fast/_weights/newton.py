@@ -12,7 +12,6 @@ from .._native.types import Array, Points
 from .._problem import Problem, Settings, Solution
 from .._problem.sums import objective
 from ..kernels._columns import LossSums
-from ..losses import Smoothed
 from .hessian import Hessian
 from .products import Anchor
 from .theta import stacked, stacked_gradient, to_solution
@@ -32,7 +31,7 @@ def solve_smooth(
     entry = problem.kernel._columns(centers[:1]).cost
     steps = 1 + centers.shape[0] // int(4 * entry) + 30 * problem.loss._coupled
     # A barrier can take E through zero, so E alone cannot be the measure of its changes.
-    width = problem.loss.width if isinstance(problem.loss, Smoothed) else 0.0
+    width = 0.0 if problem.loss._unsmoothed is problem.loss else problem.loss._bend
 
     def evaluate(theta: Array, _: object = None) -> Point[LossSums]:
         sums = objective(problem, centers, theta[:-1], theta[-1], ["weights"])
@@ -49,7 +48,7 @@ def solve_smooth(
 
     def current(point: Point[LossSums]) -> Solution:
         name = "newton" if hessian.basis is None else "newton-features"
-        found = to_solution(problem, centers, point.x, point.value, name, hessian.rank)
+        found = to_solution(problem, centers, point.x, point.value, name, hessian)
         return found.but(sums=point.detail)
 
     point, stalls, least = None, 0, float("inf")
@@ -86,7 +85,7 @@ def _hessian(problem: Problem, centers: Points, at: Solution, *, rough: bool) ->
     alike = problem.loss._coupled and not at.weights.any()  # all classes have one curvature
     thin = Thinning.of(problem, centers) if rough else None
     anchor = Anchor(problem.loss, at.function(), pull=0.0, shared=alike, thin=thin)
-    return Hessian(problem, problem.rows, centers, anchor, whiten=at.solver == "newton-features")
+    return Hessian(problem, problem.rows, centers, anchor, whiten=at.whitened)
 
 
 def _balanced(problem: Problem, theta: Array) -> Array:

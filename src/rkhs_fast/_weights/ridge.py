@@ -36,6 +36,8 @@ class _Method(NamedTuple):
     name: str
     hessian: Hessian
     steps: int
+    #: Whether the Hessian is only an estimate, so that a stall says nothing of rounding.
+    rough: bool = False
 
 
 def solve_ridge(
@@ -51,7 +53,7 @@ def solve_ridge(
         accurate = error <= _ACCEPTABLE * problem.spread.sum()
         if solution.stop_reason in ("tolerance", "callback") or settings.exhausted:
             break
-        if accurate and solution.stop_reason == "rounding" and method.name != "cg":
+        if accurate and solution.stop_reason == "rounding" and not method.rough:
             break
         del method  # its factor, before the next one is made
     else:
@@ -73,7 +75,7 @@ def _methods(
 ) -> Iterator[_Method]:
     """From the cheapest to the surest."""
     m, n = problem.rows.shape[0], centers.shape[0]
-    whiten, apart = start is not None and start.solver == "features", False
+    whiten, apart = start is not None and start.whitened, False
     if not whiten and m >= 4 * n and (start is None or n >= _SINGLE_PAYS):
         least = least_eigenvalue(problem.kernel._columns(centers).symmetric_gram())
         whiten, apart = not least > NEARLY_SINGULAR, least > _WELL_APART
@@ -83,12 +85,12 @@ def _methods(
     worthwhile, steps = 0.8 * costs.hessian if problem.reg else 0, int(costs.hessian) + 5
     if apart and costs.single() < min(sampled, worthwhile):
         hessian = Hessian(problem, problem.rows, centers, cold._replace(single=True), whiten)
-        yield _Method("cg", hessian, steps)
+        yield _Method("cg", hessian, steps, rough=True)
         del hessian
     elif sampled < worthwhile:
         anchor = cold if start is None else Anchor(problem.loss, start.function(), pull=0.0)
         sample = settings.sample(problem.rows, size)
-        yield _Method("cg", Hessian(problem, sample, centers, anchor, whiten), steps)
+        yield _Method("cg", Hessian(problem, sample, centers, anchor, whiten), steps, rough=True)
     hessian = Hessian(problem, problem.rows, centers, cold, whiten)
     if hessian.basis is None:
         yield _Method("cholesky", hessian, 10)
@@ -139,7 +141,7 @@ def _refine(
         caveat = _too_singular(problem, "directions that the data barely sees were left out")
 
     def current(theta: Array, value: float, sums: LossSums | None = None) -> Solution:
-        solution = to_solution(problem, centers, theta, value, method.name, hessian.rank)
+        solution = to_solution(problem, centers, theta, value, method.name, hessian)
         return solution.but(sums=sums, caveat=caveat)
 
     def apply(direction: Array) -> Array:

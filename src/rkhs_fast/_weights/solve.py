@@ -6,7 +6,6 @@ from .._native.types import Points
 from .._problem import Problem, Settings, Solution
 from .._problem.norm_bound import solve_bounded
 from .._problem.sums import objective
-from ..losses import Huber
 from .huber import solve_huber
 from .kinks import solve_kinked
 from .newton import solve_smooth
@@ -31,7 +30,7 @@ def solve_weights(
         return solve_ridge(problem, centers, settings, start, wrt)
     elif problem.loss._kinked:
         solution = solve_kinked(problem, centers, settings, start)
-    elif isinstance(problem.loss, Huber):
+    elif problem.loss._robust and problem.loss._unsmoothed is problem.loss:
         solution = solve_huber(problem, centers, settings, start)
     else:
         solution = solve_smooth(problem, centers, settings, start)

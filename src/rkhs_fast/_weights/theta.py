@@ -5,6 +5,7 @@ import numpy as np
 from .._native.types import Array, Points
 from .._problem import Problem, Solution
 from ..kernels._columns import LossSums
+from .hessian import Hessian
 
 
 def stacked(solution: Solution) -> Array:
@@ -16,9 +17,17 @@ def stacked_gradient(problem: Problem, sums: LossSums) -> Array:
 
 
 def to_solution(
-    problem: Problem, centers: Points, theta: Array, objective: float, solver: str, rank: int
+    problem: Problem, centers: Points, theta: Array, objective: float, solver: str, hessian: Hessian
 ) -> Solution:
     weights, intercept = theta[:-1], theta[-1]
     return Solution(
-        problem.kernel, centers, weights, intercept, objective, problem.reg, solver, rank=rank
+        problem.kernel,
+        centers,
+        weights,
+        intercept,
+        objective,
+        problem.reg,
+        solver,
+        rank=hessian.rank,
+        whitened=hessian.basis is not None,
     )

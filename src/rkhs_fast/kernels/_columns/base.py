@@ -21,7 +21,7 @@ _CONVERTED = 1 << 20  # entries of X converted at a time by one thread
 _ROWS = 48  # the native code's blocks of rows divide this, or are twice it
 #: Sums of squares with more entries than this are too large for each thread to have its own.
 _SHARED_SQUARES = 1200**2
-_LINEAR = pointwise.Pointwise()
+_LINEAR = pointwise.Pairing()
 
 
 class Targets(NamedTuple):
