@@ -6,7 +6,7 @@ import numpy as np
 
 
 cdef class Pointwise:
-    """The abstract base. A subclass, in Cython, overrides `term`, or `row` if it couples outputs."""
+    """Abstract. A subclass here overrides `term`, or `row` if it couples the outputs."""
 
     def __cinit__(self):
         if type(self) is Pointwise or not type(self).__module__.endswith("_native.pointwise"):
