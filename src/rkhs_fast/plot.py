@@ -27,6 +27,10 @@ _BOUND_STYLES: dict[str, Any] = {
     "solution": {"color": "0.3", "linestyle": "--"},
     "sharp": {"color": "0.15", "linestyle": "-"},
 }
+#: Points that make a bound, a curve and each side of a map look smooth.
+_BOUND_POINTS, _CURVE_POINTS, _MAP_POINTS = 60, 600, 160
+#: The margin around the points, over their extent; and its size if they have no extent.
+_MARGIN, _LONE_MARGIN = 0.06, 3.0
 
 
 def excess(
@@ -82,7 +86,7 @@ def excess(
 
     ax = _axes(ax)
     sizes = [max(model.n_units, 1) for model in fits]
-    grid = np.geomspace(min(sizes), max(sizes), 60)
+    grid = np.geomspace(min(sizes), max(sizes), _BOUND_POINTS)
     for rate in rates:
         style = _BOUND_STYLES[rate.method]
         ax.plot(grid, _positive(rate.excess(grid)), lw=1.3, label=f"bound: {rate.method}", **style)
@@ -215,7 +219,7 @@ def fit(
         if y.shape[1] != k:
             raise ValueError(f"y has {y.shape[1]} outputs, but the model has {k}")
         y = y[:, output].astype(np.float64)
-    ticks = _ticks(np.vstack([centers, points]), 600 if d == 1 else 160)
+    ticks = _ticks(np.vstack([centers, points]), _CURVE_POINTS if d == 1 else _MAP_POINTS)
     ax = _axes(ax)
     (_curve if d == 1 else _map)(ax, model, output, ticks, centers, points, y)
     ax.legend(fontsize="small", loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
@@ -268,7 +272,7 @@ def _coordinates(points: Any, name: str) -> Array:
 def _ticks(points: Array, count: int) -> Array:
     """For each feature, a column of even steps over the points and a margin."""
     low, high = (points.min(axis=0), points.max(axis=0)) if len(points) else (points.sum(0),) * 2
-    margin = np.where(high > low, 0.06 * (high - low), 3.0)
+    margin = np.where(high > low, _MARGIN * (high - low), _LONE_MARGIN)
     return np.linspace(low - margin, high + margin, count)
 
 

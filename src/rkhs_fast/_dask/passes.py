@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import cloudpickle
 import dask
@@ -32,6 +32,8 @@ FAN_IN = 4
 #: A pass's arguments go to a cluster with every task, up to this many bytes. Beyond it they go
 #: once for each worker, but tasks then tend to wait for the first worker that has them.
 INLINE = 1 << 20
+#: A graph whose pickle is this share of its array's bytes is taken to hold the data.
+_HELD_SHARE = 0.25
 
 
 class Chunks:
@@ -103,13 +105,9 @@ class Chunks:
         root = level[0]
         graph[root.key] = root
         result: Result = Delayed(root.key, graph, layer=token).compute(**_pool_size())
-        if isinstance(result, _Refusal):
-            raise result.error
+        if isinstance(result, Exception):
+            raise result
         return result
-
-
-class _Refusal(NamedTuple):
-    error: Exception
 
 
 def _run(function: Any, limits: Limits, chunk: tuple[Array, ...], detail: Any) -> Any:
@@ -118,11 +116,11 @@ def _run(function: Any, limits: Limits, chunk: tuple[Array, ...], detail: Any) -
         with limits.applied():
             return function(chunk, detail)
     except (TypeError, ValueError) as error:
-        return _Refusal(error)
+        return error
 
 
 def _merge(merge: Callable[[Sequence[Any]], Any], *results: Any) -> Any:
-    refusals = [result for result in results if isinstance(result, _Refusal)]
+    refusals = [result for result in results if isinstance(result, Exception)]
     return refusals[0] if refusals else merge(results)
 
 
@@ -171,4 +169,4 @@ def _has_client() -> bool:
 def _holds_its_data(array: da.Array) -> bool:
     buffers: list[pickle.PickleBuffer] = []
     size = len(cloudpickle.dumps(array.dask, protocol=5, buffer_callback=buffers.append))
-    return bool(4 * (size + sum(memoryview(b).nbytes for b in buffers)) >= array.nbytes)
+    return bool(size + sum(memoryview(b).nbytes for b in buffers) >= _HELD_SHARE * array.nbytes)

@@ -7,11 +7,15 @@ from .._native import blas
 from .._native.types import Array
 from .._runtime import threads
 
+#: Orders, each with the height of bands beyond it. Taller bands run gemm faster; more of them share
+#: better between threads. A smaller matrix is one band.
+_HEIGHTS = ((14000, 1152), (7000, 768), (2500, 384), (640, 256))
+#: Right-hand sides are shared between threads in multiples of this, so that gemm stays efficient.
+_SIDES = 128
+
 
 def _bands(n: int) -> list[slice]:
-    """Taller bands run gemm faster; more of them share better between threads."""
-    height = 256 if n <= 2500 else 384 if n <= 7000 else 768 if n <= 14000 else 1152
-    return threads.slices(n, max(n, 1) if n <= 640 else height)
+    return threads.slices(n, next((height for order, height in _HEIGHTS if n > order), max(n, 1)))
 
 
 #: (i, j, k) updates tile (i, j) by the finished column k, or finishes it if k = j.
@@ -100,7 +104,7 @@ class Triangle:
                     _subtract(before, left.T, here)
                     blas.solve_rows(band[:, span], here)
 
-        threads.run(substitute, threads.split(len(B), self.n**2 / 2, multiple=128, least=128))
+        threads.run(substitute, threads.split(len(B), self.n**2 / 2, multiple=_SIDES, least=_SIDES))
         return B
 
     def solve(self, B: Array) -> Array:

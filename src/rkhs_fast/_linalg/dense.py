@@ -6,7 +6,20 @@ from .._native import blas
 from .._native.types import Array
 from .._runtime import threads
 
-TILE = 512
+#: The side of the blocks that go to one BLAS call, and the most rows that one call sums over.
+TILE, _DEPTH = 512, 8192
+#: Reading an entry costs this many multiply-adds, which matters with few columns.
+_READING = 8
+#: A product is split along its inner axis if that is this many times as long as the others.
+_DEEP = 16
+#: The width of the blocks that `mirror` transposes, and the order above which threads share them.
+_MIRROR_WIDTH, _MIRROR_SERIAL = 1024, 1000
+_UPPER = ~np.tri(64, dtype=bool)
+#: `eigh` is too quick to need interrupting below the first order, and uses BLAS's threads between
+#: the other two. They are not safe on very large matrices.
+_QUICK, _THREADED_FROM, _THREADED_TO = 200, 1000, 12000
+#: A cumulative weight within this share of a level has reached it, but for rounding.
+_TIE = 1e-12
 
 
 def dot(a: Array, b: Array) -> float:
@@ -27,10 +40,18 @@ def magnitudes(A: Array) -> Array:
     return np.asarray(np.ldexp(0.5, np.frexp(np.abs(A).max(axis=0, initial=0))[1]))
 
 
+def group_means(group: Array, p: Array, values: Array) -> tuple[Array, Array]:
+    """Each group's weight, and the weighted mean of its rows."""
+    total = np.bincount(group, p)
+    means = np.zeros((len(total), values.shape[1]))
+    np.add.at(means, group, (p / total[group])[:, None] * values)
+    return total, means
+
+
 def quantiles(values: Array, p: Array, level: float) -> Array:
     """The weighted quantile of each column."""
     order = np.argsort(values, axis=0)
-    at = np.argmax(np.cumsum(p[order], axis=0) >= level * p.sum() * (1 - 1e-12), axis=0)
+    at = np.argmax(np.cumsum(p[order], axis=0) >= level * p.sum() * (1 - _TIE), axis=0)
     return np.asarray(np.take_along_axis(values, order, axis=0)[at, np.arange(len(at))])
 
 
@@ -38,8 +59,8 @@ def matmul(A: Array, B: Array, *, add_to: Array | None = None, factor: float = 1
     """factor A B, in a new matrix or added to an old one."""
     (m, inner), n = A.shape, B.shape[1]
     out = np.zeros((m, n), A.dtype) if add_to is None else add_to
-    width = n + 8  # with few columns, reading A costs more than multiplying it
-    if inner > 16 * max(m, n) and m * n <= TILE * TILE:
+    width = n + _READING
+    if inner > _DEEP * max(m, n) and m * n <= TILE * TILE:
 
         def term(part: slice) -> Array:
             result = np.empty_like(out, order="C")
@@ -51,7 +72,7 @@ def matmul(A: Array, B: Array, *, add_to: Array | None = None, factor: float = 1
         parts = threads.split(m, inner * width, multiple=16, least=TILE // 2)
         threads.run(lambda part: blas.gemm(A[part], B, out[part], factor, 1.0), parts)
     else:
-        parts = threads.split(n, inner * (m + 8), multiple=16, least=TILE // 2)
+        parts = threads.split(n, inner * (m + _READING), multiple=16, least=TILE // 2)
         threads.run(lambda part: blas.gemm(A, B[:, part], out[:, part], factor, 1.0), parts)
     return out
 
@@ -71,7 +92,7 @@ def add_squares(A: Array, out: Array) -> None:
         n, max(n, 1) if n <= TILE + TILE // 4 else -(-n // round(n / TILE + 0.5))
     )
     tiles = [(rows, columns) for i, rows in enumerate(edges) for columns in edges[:i]]
-    for part in threads.slices(m, 8192):
+    for part in threads.slices(m, _DEPTH):
         block = A[part]
         threads.run(add_tile, tiles + [(edge, edge) for edge in edges])
 
@@ -80,21 +101,18 @@ def mirror(A: Array) -> Array:
     """Copy the lower triangle of a square matrix over the upper one."""
 
     def copy(rows: slice) -> None:
-        for columns in threads.slices(rows.start, 1024):
+        for columns in threads.slices(rows.start, _MIRROR_WIDTH):
             A[columns, rows] = A[rows, columns].T
         corner = A[rows, rows]
         np.copyto(corner, corner.T.copy(), where=_UPPER[: len(corner), : len(corner)])
 
-    threads.run(copy, threads.slices(len(A), len(_UPPER))[::-1], parallel=len(A) > 1000)
+    threads.run(copy, threads.slices(len(A), len(_UPPER))[::-1], parallel=len(A) > _MIRROR_SERIAL)
     return A
-
-
-_UPPER = ~np.tri(64, dtype=bool)
 
 
 def eigh(A: Array) -> tuple[Array, Array]:
     """Ascending eigenvalues and their vectors. A is symmetric and contiguous, and is lost."""
-    if len(A) < 200:
+    if len(A) < _QUICK:
         return blas.syevd(A) if len(A) else np.empty(0), A.T
-    # Threaded BLAS is not safe on very large matrices.
-    return threads.interruptibly(lambda: blas.syevd(A), threaded=1000 < len(A) <= 12000), A.T
+    threaded = _THREADED_FROM < len(A) <= _THREADED_TO
+    return threads.interruptibly(lambda: blas.syevd(A), threaded=threaded), A.T

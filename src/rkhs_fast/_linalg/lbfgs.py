@@ -15,7 +15,16 @@ from .dense import dot
 
 Detail = TypeVar("Detail")
 
+#: The pairs remembered, and the evaluations allowed in one line search.
 _MEMORY, _TRIALS = 20, 25
+#: Wolfe's constants: the share of the predicted fall to be made, and of the slope that may be left.
+_DECREASE, _CURVATURE = 1e-4, 0.9
+#: Where noise hides the values, a step passes unless the slope has turned up by this share.
+_OVERSHOOT = 0.8
+#: A fall below this share of the value is lost in rounding.
+_ROUNDING = 1e-14
+#: A step that is too short grows by the first. A bracket is cut between the others, off its ends.
+_GROWTH, _LEAST_CUT, _MOST_CUT = 4, 0.1, 0.7
 
 
 @dataclass(frozen=True)
@@ -84,17 +93,18 @@ def _line_search(
     low, high = (0.0, start.value, -fall), None  # each a length, a value and a slope
     length, best = 1.0, None
     for _ in range(_TRIALS):
-        if not length * fall > (0 if noise else 1e-14 * abs(start.value)):
+        if not length * fall > (0 if noise else _ROUNDING * abs(start.value)):
             break
         trial = evaluate(start.x + length * direction, start)
         slope, rise = dot(trial.gradient, direction), trial.value - start.value
-        if not (rise < -1e-4 * length * fall or (abs(rise) < noise and slope < 0.8 * fall)):
+        hidden = abs(rise) < noise and slope < _OVERSHOOT * fall
+        if not (rise < -_DECREASE * length * fall or hidden):
             high = length, trial.value, slope
-        elif slope < -0.9 * fall:
+        elif slope < -_CURVATURE * fall:
             low, best = (length, trial.value, slope), trial
         else:
             return trial
-        length = 4 * length if high is None else _interpolate(low, high)
+        length = _GROWTH * length if high is None else _interpolate(low, high)
     return best
 
 
@@ -103,5 +113,5 @@ def _interpolate(low: tuple[float, float, float], high: tuple[float, float, floa
     width = high[0] - low[0]
     fall = -low[2] * width
     bend = high[1] - low[1] + fall
-    fraction = fall / (2 * bend) if bend > 0 else 0.1
-    return low[0] + width * float(np.clip(fraction, 0.1, 0.7))
+    fraction = fall / (2 * bend) if bend > 0 else _LEAST_CUT
+    return low[0] + width * float(np.clip(fraction, _LEAST_CUT, _MOST_CUT))

@@ -9,6 +9,13 @@ import numpy as np
 from .._native.types import Array
 from .dense import matmul, row_dots
 
+#: A floor on the weight of the other rows, for a row that has all of it.
+_LEAST_REST = 1e-16
+#: Newton's method for a norm ends at this relative excess, or after this many steps.
+_TOLERANCE, _MAX_STEPS = 1e-14, 100
+#: The regs that "auto" tries, over K's scale: four to a decade.
+_GRID = np.logspace(-11, 2, 53)
+
 
 def leave_one_out_sums(
     G: Array, mu: Array, z: Array, regs: Array, p: Array
@@ -18,7 +25,7 @@ def leave_one_out_sums(
     s_ik = mu_k + reg (1 - p_i), since a refit without row i renormalises the other weights.
     """
     if len(p) and p.min() == p.max():
-        inverse = 1 / (mu[:, None] + regs * max(1 - p[0], 1e-16))
+        inverse = 1 / (mu[:, None] + regs * max(1 - p[0], _LEAST_REST))
         diagonals = matmul(G * G, inverse)
         scaled = (inverse[:, :, None] * z[:, None, :]).reshape(len(mu), len(regs) * z.shape[1])
         solved = matmul(G, scaled).reshape(len(G), len(regs), z.shape[1])
@@ -26,7 +33,7 @@ def leave_one_out_sums(
         return
     G = np.ascontiguousarray(G)
     for reg in regs:
-        scaled = G / (mu + reg * np.maximum(1 - p[:, None], 1e-16))
+        scaled = G / (mu + reg * np.maximum(1 - p[:, None], _LEAST_REST))
         yield matmul(scaled, z), row_dots(scaled, G)
 
 
@@ -36,10 +43,10 @@ def reg_for_norm(mu: Array, z: Array, reg: float, max_norm: float) -> float:
     Newton's method on 1 / norm, which is concave, so the steps rise to the root.
     """
     squares = row_dots(z, z)
-    for _ in range(100):
+    for _ in range(_MAX_STEPS):
         terms = squares / (mu + reg) ** 2
         norm = math.sqrt(terms.sum())
-        if norm <= max_norm * (1 + 1e-14):
+        if norm <= max_norm * (1 + _TOLERANCE):
             break
         reg += (norm / max_norm - 1) * norm**2 / float((terms / (mu + reg)).sum())
     return reg
@@ -56,7 +63,7 @@ class Path(Protocol):
 
 def default_regs(scale: float) -> Array:
     """The grid of `reg="auto"`."""
-    return np.asarray(scale * np.logspace(-11, 2, 53))
+    return np.asarray(scale * _GRID)
 
 
 def least(regs: Array, errors: Array, slack: float = 0.0) -> float:

@@ -6,6 +6,11 @@ from .._native.types import Array
 from .._runtime import threads
 from . import dense
 
+#: Two units of float32's last place, added to the diagonal so that rounding leaves it definite.
+_JITTER = 2.4e-7
+#: Rows in a task that converts A, and in one that adds to the total.
+_CONVERTED, _ADDED = 32, 64
+
 
 def add_weighted(A: Array, h: Array | None, total: Array) -> None:
     """Add A' diag(h) A for each column of h. A is lost."""
@@ -43,7 +48,7 @@ def add_in_single(A: Array, h: Array, total: Array) -> None:
         lower = rows, slice(rows.stop)
         total[lower] += mass * (squares[lower] + mean[rows] * mean[: rows.stop].T)
 
-    threads.run(convert, threads.slices(len(A), 32))
+    threads.run(convert, threads.slices(len(A), _CONVERTED))
     dense.add_squares(rest, squares)
-    squares.flat[:: len(squares) + 1] *= 1 + 2.4e-7  # so that rounding leaves it definite
-    threads.run(add, threads.slices(len(total), 64))
+    squares.flat[:: len(squares) + 1] *= 1 + _JITTER
+    threads.run(add, threads.slices(len(total), _ADDED))

@@ -4,19 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from .._native.types import Array, Points
-from .._runtime.arrays import FLOAT64, as_columns, as_matrix, frozen, is_lazy
+from .._native.types import Array
+from .._runtime.arrays import FLOAT64, as_columns, as_matrix, is_lazy
 from .._runtime.scalars import as_flag, as_number
 from ..kernels import Kernel
 from ..kernels._base import as_kernel
 from ..losses import _as_loss
 from .problem import Problem
-from .rows import Rows, Source, is_mapped, not_in_memory
+from .rows import Rows, Source, not_in_memory, owned
 from .sample_weight import as_sample_weight, weight_divisor
 from .targets import check_labels, moments
 
 #: Entries of X, about as many as a pass converts at a time.
 _SMALL_MAP = 1 << 20
+#: Rows of Dask data that are fetched to check a custom kernel on.
+_CHECKED_ROWS = 400
 
 
 def as_source(
@@ -28,25 +30,19 @@ def as_source(
         from .dask_rows import as_dask_rows  # Dask is optional
 
         return as_dask_rows(X, y, kernel, sample_weight, keep=keep)
-    rows, outputs = _as_rows(kernel._points(X, "X"), y, sample_weight)
-    if keep:
-        y, weight = (
-            a if a is None or is_mapped(a) else frozen(a, FLOAT64) for a in (rows.y, rows.weight)
-        )
-        rows = Rows(rows.X if rows.mapped else kernel._own(rows.X, FLOAT64), y, weight, rows.unit)
-    return rows, outputs
-
-
-def _as_rows(X: Points, y: Any, sample_weight: Any) -> tuple[Rows, tuple[int, ...]]:
-    """The rows of a validated X, and y's shape beyond its first axis."""
-    m = X.shape[0]
-    if m == 0:
+    X = kernel._points(X, "X")
+    if (m := X.shape[0]) == 0:
         raise ValueError("X has no rows")
     y = as_columns(y, "y", m, "X")
     weight = None if sample_weight is None else as_sample_weight(sample_weight, m)
     if weight is not None and (divisor := weight_divisor(float(weight.max()))) != 1:
         weight = weight / divisor
-    return Rows.normalised(X, as_matrix(y), weight), y.shape[1:]
+    rows = Rows.normalised(X, as_matrix(y), weight)
+    if keep:
+        X = X if rows.mapped else kernel._own(X, FLOAT64)
+        weight = None if weight is None else owned(weight, FLOAT64)
+        rows = Rows(X, owned(rows.y, FLOAT64), weight, rows.unit)
+    return rows, y.shape[1:]
 
 
 def as_problem(
@@ -79,7 +75,7 @@ def as_problem(
         source, counted = _without_idle_rows(source)
         kernel._check_definite(source.X)
     elif not kernel._trusted:
-        kernel._check_definite(source.sample(400, np.random.default_rng(0)).rows.X)
+        kernel._check_definite(source.sample(_CHECKED_ROWS, np.random.default_rng(0)).rows.X)
     weighted = sample_weight is not None
     return Problem(
         source, kernel, loss, reg, intercept, max_norm, outputs, weighted, moments(source), counted

@@ -18,9 +18,8 @@ from .._dask.worker import places_counted_from
 from .._native.types import Array
 from .._runtime import arrays, memory, threads
 from ..kernels import Kernel
-from .rows import Arguments, Rows, Sample, Sum, not_in_memory, owned
+from .rows import Arguments, Ranked, Rows, Sample, Sum, draw, highest, not_in_memory, owned
 from .sample_weight import as_sample_weight, weight_divisor
-from .sampling import Ranked, draw, highest
 from .scatter import Scatter
 
 
@@ -220,10 +219,7 @@ def _aligned(X: Any, y: Any, kernel: Kernel, sample_weight: Any, keep: bool) -> 
     X, y, *weight = inputs.with_known_heights(columns).values()
     if (m := X.shape[0]) == 0:
         raise ValueError("X has no rows")
-    if y.ndim not in (1, 2) or y.shape[1:] == (0,):
-        raise ValueError(f"y must have shape ({m},) or ({m}, k), got {y.shape}")
-    if y.shape[0] != m:
-        raise ValueError(f"y has {y.shape[0]} rows, but X has {m}")
+    arrays.check_columns(y.shape, "y", m, "X")
     if weight and weight[0].shape != (m,):
         raise ValueError(f"sample_weight must have shape ({m},), got {weight[0].shape}")
     others = [owned(a) if keep and isinstance(a, np.ndarray) else a for a in (y, *weight)]

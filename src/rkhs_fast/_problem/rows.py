@@ -1,21 +1,24 @@
 """Training rows, wherever they are held."""
 
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .._native.types import Array, Points
 from .._runtime import arrays, threads
 from ..kernels._columns import Targets
-from .sampling import Ranked, draw, highest
 from .scatter import Scatter
 
 Arguments = ParamSpec("Arguments")
 Sum = TypeVar("Sum")
+#: Ascending indices of rows, and their priorities.
+Ranked = tuple[Array, Array]
 
+#: Rows converted to float64 at a time, so that a memory map is never copied whole.
 _BLOCK = 1 << 16
 
 
@@ -150,6 +153,33 @@ class Rows:
         return Sample(self[indices], indices)
 
 
+def draw(
+    m: int, priorities: Callable[[int, int], Ranked] | None, count: int, rng: np.random.Generator
+) -> tuple[Array, float | None]:
+    """Ascending indices of up to `count` of m rows, and the floor to which their p are raised.
+
+    `priorities` takes a count and a seed. Without it the weights are equal, and have no floor.
+
+    Priority sampling keeps the rows with the highest p / uniform, and raises each p to the best
+    priority left out. Sums over the sample are then unbiased, and no heavy row is ever missed.
+    """
+    if priorities is None:
+        return np.arange(m) if count >= m else np.sort(rng.choice(m, count, replace=False)), None
+    indices, drawn = priorities(count + 1, int(rng.integers(1 << 63)))
+    if len(indices) <= count:
+        return indices, 0.0
+    return np.delete(indices, drawn.argmin()), float(drawn.min())
+
+
+def highest(count: int, parts: Sequence[Ranked]) -> Ranked:
+    """The `count` rows of highest priority, in their order."""
+    indices, priorities = (np.concatenate(side) for side in zip(*parts, strict=True))
+    if len(indices) <= count:
+        return indices, priorities
+    top = np.sort(np.argpartition(-priorities, count)[:count])
+    return indices[top], priorities[top]
+
+
 def is_mapped(array: Any) -> bool:
     """Whether this is a memory map, or any view of one."""
     while isinstance(array, np.ndarray | memoryview):
@@ -157,9 +187,9 @@ def is_mapped(array: Any) -> bool:
     return isinstance(array, mmap.mmap)
 
 
-def owned(array: Array) -> Array:
+def owned(array: Array, dtype: DTypeLike | None = None) -> Array:
     """A copy that the caller cannot change; but a memory map is never copied."""
-    return array if is_mapped(array) else arrays.frozen(array)
+    return array if is_mapped(array) else arrays.frozen(array, dtype)
 
 
 def not_in_memory(purpose: str) -> TypeError:

@@ -15,6 +15,7 @@ FLOAT32: np.dtype[Any] = np.dtype(np.float32)
 FLOAT64: np.dtype[Any] = np.dtype(np.float64)
 _BLOCK = 1 << 20  # elements examined at a time
 _QUICK_SORT = 1 << 18  # rows whose sorting does not keep Ctrl-C waiting
+_WIDE = 4  # features for each entry, beyond which a sparse matrix is worth narrowing
 _LISTS = (list, tuple)
 
 
@@ -90,11 +91,15 @@ def as_points(X: Any, name: str, *, numeric: bool = True) -> Points:
 def as_columns(value: Any, name: str, rows: int, of: str) -> Array:
     """A vector or matrix with one row for each of the `rows` rows of the argument `of`."""
     array = as_real(value, name)
-    if array.ndim not in (1, 2) or array.shape[1:] == (0,):
-        raise ValueError(f"{name} must have shape ({rows},) or ({rows}, k), got {array.shape}")
-    if len(array) != rows:
-        raise ValueError(f"{name} has {len(array)} rows, but {of} has {rows}")
+    check_columns(array.shape, name, rows, of)
     return array
+
+
+def check_columns(shape: tuple[int, ...], name: str, rows: int, of: str) -> None:
+    if len(shape) not in (1, 2) or shape[1:] == (0,):
+        raise ValueError(f"{name} must have shape ({rows},) or ({rows}, k), got {shape}")
+    if shape[0] != rows:
+        raise ValueError(f"{name} has {shape[0]} rows, but {of} has {rows}")
 
 
 def as_matrix(array: Array) -> Array:
@@ -139,7 +144,7 @@ def narrowed(X: Points) -> tuple[Array, Points]:
 
     Their number is bounded by that of the entries, however wide X is.
     """
-    if X.shape[1] <= 4 * X.nnz:
+    if X.shape[1] <= _WIDE * X.nnz:
         return np.arange(X.shape[1]), X
     features, places = np.unique(X.indices, return_inverse=True)
     features = features.astype(np.int64) if X.nnz else np.zeros(1, np.int64)

@@ -22,6 +22,10 @@ from .._native import blas  # noqa: F401  (loads the library that the controller
 
 _Limits = list[tuple[Any, int]]
 
+#: A fork looks this often, this many seconds apart, for threads to exit. It must give up, because
+#: the system reuses their numbers.
+_LOOKS, _PAUSE = 1000, 0.001
+
 _lock = threading.Condition()  # held over every call that reads or sets a limit, and over a fork
 _holders: dict[object, tuple[int, _Limits]] = {}  # each with its thread, and that thread's limits
 _found: list[int] = []
@@ -135,10 +139,10 @@ def _before_fork() -> None:
     _lock.acquire()
     _lock.wait_for(lambda: not _threaded)
     # MKL frees a thread's buffers under a lock, after Python has seen the thread end.
-    for _ in range(1000):  # bounded, because the system reuses its numbers
+    for _ in range(_LOOKS):
         if not any(os.path.exists(f"/proc/self/task/{number}") for number in _ending):
             break
-        time.sleep(0.001)
+        time.sleep(_PAUSE)
     _ending.clear()
 
 

@@ -13,6 +13,7 @@ if sys.platform == "linux":
     import resource
 
 _NEGLIGIBLE = 1 << 24  # bytes not worth asking the system about
+_THREAD_BYTES = 110e6  # each new thread maps a stack, a heap and a BLAS buffer
 _PROC = Path("/proc")
 
 
@@ -55,5 +56,4 @@ def _address_space_limit() -> Iterator[float]:
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     if limit != resource.RLIM_INFINITY:
         used = int((_PROC / "self/statm").read_text().split()[0]) * resource.getpagesize()
-        # Each new thread maps a stack, a heap and a BLAS buffer.
-        yield limit - used - config.n_threads() * 110e6
+        yield limit - used - config.n_threads() * _THREAD_BYTES

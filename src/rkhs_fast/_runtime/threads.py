@@ -23,6 +23,10 @@ Sum = TypeVar("Sum")
 
 # Costs count multiply-adds; a core does about 2e10 a second.
 MIN_TASK, _MAX_TASK, _USUAL_TASKS = 1e7, 2e9, 32
+#: Only a ceiling: the pool starts threads as they are asked for.
+_POOL_SIZE = 1024
+#: Seconds between looks for a failure, which does not notify.
+_POLL = 0.05
 
 _inside = threading.local()
 _parts: ContextVar[int] = ContextVar("parts", default=1)
@@ -31,7 +35,9 @@ _LONG_CALL = "rkhs_fast long call"
 
 def _reset_pool() -> None:
     global _pool
-    _pool = ThreadPoolExecutor(1024, thread_name_prefix="rkhs_fast", initializer=limit_this_thread)
+    _pool = ThreadPoolExecutor(
+        _POOL_SIZE, thread_name_prefix="rkhs_fast", initializer=limit_this_thread
+    )
 
 
 _pool: ThreadPoolExecutor
@@ -119,7 +125,7 @@ class _Job:
             needed = set(self.needs(task))
             with self.changed:
                 while not (self.failed or needed <= self.finished):
-                    self.changed.wait(0.05)  # a failure does not notify
+                    self.changed.wait(_POLL)
         return None if self.failed else task
 
 
