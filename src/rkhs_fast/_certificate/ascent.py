@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .._exact.rows import balanced_weights
 from .._exact.solve import solve_exact
 from .._exact.square import summing_to_zero
-from .._exact.start import weights_on
 from .._exact.system import System
 from .._linalg.cg import conjugate_gradients
 from .._linalg.dense import dot
@@ -23,6 +23,10 @@ Slack = Callable[[float], float]
 _RANK_PER_ROOT = 6
 #: Up to this rank it costs next to nothing, and on few rows it is then exact.
 _LEAST_RANK = 512
+#: The solver's own tolerance, which is tight so that the slack is what ends it.
+_TOLERANCE = 1e-9
+#: The latest values from which the gain to come is extrapolated.
+_WINDOW = 4
 
 
 def ascend(
@@ -30,12 +34,13 @@ def ascend(
 ) -> Array:
     """Multipliers for `rows`, after at most `cap` iterations."""
     problem = problem.but(rows=rows)
-    # Only an exact model is a useful start.
-    start = model if 2 * len(model.weights) > rows.shape[0] or model.solver == "dual" else None
+    # Only an exact model is a useful start. With kinks it may have few units, and the dual solver
+    # drops a start that is worse than none.
+    start = model if 2 * len(model.weights) > rows.shape[0] or problem.loss._kinked else None
     if problem.loss._quadratic and problem.max_norm is None:
         return _conjugate_ascent(problem, rows, start, settings, slack, cap)
     solver = "auto" if problem.loss._kinked else "cg"
-    watched = settings.but(monitor=_UntilNear(problem, slack), tol=1e-9, max_iter=cap)
+    watched = settings.but(monitor=_UntilNear(problem, slack), tol=_TOLERANCE, max_iter=cap)
     solution = solve_exact(problem, watched, solver, start)
     if isinstance(solution.multipliers, np.ndarray):
         return solution.multipliers
@@ -61,15 +66,9 @@ def _conjugate_ascent(
     y, p, reg = rows.y - problem.offset, rows.p, problem.reg
     system = System(problem.kernel, rows.X, reg / p, problem.k)
     rank = min(system.affordable_rank(), max(_LEAST_RANK, int(_RANK_PER_ROOT * system.m**0.5)))
-    inverse = system.low_rank_inverse(rank, settings.rng)
-    c, residual = weights_on(rows.X, start, problem.k), y
-    if problem.intercept:
-        inverse = summing_to_zero(inverse, p)
-    if c is None:
-        c = np.zeros_like(y)
-    else:
-        c -= problem.intercept * np.outer(p, c.sum(axis=0))
-        residual = y - system.apply(c)
+    inverse = summing_to_zero(problem, system.low_rank_inverse(rank, settings.rng), p)
+    c = balanced_weights(problem, rows, start)
+    c, residual = (np.zeros_like(y), y) if c is None else (c, y - system.apply(c))
     values: list[float] = []
     for c, left, energy in conjugate_gradients(system.apply, inverse, c, residual):  # noqa: B020
         values.append(reg * dot(c, y + left))
@@ -81,8 +80,8 @@ def _conjugate_ascent(
 
 def _extrapolated_gain(values: list[float]) -> float:
     """Twice what is left, if the gains go on shrinking no faster than they lately did."""
-    if len(values) < 4:
+    if len(values) < _WINDOW:
         return math.inf
-    gains = np.maximum(np.diff(values[-4:]), 1e-300)
+    gains = np.maximum(np.diff(values[-_WINDOW:]), 1e-300)
     ratio = float((gains[1:] / gains[:-1]).max())
     return 2 * float(gains[-1]) * ratio / (1 - ratio) if ratio < 1 else math.inf

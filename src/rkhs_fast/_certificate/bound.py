@@ -16,6 +16,13 @@ from .landmarks import landmark_bound, landmark_multipliers
 EFFORTS = ("none", "low", "auto", "high")
 #: The cap on an exact solver's iterations.
 _CAPS = {"auto": 100, "high": 2000}
+#: The solver stops once the bound may be loose by this share of the excess: for "auto", and "high".
+_USUAL_SHARE, _FINE_SHARE = 0.1, 1e-4
+#: What rounding can do to E, a squared norm or a slope; and to a sum with the intercept.
+_NOISE, _INTERCEPT_ROUNDING = 1e-12, 4e-16
+#: The best intercept is bracketed from this share of the functions' distance, by steps of this
+#: factor, in at most this many tries.
+_FIRST_STEP, _WIDENING, _TRIES = 1 / 64, 4, 30
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,7 @@ def upper_bound(problem: Problem, model: Solution) -> tuple[float, float]:
     sizes = np.einsum("i,ij", np.sqrt(problem.kernel._diagonal(model.centers)), abs(model.weights))
     height = problem.rows.sum(_mean_diagonal, problem.kernel)
     # The root mean square error of the predictions, which the loss's slope passes on to E.
-    errors = ROUNDING * sizes * math.sqrt(height) + 4e-16 * abs(model.intercept)
+    errors = ROUNDING * sizes * math.sqrt(height) + _INTERCEPT_ROUNDING * abs(model.intercept)
     slope = float(np.abs(problem.loss._box(np.ones((1, 1)))).max())
     if math.isinf(slope):
         slope = 2 * math.sqrt(value) + float(errors.max())
@@ -79,10 +86,10 @@ def _mean_diagonal(rows: Rows, kernel: Kernel) -> float:
 
 def certificate(problem: Problem, model: Solution, settings: Settings, effort: str) -> Certificate:
     value, highest = upper_bound(problem, model)
-    share = 0.1 if effort == "auto" else 1e-4
+    share = _USUAL_SHARE if effort == "auto" else _FINE_SHARE
 
     def slack(bound: float) -> float:
-        return max(share * (value - bound), highest - value + 1e-12 * value)
+        return max(share * (value - bound), highest - value + _NOISE * value)
 
     least = lower_bound(problem, model, settings, effort, slack)
     excess = max(highest - least, 0.0)
@@ -102,7 +109,7 @@ def _room(problem: Problem, model: Solution, gap: float) -> float:
     if problem.max_norm is not None:
         # The constraint's multiplier times max_norm^2 is at most E(0).
         beyond = (model.function().rkhs_norm() / problem.max_norm) ** 2 - 1
-        gap += max(beyond + 1e-12, 0) * data_term(problem, None)
+        gap += max(beyond + _NOISE, 0) * data_term(problem, None)
     return max(gap, 0.0)
 
 
@@ -125,15 +132,13 @@ def _sup_distance(problem: Problem, model: Solution, room: float, distance: floa
 
 def _intercept_error(problem: Problem, model: Solution, scale: float) -> float:
     """A bound on the distance from the model's intercept to any that is best for its function."""
-    unpenalised, step = problem.but(reg=0.0), scale / 64
-    for _ in range(30):
+    unpenalised, step = problem.but(reg=0.0), _FIRST_STEP * scale
+    for _ in range(_TRIES):
         below, above = (
-            objective(
-                unpenalised, model.centers, model.weights, model.intercept + shift
-            ).d_intercept
-            for shift in (-step, step)
+            objective(unpenalised, model.centers, model.weights, b).d_intercept
+            for b in (model.intercept - step, model.intercept + step)
         )
-        if (below < -1e-12).all() and (above > 1e-12).all():
+        if (below < -_NOISE).all() and (above > _NOISE).all():
             return step
-        step *= 4
+        step *= _WIDENING
     return math.inf

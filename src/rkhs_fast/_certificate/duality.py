@@ -11,6 +11,8 @@ from .._problem.duality import Repair, best_gain
 
 #: A bound on the error of a kernel entry, or of a sum of them, relative to sqrt(K(x,x) K(z,z)).
 ROUNDING = 3e-13
+#: The same for the sum of psi, relative to the size of its terms.
+_PSI_ROUNDING = 1e-14
 #: Shrinking feasible multipliers keeps them feasible, and often gives a better bound.
 _SHRINKS = np.concatenate([[1.0], 1 - 0.5 ** np.arange(2, 14), 0.5 ** np.arange(1, 24, 0.5)])
 
@@ -33,11 +35,9 @@ def dual_sums(repair: Repair, rows: Rows, alpha: Array, diagonal: Array) -> Dual
 
 def dual_value(problem: Problem, sums: DualSums, squared_norm: float) -> float:
     """The lower bound, given an upper bound on s^2 but for rounding."""
-    if problem.reg == 0 and problem.max_norm is None:
-        return 0.0
     s = _SHRINKS * np.sqrt(max(squared_norm, 0) + ROUNDING * dot(sums.variation, sums.variation))
     gains = np.array([best_gain(problem, size) for size in s])
-    values = sums.psi - gains - 1e-14 * (sums.magnitude + abs(sums.psi))
+    values = sums.psi - gains - _PSI_ROUNDING * (sums.magnitude + abs(sums.psi))
     return max(float(values.max()), 0.0)
 
 

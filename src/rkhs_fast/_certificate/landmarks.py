@@ -21,14 +21,16 @@ from .duality import ROUNDING, DualSums, dual_sums, dual_value
 
 #: Limits on the number of landmarks, whose cost grows with its square.
 _FEWEST, _MOST = 256, 2048
+#: Landmarks for each of the model's units, and rows whose features are held at a time.
+_PER_UNIT, _BLOCK = 4, 1024
 #: The landmarks leave out far more of E than this share.
 _KINKED_TOLERANCE = 1e-4
 
 
 def landmark_multipliers(problem: Problem, model: Solution, settings: Settings) -> Multipliers:
-    """Those of the solution on about four times the model's centres."""
+    """Those of the solution on a few times as many centres as the model has."""
     n = len(model.weights)
-    count = int(np.clip(4 * n, _FEWEST, _MOST))
+    count = int(np.clip(_PER_UNIT * n, _FEWEST, _MOST))
     given = model if 0 < n < count else None
     centers = select(problem, "pivoted", count - n * (given is not None), settings, given).X
     centers = problem.kernel._own(
@@ -66,11 +68,7 @@ def _sums(
         beta, F = part.p[:, None] * alpha, L.solve_rows(columns.gram(part.X))
         diagonal = function.kernel._diagonal(part.X)
         rest = np.sqrt(np.maximum(diagonal - dense.row_dots(F, F), 0) + ROUNDING * diagonal)
-        explained = dense.matmul(F.T, beta)
-        return (
-            dual_sums(repair, part, alpha, diagonal),
-            explained,
-            np.einsum("i,ij", rest, abs(beta)),
-        )
+        sums = dual_sums(repair, part, alpha, diagonal)
+        return sums, dense.matmul(F.T, beta), np.einsum("i,ij", rest, abs(beta))
 
-    return threads.add_up(term, rows.blocks(1024), parallel=columns.parallel)
+    return threads.add_up(term, rows.blocks(_BLOCK), parallel=columns.parallel)

@@ -19,6 +19,8 @@ READY = 0.15
 _RIDGE = 1e-11
 #: The relative residual to which a float32 solve is refined, and the most steps that may take.
 _RESIDUAL, _REFINEMENTS = 1e-7, 6
+#: It gives up after two steps that bring no fewer changes, or one that brings this many times more.
+_SURGE = 4
 
 
 def by_active_set(K: KernelRows, dual: Dual, b: float, floor: float) -> Dual:
@@ -43,7 +45,7 @@ def by_active_set(K: KernelRows, dual: Dual, b: float, floor: float) -> Dual:
             clipped[clipped * side < 0] = 0
         leaving = clipped != at.weights
         changes = int((leaving | rising | falling).sum())
-        strikes += 0 if changes < fewest else 1 if changes < 4 * fewest else 2
+        strikes += 0 if changes < fewest else 1 if changes < _SURGE * fewest else 2
         fewest = fewest if at is dual else min(changes, fewest)
         free = (free & ~leaving) | rising | falling
         if (changes == 0 and at is not dual) or strikes >= 2:

@@ -10,14 +10,25 @@ from .._native.types import Array
 from .._runtime import memory
 from .active_set import READY, by_active_set
 from .kernel_rows import KernelRows
+from .system import WORTH_KEEPING
 from .working_set import Dual, by_interior_point, by_pairs, padded
 
 #: The rows in a working set, and the working sets between two looks at all the rows.
 SIZE, _ROUNDS = 504, 10
 #: A working set is left once its violation falls to this share, or after this many steps a row.
 _REDUCTION, _STEPS = 0.1, 4
-#: The most rows for the interior-point method.
-_LARGEST = 6000
+#: The fewest and the most rows for the interior-point method, and its bytes for each entry of K.
+_SMALLEST, _LARGEST, _ENTRY_BYTES = 1000, 6000, 17
+#: Its cost over the cube of the rows.
+_INTERIOR_COST = 6
+#: Costs at any size: of a working set, of the active-set method and of the interior-point method.
+_ROUND_OVERHEAD, _ACTIVE_SET_OVERHEAD, _INTERIOR_OVERHEAD = 5e6, 1e8, 2e8
+#: A step on a pair costs the first for each row, and the second at any size.
+_STEP_COST, _STEP_OVERHEAD = 30, 3000
+#: A dear method that helped is likely to be needed again. One that did not waits ever longer.
+_EAGER, _BACK_OFF = 0.3, 3
+#: A residual's likely rounding, over the size of the units in it, and over that of the residuals.
+_UNIT_ROUNDING, _RESIDUAL_ROUNDING = 4e-15, 1e-15
 
 
 @dataclass
@@ -31,8 +42,7 @@ class _Turn:
         return self.spent > self.patience * cost
 
     def taken(self, helped: bool) -> None:
-        # One that helped is likely to be needed again.
-        self.spent, self.patience = 0.0, 0.3 if helped else max(1.0, 3 * self.patience)
+        self.spent, self.patience = 0.0, _EAGER if helped else max(1.0, _BACK_OFF * self.patience)
 
 
 class Decomposition:
@@ -53,7 +63,9 @@ class Decomposition:
         """The likely error in a residual."""
         terms = self.dual.weights * self._roots
         size = math.sqrt(dot(terms, terms)) * self._roots.max()
-        return float(4e-15 * size + 1e-15 * np.median(abs(self.dual.residuals)))
+        return float(
+            _UNIT_ROUNDING * size + _RESIDUAL_ROUNDING * np.median(abs(self.dual.residuals))
+        )
 
     def advance(self, goal: float) -> bool:
         """Some rounds of work, but no more once the violation is `goal`.
@@ -68,14 +80,14 @@ class Decomposition:
         b, count = self._intercept(up, down, free), int(free.sum())
         urgency = np.where(free, np.inf, np.maximum(up - b, down + b))
         ready = count > 0 and np.count_nonzero(urgency > 0) - count <= READY * count
-        size = min(len(free), max(1000, 2 * count))
-        if ready and self._active_set.due(count**2 * (count / 2 + 2 * self._K.cost) + 1e8):
+        size = min(len(free), max(_SMALLEST, 2 * count))
+        active_set_cost = count**2 * (count / 2 + 2 * self._K.cost) + _ACTIVE_SET_OVERHEAD
+        interior_due = self._interior.due(_INTERIOR_COST * size**3 + _INTERIOR_OVERHEAD)
+        if ready and self._active_set.due(active_set_cost):
             solved = by_active_set(self._K, self.dual, b, floor)
             self._active_set.taken(helped := self.dual.gain(solved) > 0)
             self.dual = solved if helped else self.dual
-        elif (
-            size <= _LARGEST and self._interior.due(6 * size**3 + 2e8) and memory.fits(17 * size**2)
-        ):
+        elif interior_due and size <= _LARGEST and memory.fits(_ENTRY_BYTES * size**2):
             self._solve_interior(np.sort(np.argsort(-urgency)[:size]))
         else:
             active = np.arange(len(free))
@@ -108,7 +120,8 @@ class Decomposition:
             part.weights[chosen] = weights
             recent = fresh
             entries = len(K) ** 2 + len(active) * np.count_nonzero(change)
-            cost = min(self._K.cost, 100) * entries + 30 * steps * (len(K) + 100) + 5e6
+            cost = min(self._K.cost, WORTH_KEEPING) * entries + _ROUND_OVERHEAD
+            cost += steps * (_STEP_COST * len(K) + _STEP_OVERHEAD)
             self._active_set.spent += cost
             self._interior.spent += cost
         self._recent = active[recent]

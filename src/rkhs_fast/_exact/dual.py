@@ -12,14 +12,14 @@ from .._linalg.dense import dot
 from .._native.types import Array
 from .._problem import Problem, Rows, Settings, Solution
 from .._problem.robust import ordinary_share
-from .._runtime import memory
-from ..losses import KinkedLoss
 from .decomposition import SIZE, Decomposition
 from .kernel_rows import KernelRows
-from .start import weights_on
+from .rows import counted_rows, on_all_rows, require_room, weights_on
 from .working_set import Dual, with_sum
 
 TOLERANCE, _MAX_ITER = 1e-5, 1000
+#: Sums of the box's widths that differ by less than this share are tied.
+_TIE = 1e-12
 
 
 class _Standing(NamedTuple):
@@ -31,15 +31,11 @@ class _Standing(NamedTuple):
 
 
 def solve_dual(problem: Problem, settings: Settings, start: Solution | None) -> Solution:
-    rows, indices = problem.rows.in_memory("fit_exact").positive()
+    rows, indices = counted_rows(problem)
     m, tol = rows.shape[0], settings.tolerance(TOLERANCE)
-    memory.require(
-        8 * (m * (16 + 8 * problem.k) + 2 * min(m, SIZE) ** 2),
-        f"the dual solver on {m} rows",
-        "Use fit_units, whose memory does not grow with the rows.",
-    )
+    require_room(8 * (m * (16 + 8 * problem.k) + 2 * min(m, SIZE) ** 2), "the dual solver", m)
     K, roots = KernelRows(problem.kernel, rows.X), np.sqrt(problem.kernel._diagonal(rows.X))
-    y, known = (rows.y - problem.offset).T, weights_on(rows.X, start, problem.k)
+    y, known = rows.y.T, weights_on(rows.X, start, problem.k)
     outputs = [
         Decomposition(K, _first(problem, rows, K, o, known), roots) for o in range(problem.k)
     ]
@@ -54,7 +50,6 @@ def solve_dual(problem: Problem, settings: Settings, start: Solution | None) -> 
                 moved |= each.advance(goal / 2)
                 standings[o] = _standing(problem.reg, each.dual, y[o])
         solution = _solution(problem, rows, indices, outputs, standings)
-        solution = solution.but(fitted=(y - [each.dual.residuals for each in outputs]).T)
         if settings.monitor.record(solution):
             return solution.but(stop_reason="callback")
         if all(now.gap <= tol * now.objective for now in standings):
@@ -69,17 +64,13 @@ def solve_dual(problem: Problem, settings: Settings, start: Solution | None) -> 
 
 def _first(problem: Problem, rows: Rows, K: KernelRows, output: int, known: Array | None) -> Dual:
     """The known weights made feasible, if that is better than zero."""
-    assert isinstance(problem.loss, KinkedLoss)
-    y, scale = rows.y[:, output], np.maximum(rows.p, 1e-100) / (2 * problem.reg)
+    y, scale = rows.y[:, output], rows.p / (2 * problem.reg)
     low, high = (scale * end for end in problem.loss._box(y))
-    y = y - problem.offset[output]
-    zero = Dual(np.zeros(len(y)), y, low, high, problem.loss._shape[2], problem.intercept)
+    zero = Dual(np.zeros(len(y)), y.copy(), low, high, problem.loss._tube, problem.intercept)
     if known is None:
         return zero
-    c, every = (
-        with_sum(zero._replace(weights=known[:, output].clip(low, high)), 0),
-        np.arange(len(y)),
-    )
+    c = with_sum(zero._replace(weights=known[:, output].clip(low, high)), 0)
+    every = np.arange(len(y))
     warm = zero._replace(weights=c, residuals=y - K.product(every, every, c))
     return warm if zero.gain(warm) > 0 else zero
 
@@ -101,9 +92,8 @@ def _best_intercept(dual: Dual) -> float:
         kinks = np.concatenate([kinks - dual.epsilon, kinks + dual.epsilon])
         jumps = np.concatenate([dual.high, -dual.low])
     order = np.argsort(kinks)
-    ends = np.searchsorted(
-        np.cumsum(jumps[order]), dual.high.sum() * np.array([1 - 1e-12, 1 + 1e-12])
-    )
+    levels = dual.high.sum() * np.array([1 - _TIE, 1 + _TIE])
+    ends = np.searchsorted(np.cumsum(jumps[order]), levels)
     return float(kinks[order[np.minimum(ends, len(order) - 1)]].mean())
 
 
@@ -117,9 +107,7 @@ def _solution(
     weights = np.column_stack([each.dual.weights for each in outputs])
     intercept, objective, gap = np.array(standings).T
     support = np.flatnonzero(weights.any(axis=1))
-    alpha = 2 * problem.reg * weights / np.maximum(rows.p, 1e-100)[:, None]
-    multipliers = np.zeros((problem.rows.shape[0], problem.k))
-    multipliers[indices] = problem.loss._feasible(alpha, rows.y)
+    alpha = problem.loss._feasible(2 * problem.reg * weights / rows.p[:, None], rows.y)
     return Solution(
         problem.kernel,
         rows.X[support],
@@ -130,5 +118,6 @@ def _solution(
         solver="dual",
         center_indices=indices[support],
         gap=float(gap.sum()),
-        multipliers=multipliers,
+        multipliers=on_all_rows(problem, indices, alpha),
+        fitted=rows.y - np.column_stack([each.dual.residuals for each in outputs]),
     )

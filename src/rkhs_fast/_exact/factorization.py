@@ -1,5 +1,6 @@
 """A reusable factorisation, for Gaussian processes."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ from .._linalg import dense
 from .._linalg.cg import conjugate_gradients
 from .._linalg.cholesky import Triangle
 from .._native.types import Array
-from .._runtime import arrays, memory, threads
+from .._runtime import arrays, threads
 from .._runtime.alerts import AccuracyWarning, warn
 from .._runtime.arrays import FLOAT64
 from .._runtime.blas_limit import serial_blas
@@ -19,6 +20,12 @@ from .system import System
 
 #: A squared pivot below this part of K(x, x) is mostly rounding.
 _LEAST_PIVOT = 1e-14
+#: Jitter is tried at this many powers of ten from there, before K is called indefinite.
+_JITTERS = 10
+#: A relative residual above this is warned of.
+_ACCEPTABLE = 1e-6
+#: A task of `variance` has about this many multiply-adds, within these numbers of rows.
+_TASK, _TASK_ROWS = 2e10, (32, 256)
 
 
 class Factorization:
@@ -49,17 +56,15 @@ class Factorization:
         size = np.maximum(dense.column_dots(B, B), 1e-300)
         with serial_blas():
             steps = conjugate_gradients(self._system.apply, self._factor.solve, 0 * B, B)
-            for _, state in zip(range(2), steps, strict=False):
-                error = float(
-                    np.sqrt(dense.column_dots(state.residual, state.residual) / size).max()
-                )
-        if error > 1e-6:
+            *_, (x, residual, _) = itertools.islice(steps, 2)
+        error = np.sqrt(dense.column_dots(residual, residual) / size).max()
+        if error > _ACCEPTABLE:
             warn(
                 f"the solve has a relative residual of {error:.1e}, because K + diag(noise) is "
                 "nearly singular; use more noise",
                 AccuracyWarning,
             )
-        return np.asarray(unit * state.x).reshape(y.shape)
+        return np.asarray(unit * x).reshape(y.shape)
 
     def logdet(self) -> float:
         """The natural logarithm of M's determinant."""
@@ -76,7 +81,7 @@ class Factorization:
             features = self._factor.solve_rows(system.columns.gram(X[rows]))
             variance[rows] -= dense.row_dots(features, features)
 
-        tasks = threads.slices(X.shape[0], int(np.clip(2e10 / system.m**2, 32, 256)))
+        tasks = threads.slices(X.shape[0], int(np.clip(_TASK / system.m**2, *_TASK_ROWS)))
         with serial_blas():
             threads.run(subtract, tasks, parallel=system.columns.parallel)
         return np.maximum(variance, 0)
@@ -111,10 +116,8 @@ def factorize(X: Any, kernel: Kernel, *, noise: Any) -> Factorization:
     noise = _as_noise(noise, X.shape[0])
     X = kernel._own(X, FLOAT64)
     system = System(kernel, X, noise)
-    memory.require(
-        system.cholesky_bytes(FLOAT64),
-        f"a Cholesky factor of {system.m} rows",
-        'For the posterior mean alone, use fit_exact with solver="cg".',
+    system.require_cholesky(
+        FLOAT64, 'For the posterior mean alone, use fit_exact with solver="cg".'
     )
     with serial_blas():
         kernel._check_definite(X)
@@ -145,7 +148,7 @@ def _noises(noise: Array, diagonal: Array) -> Iterator[Array]:
     positive = diagonal[diagonal > 0]
     own = np.maximum(diagonal, positive.min() if len(positive) else 1.0)
     for size in (own, own.max()):
-        for power in range(10):
+        for power in range(_JITTERS):
             if ((floor := _LEAST_PIVOT * 10**power * size) > noise).any():
                 yield np.maximum(noise, floor)
 

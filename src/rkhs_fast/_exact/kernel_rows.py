@@ -10,7 +10,8 @@ from .system import WORTH_KEEPING
 
 #: Unless `max_memory` offers more, the cache takes at most this many bytes.
 _CACHE_BYTES = 2e9
-_BATCH = 256
+#: Rows fetched at a time. A cache that holds fewer batches than the second number is not made.
+_BATCH, _FEWEST_BATCHES = 256, 4
 
 
 class KernelRows:
@@ -19,9 +20,9 @@ class KernelRows:
         self.cost = kernel._columns(X[:1]).cost
         self._cache: _Cache | None = None
         if self.cost > WORTH_KEEPING:
-            budget = min(0.5 * memory.available(), config.max_memory() or _CACHE_BYTES)
+            budget = min(memory.available() / 2, config.max_memory() or _CACHE_BYTES)
             slots = int(min(budget / (8 * X.shape[0]) - _BATCH, X.shape[0]))
-            if slots >= min(4 * _BATCH, X.shape[0]):
+            if slots >= min(_FEWEST_BATCHES * _BATCH, X.shape[0]):
                 self._cache = _Cache(kernel, X, slots)
 
     @property

@@ -4,17 +4,30 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize
+from scipy.optimize import brentq
 
 from .._linalg.dense import dot
 from .._native.types import Array
 from .._problem import Problem, Rows, Settings, Solution
 from .._problem.robust import is_within
-from .._runtime import memory
 from .newton_system import NewtonSystem
-from .start import weights_on
+from .rows import balanced_weights, counted_rows, on_all_rows, require_room
 
-TOLERANCE, _MAX_ITER = 1e-12, 200
+_TOLERANCE, _MAX_ITER = 1e-12, 200
+#: Room for this many arrays of y's size.
+_COPIES = 30
+#: Rounding has the last word after this many steps in a row that lower E by less than this share.
+_STALLS, _PROGRESS = 3, 1e-13
+#: Damping is divided by the second after a step longer than the first, and else grows by the third.
+_LONG_STEP, _RELIEF, _CAUTION = 0.6, 10, 4
+#: Less curvature than this, times reg over K's diagonal, is as good as none.
+_LEAST_CURVATURE = 1e-7
+#: The loosest relative accuracy of a step. Nearer the end it is the root of the relative gap.
+_FORCING = 0.05
+#: The whole step stands if it leaves this share of the slope. A search has the second's accuracy.
+_FLAT, _SEARCH_TOLERANCE = 0.05, 0.01
+#: The longest step, which is allowed while its rounding is below this share of E.
+_LONGEST, _SAFE_ROUNDING = 4, 1e-8
 
 
 class _Point(NamedTuple):
@@ -30,32 +43,42 @@ class _Point(NamedTuple):
 def solve_newton(
     problem: Problem, settings: Settings, solver: str, start: Solution | None
 ) -> Solution:
-    rows, indices = problem.rows.in_memory("fit_exact").positive()
-    memory.require(
-        8 * 30 * rows.y.size,
-        f"Newton's method on {rows.shape[0]} rows",
-        "Use fit_units, whose memory does not grow with the rows.",
+    rows, indices = counted_rows(problem)
+    require_room(8 * _COPIES * rows.y.size, "Newton's method", rows.shape[0])
+    system, tol = (
+        NewtonSystem(problem, rows.X, solver, settings.rng),
+        settings.tolerance(_TOLERANCE),
     )
-    rows = Rows(rows.X, rows.y - problem.offset, np.maximum(rows.p, 1e-100), 1.0)
-    system, tol = NewtonSystem(problem, rows.X, solver, settings.rng), settings.tolerance(TOLERANCE)
     point, damping, stalls = _first(problem, rows, system, start), 1.0, 0
     for count in range(settings.cap(_MAX_ITER) + 1):
         alpha, gap, gradient = _certified(problem, rows, system, point)
-        solution = _solution(problem, rows, indices, point, alpha).but(gap=gap, solver=system.name)
+        solution = Solution(
+            problem.kernel,
+            rows.X,
+            point.c,
+            point.b + problem.offset - problem.loss._coupled * point.b.mean(),
+            point.objective,
+            problem.reg,
+            solver=system.name,
+            center_indices=indices,
+            gap=gap,
+            multipliers=on_all_rows(problem, indices, alpha),
+            fitted=point.Kc,
+        )
         if count and settings.monitor.record(solution):
             return solution.but(stop_reason="callback")
         if is_within(tol, problem, settings, solution):
             return solution
-        if stalls == 3 or count == settings.cap(_MAX_ITER):
+        if stalls == _STALLS or count == settings.cap(_MAX_ITER):
             break
         before = point.objective
         s, d = _direction(problem, rows, system, point, gradient, damping, gap / before)
         point, length = _line_search(problem, rows, system, point, s, d)
-        damping = damping / 10 if length > 0.6 else min(4 * damping, 1.0)
-        stalls = 0 if point.objective < before * (1 - 1e-13) else stalls + 1
-    if stalls < 3 or not system.finished:
-        return solution.but(stop_reason="max_iter")
-    return solution.but(stop_reason="rounding")
+        damping = damping / _RELIEF if length > _LONG_STEP else min(_CAUTION * damping, 1.0)
+        stalls = 0 if point.objective < before * (1 - _PROGRESS) else stalls + 1
+    return solution.but(
+        stop_reason="rounding" if stalls == _STALLS and system.finished else "max_iter"
+    )
 
 
 def _at(problem: Problem, rows: Rows, c: Array, Kc: Array, b: Array) -> _Point:
@@ -66,10 +89,9 @@ def _at(problem: Problem, rows: Rows, c: Array, Kc: Array, b: Array) -> _Point:
 
 def _first(problem: Problem, rows: Rows, system: NewtonSystem, start: Solution | None) -> _Point:
     zero = np.zeros(rows.y.shape)
-    cold, c = _at(problem, rows, zero, zero, zero[0]), weights_on(rows.X, start, problem.k)
+    cold, c = _at(problem, rows, zero, zero, zero[0]), balanced_weights(problem, rows, start)
     if start is None or c is None:
         return cold
-    c -= problem.intercept * np.outer(rows.p, c.sum(axis=0))
     c -= problem.loss._coupled * c.mean(axis=1, keepdims=True)
     warm = _at(problem, rows, c, system.K.apply(c), start.intercept - problem.offset)
     return min(cold, warm, key=lambda point: point.objective)
@@ -86,9 +108,8 @@ def _certified(
     lacks = [2 * problem.reg * point.c - p * a for a in (alpha, -point.slopes)]
     images = system.K.apply(np.hstack(lacks[: 1 + problem.intercept]))
     slack = point.values + (alpha * (point.Kc + point.b) - loss._dual(alpha, rows.y)).sum(axis=1)
-    gap = max(dot(rows.p, slack), 0) + abs(dot(lacks[0], images[:, : problem.k])) / (
-        4 * problem.reg
-    )
+    apart = abs(dot(lacks[0], images[:, : problem.k])) / (4 * problem.reg)
+    gap = max(dot(rows.p, slack), 0) + apart
     return alpha, min(gap, point.objective), images[:, -problem.k :]
 
 
@@ -109,9 +130,9 @@ def _direction(
     p, reg = rows.p[:, None], problem.reg
     w = problem.loss._newton_weights(point.slopes, point.curvatures, rows.y)
     w = np.maximum(w, damping * point.slopes**2 / (point.values[:, None] + 1e-300))
-    # Any less curvature than this is as good as none.
-    noise = 2 * reg / np.maximum(p * w, 1e-7 * p * min(reg / (system.K.diagonal.max() or 1), 1))
-    pull, precision = (p * point.slopes).sum(axis=0), min(0.05, math.sqrt(relative_gap))
+    least = _LEAST_CURVATURE * p * min(reg / (system.K.diagonal.max() or 1), 1)
+    noise = 2 * reg / np.maximum(p * w, least)
+    pull, precision = (p * point.slopes).sum(axis=0), min(_FORCING, math.sqrt(relative_gap))
 
     def allowed(s: Array, d: Array) -> float:
         return -precision * (dot(gradient, s) + dot(pull, d)) / (2 * reg)
@@ -128,7 +149,7 @@ def _line_search(
     # A whole step removes the part of c that K cannot see. Longer ones inflate it, and its
     # rounding would come to hide E's slope.
     rounding = 1e-16 * problem.reg * dot(abs(s).sum(axis=1), np.sqrt(system.K.diagonal)) ** 2
-    longest = 4 if rounding < 1e-8 * point.objective else 1
+    longest = _LONGEST if rounding < _SAFE_ROUNDING * point.objective else 1
 
     def moved(length: float) -> _Point:
         c, Kc, b = point.c + length * s, point.Kc + length * Ks, point.b + length * d
@@ -141,29 +162,9 @@ def _line_search(
     length, first, last = 1.0, slope(0.0), slope(1.0)
     if not first < 0:
         return point, 0.0
-    if abs(last) > -0.05 * first:
+    if abs(last) > -_FLAT * first:
         while last < 0 and length < longest:
             last = slope(length := 2 * length)
         if last > 0:
-            length = optimize.brentq(slope, 0, length, xtol=1e-300, rtol=0.01, disp=False)
+            length = brentq(slope, 0, length, xtol=1e-300, rtol=_SEARCH_TOLERANCE, disp=False)
     return moved(length), length
-
-
-def _solution(
-    problem: Problem, rows: Rows, indices: Array, point: _Point, alpha: Array
-) -> Solution:
-    multipliers = np.zeros((problem.rows.shape[0], problem.k))
-    multipliers[indices] = alpha
-    b = point.b + problem.offset - problem.loss._coupled * point.b.mean()
-    return Solution(
-        problem.kernel,
-        rows.X,
-        point.c,
-        b,
-        point.objective,
-        problem.reg,
-        solver="",
-        center_indices=indices,
-        multipliers=multipliers,
-        fitted=point.Kc,
-    )

@@ -12,7 +12,16 @@ from .system import System
 
 #: Entries whose K_ii / noise add up to less than this hardly affect the condition number.
 _NEGLIGIBLE = 10.0
-_USUAL_STEPS = 10
+#: A low-rank factor costs about this many more products with K than a Cholesky factor does.
+_EXTRA_PRODUCTS = 10
+#: Each step may need a new factor, so it gets half the usual rank, but not less than this.
+_LEAST_RANK = 256
+#: Changes in a K_ii / noise that is far below this do not call for a new factor.
+_SMALL_RATIO = 0.03
+#: Of the joint matrix: an entry's cost beyond the kernel's, and the columns' worth of scratch.
+_ENTRY_COST, _SCRATCH = 100, 2048
+#: Its diagonal is raised by this share, so that rounding leaves it definite.
+_JITTER = 1e-13
 
 
 def _mattering(ratios: Array) -> Array:
@@ -28,30 +37,26 @@ class OutputFactor:
     ) -> None:
         self._diagonal, self._noise = whole.diagonal, noise
         self._rows = _mattering(whole.diagonal / noise)
-        self.name = "cg" if solver == "cg" else "cholesky"
+        self.low_rank = False
         self._inverse: Operator = np.copy
-        if len(self._rows):
-            system = System(whole.kernel, whole.X[self._rows], noise[self._rows])
-            self._inverse = self._invert(system, solver, share, rng, whole.product_cost / whole.k)
-
-    def _invert(
-        self, system: System, solver: str, share: float, rng: np.random.Generator, product: float
-    ) -> Operator:
-        """`product` is the cost of one with K."""
+        if not len(self._rows):
+            return
+        system = System(whole.kernel, whole.X[self._rows], noise[self._rows])
         dtype = FLOAT32 if system.suits_float32 else FLOAT64
-        size, rank = system.cholesky_bytes(dtype), system.affordable_rank(share)
-        rank = min(rank, max(256, system.useful_rank // 2))
-        if solver == "cholesky":
-            memory.require(size, f"a Cholesky factor of {system.m} rows", 'Use solver="cg".')
-        cheaper = system.cholesky_cost(dtype) < 1.3 * system.m * rank**2 + _USUAL_STEPS * product
-        chosen = solver == "auto" and cheaper and memory.fits(size / share)
-        if (solver == "cholesky" or chosen) and (factor := system.cholesky(dtype)) is not None:
-            return factor.solve
-        self.name = "cg"
-        return system.low_rank_inverse(rank, rng)
+        rank = min(system.affordable_rank(share), max(_LEAST_RANK, system.useful_rank // 2))
+        if direct := solver == "cholesky":
+            system.require_cholesky(dtype, 'Use solver="cg".')
+        elif solver == "auto":
+            rival = system.low_rank_cost(rank, 0) + _EXTRA_PRODUCTS * whole.product_cost / whole.k
+            fits = memory.fits(system.cholesky_bytes(dtype) / share)
+            direct = fits and system.cholesky_cost(dtype) < rival
+        if direct and (factor := system.cholesky(dtype)) is not None:
+            self._inverse = factor.solve
+        else:
+            self._inverse, self.low_rank = system.low_rank_inverse(rank, rng), True
 
     def suits(self, noise: Array) -> bool:
-        before, now = self._diagonal / self._noise + 0.03, self._diagonal / noise + 0.03
+        before, now = (self._diagonal / each + _SMALL_RATIO for each in (self._noise, noise))
         return bool(abs(np.log(now / before)).max() < 1)
 
     def solve(self, residual: Array, noise: Array) -> Array:
@@ -76,8 +81,8 @@ class JointFactor:
         ratios[self._leading] = 0
         self._rows, self._outputs = np.divmod(_mattering(ratios.ravel()), whole.k)
         size = len(self._rows)
-        self.cost = size**2 * (size / 6 + whole.columns.cost + 100)
-        self.bytes = 8 * size * (size / 2 + 2048)
+        self.cost = size**2 * (size / 6 + whole.columns.cost + _ENTRY_COST)
+        self.bytes = 8 * size * (size / 2 + _SCRATCH)
 
     def inverse(self) -> Operator | None:
         """None if rounding leaves the matrix indefinite."""
@@ -90,7 +95,7 @@ class JointFactor:
             here, there = np.nonzero(rows[span, None] == rows[: span.stop])
             band[here, there] += self._noise[leading][rows[there]]
             own = self._diagonal[rows[span], self._outputs[span]]
-            np.fill_diagonal(band[:, span], own * (1 + 1e-13))
+            np.fill_diagonal(band[:, span], own * (1 + _JITTER))
         if not factor.factor():
             return None
 

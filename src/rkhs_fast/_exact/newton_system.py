@@ -19,6 +19,12 @@ from .system import System
 _MAX_STEPS = 1000
 #: The cost of one output's share of a step in Python, in multiply-adds.
 _OVERHEAD = 2e6
+#: Separate factors are first expected to take this many steps.
+_FIRST_GUESS = 5.0
+#: Once the error's energy has fallen to this share, only rounding is left.
+_LEAST_ENERGY = 1e-24
+#: A floor on the share of a row's curvature that its other outputs have, which may round to zero.
+_LEAST_SHARE = 1e-14
 
 #: How large the residual's squares over the noise may be in sum, given s and b.
 Allowance = Callable[[Array, Array], float]
@@ -33,14 +39,14 @@ class NewtonSystem:
         if solver == "auto":
             self.K.keep_if_dear()
         self._factors: dict[int, OutputFactor] = {}
-        self._expected_steps = 5.0
+        self._expected_steps = _FIRST_GUESS
         #: Whether the last solve met its allowance, or at least ran until only rounding was left.
         self.finished = True
 
     @property
     def name(self) -> str:
-        names = {factor.name for factor in self._factors.values()} | {self._solver}
-        return "cg" if "cg" in names else "cholesky"
+        low_rank = self._solver == "cg" or any(each.low_rank for each in self._factors.values())
+        return "cg" if low_rank else "cholesky"
 
     def solve(self, noise: Array, targets: Array, allowed: Allowance) -> tuple[Array, Array]:
         """s and b. Coupled outputs get a joint factor once separate ones have cost as much."""
@@ -79,7 +85,7 @@ class NewtonSystem:
         for count, (x, left, energy) in enumerate(iterates):
             s, error = x.reshape(noise.shape), reduced(left.reshape(noise.shape) - b)
             if count == 0:
-                floor = 1e-24 * energy
+                floor = _LEAST_ENERGY * energy
             met = dot(error / noise, error) <= allowed(s, first + b)
             if met or energy <= floor or count >= most:
                 break
@@ -97,7 +103,7 @@ class NewtonSystem:
         coupled, k = self._problem.loss._coupled, self._problem.k
         shares, reduced = _shares(noise), self._reducer(noise)
         # Each output alone sees the diagonal of a coupled row's Hessian.
-        own = (noise / np.maximum(1 - shares, 1e-14) if coupled else noise).T.copy()
+        own = (noise / np.maximum(1 - shares, _LEAST_SHARE) if coupled else noise).T.copy()
         for o in range(k):
             if o not in self._factors or not self._factors[o].suits(own[o]):
                 self._factors.pop(o, None)

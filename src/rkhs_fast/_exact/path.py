@@ -1,4 +1,8 @@
-"""The exact square-loss model at every reg, from one eigendecomposition."""
+"""Leave-one-out errors and weights of the exact square-loss model, from one eigendecomposition.
+
+Rounding in the eigenvalues is in proportion to `scale`, so a reg far below that is not resolved.
+Nothing here checks a residual: for such a reg the caller solves the system instead.
+"""
 
 import numpy as np
 
@@ -8,8 +12,12 @@ from .._native.types import Array
 from .._problem import Problem, Solution
 from .._runtime import memory, threads
 
-#: The decomposition takes a quarter of an hour at this order, and grows with its cube.
+#: The decomposition's time grows with the cube of this order.
 MAX_ROWS = 16000
+#: A reg is raised to this share of `scale`, so that a zero eigenvalue can be divided by.
+_LEAST_REG = 1e-16
+#: Rows in one task of the leave-one-out sums.
+_BLOCK = 128
 _ALTERNATIVE = "Pass centers= (to reg_path, or to fit_units), whose cost is linear in the rows."
 
 
@@ -41,11 +49,15 @@ class ExactPath:
         self.z = dense.matmul(self.U.T, root * (self.rows.y - problem.offset))
 
     def loo_error(self, regs: Array) -> Array:
-        """y_i - f(x_i) without row i is (M^-1 y)_i / (M^-1)_ii, for M = K + reg (1 - p_i) / p."""
+        """The weighted mean square error for each reg and output.
+
+        Without row i, y_i - f(x_i) is (A y)_i / A_ii for A = P^1/2 U D^-1 U' P^1/2, where
+        D = diag(mu + reg (1 - p_i)).
+        """
         p = self.rows.p
         if not len(self.mu):  # one row, which the intercept fits at any reg
             return np.zeros((len(regs), self.problem.k))
-        regs = np.maximum(regs, 1e-16 * self.scale)
+        regs = np.maximum(regs, _LEAST_REG * self.scale)
 
         def term(rows: slice) -> Array:
             total = np.empty((len(regs), self.problem.k))
@@ -55,7 +67,7 @@ class ExactPath:
                 total[index] = dense.column_dots(errors, errors)
             return total
 
-        return threads.add_up(term, threads.slices(len(p), 128))
+        return threads.add_up(term, threads.slices(len(p), _BLOCK))
 
     def solution(self, reg: float) -> Solution:
         problem, shifted = self.problem, self.mu[:, None] + reg

@@ -14,6 +14,11 @@ from .square import solve_square
 #: A weight on each row is a multiplier over reg. Once the units add up to this many times the size
 #: of y before they cancel, the norm has only a few digits left.
 _DELICATE = 1e5
+#: How nearly `max_norm` is met: by default for the square loss, which is also the most that the
+#: others are asked for, and by default for smooth losses.
+_FINEST, _SMOOTH_PRECISION = 1e-10, 1e-8
+#: With kinks, each solve of that search is this many times as precise.
+_MARGIN = 10
 
 
 def solvers_for(loss: Loss) -> tuple[str, ...]:
@@ -44,11 +49,11 @@ def _is_delicate(problem: Problem) -> bool:
 def _solve_bounded(
     problem: Problem, settings: Settings, solver: str, start: Solution | None
 ) -> Solution:
-    inner, precision = settings.tol, settings.tolerance(1e-10)
+    inner, precision = settings.tol, settings.tolerance(_FINEST)
     if not problem.loss._quadratic:  # a gap of t leaves the norm uncertain by up to sqrt(t)
         kinked = problem.loss._kinked
-        precision = max(settings.tolerance(TOLERANCE if kinked else 1e-8), 1e-10)
-        inner = precision / 10 if kinked else precision**2
+        precision = max(settings.tolerance(TOLERANCE if kinked else _SMOOTH_PRECISION), _FINEST)
+        inner = precision / _MARGIN if kinked else precision**2
 
     def penalised(trial: Problem, previous: Solution | None) -> Solution:
         return solve_exact(trial, settings.inner(trial, inner), solver, previous or start)

@@ -1,7 +1,8 @@
 """The exact square-loss model: (K + reg / p) c + b = y, with sum(c) = 0 if there is a b.
 
-Every method is conjugate gradients on the true matrix, so every solve has its residual checked.
-They differ in the preconditioner, which after a Cholesky factorisation leaves one or a few steps.
+It is solved by conjugate gradients on the true matrix. The methods differ in the preconditioner,
+which after a Cholesky factorisation leaves one or a few steps. A matrix that is singular to working
+precision goes to `finite_rank`, which gives no residual.
 """
 
 import math
@@ -11,176 +12,176 @@ from typing import NamedTuple
 import numpy as np
 
 from .._linalg.cg import Operator, conjugate_gradients
-from .._linalg.dense import column_dots, dot, magnitudes
+from .._linalg.dense import column_dots, dot, group_means, magnitudes
 from .._native.types import Array
 from .._problem import Problem, Rows, Settings, Solution
 from .._runtime import memory
 from .._runtime.arrays import FLOAT32, FLOAT64, distinct_rows
-from .finite_rank import ENTRY_BYTES
-from .singular import solve_finite_rank, solve_singular
-from .start import weights_on
+from .finite_rank import ENTRY_BYTES, solve_finite_rank, solve_singular
+from .rows import balanced_weights, counted_rows, require_room
 from .system import USUAL_STEPS, System
 
-_TOLERANCE = 1e-11
+#: Relative residuals: the default goal, and the least that float64 can show.
+_TOLERANCE, _LEAST_RESIDUAL = 1e-11, 1e-15
 #: A residual that rounding holds above this means that the matrix is too near singular.
 _ACCEPTABLE = 1e-6
 #: Beyond this condition bound, dependent rows would get weights so large that their cancellation
 #: spoils the model's norm.
 _DELICATE = 2e7
+#: Beyond this one, an unfinished solve is taken for singular, not for slow.
+_SINGULAR = 1e11
+#: The steps allowed with a Cholesky factor, which needs a few, and with a low-rank one.
+_CHOLESKY_STEPS, _LOW_RANK_STEPS = 25, 2000
+#: Without room for a preconditioner of this rank, the fit is refused.
+_LEAST_RANK = 16
 
 
 class _Method(NamedTuple):
-    name: str
     inverse: Operator | None
     steps: int
+    low_rank: bool
 
 
-class _Task(NamedTuple):
-    problem: Problem
-    system: System
-    y: Array  # less problem.offset, and divided by `unit`, as are the weights being iterated
-    unit: Array
-    p: Array
-    indices: Array
-    constant: float  # what merging repeated rows took out of E
+class _Ridge:
+    """The system. Its y, and the weights being iterated, are divided by `unit`."""
+
+    def __init__(self, problem: Problem) -> None:
+        rows, self.indices = counted_rows(problem)
+        self.problem, self.unit = problem, magnitudes(rows.y)
+        self.system = System(problem.kernel, rows.X, problem.reg / rows.p, problem.k)
+        self.constant = 0.0  # what merging repeated rows takes out of E
+        if self.system.condition_bound > _DELICATE:
+            first, group = distinct_rows(rows.X)
+            total, mean = group_means(group, rows.p, rows.y)
+            self.constant = dot(rows.p, ((rows.y - mean[group]) ** 2).sum(axis=1))
+            rows, self.indices = Rows(rows.X[first], mean, total, 1.0), self.indices[first]
+            self.system = System(problem.kernel, rows.X, problem.reg / total, problem.k)
+        self.rows, self.y, self.p = rows, rows.y / self.unit, rows.p
+
+    def first(self, weights: Array | None) -> tuple[Array, Array]:
+        """The weights and their residual; zero weights for an output where those are better."""
+        if weights is None:
+            return np.zeros_like(self.y), self.y
+        image = self.system.apply(c := weights / self.unit)
+        helps = column_dots(c, 2 * self.y - image) > 0
+        return np.where(helps, c, 0), self.y - np.where(helps, image, 0)
+
+    def solution(self, method: _Method, c: Array, residual: Array) -> tuple[Solution, float]:
+        """All that the residual y - M c tells without another product, and its relative size."""
+        problem, y, p, unit = self.problem, self.y, self.p[:, None], self.unit
+        b = np.einsum("i,ij", self.p, residual) * problem.intercept
+        error = residual + self.system.noise[:, None] * c  # y - K c
+        size = column_dots(p * y, y)
+        squares = column_dots(p * (residual - b), residual - b) / np.where(size > 0, size, 1)
+        terms = column_dots(p * (error - b), error - b) + problem.reg * column_dots(c, y - error)
+        relative = math.sqrt(squares.max())
+        return Solution(
+            problem.kernel,
+            self.system.X,
+            c * unit,
+            b * unit + problem.offset,
+            objective=dot(terms * unit, unit) + self.constant,
+            reg=problem.reg,
+            solver="cg" if method.low_rank else "cholesky",
+            center_indices=self.indices,
+            residual=relative,
+        ), relative
 
 
 def solve_square(
     problem: Problem, settings: Settings, solver: str, start: Solution | None
 ) -> Solution:
-    task = _prepare(problem)
-    system, rows = task.system, Rows(task.system.X, task.y * task.unit, task.p, 1.0)
-    solution = None
-    if system.condition_bound > _DELICATE:
-        solution = solve_finite_rank(problem, rows, task.indices)
+    ridge, solution = _Ridge(problem), None
+    if ridge.system.condition_bound > _DELICATE:
+        solution = solve_finite_rank(problem, ridge.rows, ridge.indices)
     if solution is None:
-        solution = _by_iteration(task, solver, weights_on(system.X, start, problem.k), settings)
-        if solution is not None:
+        weights = balanced_weights(problem, ridge.rows, start)
+        if (solution := _by_iteration(ridge, solver, weights, settings)) is not None:
             return solution
-        solution = solve_singular(problem, rows, task.indices)
+        solution = solve_singular(problem, ridge.rows, ridge.indices)
     settings.monitor.record(solution)
     return solution
 
 
 def _by_iteration(
-    task: _Task, solver: str, weights: Array | None, settings: Settings
+    ridge: _Ridge, solver: str, weights: Array | None, settings: Settings
 ) -> Solution | None:
     """None means that the matrix is too near singular."""
-    solution = None
+    system, unfinished, stalled = ridge.system, None, False
     if solver == "auto":
-        task.system.keep_if_dear()
-    for method in _methods(task.system, solver, settings):
+        system.keep_if_dear()
+    for method in _methods(system, solver, settings):
         if method.inverse is not None:
-            solution = _iterate(task, method, weights, settings)
-            if _is_final(solution, settings):
+            solution, relative = _iterate(ridge, method, weights, settings)
+            capped = solution.stop_reason == "max_iter"
+            stalled = solution.stop_reason == "rounding" and not relative <= _ACCEPTABLE
+            if settings.exhausted if capped else not stalled:
                 return solution
+            unfinished = solution if method.low_rank else None
         del method  # its factor, before the next one is made
-    if solution is None or solution.solver != "cg" or task.system.condition_bound > 1e11:
-        return None
-    stalled = solution.stop_reason == "rounding"
-    return None if stalled and memory.fits(ENTRY_BYTES * task.system.m**2) else solution
-
-
-def _is_final(solution: Solution, settings: Settings) -> bool:
-    assert solution.residual is not None
-    if solution.stop_reason == "max_iter":
-        return settings.exhausted
-    return solution.stop_reason != "rounding" or solution.residual <= _ACCEPTABLE
-
-
-def _prepare(problem: Problem) -> _Task:
-    rows, indices = problem.rows.in_memory("fit_exact").positive()
-    y, p = rows.y - problem.offset, np.maximum(rows.p, 1e-100)  # so that reg / p is finite
-    unit = magnitudes(y)
-    system = System(problem.kernel, rows.X, problem.reg / p, problem.k)
-    if system.condition_bound <= _DELICATE:
-        return _Task(problem, system, y / unit, unit, p, indices, 0.0)
-    first, group = distinct_rows(rows.X)
-    total, mean = np.bincount(group, p), np.zeros((len(first), problem.k))
-    np.add.at(mean, group, (p / total[group])[:, None] * y)
-    scatter = dot(p, ((y - mean[group]) ** 2).sum(axis=1))
-    system = System(problem.kernel, rows.X[first], problem.reg / total, problem.k)
-    return _Task(problem, system, mean / unit, unit, total, indices[first], scatter)
+    pivoting = stalled and memory.fits(ENTRY_BYTES * system.m**2)
+    return None if pivoting or system.condition_bound > _SINGULAR else unfinished
 
 
 def _methods(system: System, solver: str, settings: Settings) -> Iterator[_Method]:
     """The methods to try, in order of predicted time. Each is built when its turn comes."""
     precisions = [FLOAT32, FLOAT64] if system.suits_float32 else [FLOAT64]
     if solver == "cholesky":
-        memory.require(
-            system.cholesky_bytes(precisions[0]),
-            f"a Cholesky factor of {system.m} rows",
-            'Use solver="cg", which never stores the matrix, or fit_units.',
+        system.require_cholesky(
+            precisions[0], 'Use solver="cg", which never stores the matrix, or fit_units.'
         )
     precisions = [t for t in precisions if solver != "cg" and memory.fits(system.cholesky_bytes(t))]
     rank = system.affordable_rank()
 
     def low_rank(steps: float) -> _Method:
-        memory.require(
-            system.low_rank_bytes(min(system.m, 16)),
-            f"conjugate gradients on {system.m} rows",
-            "Use fit_units, whose memory does not grow with the rows.",
-        )
-        return _Method("cg", system.low_rank_inverse(rank, settings.rng), int(steps))
+        least = system.low_rank_bytes(min(system.m, _LEAST_RANK))
+        require_room(least, "conjugate gradients", system.m)
+        return _Method(system.low_rank_inverse(rank, settings.rng), int(steps), True)
 
     if solver == "auto" and precisions:
         advantage = system.cholesky_cost(precisions[0]) / system.low_rank_cost(rank)
         if advantage > 1:
             yield low_rank(USUAL_STEPS * advantage)
     for dtype in precisions:
-        yield _Method("cholesky", getattr(system.cholesky(dtype), "solve", None), 25)
+        yield _Method(getattr(system.cholesky(dtype), "solve", None), _CHOLESKY_STEPS, False)
     if solver != "cholesky" and FLOAT64 not in precisions:
-        yield low_rank(settings.cap(2000))
+        yield low_rank(settings.cap(_LOW_RANK_STEPS))
 
 
-def _iterate(task: _Task, method: _Method, weights: Array | None, settings: Settings) -> Solution:
+def _iterate(
+    ridge: _Ridge, method: _Method, weights: Array | None, settings: Settings
+) -> tuple[Solution, float]:
     """Conjugate gradients, restarted from the true residual until that is small or stalls."""
     assert method.inverse is not None
-    inverse, system, monitor = method.inverse, task.system, settings.monitor
-    c, residual = np.zeros_like(task.y), task.y
-    if task.problem.intercept:
-        inverse = summing_to_zero(inverse, task.p)
-    if weights is not None:
-        c, residual = _warm_start(task, weights / task.unit)
+    system, monitor = ridge.system, settings.monitor
+    inverse = summing_to_zero(ridge.problem, method.inverse, ridge.p)
+    c, residual = ridge.first(weights)
     tol, checked = settings.tolerance(_TOLERANCE), math.inf
-    last = min(len(monitor.history) + method.steps, settings.cap(1 << 62))
+    last = len(monitor.history) + method.steps
+    last = min(last, settings.cap(last))
     while True:
-        steps, reason = 0, "tolerance"
+        steps, capped = 0, False
         for steps, state in enumerate(conjugate_gradients(system.apply, inverse, c, residual)):
-            solution = _solution(task, method.name, state.x, state.residual)
-            assert solution.residual is not None
+            solution, relative = ridge.solution(method, state.x, state.residual)
             if steps and monitor.record(solution):
-                return solution.but(stop_reason="callback")
-            if solution.residual <= max(tol, 1e-15):
-                break
-            if len(monitor.history) >= last:
-                reason = "max_iter"
+                return solution.but(stop_reason="callback"), relative
+            if relative <= max(tol, _LEAST_RESIDUAL) or (capped := len(monitor.history) >= last):
                 break
         # One step from a true residual gives a true residual; more may drift from it.
         c = state.x
-        residual = task.y - system.apply(c) if steps > 1 else state.residual
-        solution = _solution(task, method.name, c, residual)
-        solution = solution.but(fitted=(task.y - residual - system.noise[:, None] * c) * task.unit)
-        assert solution.residual is not None
-        if solution.residual <= tol:
-            return solution
-        if reason == "max_iter":
-            return solution.but(stop_reason=reason)
-        if not solution.residual < checked / 2:
-            return solution.but(stop_reason="rounding")
-        checked = solution.residual
+        residual = ridge.y - system.apply(c) if steps > 1 else state.residual
+        solution, relative = ridge.solution(method, c, residual)
+        if relative <= tol or capped or not relative < checked / 2:
+            reason = "tolerance" if relative <= tol else "max_iter" if capped else "rounding"
+            fitted = (ridge.y - residual - system.noise[:, None] * c) * ridge.unit
+            return solution.but(stop_reason=reason, fitted=fitted), relative
+        checked = relative
 
 
-def _warm_start(task: _Task, weights: Array) -> tuple[Array, Array]:
-    """The weights and their residual; zero weights for an output where those are better."""
-    c = weights - task.problem.intercept * np.outer(task.p, weights.sum(axis=0))
-    image = task.system.apply(c)
-    helps = column_dots(c, 2 * task.y - image) > 0
-    return np.where(helps, c, 0), task.y - np.where(helps, image, 0)
-
-
-def summing_to_zero(inverse: Operator, p: Array) -> Operator:
+def summing_to_zero(problem: Problem, inverse: Operator, p: Array) -> Operator:
     """The preconditioner for the constraint sum(c) = 0, whose multiplier is the intercept."""
+    if not problem.intercept:
+        return inverse
     ones = inverse(np.ones((len(p), 1)))
 
     def projected(residual: Array) -> Array:
@@ -188,24 +189,3 @@ def summing_to_zero(inverse: Operator, p: Array) -> Operator:
         return np.asarray(step - ones * (step.sum(axis=0) / ones.sum()))
 
     return projected
-
-
-def _solution(task: _Task, solver: str, c: Array, residual: Array) -> Solution:
-    """All that the residual y - M c tells, without another product."""
-    problem, p = task.problem, task.p[:, None]
-    b = np.einsum("i,ij", task.p, residual) * problem.intercept
-    error = residual + task.system.noise[:, None] * c  # y - K c
-    size = column_dots(p * task.y, task.y)
-    relative = column_dots(p * (residual - b), residual - b) / np.where(size > 0, size, 1)
-    terms = column_dots(p * (error - b), error - b) + problem.reg * column_dots(c, task.y - error)
-    return Solution(
-        problem.kernel,
-        task.system.X,
-        c * task.unit,
-        b * task.unit + problem.offset,
-        objective=dot(terms * task.unit, task.unit) + task.constant,
-        reg=problem.reg,
-        solver=solver,
-        center_indices=task.indices,
-        residual=math.sqrt(relative.max()),
-    )

@@ -23,6 +23,26 @@ WORTH_KEEPING = 100
 _FACTOR_BYTES = 3e9
 #: The steps that conjugate gradients usually need with the default rank.
 USUAL_STEPS = 80
+#: Costs in a product: of a computed entry over `Columns.cost`, of a stored one, and of each output.
+_COMPUTED, _FETCHED, _PER_OUTPUT = 0.7, 20, 1.5
+#: Costs of a low-rank factor: to build it, over m rank^2, and to apply it, over m rank.
+_BUILDING, _APPLYING = 1.3, 40
+#: The rank that balances those, over the root of m times an entry's cost.
+_RANK_PER_ROOT = 3
+#: A factor takes at most this share of the free memory. Its rank shrinks by the second until so.
+_MEMORY_SHARE, _SHRINK = 0.8, 0.95
+#: The preconditioned condition number is at most 1 + this, the residual's trace over the noise.
+_TRACE = 3.0
+#: Its noise is at least this share of K's trace, so that rounding leaves it definite.
+_LEAST_NOISE = 1e-11
+#: A float32 factor preconditions up to this condition bound, at the price of this many products.
+_FLOAT32_CONDITION, _FLOAT32_PRODUCTS = 2e7, 8
+#: Noise between this and its inverse is well within float32's range.
+_FLOAT32_RANGE = 1e20
+#: Dividing by less noise than this could overflow.
+_NO_NOISE = 1e-200
+#: Fewer rows than this are not worth sharing between threads.
+_SERIAL_ROWS = 500
 
 
 class System:
@@ -47,18 +67,18 @@ class System:
     @cached_property
     def condition_bound(self) -> float:
         """1 + trace(K / noise), which bounds the condition number of M scaled by its noise."""
-        if self.noise.min() < 1e-200:
+        if self.noise.min() < _NO_NOISE:
             return math.inf
         return 1 + float((self.diagonal / self.noise).sum())
 
     @property
     def suits_float32(self) -> bool:
         """Whether a float32 factor can precondition M, and saves more than refinement costs."""
-        return self.float32_saves(8) and self.condition_bound < 2e7
+        return self.float32_saves(_FLOAT32_PRODUCTS) and self.condition_bound < _FLOAT32_CONDITION
 
     def float32_saves(self, products: float) -> bool:
         """Whether M is within float32's range, and factoring it so repays this many products."""
-        in_range = 1e-20 < self.noise.min() <= self.noise.max() < 1e20
+        in_range = 1 / _FLOAT32_RANGE < self.noise.min() <= self.noise.max() < _FLOAT32_RANGE
         return bool(in_range and products * self.product_cost < self.cholesky_cost(FLOAT32))
 
     def keep_if_dear(self) -> None:
@@ -74,14 +94,17 @@ class System:
 
     @property
     def product_cost(self) -> float:
-        entry = 0.7 * self.columns.cost if self._kept is None else 20
-        return self.m**2 * (entry + 1.5 * self.k)
+        entry = _COMPUTED * self.columns.cost if self._kept is None else _FETCHED
+        return self.m**2 * (entry + _PER_OUTPUT * self.k)
 
     def cholesky_cost(self, dtype: np.dtype[Any]) -> float:
         return self.m**3 * dtype.itemsize / 48
 
     def cholesky_bytes(self, dtype: np.dtype[Any]) -> float:
         return Triangle.entries(self.m) * dtype.itemsize + self._vector_bytes
+
+    def require_cholesky(self, dtype: np.dtype[Any], advice: str) -> None:
+        memory.require(self.cholesky_bytes(dtype), f"a Cholesky factor of {self.m} rows", advice)
 
     def cholesky(self, dtype: np.dtype[Any] = FLOAT64) -> Triangle | None:
         """M's factor, or None if rounding leaves it indefinite. Entries are computed in float64."""
@@ -107,7 +130,7 @@ class System:
             for band, span in enumerate(triangle.spans)
             for start in range(span.start, span.stop, height)
         ]
-        threads.run(fill, tasks[::-1], parallel=self.columns.parallel and self.m > 500)
+        threads.run(fill, tasks[::-1], parallel=self.columns.parallel and self.m > _SERIAL_ROWS)
         return triangle if triangle.factor() else None
 
     @property
@@ -120,24 +143,26 @@ class System:
     @property
     def useful_rank(self) -> int:
         """The rank at which building the factor costs about what it saves."""
-        return min(self.m, int(3 * math.sqrt(self.m * (self.columns.cost + self.k))))
+        return min(self.m, int(_RANK_PER_ROOT * math.sqrt(self.m * (self.columns.cost + self.k))))
 
     def affordable_rank(self, share: float = 1.0) -> int:
         """The useful rank, or what fits in this share of the memory."""
         rank, cap = self.useful_rank, config.max_memory() or _FACTOR_BYTES
-        if (wanted := self.low_rank_bytes(rank) / share) <= cap and memory.fits(wanted / 0.8):
+        if (wanted := self.low_rank_bytes(rank) / share) <= cap and memory.fits(
+            wanted / _MEMORY_SHARE
+        ):
             return rank
-        budget = share * min(0.8 * memory.available(), cap)
+        budget = share * min(_MEMORY_SHARE * memory.available(), cap)
         while rank > 1 and self.low_rank_bytes(rank) > budget:
-            rank = int(0.95 * rank)
+            rank = int(_SHRINK * rank)
         return rank
 
-    def low_rank_cost(self, rank: int) -> float:
-        """Of a whole solve by conjugate gradients."""
-        return 1.3 * self.m * rank**2 + USUAL_STEPS * (self.product_cost + 40 * self.m * rank)
+    def low_rank_cost(self, rank: int, steps: int = USUAL_STEPS) -> float:
+        """Of building the factor, and then taking steps of conjugate gradients."""
+        step = self.product_cost + _APPLYING * self.m * rank
+        return _BUILDING * self.m * rank**2 + steps * step
 
     def low_rank_inverse(self, rank: int, rng: np.random.Generator) -> Operator:
-        noise = np.maximum(self.noise, 1e-11 * (self.diagonal.sum() or 1))
-        # The preconditioned condition number is at most 1 + the residual's trace over the noise.
-        factor = LowRank(self.kernel, self.X, rank, 1 / noise).grow(rng, trace=3.0)
+        noise = np.maximum(self.noise, _LEAST_NOISE * (self.diagonal.sum() or 1))
+        factor = LowRank(self.kernel, self.X, rank, 1 / noise).grow(rng, trace=_TRACE)
         return woodbury(factor.F, noise)

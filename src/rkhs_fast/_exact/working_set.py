@@ -9,7 +9,14 @@ from .._linalg.dense import dot, matmul
 from .._native import tiles
 from .._native.types import Array
 
-_INTERIOR_STEPS = 60
+#: The interior-point method ends after this many steps, or at this relative gap.
+_INTERIOR_STEPS, _INTERIOR_GAP = 60, 1e-13
+#: Its steps go this share of the way to the boundary, so as to stay inside.
+_REACH = 0.99
+#: K's diagonal is raised by this share, so that rounding leaves it definite.
+_JITTER = 1e-13
+#: A sum of weights that misses by this share of their sizes misses only by rounding.
+_SUM_ROUNDING = 1e-14
 
 
 class Dual(NamedTuple):
@@ -91,9 +98,9 @@ def by_interior_point(K: Array, dual: Dual) -> Dual:
         stiffness = (force / room).sum(axis=0)
         noise = 1 / (1 / stiffness).sum(axis=0)
         M = K[: len(noise), : len(noise)].copy()
-        M.flat[:: len(M) + 1] = M.diagonal() * (1 + 1e-13) + noise
+        M.flat[:: len(M) + 1] = M.diagonal() * (1 + _JITTER) + noise
         L, size = Triangle.of(M), dot(abs(at.weights), abs(at.residuals - b) + scale)
-        if dot(room, force) <= 1e-13 * size or not L.factor():
+        if dot(room, force) <= _INTERIOR_GAP * size or not L.factor():
             break
         ones, target = L.solve(np.ones((len(M), 1)))[:, 0], np.zeros_like(room)
         for predicting in (True, False):
@@ -104,7 +111,7 @@ def by_interior_point(K: Array, dual: Dual) -> Dual:
             shift = dual.balanced * (step.sum() + at.weights.sum() - total) / ones.sum()
             d_room = sign * (share * (step - shift * ones + (pull - pull[::-1]) / stiffness[::-1]))
             d_force = (target - force * d_room) / room - force
-            length = 1 / max(1.0, (-d_room / room).max() / 0.99, (-d_force / force).max() / 0.99)
+            length = 1 / max(1.0, max((-d_room / room).max(), (-d_force / force).max()) / _REACH)
             if predicting:
                 left = dot(room + length * d_room, force + length * d_force) / dot(room, force)
                 target = left**3 * (room * force).mean() - d_room * d_force
@@ -128,6 +135,6 @@ def with_sum(dual: Dual, total: float) -> Array:
     for share in (np.copysign(np.minimum(abs(room), abs(c)), missing) * dual.is_free(), room):
         if abs(share.sum()) >= abs(missing):
             return np.asarray(np.clip(c + share * (missing / share.sum()), dual.low, dual.high))
-        if abs(missing) <= 1e-14 * abs(c).sum():
+        if abs(missing) <= _SUM_ROUNDING * abs(c).sum():
             break
     return c
