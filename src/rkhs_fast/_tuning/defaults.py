@@ -6,12 +6,13 @@ Candidates lie on grids, so that rounding in the data does not move the choice.
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .._exact.path import ExactPath
 from .._exact.solve import solve_exact
+from .._linalg import ridge
 from .._linalg.dense import dot
 from .._model import KernelModel
 from .._native.types import Array
@@ -35,8 +36,16 @@ _LEAST_NOISE = 1e-4
 _SLACK = 0.005
 #: Scales per feature are refined while that lowers the error by this share.
 _GAIN = 0.01
-_ROWS_PER_SCALE = 10
-_FOLDS = 4
+#: They need this many rows each, and get at most this many rounds.
+_ROWS_PER_SCALE, _ROUNDS = 10, 3
+#: No feature counts for less than this share of the most relevant one, so scales stay finite.
+_LEAST_RELEVANCE = 1e-3
+#: Slopes need no precision, and the decomposition resolves this reg.
+_SLOPE_REG = 100 * _LEAST_REG
+#: Other losses: the folds, the tolerance of a fit to one, and the ratio between the regs tried.
+_FOLDS, _ROUGH, _REG_STEP = 4, 1e-3, 4.0
+#: A walk along a grid takes at most this many steps, while each brings the error below this share.
+_REACH, _BETTER = 6, 0.999
 _FAMILIES = (Gaussian, Matern)
 
 
@@ -69,17 +78,12 @@ def choose(
 def _attempt(sample: Groups, kernel: Kernel, intercept: bool, reg: float | None = None) -> Trial:
     """The leave-one-out error at `reg`, or at the best one. The sample is merged."""
     height = _height(sample, kernel)
-    regs = (
-        height * _NOISE / len(sample.p)
-        if reg is None
-        else np.array([max(reg, _LEAST_REG * height)])
-    )
-    path = ExactPath(
-        as_problem(*sample[:2], kernel, reg=0, sample_weight=sample.p, intercept=intercept)
-    )
-    errors = path.loo_error(regs).sum(axis=1)
-    best = np.flatnonzero(errors <= (1 + _SLACK) * errors.min())[-1]
-    return Trial(float(errors.min()), kernel, float(regs[best]), path)
+    regs = height * _NOISE / len(sample.p)
+    if reg is not None:
+        regs = np.array([max(reg, _LEAST_REG * height)])
+    problem = as_problem(*sample[:2], kernel, reg=0, sample_weight=sample.p, intercept=intercept)
+    errors = (path := ExactPath(problem)).loo_error(regs)
+    return Trial(float(errors.sum(axis=1).min()), kernel, ridge.least(regs, errors, _SLACK), path)
 
 
 def _best_kernel(sample: Groups, intercept: bool, reg: float | None) -> Trial:
@@ -91,7 +95,7 @@ def _best_kernel(sample: Groups, intercept: bool, reg: float | None) -> Trial:
     def best_width(kernel: ScaledKernel) -> Trial:
         scale = np.asarray(kernel.length_scale)
         trial = functools.cache(lambda step: judge(kernel._rescaled(scale * 2.0**step)))
-        return trial(_descend(lambda step: trial(step).error, 6))
+        return trial(_descend(lambda step: trial(step).error))
 
     best = min(
         (best_width(family(radius(sample))) for family in _FAMILIES), key=lambda trial: trial.error
@@ -100,7 +104,7 @@ def _best_kernel(sample: Groups, intercept: bool, reg: float | None) -> Trial:
     if not (isinstance(sample.X, np.ndarray) and 1 < d <= m / _ROWS_PER_SCALE):
         return best
     shaped = best
-    for _ in range(3):
+    for _ in range(_ROUNDS):
         trial = best_width(_by_relevance(sample, shaped))
         if not trial.error < (1 - _GAIN) * shaped.error:
             break
@@ -113,14 +117,11 @@ def _by_relevance(sample: Groups, trial: Trial) -> ScaledKernel:
     """The kernel with each feature's scale inverse to the fitted function's slope along it."""
     kernel, spread = trial.kernel, spreads(sample)
     assert isinstance(kernel, ScaledKernel)
-    # Slopes need no precision, and this reg is one that the decomposition resolves.
-    gradient = (
-        trial.path.solution(max(trial.reg, 100 * _LEAST_REG)).function().predict_gradient(sample.X)
-    )
+    gradient = trial.path.solution(max(trial.reg, _SLOPE_REG)).function().predict_gradient(sample.X)
     relevance = spread * np.sqrt(np.einsum("i,ikj,ikj->j", sample.p, gradient, gradient))
     if not 0 < relevance.max() < np.inf:
         return kernel
-    relevance = np.maximum(relevance / relevance.max(), 1e-3)
+    relevance = np.maximum(relevance / relevance.max(), _LEAST_RELEVANCE)
     extent = np.linalg.norm(spread / kernel.length_scale)
     scale = np.where(spread > 0, spread, spread.max()) / relevance
     return kernel._rescaled(scale * np.linalg.norm(relevance) / extent)
@@ -136,32 +137,36 @@ def _best_reg(sample: Groups, trial: Trial, loss: Loss, intercept: bool) -> floa
     least = _LEAST_NOISE * _height(sample, trial.kernel) / sample.n_groups
     least *= _stiffness(sample, loss) or 1.0
     noise = math.sqrt(trial.error / sample.y.shape[1])
-    start = max(trial.reg * _stiffness(sample, loss, noise) / 2, 4 * least)
+    first = max(trial.reg * _stiffness(sample, loss, noise) / 2, _REG_STEP * least)
     folds = list(_folds(sample, loss))
     previous: dict[int, KernelModel] = {}
 
     def reg_at(step: int) -> float:
-        return max(start * 4.0**step, least)
+        return max(first * _REG_STEP**step, least)
 
     @functools.cache
     def error(reg: float) -> float:
         total = 0.0
         for index, (train, test) in enumerate(folds):
-            model = previous[index] = _rough_fit(
-                previous.get(index),
-                sample.X[train],
-                sample.y[train],
+            X, y, p = sample.X[train], sample.y[train], sample.p[train]
+            problem = as_problem(
+                X,
+                y,
                 trial.kernel,
-                reg=reg / sample.p[train].sum(),
+                reg=reg / p.sum(),
                 loss=loss,
-                sample_weight=sample.p[train],
+                sample_weight=p,
                 intercept=intercept,
             )
+            # Not fit_exact, which warns: a fit that stops short is judged as it stands.
+            settings = Settings(np.random.default_rng(0), Monitor(problem), tol=_ROUGH)
+            start = problem.start_from(previous[index]) if index in previous else None
+            model = previous[index] = problem.model(solve_exact(problem, settings, start=start))
             f = model.predict(sample.X[test])
             total += dot(sample.p[test], loss._pointwise().evaluate(f, sample.y[test])[0])
         return total
 
-    return reg_at(_descend(lambda step: error(reg_at(step)), 6))
+    return reg_at(_descend(lambda step: error(reg_at(step))))
 
 
 def _stiffness(sample: Groups, loss: Loss, size: float | None = None) -> float:
@@ -175,14 +180,6 @@ def _stiffness(sample: Groups, loss: Loss, size: float | None = None) -> float:
         size = radius(sample._replace(X=sample.y)) / math.sqrt(sample.y.shape[1])
     values = loss._pointwise().evaluate(np.array([[size], [-size]]), np.zeros((2, 1)))[0]
     return float(values.mean()) / size / size if size else 0.0
-
-
-def _rough_fit(init: KernelModel | None, *args: Any, **kwargs: Any) -> KernelModel:
-    """fit_exact without its warnings: a fit that stops short is judged as it stands."""
-    problem = as_problem(*args, **kwargs)
-    settings = Settings(np.random.default_rng(0), Monitor(problem), tol=1e-3)
-    start = None if init is None else problem.start_from(init)
-    return problem.model(solve_exact(problem, settings, start=start))
 
 
 def _folds(sample: Groups, loss: Loss) -> Iterator[tuple[Array, Array]]:
@@ -201,11 +198,11 @@ def _height(sample: Groups, kernel: Kernel) -> float:
     return dot(sample.p, kernel._diagonal(sample.X)) or 1.0
 
 
-def _descend(error: Callable[[int], float], reach: int) -> int:
-    """Walk from 0 over the integers while a step lowers the error by a thousandth."""
+def _descend(error: Callable[[int], float]) -> int:
+    """Walk from 0 over the integers while a step clearly lowers the error."""
     step = 0
     for direction in (-1, 1):
-        while abs(step) < reach and error(step + direction) < 0.999 * error(step):
+        while abs(step) < _REACH and error(step + direction) < _BETTER * error(step):
             step += direction
         if step:
             break

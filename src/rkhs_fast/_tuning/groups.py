@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._linalg.dense import group_means
 from .._native.types import Array, Points
 from .._problem import Rows
 from .._runtime.arrays import as_matrix, clean, distinct_rows, narrowed
@@ -32,8 +33,7 @@ class Groups(NamedTuple):
     def merged(self) -> "Groups":
         """One row for each group, which leaves the square loss's minimiser as it is."""
         _, first = np.unique(self.group, return_index=True)
-        p, y = np.bincount(self.group, self.p), np.zeros((len(first), self.y.shape[1]))
-        np.add.at(y, self.group, (self.p / p[self.group])[:, None] * self.y)
+        p, y = group_means(self.group, self.p, self.y)
         return Groups(self.X[first], y, p, np.arange(len(first)), self.share)
 
 

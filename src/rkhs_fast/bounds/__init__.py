@@ -13,8 +13,7 @@ from ._condition import Condition, condition
 from ._design import HypothesisError
 from ._general import GeneralRate, general_rate
 from ._methods import METHODS, rate
-from ._moduli import Modulus, modulus_of_continuity, modulus_of_convexity
-from ._pointwise import pointwise_distance
+from ._moduli import Modulus, modulus_of_continuity, modulus_of_convexity, pointwise_distance
 from ._rate import Rate
 from ._solution import SolutionBounds, solution_bounds
 

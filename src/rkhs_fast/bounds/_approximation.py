@@ -11,12 +11,15 @@ from .._runtime.arrays import as_matrix, clean
 from .._runtime.scalars import as_flag, as_number
 from ._numbers import as_numbers, unwrap
 
+#: The share by which rounding may have put a computed norm above its limit.
+_SLACK = 1e-6
+
 
 def sampling_variance(variation: Any, norm: Any, radius: Any) -> float:
     """a = (radius variation)^2 - norm^2, which bounds the variance of one sampled element."""
     norm = as_number(norm, "norm", at_least=0)
     reach = as_number(radius, "radius", at_least=0) * as_number(variation, "variation", at_least=0)
-    if norm > reach * (1 + 1e-6):
+    if norm > reach * (1 + _SLACK):
         raise ValueError(
             f"no function has a norm above radius * variation, but norm is {norm:g} and the "
             f"product is {reach:g}"

@@ -31,9 +31,13 @@ class Design:
         self.columns = self.kernel._columns(self.X)
 
     @classmethod
+    def of(cls, X: Any, y: Any, kernel: Kernel, **options: Any) -> "Design":
+        return cls(as_problem(X, y, kernel, needs_all="a bound", **options))
+
+    @classmethod
     def of_inputs(cls, X: Any, kernel: Kernel, sample_weight: Any) -> "Design":
         X = as_kernel(kernel)._points(X, "X")
-        return cls(as_problem(X, np.zeros(X.shape[0]), kernel, reg=0, sample_weight=sample_weight))
+        return cls.of(X, np.zeros(X.shape[0]), kernel, reg=0, sample_weight=sample_weight)
 
     @cached_property
     def diagonal(self) -> Array:

@@ -5,14 +5,13 @@ missed no larger one. So its vectors only feed inequalities that hold for any ve
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigsh
 
 from .._linalg import dense
+from .._linalg.cg import Operator
 from .._native.types import Array
 from .._runtime import memory, threads
 from .._runtime.arrays import clean
@@ -21,29 +20,25 @@ from ._design import Design
 
 #: Above this order a full decomposition costs far more than Lanczos.
 DENSE_ROWS = 3000
+#: Lanczos needs well more rows than the vectors that it keeps.
 _FEWEST_FOR_LANCZOS = 64
+#: Limits on its work. Stopping early loosens the bound, and never makes it false.
 _RITZ_PAIRS, _RESTARTS, _POWER_STEPS = 24, 10, 30
-_TOLERANCE = 1e-8
+#: The relative accuracy of a Ritz value, and how near the bound must come to it.
+_TOLERANCE, _NEAR = 1e-8, 1e-6
 _EPS = float(np.finfo(np.float64).eps)
 
-Product = Callable[[Array], Array]
 
-
-class Enclosure(NamedTuple):
-    low: float
-    high: float
-    exact: bool  # whether these are the extreme eigenvalues, up to rounding
-
-
-def enclose(sample: Design) -> Enclosure:
+def enclose(sample: Design) -> tuple[float, float, bool]:
+    """Its ends, and whether they are the extreme eigenvalues, up to rounding."""
     m = sample.m
     if not sample.diagonal.any():
-        return Enclosure(0.0, 0.0, True)
+        return 0.0, 0.0, True
     exact = m < _FEWEST_FOR_LANCZOS or (m <= DENSE_ROWS and memory.fits(16 * m * m))
     with serial_blas():
         low, high = _decomposed(sample) if exact else _matrix_free(sample)
     rounding = 4 * _EPS * math.sqrt(m) * high
-    return Enclosure(max(low - rounding, 0.0), high + rounding, exact)
+    return max(low - rounding, 0.0), high + rounding, exact
 
 
 def _decomposed(sample: Design) -> tuple[float, float]:
@@ -74,7 +69,7 @@ def _matrix_free(sample: Design) -> tuple[float, float]:
     return low, min(high, float(sums.max()))
 
 
-def _ritz_vectors(apply: Product, start: Array, count: int) -> Array:
+def _ritz_vectors(apply: Operator, start: Array, count: int) -> Array:
     """Orthonormal estimates of up to `count` leading eigenvectors."""
     m = len(start)
     S = LinearOperator((m, m), lambda v: apply(v.reshape(m, 1)), dtype=np.float64)
@@ -86,7 +81,7 @@ def _ritz_vectors(apply: Product, start: Array, count: int) -> Array:
     return clean(scipy.linalg.qr(V, mode="economic")[0])
 
 
-def _ratio_bound(apply: Product, v: Array) -> float:
+def _ratio_bound(apply: Operator, v: Array) -> float:
     """Collatz-Wielandt: with no negative entry in S or v, no eigenvalue exceeds max (S v) / v.
 
     A power step never raises the ratio, and mends entries of v that are too small to be right.
@@ -96,13 +91,13 @@ def _ratio_bound(apply: Product, v: Array) -> float:
         v = np.maximum(np.abs(v) / np.abs(v).max(), 1e-100)
         image = apply(v)
         best = min(best, float((image / v).max()))
-        if best <= (1 + 100 * _TOLERANCE) * dense.dot(v, image) / dense.dot(v, v):
+        if best <= (1 + _NEAR) * dense.dot(v, image) / dense.dot(v, v):
             break
         v = image
     return best
 
 
-def _remainder_bound(apply: Product, V: Array, squares: float) -> float:
+def _remainder_bound(apply: Operator, V: Array, squares: float) -> float:
     """In a basis that extends V, S = [[H, R'], [R, T]], so |S| <= max(|H|, |T|) + |R|.
 
     T is bounded by what H leaves of `squares`, the squared Frobenius norm of S.

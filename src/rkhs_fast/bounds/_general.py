@@ -10,8 +10,11 @@ import numpy as np
 from .._native.types import Array
 from .._runtime.scalars import as_number
 from ._approximation import sampling_variance
-from ._guarantee import Guarantee
 from ._numbers import times, unwrap
+from ._rate import Guarantee
+
+#: A distance is sought between this and its inverse, to float64's relative precision.
+_FARTHEST, _PRECISION = 1e100, 1e-15
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,9 @@ class GeneralRate(Guarantee):
         low, high = 0.0, 1.0
         while _value(convexity, "convexity", high) <= excess:
             low, high = high, 2 * high
-            if high > 1e100:
+            if high > _FARTHEST:
                 return math.inf
-        while high - low > 1e-15 * high and high > 1e-100:
+        while high - low > _PRECISION * high and high > 1 / _FARTHEST:
             middle = (low + high) / 2
             inside = _value(convexity, "convexity", middle) <= excess
             low, high = (middle, high) if inside else (low, middle)

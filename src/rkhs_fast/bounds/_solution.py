@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from .._problem.arguments import as_problem
 from .._runtime.scalars import as_flag
 from ..kernels import Kernel
 from ._design import Design, check_penalty
@@ -63,10 +62,7 @@ def solution_bounds(
     (3.0, 4.5)
     """
     simplified = as_flag(simplified, "simplified")
-    problem = as_problem(
-        X, y, kernel, reg=reg, sample_weight=sample_weight, intercept=intercept, needs_all="a bound"
-    )
-    check_penalty(problem.reg)
-    sample = Design(problem)
+    sample = Design.of(X, y, kernel, reg=reg, sample_weight=sample_weight, intercept=intercept)
+    check_penalty(sample.problem.reg)
     low, high, _ = enclose(sample)
     return from_eigenvalues(sample, 0.0 if simplified else low, high)

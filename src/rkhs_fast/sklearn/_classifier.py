@@ -25,6 +25,8 @@ from ._learner import Learner, iterations
 _ABSENT = 1000.0
 #: The model's outputs are turned into results about this many at a time.
 _BLOCK = 1 << 21
+#: But a call to the model gets at least this many rows, to repay its fixed cost.
+_FEWEST_ROWS = 32
 
 
 def _gives_probabilities(classifier: "KernelClassifier") -> bool:
@@ -96,21 +98,23 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
         max_iter: int | None = None,
         random_state: Any = 0,
     ) -> None:
-        self.kernel = kernel
-        self.reg = reg
-        self.loss = loss
-        self.n_units = n_units
-        self.fit_intercept = fit_intercept
-        self.centers = centers
-        self.move_centers = move_centers
-        self.learn_scale = learn_scale
-        self.search = search
-        self.max_norm = max_norm
-        self.max_excess = max_excess
-        self.solver = solver
-        self.tol = tol
-        self.max_iter = max_iter
-        self.random_state = random_state
+        super().__init__(
+            kernel,
+            reg=reg,
+            loss=loss,
+            n_units=n_units,
+            fit_intercept=fit_intercept,
+            centers=centers,
+            move_centers=move_centers,
+            learn_scale=learn_scale,
+            search=search,
+            max_norm=max_norm,
+            max_excess=max_excess,
+            solver=solver,
+            tol=tol,
+            max_iter=max_iter,
+            random_state=random_state,
+        )
         self.multi_class = multi_class
         self.class_weight = class_weight
 
@@ -119,7 +123,7 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
         """Fit to labels of any type. Only the ratios of the weights matter."""
         loss = _as_loss(self.loss)
         scheme = as_choice(self.multi_class, "multi_class", ("auto", "ovr", "ovo"))
-        if loss == Softmax() and scheme != "auto":
+        if loss._coupled and scheme != "auto":
             raise ValueError(
                 f'"softmax" fits all classes at once, so multi_class={scheme!r} has no meaning'
             )
@@ -212,7 +216,7 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
     def _from_scores(self, X: Any, finish: Callable[[Array], Array]) -> Array:
         """By blocks of rows, because one output per pair of classes can dwarf the result."""
         X = self._queries(X)
-        step = max(32, _BLOCK // max(np.size(self.model_.intercept), len(self.classes_)))
+        step = max(_FEWEST_ROWS, _BLOCK // max(np.size(self.model_.intercept), len(self.classes_)))
         if X.shape[0] <= step:
             return finish(self._scores(X))
         X = self.model_._queries(X)  # whole, so that an error names the caller's row
@@ -237,7 +241,7 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
 
 def _targets(labels: Array, k: int, loss: Loss) -> Array:
     chosen = labels[:, None] == np.arange(k)
-    if loss == Softmax():
+    if loss._coupled:
         return np.asarray(chosen, np.float64)
     return np.where(chosen if k > 2 else chosen[:, 1], 1.0, -1.0)
 

@@ -28,20 +28,40 @@ _UNIT_DEFAULTS = {
 
 
 class Learner(Estimator):
-    reg: Any
-    loss: Any
-    n_units: Any
-    fit_intercept: Any
-    centers: Any
-    move_centers: Any
-    learn_scale: Any
-    search: Any
-    max_norm: Any
-    max_excess: Any
-    solver: Any
-    tol: Any
-    max_iter: Any
-    random_state: Any
+    def __init__(
+        self,
+        kernel: Kernel | None = None,
+        *,
+        reg: float | str = "auto",
+        loss: str | Loss = "square",
+        n_units: int | None = None,
+        fit_intercept: bool = True,
+        centers: Any = "auto",
+        move_centers: bool | str = "auto",
+        learn_scale: bool = False,
+        search: str | None = None,
+        max_norm: float | None = None,
+        max_excess: float | None = None,
+        solver: str = "auto",
+        tol: float | None = None,
+        max_iter: int | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.kernel = kernel
+        self.reg = reg
+        self.loss = loss
+        self.n_units = n_units
+        self.fit_intercept = fit_intercept
+        self.centers = centers
+        self.move_centers = move_centers
+        self.learn_scale = learn_scale
+        self.search = search
+        self.max_norm = max_norm
+        self.max_excess = max_excess
+        self.solver = solver
+        self.tol = tol
+        self.max_iter = max_iter
+        self.random_state = random_state
 
     def _unit_options(self) -> dict[str, Any] | None:
         """The arguments that only fit_units takes, or None for an exact fit."""

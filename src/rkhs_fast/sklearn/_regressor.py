@@ -6,8 +6,7 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 
 from .._native.types import Array
 from .._runtime.arrays import as_real
-from ..kernels import Kernel
-from ..losses import Loss, _as_loss
+from ..losses import _as_loss
 from ._base import all_or_nothing, as_weights
 from ._learner import Learner, iterations
 
@@ -53,41 +52,6 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Learner):  # type: ignor
     """
 
     __module__ = "rkhs_fast.sklearn"  # pickles hold this name, which outlasts the private layout
-
-    def __init__(
-        self,
-        kernel: Kernel | None = None,
-        *,
-        reg: float | str = "auto",
-        loss: str | Loss = "square",
-        n_units: int | None = None,
-        fit_intercept: bool = True,
-        centers: Any = "auto",
-        move_centers: bool | str = "auto",
-        learn_scale: bool = False,
-        search: str | None = None,
-        max_norm: float | None = None,
-        max_excess: float | None = None,
-        solver: str = "auto",
-        tol: float | None = None,
-        max_iter: int | None = None,
-        random_state: Any = 0,
-    ) -> None:
-        self.kernel = kernel
-        self.reg = reg
-        self.loss = loss
-        self.n_units = n_units
-        self.fit_intercept = fit_intercept
-        self.centers = centers
-        self.move_centers = move_centers
-        self.learn_scale = learn_scale
-        self.search = search
-        self.max_norm = max_norm
-        self.max_excess = max_excess
-        self.solver = solver
-        self.tol = tol
-        self.max_iter = max_iter
-        self.random_state = random_state
 
     @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:

@@ -6,14 +6,24 @@ import numpy as np
 from sklearn import kernel_ridge
 
 from .._fit.exact import fit_exact
+from .._linalg import dense
+from .._linalg.cholesky import Triangle
 from .._model import KernelModel
 from .._native.types import Array, Points
-from .._runtime import arrays, memory
+from .._runtime import arrays, memory, threads
+from .._runtime.alerts import AccuracyWarning, warn
+from .._runtime.blas_limit import serial_blas
 from ..kernels import CustomKernel, Kernel
 from ._base import Estimator, all_or_nothing, as_weights
 from ._combine import Part, combine
 from ._named import PairwiseKernel, ridge_kernel
-from ._stored import check_symmetric, solve_stored
+
+#: The asymmetry allowed, over K's largest entry, which admits a matrix computed in float32.
+_ASYMMETRY = 1e-4
+#: Rows compared with their columns at a time, so that K is not copied.
+_BLOCK = 256
+#: A reg or a squared pivot below this share of K's diagonal is mostly rounding.
+_ROUNDING = 1e-12
 
 
 class KernelRidge(Estimator, kernel_ridge.KernelRidge):  # type: ignore[misc]
@@ -111,11 +121,11 @@ class KernelRidge(Estimator, kernel_ridge.KernelRidge):  # type: ignore[misc]
             raise ValueError(f"a precomputed kernel must be a square matrix, got shape {X.shape}")
         else:
             K = X if arrays.is_dense(X) else X.toarray()
-        check_symmetric(K)
+        _check_symmetric(K)
         dual = np.empty(Y.shape)
         for alpha, outputs in self._penalties(Y.shape[1]):
             weights = np.ones(m) if weight is None else weight
-            dual[:, outputs] = solve_stored(K, arrays.clean(Y[:, outputs]), alpha, weights)
+            dual[:, outputs] = _solve_matrix(K, arrays.clean(Y[:, outputs]), alpha, weights)
         return dual.reshape(y.shape)
 
 
@@ -126,10 +136,49 @@ def _on_every_row(model: KernelModel, X: Points, Y: Array, weight: Array | None)
     if model.n_units < np.count_nonzero(p):
         X = model.kernel._points(X, "X")
         # The coefficients are residuals over reg, unless rounding is all that is left of those.
-        if model.info.reg > 1e-12 * np.einsum("i,i", p, model.kernel._diagonal(X)):
-            return np.asarray(
-                p[:, None] * (Y - arrays.as_matrix(model.predict(X))) / model.info.reg
-            )
+        if model.info.reg > _ROUNDING * np.einsum("i,i", p, model.kernel._diagonal(X)):
+            residuals = Y - arrays.as_matrix(model.predict(X))
+            return np.asarray(p[:, None] * residuals / model.info.reg)
     dual = np.zeros(Y.shape)
     dual[model.info.center_indices] = arrays.as_matrix(model.weights)
     return dual
+
+
+def _check_symmetric(K: Array) -> None:
+    tolerance = _ASYMMETRY * max(float(K.max()), -float(K.min()))
+    for rows in threads.slices(len(K), _BLOCK):
+        gaps = np.abs(np.subtract(K[rows], K[:, rows].T, dtype=np.float64))
+        if gaps.max() > tolerance:
+            i, j = np.argwhere(gaps > tolerance)[0] + (rows.start, 0)
+            raise ValueError(
+                f"the kernel matrix is not symmetric: K[{i}, {j}] is {K[i, j]:.9g}, but "
+                f"K[{j}, {i}] is {K[j, i]:.9g}"
+            )
+
+
+def _solve_matrix(K: Array, y: Array, alpha: float, weight: Array) -> Array:
+    """c with (K + alpha / weight) c = y; by least squares of least norm if that is not definite."""
+    m, root = len(K), np.sqrt(weight)[:, None]
+
+    def matrix(copies: int) -> Array:
+        memory.require(8 * copies * m * m, f"solving for {m} rows", "Use a built-in kernel.")
+        M = np.multiply(K, root, order="C")
+        M *= root.T
+        M.flat[:: m + 1] += alpha
+        return M
+
+    with serial_blas():
+        M = matrix(1)
+        floor, factor = _ROUNDING * M.diagonal(), Triangle.of(M)
+        if factor.factor() and (factor.diagonal() ** 2 > floor).all():
+            return np.asarray(root * factor.solve(root * y))
+        del M, factor
+        warn(
+            f"Singular matrix in solving dual problem: at alpha={alpha:g} the kernel matrix is not "
+            "positive definite. Using the least-squares solution instead.",
+            AccuracyWarning,
+        )
+        values, U = dense.eigh(matrix(3))
+        kept = np.abs(values) > m * np.finfo(float).eps * np.abs(values).max()
+        gain = np.divide(1, values, out=np.zeros(m), where=kept)
+        return np.asarray(root * dense.matmul(U, gain[:, None] * dense.matmul(U.T, root * y)))
