@@ -1,0 +1,98 @@
+"""Parts of the solvers whose faults a later step would repair, at the price of more work."""
+
+import itertools
+
+import numpy as np
+import pytest
+import reference
+
+import rkhs_fast as rf
+from rkhs_fast._certificate.ascent import ascend
+from rkhs_fast._exact import working_set
+from rkhs_fast._exact.active_set import by_active_set
+from rkhs_fast._exact.kernel_rows import KernelRows
+from rkhs_fast._exact.newton_factors import JointFactor
+from rkhs_fast._exact.system import System
+from rkhs_fast._linalg.cholesky import Triangle
+from rkhs_fast._linalg.lbfgs import Point, lbfgs
+from rkhs_fast._problem import Monitor, Settings
+from rkhs_fast._problem.arguments import as_problem
+
+KERNEL = rf.Gaussian(1.0)
+
+
+def absolute_dual(rng, m, bound):
+    """Rows, their padded K, and the dual of the absolute loss with an intercept, at zero."""
+    X, y = reference.make_data(rng, m, 3)
+    K, box = working_set.padded(m), np.full(m, bound)
+    K[:m, :m] = reference.gram(KERNEL, X)
+    return X, K, working_set.Dual(np.zeros(m), y, -box, box, 0.0, True)
+
+
+@pytest.mark.parametrize("unit", [1e-4, 1e4])
+def test_lbfgs_learns_the_scale_so_that_most_steps_take_one_evaluation(rng, unit):
+    curvatures, tried = unit * np.geomspace(1, 100, 200), []
+
+    def evaluate(x, _=None):
+        tried.append(x)
+        return Point(x, curvatures @ x**2 / 2, curvatures * x, None)
+
+    first = evaluate(rng.normal(size=200))
+    *_, last = itertools.islice(lbfgs(evaluate, lambda v, _: v, first), 40)
+    assert last.value < 1e-6 * first.value
+    assert len(tried) <= 55
+
+
+def test_the_active_set_finishes_from_near_the_answer_and_a_wrong_intercept(rng):
+    X, K, zero = absolute_dual(rng, 60, 3.0)
+    near = zero.moved(K, working_set.by_pairs(K, zero, 1e-3, 10**5)[0])
+    b = np.median(near.residuals[near.is_free()]) + 1e-4
+    assert near.violation(*near.slopes()) > 1e-4
+    solved = by_active_set(KernelRows(KERNEL, X), near, b, 1e-12)
+    assert solved.violation(*solved.slopes()) < 1e-9
+
+
+def test_the_interior_point_method_needs_few_factorisations(rng, monkeypatch):
+    _, K, zero = absolute_dual(rng, 200, 100.0)
+    factor, made = Triangle.factor, []
+    monkeypatch.setattr(Triangle, "factor", lambda self: made.append(self.n) or factor(self))
+    solved = working_set.by_interior_point(K, zero)
+    assert solved.violation(*solved.slopes()) < 1e-6
+    assert len(made) <= 16
+
+
+def test_the_joint_factor_is_exact_where_every_entry_matters(rng):
+    X, noise = rng.normal(size=(30, 2)), rng.uniform(0.01, 0.1, (30, 4))
+    residual = rng.normal(size=noise.shape)
+    step = JointFactor(System(KERNEL, X, np.zeros(30), 4), noise).inverse()(residual)
+    left = residual - reference.gram(KERNEL, X) @ step - noise * step
+    np.testing.assert_allclose(step.sum(axis=1), 0, atol=1e-9)
+    np.testing.assert_allclose(np.ptp(left, axis=1), 0, atol=1e-9)  # a multiplier for each row
+
+
+def test_the_low_rank_preconditioner_spends_its_rank_on_the_heavy_rows(rng):
+    X, y = reference.make_data(rng, 1500, 6)
+    weight = np.where(np.arange(1500) < 100, 1.0, 1e-7)
+    info = rf.fit_exact(X, y, KERNEL, reg=1e-6, sample_weight=weight, solver="cg").info
+    assert info.converged and info.n_iter <= 12
+
+
+def test_a_certificates_ascent_is_steered_by_rising_lower_bounds(rng):
+    X, y = reference.make_data(rng, 900, 6)
+    problem, seen = as_problem(X, y, KERNEL, reg=1e-4), []
+    settings = Settings(rng, Monitor(problem))
+    start = problem.start_from(rf.fit_exact(X, y, KERNEL, reg=1e-2))
+    ascend(problem, problem.rows, start, settings, lambda v: seen.append(v) or 0, 8)
+    M, c = reference.gram(KERNEL, X) + 0.09 * np.eye(900), start.weights[:, 0]
+    least = 1e-4 * y @ np.linalg.solve(M, y)
+    assert seen[0] == pytest.approx(1e-4 * c @ (2 * y - M @ c))
+    assert (np.diff(seen) > 0).all()
+    assert 0.99 * least < seen[-1] <= least
+
+
+def test_the_sup_distance_covers_an_error_in_the_intercept_alone(rng):
+    X, y = reference.make_data(rng, 30, 2)
+    problem = {"reg": 100.0, "intercept": True}  # so that the norm explains little of it
+    exact = rf.fit_exact(X, y, KERNEL, **problem)
+    shifted = rf.KernelModel(KERNEL, exact.centers, exact.weights, exact.intercept + 1)
+    assert 1 <= rf.certify(shifted, X, y, **problem).sup_distance < 1.3
