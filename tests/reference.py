@@ -3,6 +3,8 @@
 Kernels and losses are read only for their class names and parameters.
 """
 
+import dataclasses
+
 import numpy as np
 from scipy import sparse, special
 
@@ -17,6 +19,12 @@ KERNELS = [
     rf.LaplacianL1(2.5),
     rf.Polynomial(2.0, degree=3, offset=0.9),
     rf.Linear(1.5),
+]
+
+#: These take two or more features.
+NESTED = [
+    0.5 * rf.Gaussian(1.3) + rf.Linear(2.0).on([1]) * rf.Periodic(1.2, period=2.5).on([0]) + 0.3,
+    rf.Matern(1.5) * rf.Transformed(rf.Exponential(2.0), [[1.0, 0.3], [-0.4, 0.8]]).on([1, 0]),
 ]
 
 LOSSES = [
@@ -46,8 +54,25 @@ def gram(kernel, X, Z=None):
     name = name_of(kernel)
     if name == "customkernel":
         return np.asarray(kernel.function(np.asarray(X), np.asarray(Z)), dtype=np.float64)
+    if name == "sum":
+        return gram(kernel.k1, X, Z) + gram(kernel.k2, X, Z)
+    if name == "product":
+        return gram(kernel.k1, X, Z) * gram(kernel.k2, X, Z)
+    if name == "amplified":
+        return kernel.amplitude * gram(kernel.kernel, X, Z)
     X, Z = _dense(X), _dense(Z)
+    if name == "restricted":
+        return gram(kernel.kernel, X[:, kernel.features], Z[:, kernel.features])
+    if name == "transformed":
+        # Not BLAS, which may round two equal rows differently.
+        X, Z = ((A[:, :, None] * kernel.matrix).sum(axis=1) for A in (X, Z))
+        return gram(kernel.kernel, X, Z)
+    if name == "constant":
+        return np.full((len(X), len(Z)), kernel.value)
     scale = np.asarray(kernel.length_scale)
+    if name == "periodic":
+        sines = np.sin(np.pi * (X[:, None, :] - Z[None, :, :]) / kernel.period)
+        return np.exp(-2 * ((sines / scale) ** 2).sum(axis=2))
     if name == "linear":
         return (X / scale) @ (Z / scale).T
     if name == "polynomial":
@@ -65,6 +90,32 @@ def gram(kernel, X, Z=None):
     assert name == "matern"
     s = np.sqrt(2 * kernel.nu) * r
     return {0.5: 1, 1.5: 1 + s, 2.5: 1 + s + s**2 / 3}[kernel.nu] * np.exp(-s)
+
+
+def random_kernel(rng, d, depth):
+    """Any nesting of the built-in kernels on d features, at most `depth` levels deep."""
+
+    def lengths():
+        return np.sqrt(d) * rng.uniform(1, 2, d if rng.random() < 0.5 else None)
+
+    def part(d=d):
+        return random_kernel(rng, d, depth - 1 - (rng.random() < 0.2))
+
+    leaves = [
+        lambda: rf.Constant(rng.uniform(0.5, 2)),
+        lambda: rf.Periodic(lengths(), period=2 * lengths()),
+        *(lambda k=k: dataclasses.replace(k, length_scale=lengths()) for k in KERNELS),
+    ]
+    r = int(rng.integers(1, d + 2))
+    nodes = [
+        lambda: part() + part(),
+        lambda: part() * part(),
+        lambda: rng.uniform(0.5, 2) * part(),
+        lambda: part(r).on(rng.integers(0, d, r)),
+        lambda: rf.Transformed(part(r), rng.normal(size=(d, r)) / np.sqrt(d)),
+    ]
+    choices = nodes + nodes[:2] if depth > 0 else leaves
+    return choices[rng.integers(len(choices))]()
 
 
 def _loss(loss, f, y):

@@ -19,25 +19,21 @@ def slope(function, at, direction, h=1e-6):
 def assert_sums(rng, kernel, loss, m, n, d, k):
     X, y = reference.make_data(rng, m, d, loss, k)
     p = reference.shares(m, np.r_[1, rng.integers(0, 3, m - 1)])
+    kernel = dataclasses.replace(kernel, length_scale=np.sqrt(d) * np.exp(rng.random(d)))
     point = {
         "centers": rng.normal(size=(n, d)),
         "weights": rng.normal(size=(n, k)) / np.sqrt(n),
         "intercept": rng.normal(size=k),
-        "parameters": np.log(d) / 2 + rng.random(d),
+        "parameters": kernel.parameters,
     }
 
-    def scaled(parameters):
-        return dataclasses.replace(kernel, length_scale=np.exp(parameters))
-
     def value(centers, weights, intercept, parameters):
-        f = reference.gram(scaled(parameters), X, centers) @ weights + intercept
+        f = reference.gram(kernel.with_parameters(parameters), X, centers) @ weights + intercept
         return p @ reference.loss(loss, f, y)
 
     def sums(*wrt):
-        return (
-            scaled(point["parameters"])
-            ._columns(point["centers"])
-            .loss_sums(X, Targets(y, p, 1.0), point["weights"], point["intercept"], pointwise, wrt)
+        return kernel._columns(point["centers"]).loss_sums(
+            X, Targets(y, p, 1.0), point["weights"], point["intercept"], pointwise, wrt
         )
 
     pointwise = _as_loss(loss)._pointwise()

@@ -18,8 +18,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import rkhs_fast as rf
+from rkhs_fast import losses
 from rkhs_fast._model import archive as _archive
-from rkhs_fast._model import losses
 
 V1 = Path(__file__).parent / "fixtures" / "v1"
 Z = np.array([[0.5, 0.0, -1.0], [0.0, 0.0, 0.0], [1.5, 0.25, 0.0]])

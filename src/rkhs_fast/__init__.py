@@ -18,6 +18,8 @@ from ._runtime.alerts import AccuracyWarning, ConvergenceWarning
 from ._runtime.config import config_context
 from ._runtime.report import show_config
 from .kernels import (
+    Amplified,
+    Constant,
     CustomKernel,
     Exponential,
     Gaussian,
@@ -26,8 +28,14 @@ from .kernels import (
     LaplacianL1,
     Linear,
     Matern,
+    Periodic,
     Polynomial,
+    Product,
+    Restricted,
+    Sum,
+    Transformed,
 )
+from .kernels._gradients import KernelGradients, gram_vjp, matvec_vjp
 from .kernels._products import gram, matvec
 
 # Pickles of version 0.1 hold these modules' former names.
@@ -39,7 +47,9 @@ __version__ = _version("rkhs_fast")
 
 __all__ = [
     "AccuracyWarning",
+    "Amplified",
     "Certificate",
+    "Constant",
     "ConvergenceWarning",
     "CustomKernel",
     "Evaluation",
@@ -49,13 +59,19 @@ __all__ = [
     "Gaussian",
     "InverseMultiquadric",
     "Kernel",
+    "KernelGradients",
     "KernelModel",
     "LaplacianL1",
     "Linear",
     "Matern",
+    "Periodic",
     "Polynomial",
+    "Product",
     "RegPath",
+    "Restricted",
     "State",
+    "Sum",
+    "Transformed",
     "UnitObjective",
     "bounds",
     "certify",
@@ -65,10 +81,12 @@ __all__ = [
     "fit_exact",
     "fit_units",
     "gram",
+    "gram_vjp",
     "kernels",
     "load",
     "losses",
     "matvec",
+    "matvec_vjp",
     "reg_path",
     "show_config",
     "theory",

@@ -19,7 +19,6 @@ from ._problem.arguments import as_source
 from ._problem.targets import check_labels
 from ._runtime import arrays, scalars
 from .kernels._base import as_kernel
-from .kernels._profiles import ScaledKernel
 
 
 def get_include():
@@ -88,13 +87,12 @@ cdef struct Kernel:
 
 
 cdef Kernel *kernel_new(object kernel, Py_ssize_t d) except NULL:
-    if not isinstance(as_kernel(kernel), ScaledKernel):
-        raise TypeError("the Cython API needs a built-in kernel: a CustomKernel needs the GIL")
+    profile = as_kernel(kernel)._only_profile("the Cython API")
     nothing = kernel._points(np.empty((0, scalars.as_count(d, "d"))), "X")
     scales = kernel._lengths(d)
     cdef const double[::1] scale = scales
     # Centres packed by the library tell which instruction set it has chosen.
-    cdef tiles.Centers sample = tiles.Centers(kernel._profile, scales, nothing, nothing)
+    cdef tiles.Centers sample = tiles.Centers(profile, scales, nothing, nothing)
     cdef Kernel *handle = <Kernel *>zeroed(sizeof(Kernel) + d * sizeof(double))
     handle.table, handle.profile = sample.table, sample.packed.profile
     handle.d, handle.scale = d, <double *>(handle + 1)

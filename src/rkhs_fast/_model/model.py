@@ -9,12 +9,12 @@ from numpy.typing import DTypeLike
 
 from .._linalg.dense import dot, magnitudes
 from .._native.types import Array, Points
-from .._runtime import arrays, memory, threads
+from .._runtime import arrays, memory
 from .._runtime.arrays import FLOAT32, FLOAT64
 from .._runtime.caching import cached_property
 from ..kernels import Kernel
 from ..kernels._base import as_kernel, indefinite
-from ..kernels._columns import Columns, DenseColumns
+from ..kernels._columns import Columns
 from ..kernels._products import by_chunks
 from . import archive
 from .info import FitInfo
@@ -79,7 +79,7 @@ class KernelModel:
         KernelModel.__init__(self, **state)
 
     def __repr__(self) -> str:
-        return f"KernelModel({self.kernel!r}, n_units={self.n_units})"
+        return f"KernelModel({self.kernel}, n_units={self.n_units})"
 
     @property
     def n_units(self) -> int:
@@ -107,21 +107,15 @@ class KernelModel:
         if arrays.is_lazy(X):
             return by_chunks(self.kernel, self.predict_gradient, X)
         X = self._queries(X)
-        (kernel := self.kernel)._require_gradient("predict_gradient", self.centers, X)
+        self.kernel._require_gradient("predict_gradient", self.centers, X)
         columns, W = self._prepared(FLOAT64)
         (q, d), k = X.shape, W.shape[1]
-        memory.require(8 * q * k * d, "the gradient", "Ask for fewer rows at a time.")
-        gradient = np.empty((q, k, d))
-
-        def fill(part: slice) -> None:
-            # The queries take the centres' place in the fused pass, which differentiates those.
-            queries = DenseColumns(kernel._profile, kernel._lengths(d), X[part], FLOAT64, columns.Z)
-            ones = np.ones((queries.n, 1))
-            for o in range(k):
-                sums = queries.pairing(columns.Z, W[:, o : o + 1], ones, ["centers"])
-                gradient[part, o] = sums.d_centers
-
-        threads.run(fill, threads.split(q, 2 * W.size * columns.cost, multiple=32, most=1024))
+        memory.require(8 * q * (k + 1) * d, "the gradient", "Ask for fewer rows at a time.")
+        gradient, ones = np.empty((q, k, d)), np.ones((q, 1))
+        for o in range(k):
+            gradient[:, o] = columns.pairing(
+                X, ones, arrays.clean(W[:, o : o + 1]), ["rows"]
+            ).d_rows
         gradient = gradient.astype(arrays.precision(X, self.weights), copy=False)
         return gradient if self.weights.ndim == 2 else gradient[:, 0]
 

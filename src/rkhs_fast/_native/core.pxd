@@ -4,6 +4,7 @@ cdef extern from "api.h" nogil:
     enum:
         RK_GAUSSIAN, RK_EXPONENTIAL, RK_MATERN32, RK_MATERN52
         RK_INVERSE_MULTIQUADRIC, RK_LAPLACIAN_L1, RK_POLYNOMIAL
+        RK_LEAF, RK_CONSTANT, RK_AMPLIFY, RK_ADD, RK_MULTIPLY
         RK_ALIGN, RK_MAX_VARIANTS
 
     ctypedef struct rk_profile:
@@ -15,12 +16,38 @@ cdef extern from "api.h" nogil:
         ptrdiff_t n, d
         void *memory
 
+    ctypedef struct rk_node:
+        int operation
+        double amplitude
+        const rk_centers *centers
+
+    ctypedef struct rk_block:
+        const rk_node *nodes
+        const void **X
+        ptrdiff_t size, m, start, stop
+
     ctypedef void (*rk_slopes)(void *, ptrdiff_t, ptrdiff_t, double *) noexcept nogil
 
     ctypedef struct rk_gradients:
         double *d_weights
         double *d_centers
         double *d_log_scale
+
+    ctypedef struct rk_adjoint:
+        const double *W
+        ptrdiff_t k
+        rk_slopes slopes
+        void *context
+        double *d_weights
+        const double *dense
+        ptrdiff_t stride
+        double *total
+
+    ctypedef struct rk_node_gradients:
+        double *d_rows
+        double *d_centers
+        double *d_log_scale
+        double *d_log_shape
 
     ctypedef struct rk_dual:
         ptrdiff_t size
@@ -43,6 +70,10 @@ cdef extern from "api.h" nogil:
                      const rk_gradients *) noexcept nogil
         void (*apply)(const rk_profile *, void *, ptrdiff_t) noexcept nogil
         ptrdiff_t (*pair_steps)(const rk_dual *, double, ptrdiff_t) noexcept nogil
+        int (*block_gram)(const rk_block *, void *, ptrdiff_t) noexcept nogil
+        int (*block_product)(const rk_block *, const void *, ptrdiff_t, void *) noexcept nogil
+        int (*block_gradients)(const rk_block *, const rk_adjoint *,
+                               const rk_node_gradients *) noexcept nogil
 
     ctypedef struct rk_variant:
         const char *name

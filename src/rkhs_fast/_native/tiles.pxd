@@ -1,9 +1,16 @@
-from .core cimport rk_centers, rk_table
+from .core cimport rk_centers, rk_node, rk_table
 
 
-cdef class Centers:
-    cdef rk_centers packed
+cdef class Formula:
+    cdef rk_node *nodes
     cdef const rk_table *table
-    cdef Py_ssize_t itemsize
+    cdef Py_ssize_t size, n, itemsize
+    cdef list leaves  # keeps alive what the nodes point to
+
+    cdef int prepare(self, Py_ssize_t size, Py_ssize_t n, Py_ssize_t itemsize) except -1
+
+
+cdef class Centers(Formula):
+    cdef rk_centers packed
 
     cdef int check(self, Py_ssize_t d, Py_ssize_t start, Py_ssize_t stop) except -1

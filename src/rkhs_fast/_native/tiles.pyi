@@ -1,10 +1,14 @@
-from collections.abc import Container
+from typing import Any, TypeAlias
 
 from .pointwise import Pointwise
 from .types import Array, Profile
 
 ALIGN: int
 KINDS: dict[str, int]
+OPERATIONS: dict[str, int]
+
+_Wanted: TypeAlias = list[tuple[bool, bool, bool]]
+_Found: TypeAlias = list[tuple[Any, Any, Any, Any]]
 
 def available() -> list[str]: ...
 def selected() -> str: ...
@@ -12,23 +16,32 @@ def select(name: str) -> None: ...
 def apply_profile(profile: Profile, t: Array) -> None: ...
 def pair_steps(K: Array, state: Array, tolerance: float, most: int) -> int: ...
 
-class Centers:
-    def __init__(self, profile: Profile, scale: Array, Z: Array, anchors: Array) -> None: ...
-    def gram(self, X: Array, out: Array, start: int, stop: int) -> None: ...
-    def product(self, X: Array, W: Array, out: Array, start: int, stop: int) -> None: ...
+class Formula:
+    def __init__(
+        self, nodes: list[tuple[str, float, Formula | None]], n: int, itemsize: int
+    ) -> None: ...
+    def gram(self, X: list[Array], out: Array, start: int, stop: int) -> None: ...
+    def product(self, X: list[Array], W: Array, out: Array, start: int, stop: int) -> None: ...
     def both_ways(
-        self, X: Array, W: Array, T: Array, start: int, stop: int
+        self, X: list[Array], W: Array, T: Array, start: int, stop: int
     ) -> tuple[Array, Array]: ...
     def fused(
         self,
-        X: Array,
+        X: list[Array],
         y: Array | None,
         p: Array | None,
         unit: float,
         W: Array,
         intercept: Array,
         loss: Pointwise,
-        wrt: Container[str],
+        weights: bool,
+        wanted: _Wanted,
         start: int,
         stop: int,
-    ) -> tuple[float, Array, Array | None, Array | None, Array | None]: ...
+    ) -> tuple[float, Array, Array | None, _Found]: ...
+    def contract(
+        self, X: list[Array], G: Array, wanted: _Wanted, start: int, stop: int
+    ) -> tuple[float, _Found]: ...
+
+class Centers(Formula):
+    def __init__(self, profile: Profile, scale: Array, Z: Array, anchors: Array) -> None: ...

@@ -1,7 +1,8 @@
 """The vector core's entry points: Gram blocks, products, the fused pass and the dual solver."""
 
-from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBUF_STRIDED, PyBuffer_Release, PyObject_GetBuffer
-from libc.stdlib cimport free
+from cpython.buffer cimport (PyBUF_C_CONTIGUOUS, PyBUF_STRIDED, PyBUF_STRIDED_RO, PyBuffer_Release,
+                             PyObject_GetBuffer)
+from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
 from . cimport core
@@ -20,6 +21,13 @@ KINDS = {
     "inverse_multiquadric": core.RK_INVERSE_MULTIQUADRIC,
     "laplacian_l1": core.RK_LAPLACIAN_L1,
     "polynomial": core.RK_POLYNOMIAL,
+}
+OPERATIONS = {
+    "leaf": core.RK_LEAF,
+    "constant": core.RK_CONSTANT,
+    "amplify": core.RK_AMPLIFY,
+    "add": core.RK_ADD,
+    "multiply": core.RK_MULTIPLY,
 }
 
 cdef core.rk_variant variants[core.RK_MAX_VARIANTS]
@@ -148,16 +156,129 @@ cdef void exchange(void *context, ptrdiff_t first, ptrdiff_t count, double *f) n
     memcpy(f, state.slopes + first * state.k, size)
 
 
-cdef class Centers:
-    """Centres Z packed for the tiles. Each method works on the columns Z[start:stop]."""
+cdef class Block:
+    """K(X, Z[start:stop]) as the core is told of it, with the buffers that it borrows."""
+
+    cdef core.rk_block spec
+    cdef list borrowed
+
+    def __dealloc__(self):
+        free(self.spec.X)
+
+
+cdef class Formula:
+    """A nested kernel with its centres packed. Each method works on the columns Z[start:stop].
+
+    `nodes` are in postfix order, each an operation, an amplitude and, for a leaf, its Centers.
+    X is a list with the rows as each leaf sees them; a formula without leaves takes any one
+    matrix of rows.
+    """
+
+    def __init__(self, list nodes, Py_ssize_t n, Py_ssize_t itemsize):
+        cdef Centers leaf
+        cdef Py_ssize_t s
+        self.prepare(len(nodes), n, itemsize)
+        self.leaves = [node[2] for node in nodes]
+        for s, (operation, amplitude, leaf) in enumerate(nodes):
+            self.nodes[s] = core.rk_node(OPERATIONS[operation], amplitude, NULL)
+            if leaf is not None:
+                if leaf.n != n or leaf.itemsize != itemsize:
+                    raise ValueError("the leaves do not fit the formula")
+                self.nodes[s].centers, self.table = &leaf.packed, leaf.table
+
+    def __dealloc__(self):
+        free(self.nodes)
+
+    cdef int prepare(self, Py_ssize_t size, Py_ssize_t n, Py_ssize_t itemsize) except -1:
+        self.size, self.n, self.itemsize = size, n, itemsize
+        self.table = chosen.f32 if itemsize == 4 else chosen.f64
+        self.nodes = <core.rk_node *>calloc(size, sizeof(core.rk_node))
+        return allocated(self.nodes == NULL)
+
+    def gram(self, list X, out, Py_ssize_t start, Py_ssize_t stop):
+        """out = K(X, Z). Each row of `out` is contiguous."""
+        cdef Block block = new_block(self, X, start, stop)
+        cdef Matrix to = borrow_rows(out, self.itemsize, PyBUF_STRIDED, block)
+        cdef int status
+        with nogil:
+            status = self.table.block_gram(
+                &block.spec, to.view.buf, to.view.strides[0] // self.itemsize)
+        allocated(status)
+
+    def product(self, list X, W, out, Py_ssize_t start, Py_ssize_t stop):
+        """out = K(X, Z) W"""
+        cdef Block block = new_block(self, X, start, stop)
+        cdef Matrix w = borrow(W, self.itemsize), to = borrow(out, self.itemsize)
+        cdef int status
+        expect(w, stop - start, w.columns)
+        expect(to, block.spec.m, w.columns)
+        with nogil:
+            status = self.table.block_product(&block.spec, w.view.buf, w.columns, to.view.buf)
+        allocated(status)
+
+    def both_ways(self, list X, W, T, Py_ssize_t start, Py_ssize_t stop):
+        """K(X, Z) W and K(X, Z)' T, from one evaluation of K in float64."""
+        cdef Block block = new_block(self, X, start, stop)
+        cdef Matrix w = borrow(W, 8), t = borrow(T, 8)
+        expect(w, stop - start, t.columns)
+        expect(t, block.spec.m, t.columns)
+        ahead, back = np.empty_like(T), np.empty_like(W)
+        cdef Exchange state = Exchange(t.columns, <double *>t.view.buf, address(ahead))
+        cdef core.rk_adjoint adjoint = core.rk_adjoint(
+            <double *>w.view.buf, t.columns, exchange, &state, address(back), NULL, 0, NULL)
+        gradients(self, block, &adjoint, None)
+        return ahead, back
+
+    def fused(self, list X, y, const double[::1] p, double unit, W, const double[::1] intercept,
+              Pointwise loss not None, bint weights, list wanted, Py_ssize_t start,
+              Py_ssize_t stop):
+        """sum_i unit p_i V(f_i + intercept, y_i), and its gradients.
+
+        Returns the value, the gradients in the intercept and, if `weights`, in those, and the
+        nodes' `gradients`. y = None is 0, and p = None is 1.
+        """
+        cdef Block block = new_block(self, X, start, stop)
+        cdef Matrix w = borrow(W, 8)
+        cdef Py_ssize_t m = block.spec.m, n = stop - start, k = intercept.shape[0]
+        expect(w, n, k)
+        if p is not None and p.shape[0] != m:
+            raise ValueError("the fused pass needs one weight per row")
+        cdef Matrix targets = borrow(np.zeros((1, k)) if y is None else y, 8)
+        expect(targets, 1 if y is None else m, k)
+
+        small = np.zeros((2, k))
+        d_weights = np.empty((n, k)) if weights else None
+        cdef LossSum state = LossSum(
+            <void *>loss, k, <double *>targets.view.buf, 0 if y is None else k,
+            NULL, unit, &intercept[0], address(small), address(small) + k, 0)
+        if p is not None:
+            state.p = &p[0]
+        cdef core.rk_adjoint adjoint = core.rk_adjoint(
+            <double *>w.view.buf, k, loss_slopes, &state, address(d_weights), NULL, 0, NULL)
+        found = gradients(self, block, &adjoint, wanted)
+        return state.value, small[0], d_weights, found
+
+    def contract(self, list X, G, list wanted, Py_ssize_t start, Py_ssize_t stop):
+        """The sum of G * K(X, Z), and the nodes' `gradients`. Each row of G is contiguous."""
+        cdef Block block = new_block(self, X, start, stop)
+        cdef Matrix g = borrow_rows(G, 8, PyBUF_STRIDED_RO, block)
+        cdef double total = 0
+        cdef core.rk_adjoint adjoint = core.rk_adjoint(
+            NULL, 0, NULL, NULL, NULL, <double *>g.view.buf, g.view.strides[0] // 8, &total)
+        found = gradients(self, block, &adjoint, wanted)
+        return total, found
+
+
+cdef class Centers(Formula):
+    """Centres Z packed for the tiles: the formula of one leaf."""
 
     def __init__(self, tuple profile, const double[::1] scale, Z, anchors):
-        self.itemsize = Z.itemsize
-        self.table = chosen.f32 if self.itemsize == 4 else chosen.f64
-        cdef Matrix points = borrow(Z, self.itemsize), origin = borrow(anchors, self.itemsize)
+        cdef Matrix points = borrow(Z, Z.itemsize), origin = borrow(anchors, points.view.itemsize)
         cdef int status
         expect(origin, origin.rows, points.columns)
         expect(points, points.rows, scale.shape[0])
+        self.prepare(1, points.rows, points.view.itemsize)
+        self.nodes[0] = core.rk_node(core.RK_LEAF, 1, &self.packed)
         self.packed.profile = as_profile(profile)
         self.packed.n, self.packed.d = points.rows, points.columns
         with nogil:
@@ -169,85 +290,75 @@ cdef class Centers:
         free(self.packed.memory)
 
     cdef int check(self, Py_ssize_t d, Py_ssize_t start, Py_ssize_t stop) except -1:
-        if d != self.packed.d or start % core.RK_ALIGN or not 0 <= start <= stop <= self.packed.n:
-            raise ValueError("the rows or the range do not fit the centres")
-        return 0
+        if d != self.packed.d:
+            raise ValueError("the rows do not fit the centres")
+        return check_span(self, start, stop)
 
-    def gram(self, X, out, Py_ssize_t start, Py_ssize_t stop):
-        """out = K(X, Z). Each row of `out` is contiguous."""
-        cdef Matrix x = borrow(X, self.itemsize), to = borrow(out, self.itemsize, PyBUF_STRIDED)
-        cdef int status
-        self.check(x.columns, start, stop)
-        expect(to, x.rows, stop - start)
-        if to.rows and to.columns > 1 and to.view.strides[1] != self.itemsize:
-            raise ValueError("the rows of out are not contiguous")
+
+cdef int check_span(Formula formula, Py_ssize_t start, Py_ssize_t stop) except -1:
+    if start % core.RK_ALIGN or not 0 <= start <= stop <= formula.n:
+        raise ValueError("the range does not fit the centres")
+    return 0
+
+
+cdef Block new_block(Formula formula, list X, Py_ssize_t start, Py_ssize_t stop):
+    cdef Block block = Block.__new__(Block)
+    cdef Matrix rows
+    cdef Py_ssize_t s
+    check_span(formula, start, stop)
+    inputs = iter(X)
+    block.spec = core.rk_block(formula.nodes, <const void **>calloc(formula.size, sizeof(void *)),
+                               formula.size, len(X[0]), start, stop)
+    allocated(block.spec.X == NULL)
+    block.borrowed = []
+    for s in range(formula.size):
+        if formula.nodes[s].centers:
+            rows = borrow(next(inputs), formula.itemsize)
+            expect(rows, block.spec.m, formula.nodes[s].centers.d)
+            block.borrowed.append(rows)
+            block.spec.X[s] = rows.view.buf
+    return block
+
+
+cdef Matrix borrow_rows(array, Py_ssize_t itemsize, int flags, Block block):
+    """A matrix of the block's shape, whose rows may lie apart."""
+    cdef Matrix matrix = borrow(array, itemsize, flags)
+    expect(matrix, block.spec.m, block.spec.stop - block.spec.start)
+    if matrix.rows and matrix.columns > 1 and matrix.view.strides[1] != itemsize:
+        raise ValueError("the rows of the matrix are not contiguous")
+    return matrix
+
+
+cdef list gradients(Formula formula, Block block, const core.rk_adjoint *adjoint, list wanted):
+    """For each node, the members of rk_node_gradients, as arrays or None.
+
+    `wanted` has three flags for each node: for its rows, its centres and its parameters.
+    """
+    if formula.itemsize != 8 or (wanted is not None and len(wanted) != formula.size):
+        raise ValueError("gradients need float64 centres, and flags for each node")
+    cdef Py_ssize_t s, d, m = block.spec.m, n = block.spec.stop - block.spec.start
+    cdef int status
+    cdef list found = []
+    cdef core.rk_node_gradients *out = <core.rk_node_gradients *>calloc(
+        formula.size, sizeof(core.rk_node_gradients))
+    allocated(out == NULL)
+    try:
+        for s in range(0 if wanted is None else formula.size):
+            rows, centers, parameters = wanted[s]
+            d = formula.nodes[s].centers.d if formula.nodes[s].centers else 0
+            own = (np.zeros((m, d)) if rows and d else None,
+                   np.empty((n, d)) if centers and d else None,
+                   np.empty(d) if parameters and d else None,
+                   np.zeros(2) if parameters else None)
+            out[s] = core.rk_node_gradients(
+                address(own[0]), address(own[1]), address(own[2]), address(own[3]))
+            found.append(own)
         with nogil:
-            status = self.table.gram(&self.packed, start, stop, x.view.buf, x.rows,
-                                     to.view.buf, to.view.strides[0] // self.itemsize)
-        allocated(status)
-
-    def product(self, X, W, out, Py_ssize_t start, Py_ssize_t stop):
-        """out = K(X, Z) W"""
-        cdef Matrix x = borrow(X, self.itemsize), w = borrow(W, self.itemsize)
-        cdef Matrix to = borrow(out, self.itemsize)
-        cdef int status
-        self.check(x.columns, start, stop)
-        expect(w, stop - start, w.columns)
-        expect(to, x.rows, w.columns)
-        with nogil:
-            status = self.table.product(&self.packed, start, stop, x.view.buf, x.rows,
-                                        w.view.buf, w.columns, to.view.buf)
-        allocated(status)
-
-    def both_ways(self, X, W, T, Py_ssize_t start, Py_ssize_t stop):
-        """K(X, Z) W and K(X, Z)' T, from one evaluation of K in float64."""
-        cdef Matrix x = borrow(X, 8), w = borrow(W, self.itemsize), t = borrow(T, 8)
-        self.check(x.columns, start, stop)
-        expect(borrow(W, 8), stop - start, t.columns)
-        expect(t, x.rows, t.columns)
-        ahead, back = np.empty_like(T), np.empty_like(W)
-        cdef core.rk_gradients out = core.rk_gradients(address(back), NULL, NULL)
-        cdef Exchange state = Exchange(t.columns, <double *>t.view.buf, address(ahead))
-        cdef int status
-        with nogil:
-            status = self.table.fused(&self.packed, start, stop, <double *>x.view.buf, x.rows,
-                                      <double *>w.view.buf, t.columns, exchange, &state, &out)
-        allocated(status)
-        return ahead, back
-
-    def fused(self, X, y, const double[::1] p, double unit, W, const double[::1] intercept,
-              Pointwise loss not None, wrt, Py_ssize_t start, Py_ssize_t stop):
-        """sum_i unit p_i V(f_i + intercept, y_i), and its gradients.
-
-        Returns the value and the gradients in the intercept, weights, centres and log length
-        scale; the last three are None unless named in `wrt`. y = None is 0, and p = None is 1.
-        """
-        cdef Matrix x = borrow(X, 8), w = borrow(W, 8)
-        cdef Py_ssize_t n = stop - start, k = intercept.shape[0]
-        self.check(x.columns, start, stop)
-        expect(w, n, k)
-        if self.itemsize != 8 or (p is not None and p.shape[0] != x.rows):
-            raise ValueError("the fused pass needs float64 centres and one weight per row")
-        cdef Matrix targets = borrow(np.zeros((1, k)) if y is None else y, 8)
-        expect(targets, 1 if y is None else x.rows, k)
-
-        small = np.zeros((2, k))
-        d_weights = np.empty((n, k)) if "weights" in wrt else None
-        d_centers = np.empty((n, x.columns)) if "centers" in wrt else None
-        d_log_scale = np.empty(x.columns) if "parameters" in wrt else None
-        cdef core.rk_gradients out = core.rk_gradients(
-            address(d_weights), address(d_centers), address(d_log_scale))
-        cdef LossSum state = LossSum(
-            <void *>loss, k, <double *>targets.view.buf, 0 if y is None else k,
-            NULL, unit, &intercept[0], address(small), address(small) + k, 0)
-        if p is not None:
-            state.p = &p[0]
-        cdef int status
-        with nogil:
-            status = self.table.fused(&self.packed, start, stop, <double *>x.view.buf, x.rows,
-                                      <double *>w.view.buf, k, loss_slopes, &state, &out)
-        allocated(status)
-        return state.value, small[0], d_weights, d_centers, d_log_scale
+            status = formula.table.block_gradients(&block.spec, adjoint, out)
+    finally:
+        free(out)
+    allocated(status)
+    return found
 
 
 cdef double *address(array) except? NULL:

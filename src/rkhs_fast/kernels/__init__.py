@@ -1,11 +1,15 @@
 """Kernels.
 
 A kernel is a frozen value. Its ``length_scale``, one number or one per feature, divides the
-inputs; in the formulas x and z are already divided, and r = ``|x - z|``.
+inputs; in the formulas x and z are already divided, and r = ``|x - z|``. Kernels nest to any
+depth: ``k1 + k2``, ``k1 * k2``, ``2.5 * k``, ``k.on(features)`` and ``Transformed(k, matrix)``.
 """
 
+from ._algebra import Amplified, Constant, Product, Sum
 from ._base import Kernel
 from ._custom import CustomKernel
+from ._mapped import Restricted, Transformed
+from ._periodic import Periodic
 from ._profiles import (
     Exponential,
     Gaussian,
@@ -17,6 +21,8 @@ from ._profiles import (
 )
 
 __all__ = [
+    "Amplified",
+    "Constant",
     "CustomKernel",
     "Exponential",
     "Gaussian",
@@ -25,5 +31,14 @@ __all__ = [
     "LaplacianL1",
     "Linear",
     "Matern",
+    "Periodic",
     "Polynomial",
+    "Product",
+    "Restricted",
+    "Sum",
+    "Transformed",
 ]
+
+# Pickles then hold the public names, which stay when a class moves to another file.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

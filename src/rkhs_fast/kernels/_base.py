@@ -1,16 +1,21 @@
 """What a kernel is, and all that the other layers may ask of one."""
 
+import dataclasses
 import math
+import numbers
 from abc import ABC, abstractmethod
-from typing import Any, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 
 from .._linalg import dense
-from .._native.types import Array, Points
+from .._native.types import Array, Points, Profile
 from .._runtime import arrays
 from .._runtime.arrays import FLOAT64
 from ._columns import Columns
+from ._columns.formula import Step
+from ._columns.maps import Map
+from ._tree import fold, nested_columns, paths, walk
 
 #: A kernel that is not known to be positive semidefinite is examined on this many rows.
 EXAMINED = 400
@@ -19,38 +24,158 @@ MARGIN = 1e-6
 
 
 class Kernel(ABC):
-    """The base of all kernels. ``kernel(X, Z)`` is ``gram(kernel, X, Z)``."""
+    """The base of all kernels. ``kernel(X, Z)`` is ``gram(kernel, X, Z)``.
 
-    #: Whether several threads may evaluate it at once.
-    _thread_safe = True
-    #: Whether it is known to be symmetric and positive semidefinite, and takes only numbers.
-    _trusted = True
-    #: Whether its columns have gradients at dense points.
-    _differentiable = False
+    ``k1 + k2``, ``k1 * k2``, ``2.5 * k`` and ``k.on(features)`` are kernels too.
+    """
+
+    #: The fields that hold other kernels. They come first among its fields.
+    _parts: ClassVar[tuple[str, ...]] = ()
+    #: How tightly its repr binds: 0 for a sum, 1 for a product, 2 for a call.
+    _precedence: ClassVar[int] = 2
+    __array_ufunc__ = None  # so that NumPy's numbers leave `number * kernel` to the kernel
 
     def __call__(self, X: Any, Z: Any = None) -> Array:
         from ._products import gram
 
         return gram(self, X, Z)
 
+    def __add__(self, other: "Kernel | float") -> "Kernel":
+        from ._algebra import Constant, Sum
+
+        if isinstance(other, numbers.Real):
+            return Sum(self, Constant(other)) if other else self
+        return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
+
+    def __radd__(self, other: float) -> "Kernel":
+        from ._algebra import Constant, Sum
+
+        if isinstance(other, numbers.Real):
+            return Sum(Constant(other), self) if other else self  # the built-in sum starts at 0
+        return NotImplemented
+
+    def __mul__(self, other: "Kernel | float") -> "Kernel":
+        from ._algebra import Product
+
+        return Product(self, other) if isinstance(other, Kernel) else self.__rmul__(other)
+
+    def __rmul__(self, other: float) -> "Kernel":
+        from ._algebra import Amplified
+
+        return Amplified(self, other)
+
+    def on(self, features: Any) -> "Kernel":
+        """The kernel that sees only some columns: an index, several, a slice or a mask.
+
+        Examples
+        --------
+        >>> import rkhs_fast as rf
+        >>> rf.Linear().on([1])([[9.0, 2.0]], [[9.0, 3.0]])
+        array([[6.]])
+        """
+        from ._mapped import Restricted
+
+        return Restricted(self, features)
+
     @property
     def parameters(self) -> Array:
-        """A flat, unconstrained vector of what can be learned: logarithms for positive numbers."""
-        return np.empty(0)
+        """A flat, unconstrained vector of what can be learned: logarithms for positive numbers.
+
+        The parameters of a kernel's parts come before its own.
+        """
+        pieces = [k._encoded(name) for k, _ in walk(self) for name in k._learned]
+        return np.concatenate(pieces) if pieces else np.empty(0)
 
     @property
     def parameter_names(self) -> tuple[str, ...]:
-        """One name for each entry of ``parameters``."""
-        return ()
+        """One name for each entry of ``parameters``, such as ``"k1__length_scale[0]"``."""
+        return tuple(
+            f"{path}{name}{list(index) or ''}"
+            for kernel, path in paths(self, "", "__")
+            for name in kernel._learned
+            for index in np.ndindex(np.shape(getattr(kernel, name)))
+        )
 
     def with_parameters(self, vector: Any) -> Self:
-        """The kernel of the same form whose ``parameters`` are these."""
-        return self
+        """The kernel of the same form whose ``parameters`` are these.
+
+        Examples
+        --------
+        >>> import rkhs_fast as rf
+        >>> (3 * rf.Gaussian(2.0)).with_parameters([0.0, 0.0])
+        1.0 * Gaussian(length_scale=1.0)
+        """
+        order, rest = walk(self), arrays.clean(vector := arrays.as_real(vector, "vector"))
+        count = sum(np.size(getattr(k, name)) for k, _ in order for name in k._learned)
+        if vector.shape != (count,):
+            raise ValueError(
+                f"vector must have shape ({count},), as the kernel's parameters do, got "
+                f"{vector.shape}"
+            )
+
+        def visit(kernel: Any, _: None, parts: list[Any]) -> Any:
+            nonlocal rest
+            changes = dict(zip(kernel._parts, parts, strict=True))
+            for name in kernel._learned:
+                size = np.size(getattr(kernel, name))
+                changes[name], rest = kernel._decoded(name, rest[:size]), rest[size:]
+            return dataclasses.replace(kernel, **changes) if changes else kernel
+
+        return cast(Self, fold(order, visit))
+
+    @property
+    def _learned(self) -> tuple[str, ...]:
+        """Its own fields that are parameters, in their order."""
+        return ()
+
+    def _encoded(self, name: str) -> Array:
+        """A field's entries of `parameters`."""
+        return np.log(np.ravel(getattr(self, name)))
+
+    def _decoded(self, name: str, entries: Array) -> Array:
+        """The inverse of `_encoded`. An entry that has not moved keeps its bits."""
+        old = np.asarray(getattr(self, name))
+        with np.errstate(over="ignore", under="ignore"):  # the constructor names the field
+            new = np.where(entries == self._encoded(name), old.ravel(), np.exp(entries))
+        if not new.all():
+            raise ValueError(f"{name} must be positive, but exp({entries.min():g}) rounds to 0")
+        return new.reshape(old.shape)
 
     @property
     def _is_scale(self) -> Array:
-        """For each parameter, whether it is the logarithm of a length in the input space."""
-        return np.zeros(len(self.parameters), bool)
+        """For each parameter, whether it is the logarithm of a length scale or of a period."""
+        fields = [(name, getattr(k, name)) for k, _ in walk(self) for name in k._learned]
+        flags = np.array([name in ("length_scale", "period") for name, _ in fields], bool)
+        return flags.repeat([np.size(value) for _, value in fields])
+
+    def _rescaled(self, length_scale: Any) -> Self:
+        """With another `length_scale`. If it has one, that leads its parameters."""
+        if "length_scale" not in self._learned:
+            raise ValueError(f"{self} has no length_scale of its own; use its parameters instead")
+        return cast(Self, dataclasses.replace(cast(Any, self), length_scale=length_scale))
+
+    def _own_fields(self) -> dict[str, Any]:
+        """Its fields, but for its parts."""
+        names = (field.name for field in dataclasses.fields(cast(Any, self)))
+        return {name: getattr(self, name) for name in names if name not in self._parts}
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+    @property
+    def _thread_safe(self) -> bool:
+        """Whether several threads may evaluate it at once."""
+        return True
+
+    @property
+    def _trusted(self) -> bool:
+        """Whether it is known to be symmetric and positive semidefinite, and takes only numbers."""
+        return True
+
+    @property
+    def _differentiable(self) -> bool:
+        """Whether its columns have gradients at dense points."""
+        return False
 
     @property
     def _has_cusp(self) -> bool:
@@ -59,8 +184,37 @@ class Kernel(ABC):
 
     @property
     def _height(self) -> float:
-        """The supremum of K(x, x) over all x; inf if it has none, or none is known."""
+        """The supremum of K(x, x) over all x; inf if it has none, or none is known.
+
+        A kernel of finite height depends on x - z alone, and is never negative.
+        """
         return math.inf
+
+    @property
+    def _steepness(self) -> float:
+        """A bound on the ratio of the kernel's distance to the Euclidean one; inf if none is known."""
+        return math.inf
+
+    def _close_distances(self, X: Array, Z: Array) -> Array | None:
+        """sqrt(K(x, x) - 2 K(x, z) + K(z, z)), if it has a form that does not cancel."""
+        return None
+
+    def _log_transform(self, frequencies: Array) -> Array:
+        """The logarithm of its Fourier transform, as `theory.fourier_transform` defines it."""
+        raise self._no_transform()
+
+    def _no_transform(self) -> ValueError:
+        return ValueError(
+            "the Fourier transform is available for Gaussian, Exponential, Matern and LaplacianL1 "
+            f"kernels and their sums and multiples, got {type(self).__name__}"
+        )
+
+    def _only_profile(self, purpose: str) -> Profile:
+        """The native profile, for code that takes nothing but one profile of the plain inputs."""
+        raise TypeError(
+            f"{purpose} needs a built-in kernel that is one profile, such as Gaussian or Matern, "
+            f"got {type(self).__name__}. Nested kernels and CustomKernel need the GIL."
+        )
 
     def _lengths(self, d: int) -> Array:
         """For each feature, a distance over which K changes much; inf if K ignores the feature."""
@@ -85,9 +239,21 @@ class Kernel(ABC):
     def _points(self, X: Any, name: str) -> Points:
         """X, validated as input to this kernel."""
 
-    @abstractmethod
+    def _check_part(self, X: Points, name: str) -> None:
+        """Refuse an X that it cannot take as a part of another kernel."""
+        self._points(X, name)
+
     def _columns(self, Z: Points, dtype: np.dtype[Any] = FLOAT64) -> Columns:
-        """The kernel with its second argument fixed."""
+        """The kernel with its second argument fixed. A kernel overrides this, or `_steps`."""
+        return nested_columns(self, Z, dtype)
+
+    def _map(self, Z: Points) -> Map | None:
+        """What it does to its inputs first, when its centres are Z."""
+        return None
+
+    def _steps(self, view: int, Z: Points, dtype: np.dtype[Any]) -> list[Step]:
+        """What it adds to a formula after its parts. Z is that `view` of the centres."""
+        return [Step("leaf", view=view, leaf=self._columns(Z, dtype))]
 
     @abstractmethod
     def _diagonal(self, X: Points) -> Array:
@@ -98,7 +264,8 @@ class Kernel(ABC):
         return math.inf
 
     def _own(self, Z: Points, dtype: np.dtype[Any]) -> Points:
-        """A read-only copy of centres, for a model of this precision."""
+        """A read-only copy of centres, for a model of this precision if they are known numbers."""
+        dtype = dtype if self._trusted else Z.dtype
         if arrays.is_dense(Z):
             return arrays.frozen(Z, dtype)
         Z = Z.astype(dtype, copy=True)
@@ -107,10 +274,10 @@ class Kernel(ABC):
         return Z
 
 
-def as_kernel(kernel: Any) -> Kernel:
+def as_kernel(kernel: Any, name: str = "kernel") -> Kernel:
     if not isinstance(kernel, Kernel):
         raise TypeError(
-            f"kernel must be a kernel object such as rkhs_fast.Gaussian(), got {kernel!r}. "
+            f"{name} must be a kernel object such as rkhs_fast.Gaussian(), got {kernel!r}. "
             "Wrap a function in rkhs_fast.CustomKernel."
         )
     return kernel

@@ -12,6 +12,9 @@ from .._runtime.arrays import FLOAT64
 from ._base import Kernel
 from ._columns import Columns, CustomColumns
 
+#: K(x, x) is read from square blocks of this many rows: larger ones waste entries, smaller calls.
+_DIAGONAL_ROWS = 32
+
 
 @dataclass(frozen=True)
 class CustomKernel(Kernel):
@@ -44,11 +47,8 @@ class CustomKernel(Kernel):
     def _columns(self, Z: Points, dtype: np.dtype[Any] = FLOAT64) -> Columns:
         return CustomColumns(self.function, Z, dtype)
 
-    def _own(self, Z: Points, dtype: np.dtype[Any]) -> Points:
-        return super()._own(Z, Z.dtype)
-
     def _diagonal(self, X: Points) -> Array:
         diagonal = np.empty(X.shape[0])
-        for rows in threads.slices(X.shape[0], 32):
+        for rows in threads.slices(X.shape[0], _DIAGONAL_ROWS):
             diagonal[rows] = self._columns(X[rows]).symmetric_gram().diagonal()
         return diagonal

@@ -1,13 +1,14 @@
 """The built-in kernels: each is a profile of a distance or a product."""
 
-import dataclasses
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from scipy.spatial.distance import cdist
+from scipy.special import gammainc
 
 from .._native import tiles
 from .._native.types import Array, Points, Profile
@@ -16,6 +17,22 @@ from .._runtime.arrays import FLOAT64
 from .._runtime.scalars import as_count, as_number
 from ._base import Kernel
 from ._columns import Columns, DenseColumns, SparseColumns
+from ._fields import as_lengths, check_lengths
+
+#: Rows that are scaled at a time for their K(x, x), which bounds the copies.
+_DIAGONAL_ROWS = 4096
+#: What SciPy's distances cost in multiply-adds: for each feature, and for a special function.
+_FEATURE_COST, _FUNCTION_COST = 20, 2000
+#: A higher power overflows or vanishes for all but a sliver of inputs.
+_MOST_DEGREE = 1000
+
+
+def profile_columns(profile: Profile, scale: Any, Z: Points, dtype: np.dtype[Any]) -> Columns:
+    """`scale` is repeated along the features as often as it fits."""
+    if arrays.is_dense(Z):
+        return DenseColumns(profile, np.asarray(scale), Z, dtype)
+    scales = np.resize(scale, Z.shape[1]) if isinstance(scale, tuple) else np.asarray(scale)
+    return SparseColumns(profile, scales, Z, dtype)
 
 
 @dataclass(frozen=True)
@@ -26,57 +43,28 @@ class ScaledKernel(Kernel):
     _differentiable = True
 
     def __post_init__(self) -> None:
-        scale = arrays.as_real(self.length_scale, "length_scale").astype(np.float64)
-        if scale.ndim > 1 or scale.size == 0:
-            raise ValueError(
-                f"length_scale must be a number or one per feature, got shape {scale.shape}"
-            )
-        if (bad := np.flatnonzero(scale < 1e-300)).size:
-            place = f"[{bad[0]}]" if scale.ndim else ""
-            raise ValueError(
-                f"length_scale must be positive, but length_scale{place} is {scale.flat[bad[0]]:g}"
-            )
-        self._set("length_scale", tuple(scale.tolist()) if scale.ndim else float(scale))
-
-    def _set(self, name: str, value: Any) -> None:
-        object.__setattr__(self, name, value)
+        self._set("length_scale", as_lengths(self.length_scale, "length_scale"))
 
     @property
     @abstractmethod
     def _profile(self) -> Profile:
         """The native profile."""
 
-    @property
-    def _has_cusp(self) -> bool:
-        return self._profile[0] in ("exponential", "laplacian_l1")
+    def _only_profile(self, purpose: str) -> Profile:
+        return self._profile
 
     @property
-    def _height(self) -> float:
-        if self._profile[0] == "polynomial":
-            return math.inf
-        at_zero = np.zeros((1, 1))  # every other profile is a function of a distance
-        tiles.apply_profile(self._profile, at_zero)
-        return float(at_zero[0, 0])
-
-    @property
-    def parameters(self) -> Array:
-        return np.ravel(np.log(self.length_scale))
-
-    @property
-    def parameter_names(self) -> tuple[str, ...]:
-        if isinstance(self.length_scale, tuple):
-            return tuple(f"length_scale[{j}]" for j in range(len(self.length_scale)))
+    def _learned(self) -> tuple[str, ...]:
         return ("length_scale",)
 
-    def with_parameters(self, vector: Any) -> Self:
-        return self._rescaled(np.exp(vector).reshape(np.shape(self.length_scale)))
+    @property
+    def _slope(self) -> float:
+        """`_steepness` at a length scale of 1: sqrt(-k''(0)) for a radial kernel."""
+        return math.inf
 
     @property
-    def _is_scale(self) -> Array:
-        return np.ones(np.size(self.length_scale), bool)
-
-    def _rescaled(self, length_scale: ArrayLike) -> Self:
-        return dataclasses.replace(self, length_scale=length_scale)
+    def _steepness(self) -> float:
+        return self._slope / float(np.min(self.length_scale))
 
     def _lengths(self, d: int) -> Array:
         scales = np.empty(d)
@@ -85,37 +73,94 @@ class ScaledKernel(Kernel):
 
     def _points(self, X: Any, name: str) -> Points:
         X = arrays.as_points(X, name)
-        if isinstance(self.length_scale, tuple):
-            arrays.check_features(X, name, len(self.length_scale), "length_scale")
+        check_lengths(X, name, self.length_scale, "length_scale")
         return X
 
     def _columns(self, Z: Points, dtype: np.dtype[Any] = FLOAT64) -> Columns:
-        if arrays.is_dense(Z):
-            return DenseColumns(self._profile, np.asarray(self.length_scale), Z, dtype)
-        return SparseColumns(self._profile, np.asarray(self.length_scale), Z, dtype)
+        return profile_columns(self._profile, self.length_scale, Z, dtype)
+
+    def _by_radius(self, X: Array, Z: Array, function: Callable[[Array], Any]) -> Array:
+        """Subtracting before scaling keeps the digits of close points far from the origin."""
+        X, Z, inverse = arrays.clean(X), arrays.clean(Z), 1 / self._lengths(X.shape[1])
+        out = np.empty((len(X), len(Z)))
+
+        def fill(rows: slice) -> None:
+            if self._profile[0] == "laplacian_l1":
+                out[rows] = function(cdist(X[rows], Z, "cityblock", w=inverse))
+            else:
+                out[rows] = function(cdist(X[rows], Z, "euclidean", w=inverse**2))
+
+        threads.run(fill, threads.split(len(X), _FEATURE_COST * Z.size + _FUNCTION_COST * len(Z)))
+        return out
+
+
+class RadialKernel(ScaledKernel):
+    """A profile of a distance r."""
+
+    @abstractmethod
+    def _fall(self, r: Array) -> Any:
+        """1 - K(r) / K(0), in a form that does not cancel for small r."""
+
+    @property
+    def _has_cusp(self) -> bool:
+        return math.isinf(self._slope)
+
+    @property
+    def _height(self) -> float:
+        tiles.apply_profile(self._profile, at_zero := np.zeros((1, 1)))
+        return float(at_zero[0, 0])
 
     def _diagonal(self, X: Points) -> Array:
-        t = np.zeros((1, X.shape[0]))
-        if self._profile[0] == "polynomial":
-            inverse = 1 / np.asarray(self.length_scale)
-            for rows in threads.slices(X.shape[0], 4096):
-                with np.errstate(over="ignore"):
-                    scaled = X[rows].astype(FLOAT64, copy=False) * inverse
-                    t[0, rows] = (scaled * scaled).sum(axis=1)
+        return np.full(X.shape[0], self._height)
+
+    def _close_distances(self, X: Array, Z: Array) -> Array:
+        most = 2 * self._height
+        return self._by_radius(X, Z, lambda r: np.sqrt(most * self._fall(r)))
+
+    def _log_unit_transform(self, squares: Array) -> Any:
+        """`_log_transform` at a length scale of 1, from the squares of the frequencies."""
+        raise self._no_transform()
+
+    def _log_transform(self, frequencies: Array) -> Array:
+        scales = self._lengths(frequencies.shape[1])
+        log = self._log_unit_transform((frequencies * scales) ** 2)
+        return np.asarray(log + np.log(scales).sum())
+
+
+class DotKernel(ScaledKernel):
+    """A power of an offset product."""
+
+    @property
+    def _slope(self) -> float:
+        return 1.0 if self._profile[2] == 1 else math.inf
+
+    def _diagonal(self, X: Points) -> Array:
+        t, inverse = np.zeros((1, X.shape[0])), 1 / np.asarray(self.length_scale)
+        for rows in threads.slices(X.shape[0], _DIAGONAL_ROWS):
+            with np.errstate(over="ignore"):
+                scaled = X[rows].astype(FLOAT64, copy=False) * inverse
+                t[0, rows] = (scaled * scaled).sum(axis=1)
         tiles.apply_profile(self._profile, t)
         if not np.isfinite(t).all():
             raise ValueError(f"{self} overflows on these points; use a larger length_scale")
         return t.ravel()
 
+    def _close_distances(self, X: Array, Z: Array) -> Array | None:
+        return self._by_radius(X, Z, lambda r: r) if self._profile[2] == 1 else None
+
     def _dimension(self, d: int) -> float:
-        kind, offset, degree = self._profile
-        if kind != "polynomial":
-            return math.inf
+        _, offset, degree = self._profile
         return math.comb(d + int(degree) - (offset == 0), int(degree))
 
 
+def _log_matern(squares: Array, nu: float, d: int) -> Array:
+    """Of nu^(-d/2) Gamma(nu + d/2) / Gamma(nu) (1 + |w|^2 / (2 nu))^-(nu + d/2)."""
+    constant = math.lgamma(nu + d / 2) - math.lgamma(nu) - d / 2 * math.log(nu)
+    return np.asarray(constant - (nu + d / 2) * np.log1p(squares / (2 * nu)))
+
+
 @dataclass(frozen=True)
-class Gaussian(ScaledKernel):
+class Gaussian(RadialKernel):
     """exp(-r^2 / 2)
 
     Examples
@@ -133,21 +178,37 @@ class Gaussian(ScaledKernel):
     def _profile(self) -> Profile:
         return "gaussian", 0.0, 0.0
 
+    @property
+    def _slope(self) -> float:
+        return 1.0
+
+    def _fall(self, r: Array) -> Any:
+        return -np.expm1(-r * r / 2)
+
+    def _log_unit_transform(self, squares: Array) -> Any:
+        return -squares.sum(axis=1) / 2
+
 
 @dataclass(frozen=True)
-class Exponential(ScaledKernel):
+class Exponential(RadialKernel):
     """exp(-r)"""
 
     @property
     def _profile(self) -> Profile:
         return "exponential", 0.0, 0.0
 
+    def _fall(self, r: Array) -> Any:
+        return -np.expm1(-r)
+
+    def _log_unit_transform(self, squares: Array) -> Any:
+        return _log_matern(squares.sum(axis=1), 0.5, squares.shape[1])
+
 
 _MATERN = {0.5: "exponential", 1.5: "matern32", 2.5: "matern52"}
 
 
 @dataclass(frozen=True)
-class Matern(ScaledKernel):
+class Matern(RadialKernel):
     """The Matérn kernel of order ``nu`` = 0.5, 1.5 or 2.5, as scikit-learn defines it."""
 
     _: KW_ONLY
@@ -163,9 +224,22 @@ class Matern(ScaledKernel):
     def _profile(self) -> Profile:
         return _MATERN[self.nu], 0.0, 0.0
 
+    @property
+    def _slope(self) -> float:
+        return math.sqrt(self.nu / (self.nu - 1)) if self.nu > 1 else math.inf
+
+    def _fall(self, r: Array) -> Any:
+        a = math.sqrt(2 * self.nu) * r
+        if self.nu == 2.5:
+            return (gammainc(2, a) + 2 * gammainc(3, a)) / 3
+        return gammainc(2, a) if self.nu == 1.5 else -np.expm1(-a)
+
+    def _log_unit_transform(self, squares: Array) -> Any:
+        return _log_matern(squares.sum(axis=1), self.nu, squares.shape[1])
+
 
 @dataclass(frozen=True)
-class InverseMultiquadric(ScaledKernel):
+class InverseMultiquadric(RadialKernel):
     """(offset^2 + r^2)^-power"""
 
     _: KW_ONLY
@@ -187,18 +261,35 @@ class InverseMultiquadric(ScaledKernel):
     def _profile(self) -> Profile:
         return "inverse_multiquadric", self.offset, self.power
 
+    @property
+    def _learned(self) -> tuple[str, ...]:
+        return "length_scale", "offset", "power"
+
+    @property
+    def _slope(self) -> float:
+        return math.sqrt(2 * self.power * self._height) / self.offset
+
+    def _fall(self, r: Array) -> Any:
+        return -np.expm1(-self.power * np.log1p((r / self.offset) ** 2))
+
 
 @dataclass(frozen=True)
-class LaplacianL1(ScaledKernel):
+class LaplacianL1(RadialKernel):
     """``exp(-sum |x - z|)``: scikit-learn's "laplacian" with gamma = 1 / length_scale."""
 
     @property
     def _profile(self) -> Profile:
         return "laplacian_l1", 0.0, 0.0
 
+    def _fall(self, r: Array) -> Any:
+        return -np.expm1(-r)
+
+    def _log_unit_transform(self, squares: Array) -> Any:
+        return _log_matern(squares, 0.5, 1).sum(axis=1)
+
 
 @dataclass(frozen=True)
-class Polynomial(ScaledKernel):
+class Polynomial(DotKernel):
     """(offset + x.z)^degree"""
 
     _: KW_ONLY
@@ -209,16 +300,20 @@ class Polynomial(ScaledKernel):
         super().__post_init__()
         self._set("degree", as_count(self.degree, "degree"))
         self._set("offset", as_number(self.offset, "offset", at_least=0))
-        if self.degree > 1000:
-            raise ValueError(f"degree must be at most 1000, got {self.degree}")
+        if self.degree > _MOST_DEGREE:
+            raise ValueError(f"degree must be at most {_MOST_DEGREE}, got {self.degree}")
 
     @property
     def _profile(self) -> Profile:
         return "polynomial", self.offset, self.degree
 
+    @property
+    def _learned(self) -> tuple[str, ...]:
+        return ("length_scale", "offset") if self.offset else ("length_scale",)
+
 
 @dataclass(frozen=True)
-class Linear(ScaledKernel):
+class Linear(DotKernel):
     """x.z"""
 
     @property

@@ -1,13 +1,12 @@
 """Fourier transforms of kernels that depend on x - z alone."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from .._native.types import Array
 from .._runtime.arrays import as_real
-from ..kernels import Exponential, Gaussian, Kernel, LaplacianL1, Matern
+from ..kernels import Kernel
 from ..kernels._base import as_kernel
 
 
@@ -20,6 +19,7 @@ def fourier_transform(kernel: Kernel, frequencies: Any) -> Array:
     Parameters
     ----------
     kernel : Gaussian, Exponential, Matern or LaplacianL1
+        Or a sum or multiple of them. For any other, a ValueError says that it is not known.
     frequencies : array-like of shape (q, d)
         In radians per unit of X.
 
@@ -33,25 +33,6 @@ def fourier_transform(kernel: Kernel, frequencies: Any) -> Array:
     >>> rf.theory.fourier_transform(rf.Exponential(), [[0.0], [1.0]]).round(4)
     array([0.7979, 0.3989])
     """
-    if not isinstance(kernel, Gaussian | Exponential | Matern | LaplacianL1):
-        raise ValueError(
-            "the Fourier transform is available for Gaussian, Exponential, Matern and "
-            f"LaplacianL1 kernels, got {type(as_kernel(kernel)).__name__}"
-        )
-    frequencies = kernel._points(as_real(frequencies, "frequencies"), "frequencies")
-    scales = kernel._lengths(d := frequencies.shape[1])
-    squares = (frequencies * scales) ** 2
+    frequencies = as_kernel(kernel)._points(as_real(frequencies, "frequencies"), "frequencies")
     # Logarithms, since in many dimensions the factors overflow long before their product.
-    if isinstance(kernel, Gaussian):
-        log = -squares.sum(axis=1) / 2
-    elif isinstance(kernel, LaplacianL1):
-        log = _log_matern(squares, 0.5, 1).sum(axis=1)
-    else:
-        log = _log_matern(squares.sum(axis=1), kernel.nu if isinstance(kernel, Matern) else 0.5, d)
-    return np.asarray(np.exp(log + np.log(scales).sum()))
-
-
-def _log_matern(squares: Array, nu: float, d: int) -> Array:
-    """Of nu^(-d/2) Gamma(nu + d/2) / Gamma(nu) (1 + |w|^2 / (2 nu))^-(nu + d/2)."""
-    constant = math.lgamma(nu + d / 2) - math.lgamma(nu) - d / 2 * math.log(nu)
-    return np.asarray(constant - (nu + d / 2) * np.log1p(squares / (2 * nu)))
+    return np.asarray(np.exp(kernel._log_transform(frequencies)))

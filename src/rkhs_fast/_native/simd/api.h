@@ -36,6 +36,23 @@ typedef struct {
     void *norms;         /* |(z - shift) / scale|^2 for each centre */
 } rk_centers;
 
+/* A nested kernel is a formula in postfix order: each node follows its operands. */
+enum rk_operation { RK_LEAF, RK_CONSTANT, RK_AMPLIFY, RK_ADD, RK_MULTIPLY };
+
+typedef struct {
+    int operation;
+    double amplitude;          /* of RK_CONSTANT and RK_AMPLIFY */
+    const rk_centers *centers; /* of RK_LEAF. Leaves may differ in d, but not in n. */
+} rk_node;
+
+/* K(X, Z[start:stop]), for m rows. */
+typedef struct {
+    const rk_node *nodes;
+    const void **X; /* for each node that is a leaf, the rows in that leaf's features */
+    ptrdiff_t size; /* of both */
+    ptrdiff_t m, start, stop;
+} rk_block;
+
 /* Turns the predictions of rows [first, first + count) into p_i V'(f_i, y_i), in place. */
 typedef void (*rk_slopes)(void *context, ptrdiff_t first, ptrdiff_t count, double *f);
 
@@ -45,6 +62,27 @@ typedef struct {
     double *d_centers;   /* n x d */
     double *d_log_scale; /* d */
 } rk_gradients;
+
+/* The matrix A in sum_ij A_ij K_ij, whose gradients are wanted: `dense`, or if that is NULL,
+ * T W', where T is what `slopes` makes of K W. */
+typedef struct {
+    const double *W;
+    ptrdiff_t k;
+    rk_slopes slopes;
+    void *context;
+    double *d_weights; /* receives K'T, unless it is NULL */
+    const double *dense;
+    ptrdiff_t stride; /* between the rows of `dense` */
+    double *total;    /* with `dense`, the sum is added to this */
+} rk_adjoint;
+
+/* The gradients in what belongs to one node. A NULL member is not computed. */
+typedef struct {
+    double *d_rows;      /* m x d; added to */
+    double *d_centers;   /* n x d */
+    double *d_log_scale; /* d */
+    double *d_log_shape; /* 2, in the logs of offset and power, or of the amplitude; added to */
+} rk_node_gradients;
 
 /* A change s of the weights c is to minimise s'K s / 2 - residuals's + epsilon'|c + s|, keeping
  * their sum and staying within [low, high], which holds 0. */
@@ -73,6 +111,12 @@ typedef struct {
     /* Improves the weights until no pair's slope exceeds `tolerance`, or for `most` steps.
      * Returns the steps taken, or -1. NULL in float tables. */
     ptrdiff_t (*pair_steps)(const rk_dual *dual, double tolerance, ptrdiff_t most);
+    /* `gram`, `product` and `fused` are the one-leaf cases of these three. The last has one `out`
+     * for each node, and is NULL in float tables. */
+    int (*block_gram)(const rk_block *block, void *out, ptrdiff_t stride);
+    int (*block_product)(const rk_block *block, const void *W, ptrdiff_t k, void *out);
+    int (*block_gradients)(const rk_block *block, const rk_adjoint *adjoint,
+                           const rk_node_gradients *out);
 } rk_table;
 
 /* `start` above is a multiple of this, which every panel width divides. */

@@ -2,60 +2,8 @@
 #ifndef RK_FORWARD_H
 #define RK_FORWARD_H
 
-#include "packing.h"
+#include "formula.h"
 #include "subnormals.h"
-
-/* Distances from one row to a panel by direct differences: L1 or squared Euclidean. */
-INLINE void differences(const rk_centers *centers, const real *x, const real *panel, const int l1,
-                        vec total[TILE_VECTORS])
-{
-    const real *inverse = centers->inverse_scale;
-    EACH_VECTOR(v) total[v] = splat(0);
-    for (ptrdiff_t from = 0; from < centers->d; from += DEPTH) {
-        vec sum[TILE_VECTORS];
-        EACH_VECTOR(v) sum[v] = splat(0);
-        for (ptrdiff_t k = from; k < smaller(from + DEPTH, centers->d); k++) EACH_VECTOR(v) {
-            vec gap = load(panel + k * WIDTH + v * LANES) - x[k];
-            sum[v] += l1 ? v_abs(gap) * inverse[k] : (gap * inverse[k]) * (gap * inverse[k]);
-        }
-        EACH_VECTOR(v) total[v] += sum[v];
-    }
-}
-
-/* The profile's arguments t (rows x WIDTH) for the panel that starts at centre j.
- * Returns whether a gradient over them must use direct differences too. */
-static int arguments(const rk_centers *centers, const row_block *rows, ptrdiff_t j, real *t)
-{
-    const ptrdiff_t d = centers->d;
-    const real *raw = (const real *)centers->raw + j * d;
-    const real *scaled = (const real *)centers->scaled + j * d;
-    const strided X = {rows->scaled, rows->stride, 1};
-    vec direct[TILE_VECTORS];
-    if (centers->profile.kind == RK_POLYNOMIAL) {
-        multiply(X, rows->count, scaled, d, FROM_ZERO, t);
-        return 0;
-    }
-    if (centers->profile.kind == RK_LAPLACIAN_L1) {
-        for (ptrdiff_t i = 0; i < rows->count; i++, t += WIDTH) {
-            differences(centers, rows->raw + i * d, raw, 1, direct);
-            EACH_VECTOR(v) store(t + v * LANES, direct[v]);
-        }
-        return 1;
-    }
-    int delicate = 0;
-    multiply(X, rows->count, scaled, d, (origin){0, rows->norms, (const real *)centers->norms + j}, t);
-    for (ptrdiff_t i = 0; i < rows->count; i++, t += WIDTH) {
-        vec limit = splat(rows->limits[i]);
-        if (all_greater(t, limit)) continue;
-        delicate |= rows->delicate[i];
-        differences(centers, rows->raw + i * d, raw, 0, direct);
-        EACH_VECTOR(v) {
-            vec quick = load(t + v * LANES);
-            store(t + v * LANES, if_greater(quick, limit, quick, direct[v]));
-        }
-    }
-    return delicate;
-}
 
 /* The sums of K W for one block of rows. With few outputs the lanes run over centres and are
  * added at the end; with many they run over outputs. */
@@ -114,62 +62,74 @@ static void read_sums(const accumulator *f, ptrdiff_t rows, real *out)
                                         : sum_lanes(load(f->sums + (o * rows + i) * LANES));
 }
 
-static int gram(const rk_centers *centers, ptrdiff_t start, ptrdiff_t stop, const void *X,
-                ptrdiff_t m, void *out, ptrdiff_t stride)
+/* Up to this many features the writes of a Gram block dominate, and they go fastest along a few
+ * rows. */
+#define FEW_FEATURES 32
+
+static int block_gram(const rk_block *block, void *out, ptrdiff_t stride)
 {
-    /* With few features the writes dominate, and they go fastest along a few rows. */
-    const ptrdiff_t d = centers->d, height = smaller(m, d <= 32 ? 12 : d <= 128 ? 24 : MAX_ROWS);
-    row_block rows;
-    real *t;
-    void *memory = allocate(2, (real **const[]){&rows.scaled, &t},
-                            (ptrdiff_t[]){height * row_stride(d), height * WIDTH});
-    if (!memory) return -1;
+    const ptrdiff_t d = widest(block), m = block->m, start = block->start, stop = block->stop;
+    const ptrdiff_t height = smaller(m, MAX_ROWS / (d <= FEW_FEATURES ? 8 : d <= DEPTH ? 4 : 1));
+    program code;
+    real *tape;
+    int status = new_program(&code, block, height, 0);
+    void *memory = allocate(1, (real **const[]){&tape}, (ptrdiff_t[]){code.tiles * height * WIDTH});
+    if (!memory) status = -1;
     unsigned mode = rk_flush_subnormals();
-    for (ptrdiff_t i = 0; i < m; i += height) {
-        pack_rows(centers, (const real *)X + i * d, smaller(height, m - i), &rows);
+    for (ptrdiff_t i = 0; !status && i < m; i += height) {
+        load_rows(&code, i, smaller(height, m - i));
         for (ptrdiff_t j = start; j < stop; j += WIDTH) {
             real *to = (real *)out + i * stride + (j - start);
-            arguments(centers, &rows, j, t);
-            if (j + WIDTH <= stop) {
-                sweep_profile(&centers->profile, t, rows.count, to, stride, NULL);
-                continue;
-            }
-            sweep_profile(&centers->profile, t, rows.count, t, WIDTH, NULL);
-            for (ptrdiff_t r = 0; r < rows.count; r++)
-                memcpy(to + r * stride, t + r * WIDTH, (size_t)(stop - j) * sizeof(real));
+            const int whole = j + WIDTH <= stop;
+            const real *K = evaluate(
+                &code, j, (destination){.tape = tape, .K = whole ? to : NULL, .stride = stride});
+            for (ptrdiff_t r = 0; !whole && r < code.count; r++)
+                memcpy(to + r * stride, K + r * WIDTH, (size_t)(stop - j) * sizeof(real));
         }
     }
     rk_restore_subnormals(mode);
-    free(memory);
-    return 0;
+    free(memory), free_program(&code);
+    return status;
+}
+
+static int block_product(const rk_block *block, const void *W, ptrdiff_t k, void *out)
+{
+    /* Half a block's tiles stay in the first-level cache. With many features, reading the centres
+     * costs more than that saves. */
+    const ptrdiff_t m = block->m, start = block->start, stop = block->stop;
+    const ptrdiff_t height = smaller(m, widest(block) <= DEPTH ? MAX_ROWS / 2 : MAX_ROWS);
+    accumulator f = new_accumulator(stop - start, k);
+    program code;
+    real *tape;
+    int status = new_program(&code, block, height, 0);
+    void *memory = allocate(
+        3, (real **const[]){&tape, &f.weights, &f.sums},
+        (ptrdiff_t[]){code.tiles * height * WIDTH, weights_size(&f), sums_size(&f, height)});
+    if (!memory) status = -1;
+    unsigned mode = rk_flush_subnormals();
+    if (!status) set_weights(&f, W);
+    for (ptrdiff_t i = 0; !status && i < m; i += height) {
+        load_rows(&code, i, smaller(height, m - i));
+        clear(f.sums, sums_size(&f, code.count));
+        for (ptrdiff_t j = start; j < stop; j += WIDTH)
+            accumulate(&f, evaluate(&code, j, (destination){.tape = tape}), code.count, j - start);
+        read_sums(&f, code.count, (real *)out + i * k);
+    }
+    rk_restore_subnormals(mode);
+    free(memory), free_program(&code);
+    return status;
+}
+
+static int gram(const rk_centers *centers, ptrdiff_t start, ptrdiff_t stop, const void *X,
+                ptrdiff_t m, void *out, ptrdiff_t stride)
+{
+    return block_gram(ONE_LEAF(centers, start, stop, X, m), out, stride);
 }
 
 static int product(const rk_centers *centers, ptrdiff_t start, ptrdiff_t stop, const void *X,
                    ptrdiff_t m, const void *W, ptrdiff_t k, void *out)
 {
-    const ptrdiff_t d = centers->d, height = smaller(m, d <= 128 ? MAX_ROWS / 2 : MAX_ROWS);
-    accumulator f = new_accumulator(stop - start, k);
-    row_block rows;
-    real *t;
-    void *memory = allocate(
-        4, (real **const[]){&rows.scaled, &t, &f.weights, &f.sums},
-        (ptrdiff_t[]){height * row_stride(d), height * WIDTH, weights_size(&f), sums_size(&f, height)});
-    if (!memory) return -1;
-    unsigned mode = rk_flush_subnormals();
-    set_weights(&f, W);
-    for (ptrdiff_t i = 0; i < m; i += height) {
-        pack_rows(centers, (const real *)X + i * d, smaller(height, m - i), &rows);
-        clear(f.sums, sums_size(&f, rows.count));
-        for (ptrdiff_t j = start; j < stop; j += WIDTH) {
-            arguments(centers, &rows, j, t);
-            sweep_profile(&centers->profile, t, rows.count, t, WIDTH, NULL);
-            accumulate(&f, t, rows.count, j - start);
-        }
-        read_sums(&f, rows.count, (real *)out + i * k);
-    }
-    rk_restore_subnormals(mode);
-    free(memory);
-    return 0;
+    return block_product(ONE_LEAF(centers, start, stop, X, m), W, k, out);
 }
 
 static void apply(const rk_profile *profile, void *t, ptrdiff_t count)

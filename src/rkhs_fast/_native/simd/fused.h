@@ -1,249 +1,258 @@
 /* The fused pass: a block of K is computed once, gives the predictions, and is still in cache
- * when the loss's slopes T come back for the gradients.
+ * when the loss's slopes T come back for the gradients. A dense adjoint needs no predictions.
  *
- * With G = (T W') * phi'(t), entry by entry, dE/dz_j = sum_i G_ij dt_ij/dz_j. For a radial kernel
- * that is 2 (z_j sum_i G_ij - sum_i G_ij x_i), a matrix product, unless it would cancel.
- * With one output G_ij = T_i phi'_ij w_j is not formed: T scales the rows, and w the results. */
+ * The adjoint A flows down the formula a tile at a time. At each node it is factor u_i C_ij w_j.
+ * With one output u = T and w = W, and the tile C is 1 until a product is met, so T W' is never
+ * formed. Otherwise u and w are 1, and C starts as A. */
 #ifndef RK_FUSED_H
 #define RK_FUSED_H
 
-#include "forward.h"
+#include "moments.h"
+
+/* The adjoint at one node. */
+typedef struct {
+    const real *C; /* NULL for all ones */
+    real factor;   /* the product of the amplitudes above */
+    leaf_sums leaf; /* its `memory` is NULL if nothing is wanted of it */
+} flow;
 
 typedef struct {
-    const rk_centers *centers;
-    ptrdiff_t start, n, k;
-    int moving, scaling; /* whether G is needed, and whether for the length scale */
-    int any_direct;
-    real factor; /* phi' over the slopes that are read: a Gaussian's are its values */
-    row_block rows;
-    real *K, *slopes;   /* the block: [panel][row][lane]; a Gaussian's slopes are not stored */
-    real *delicate;     /* per panel: what `arguments` returned */
-    real *T, *G;        /* rows x k, and one panel of G */
-    real *pulled;       /* with one output: T_i x_i, laid out as the scaled rows are */
-    real *weights;      /* [panel][output][lane] */
-    real *d_weights;    /* the same layout */
-    real *moments;      /* [panel][feature][lane]: sum_i G_ij x_i */
-    real *direct;       /* the same layout: sum_i G_ij dt_ij/dz_j from direct differences */
-    real *column_sums;  /* sum_i G_ij over the terms in `moments` */
-    real *row_sums;     /* a vector per row: sum_j G_ij over the same terms */
-    real *d_log_scale;
+    program code;
+    const rk_adjoint *adjoint;
+    const rk_node_gradients *out;
+    flow *flows;
+    ptrdiff_t n;
+    int moving;   /* whether any node's gradient is wanted */
+    int rank_one; /* whether u and w are the adjoint */
+    int kept;     /* whether each panel has its own tape, which the predictions filled */
+    real *tapes, *delicate;
+    real *spaces;    /* a tile for each node's C */
+    real *scratch;   /* a tile */
+    real *T;         /* rows x k */
+    real *ones;      /* as many as rows, or as centres */
+    real *weights;   /* [panel][output][lane] */
+    real *d_weights; /* the same layout */
+    const real *u, *w;
 } pass;
 
-/* sum = the sum over the rows of a panel, each times its T, or times 1 if T is NULL */
-INLINE void sum_rows(const real *panel, ptrdiff_t count, const real *T, vec sum[TILE_VECTORS])
+/* C * tile, entry by entry, in `space` if it has to be computed. */
+static const real *times(const real *C, const real *tile, ptrdiff_t count, real *space)
 {
-    EACH_VECTOR(v) sum[v] = splat(0);
-    for (ptrdiff_t i = 0; i < count; i++)
-        EACH_VECTOR(v) sum[v] += load(panel + i * WIDTH + v * LANES) * (T ? T[i] : 1);
-}
-
-static void form_G(pass *p, ptrdiff_t j, const real *slopes)
-{
-    const ptrdiff_t count = p->rows.count, k = p->k;
-    const real factor = p->factor;
-    real *G = p->G;
-    multiply((strided){p->T, k, 1}, count, p->weights + j * k, k, FROM_ZERO, G);
+    if (!C) return tile;
     for (ptrdiff_t at = 0; at < count * WIDTH; at += LANES)
-        store(G + at, load(G + at) * load(slopes + at) * factor);
+        store(space + at, load(C + at) * load(tile + at));
+    return space;
 }
 
-static void add_moments(pass *p, ptrdiff_t j)
+/* sum_ij u_i C_ij tile_ij w_j over the panel that starts at centre j */
+static real paired(const pass *p, ptrdiff_t j, const real *C, const real *tile)
 {
-    const ptrdiff_t d = p->centers->d, count = p->rows.count;
-    const real *G = p->G;
-    vec sum[TILE_VECTORS];
-    multiply((strided){p->rows.scaled, 1, p->rows.stride}, d, G, count, FROM_C, p->moments + j * d);
-    sum_rows(G, count, NULL, sum);
-    EACH_VECTOR(v) add_to(p->column_sums + j + v * LANES, sum[v]);
-    for (ptrdiff_t i = 0; p->scaling && i < count; i++) {
-        vec along = load(p->row_sums + i * LANES);
-        EACH_VECTOR(v) along += load(G + i * WIDTH + v * LANES);
-        store(p->row_sums + i * LANES, along);
+    vec sum[TILE_VECTORS], total = splat(0);
+    sum_rows(times(C, tile, p->code.count, p->scratch), p->code.count, p->u, sum);
+    EACH_VECTOR(v) total += sum[v] * load(p->w + j + v * LANES);
+    return sum_lanes(total);
+}
+
+/* The offset only shifts t, so its derivative is a multiple of the slope. That of an inverse
+ * multiquadric's value K in the logarithm of its power is K log K. */
+static void add_shape(const pass *p, ptrdiff_t j, const flow *at, const real *K, const real *slopes)
+{
+    const rk_profile profile = at->leaf.centers->profile;
+    double *d_log_shape = at->leaf.out.d_log_shape;
+    if (!d_log_shape || profile.offset == 0) return;
+    const int polynomial = profile.kind == RK_POLYNOMIAL;
+    const real rate = polynomial ? profile.offset : 2 * profile.offset * profile.offset;
+    d_log_shape[0] += at->factor * rate * paired(p, j, at->C, slopes);
+    if (polynomial) return;
+    const real log_height = -2 * profile.power * log(profile.offset), height = exp(log_height);
+    for (ptrdiff_t i = 0; i < p->code.count * WIDTH; i += LANES) {
+        const vec value = load(K + i);
+        const vec excess = v_min(v_max(height / value - 1, splat(0)), splat(REAL_MAX / 4));
+        store(p->scratch + i, value * (log_height - v_log1p(excess)));
     }
+    d_log_shape[1] += at->factor * paired(p, j, at->C, p->scratch);
 }
 
-/* The same for one output, but `moments` and `column_sums` lack their weights until the end. */
-static void add_moments_of_one(pass *p, ptrdiff_t j, const real *K, const real *slopes)
+/* The root's C, for the block that starts at row `first` and the panel at centre j. */
+static const real *root_adjoint(const pass *p, ptrdiff_t first, ptrdiff_t j)
 {
-    const ptrdiff_t d = p->centers->d, count = p->rows.count;
-    vec sum[TILE_VECTORS], w[TILE_VECTORS];
-    multiply((strided){p->pulled, 1, p->rows.stride}, d, slopes, count, FROM_C, p->moments + j * d);
-    sum_rows(K, count, p->T, sum);
-    EACH_VECTOR(v) add_to(p->d_weights + j + v * LANES, sum[v]);
-    if (slopes != K) sum_rows(slopes, count, p->T, sum);
-    EACH_VECTOR(v) add_to(p->column_sums + j + v * LANES, sum[v]);
-    EACH_VECTOR(v) w[v] = load(p->weights + j + v * LANES) * p->factor;
-    for (ptrdiff_t i = 0; p->scaling && i < count; i++) {
-        vec along = splat(0);
-        EACH_VECTOR(v) along += load(slopes + i * WIDTH + v * LANES) * w[v];
-        add_to(p->row_sums + i * LANES, along * p->T[i]);
+    const rk_adjoint *A = p->adjoint;
+    const ptrdiff_t count = p->code.count, width = smaller(WIDTH, p->n - j);
+    real *C = p->spaces + (p->code.block->size - 1) * count * WIDTH;
+    if (p->rank_one) return NULL;
+    if (!A->dense) {
+        multiply((strided){p->T, A->k, 1}, count, p->weights + j * A->k, A->k, FROM_ZERO, C);
+        return C;
     }
-}
-
-static void weigh_moments_of_one(pass *p)
-{
-    const ptrdiff_t d = p->centers->d;
-    for (ptrdiff_t j = 0; j < p->n; j += WIDTH) EACH_VECTOR(v) {
-        const vec w = load(p->weights + j + v * LANES) * p->factor;
-        real *sum = p->column_sums + j + v * LANES, *moment = p->moments + j * d + v * LANES;
-        store(sum, load(sum) * w);
-        for (ptrdiff_t f = 0; f < d; f++, moment += WIDTH) store(moment, load(moment) * w);
+    if (width < WIDTH) clear(C, count * WIDTH);
+    for (ptrdiff_t i = 0; i < count; i++) {
+        const real *row = A->dense + (first + i) * A->stride + j;
+        if (width < WIDTH) memcpy(C + i * WIDTH, row, (size_t)width * sizeof(real));
+        else EACH_VECTOR(v) store(C + i * WIDTH + v * LANES, load(row + v * LANES));
     }
+    return C;
 }
 
-/* With u = (z - x) / scale, dt/dz is sign(u) or 2 u, and dt/dlog(scale) is -u times that. */
-INLINE void add_direct(pass *p, ptrdiff_t j, const int l1)
+static destination panel_tape(const pass *p, ptrdiff_t j)
 {
-    const ptrdiff_t d = p->centers->d;
-    const real *panel = (const real *)p->centers->raw + (p->start + j) * d;
-    const real *inverse = p->centers->inverse_scale, factor = l1 ? 1 : 2;
-    const vec zero = splat(0);
-    if (!p->any_direct) clear(p->direct, round_up(p->n, WIDTH) * d);
-    p->any_direct = 1;
-    for (ptrdiff_t k = 0; k < d; k++) {
-        vec first[TILE_VECTORS], second[TILE_VECTORS];
-        EACH_VECTOR(v) first[v] = second[v] = zero;
-        for (ptrdiff_t i = 0; i < p->rows.count; i++) EACH_VECTOR(v) {
-            vec u = (load(panel + k * WIDTH + v * LANES) - p->rows.raw[i * d + k]) * inverse[k];
-            vec g = load(p->G + i * WIDTH + v * LANES);
-            vec term = l1 ? if_greater(u, zero, g, if_greater(zero, u, -g, zero)) : g * u;
-            first[v] += term;
-            second[v] += term * u;
-        }
-        vec total = zero;
-        EACH_VECTOR(v) {
-            add_to(p->direct + j * d + k * WIDTH + v * LANES, first[v] * factor);
-            total += second[v];
-        }
-        p->d_log_scale[k] -= factor * sum_lanes(total);
-    }
+    const ptrdiff_t panel = p->kept ? j / WIDTH : 0;
+    return (destination){.tape = p->tapes + panel * p->code.tiles * p->code.count * WIDTH,
+                         .scratch = p->kept ? p->scratch : NULL,
+                         .delicate = p->delicate + panel * p->code.block->size};
 }
 
-static void backward(pass *p)
+static void backward(pass *p, ptrdiff_t first, ptrdiff_t j)
 {
-    const ptrdiff_t count = p->rows.count, d = p->centers->d;
-    const ptrdiff_t k = p->k, stride = p->rows.stride;
-    clear(p->row_sums, count * LANES);
-    for (ptrdiff_t i = 0; p->moving && k == 1 && i < count; i++)
-        for (ptrdiff_t f = 0; f < d; f++)
-            p->pulled[i * stride + f] = p->T[i] * p->rows.scaled[i * stride + f];
-    for (ptrdiff_t j = 0; j < p->n; j += WIDTH) {
-        const real *K = p->K + j * count, *slopes = p->slopes ? p->slopes + j * count : K;
-        const int direct = p->delicate[j / WIDTH] != 0;
-        if (p->moving && k == 1 && !direct) {
-            add_moments_of_one(p, j, K, slopes);
-            continue;
-        }
+    const ptrdiff_t count = p->code.count, area = count * WIDTH, k = p->adjoint->k;
+    const ptrdiff_t last = p->code.block->size - 1;
+    const step *steps = p->code.steps;
+    const destination at = panel_tape(p, j);
+    if (!p->kept) evaluate(&p->code, p->code.block->start + j, at);
+    const real *K = at.tape + steps[last].values * area;
+    vec summed[TILE_VECTORS];
+    if (p->rank_one) {
+        sum_rows(K, count, p->T, summed);
+        EACH_VECTOR(v) add_to(p->d_weights + j + v * LANES, summed[v]);
+    } else if (p->adjoint->d_weights) {
         multiply((strided){p->T, 1, k}, k, K, count, FROM_C, p->d_weights + j * k);
-        if (!p->moving) continue;
-        form_G(p, j, slopes);
-        if (p->centers->profile.kind == RK_LAPLACIAN_L1) add_direct(p, j, 1);
-        else if (direct) add_direct(p, j, 0);
-        else add_moments(p, j);
     }
-    for (ptrdiff_t i = 0; p->scaling && is_radial(p->centers) && i < count; i++) {
-        const real *x = p->rows.scaled + i * stride;
-        const real sum = sum_lanes(load(p->row_sums + i * LANES));
-        for (ptrdiff_t f = 0; f < d; f++) p->d_log_scale[f] -= 2 * sum * x[f] * x[f];
-    }
-}
-
-static void write_gradients(pass *p, const rk_gradients *out)
-{
-    const ptrdiff_t d = p->centers->d, k = p->k;
-    const real *inverse = p->centers->inverse_scale;
-    const real *scaled = (const real *)p->centers->scaled + p->start * d;
-    const int radial = is_radial(p->centers);
-    for (ptrdiff_t j = 0; out->d_weights && j < p->n; j++)
-        for (ptrdiff_t o = 0; o < k; o++)
-            out->d_weights[j * k + o] = p->d_weights[(j / WIDTH * k + o) * WIDTH + j % WIDTH];
-    if (p->moving && k == 1) weigh_moments_of_one(p);
-    for (ptrdiff_t j = 0; p->moving && j < p->n; j += WIDTH) {
-        real *panel = p->moments + j * d;
-        for (ptrdiff_t f = 0; f < d; f++) {
-            vec stretch = splat(0);
-            EACH_VECTOR(v) {
-                const ptrdiff_t at = f * WIDTH + v * LANES;
-                vec moment = load(panel + at), z = load(scaled + j * d + at), gradient = moment;
-                if (radial) { /* here z holds -2 times the centre */
-                    vec pull = z * load(p->column_sums + j + v * LANES);
-                    gradient = -pull - 2 * moment;
-                    stretch -= z * (0.5 * pull + 2 * moment);
-                } else {
-                    stretch -= 2 * z * moment;
-                }
-                if (p->any_direct) gradient += load(p->direct + j * d + at);
-                store(panel + at, gradient * inverse[f]);
-            }
-            p->d_log_scale[f] += sum_lanes(stretch);
+    if (!p->moving && !p->adjoint->dense) return;
+    p->flows[last].C = root_adjoint(p, first, j);
+    if (p->adjoint->dense) *p->adjoint->total += paired(p, j, p->flows[last].C, K);
+    for (ptrdiff_t s = last; p->moving && s >= 0; s--) {
+        flow *here = p->flows + s;
+        const ptrdiff_t a = steps[s].first, b = steps[s].second;
+        const real *values = at.tape + steps[s].values * area;
+        if (steps[s].node.operation == RK_MULTIPLY) {
+            p->flows[a].C = times(here->C, at.tape + steps[b].values * area, count, p->spaces + a * area);
+            p->flows[b].C = times(here->C, at.tape + steps[a].values * area, count, p->spaces + b * area);
+        } else if (steps[s].node.operation != RK_LEAF) {
+            p->flows[a].C = p->flows[b].C = here->C;
+            if (steps[s].node.operation != RK_ADD && p->out[s].d_log_shape)
+                p->out[s].d_log_shape[0] += here->factor * paired(p, j, here->C, values);
+        } else if (here->leaf.memory) {
+            const real *slopes = at.tape + steps[s].slopes * area;
+            add_shape(p, j, here, values, slopes);
+            const real *S = times(here->C, slopes, count, p->scratch);
+            if (at.delicate[s] != 0) add_direct(&here->leaf, j, S, p->scratch);
+            else add_moments(&here->leaf, j, S, p->rank_one && S == K ? summed : NULL);
         }
-        for (ptrdiff_t lane = 0; out->d_centers && lane < smaller(WIDTH, p->n - j); lane++)
-            for (ptrdiff_t f = 0; f < d; f++)
-                out->d_centers[(j + lane) * d + f] = panel[f * WIDTH + lane];
     }
-    if (out->d_log_scale) memcpy(out->d_log_scale, p->d_log_scale, (size_t)d * sizeof(real));
 }
 
-/* As many rows as keep the block of K in the second-level cache; with many features, as many
- * as possible, since every block then has to read all the centres from further away. */
-static ptrdiff_t block_height(ptrdiff_t n, ptrdiff_t d)
+static int is_wanted(const rk_node_gradients *out)
 {
-    if (d > 64) return MAX_ROWS;
-    return n <= 1024 ? MAX_ROWS / 2 : n <= 4096 ? MAX_ROWS / 4 : MAX_ROWS / 8;
+    return out->d_rows || out->d_centers || out->d_log_scale || out->d_log_shape;
+}
+
+static int begin_flows(pass *p, ptrdiff_t height)
+{
+    const ptrdiff_t last = p->code.block->size - 1;
+    p->flows[last].factor = 1;
+    for (ptrdiff_t s = last; s >= 0; s--) {
+        const step *at = p->code.steps + s;
+        flow *here = p->flows + s;
+        const real below = here->factor * (at->node.operation == RK_AMPLIFY ? at->node.amplitude : 1);
+        p->flows[at->first].factor = p->flows[at->second].factor = below;
+        if (at->node.operation != RK_LEAF || !is_wanted(p->out + s)) continue;
+        here->leaf = (leaf_sums){
+            .centers = at->node.centers, .rows = &at->rows, .out = p->out[s],
+            .start = p->code.block->start, .n = p->n, .u = p->u, .w = p->w,
+            /* A Gaussian's slopes are read from its values. */
+            .factor = here->factor * (at->slopes == at->values ? -0.5 : 1)};
+        if (begin_leaf(&here->leaf, height)) return -1;
+    }
+    return 0;
+}
+
+static void run_pass(pass *p, accumulator *f, ptrdiff_t height)
+{
+    const rk_block *block = p->code.block;
+    const rk_adjoint *A = p->adjoint;
+    flow *const end = p->flows + block->size;
+    for (ptrdiff_t i = 0; i < block->m; i += height) {
+        const ptrdiff_t count = smaller(height, block->m - i);
+        load_rows(&p->code, i, count);
+        if (!A->dense) {
+            clear(f->sums, sums_size(f, count));
+            for (ptrdiff_t j = 0; j < p->n; j += WIDTH)
+                accumulate(f, evaluate(&p->code, block->start + j, panel_tape(p, j)), count, j);
+            read_sums(f, count, p->T);
+            A->slopes(A->context, i, count, p->T);
+            if (!p->moving && !A->d_weights) continue;
+        }
+        for (flow *at = p->flows; at < end; at++)
+            if (at->leaf.memory) begin_rows(&at->leaf, i);
+        for (ptrdiff_t j = 0; j < p->n; j += WIDTH) backward(p, i, j);
+        for (flow *at = p->flows; at < end; at++)
+            if (at->leaf.memory) end_rows(&at->leaf);
+    }
+    for (flow *at = p->flows; at < end; at++)
+        if (at->leaf.memory) end_leaf(&at->leaf);
+    for (ptrdiff_t j = 0; A->d_weights && j < p->n; j++)
+        for (ptrdiff_t o = 0; o < A->k; o++)
+            A->d_weights[j * A->k + o] = p->d_weights[(j / WIDTH * A->k + o) * WIDTH + j % WIDTH];
+}
+
+/* Half a block of rows by this many columns of tape stays in the second-level cache. */
+#define CACHED_COLUMNS 1024
+/* With more features than this, a block has all the rows it can, since every block has to read
+ * all the centres from further away. */
+#define MANY_FEATURES 64
+/* A nested kernel whose tapes would have more entries than this (8 MB) is evaluated twice instead,
+ * so that scratch space does not grow with nodes times centres. */
+#define MOST_KEPT (1 << 20)
+
+static ptrdiff_t block_height(ptrdiff_t columns, ptrdiff_t d)
+{
+    if (d > MANY_FEATURES) return MAX_ROWS;
+    return MAX_ROWS / (columns <= CACHED_COLUMNS ? 2 : columns <= 4 * CACHED_COLUMNS ? 4 : 8);
+}
+
+static int block_gradients(const rk_block *block, const rk_adjoint *A, const rk_node_gradients *out)
+{
+    const ptrdiff_t n = block->stop - block->start, padded = round_up(n, WIDTH), size = block->size;
+    const ptrdiff_t k = A->k, columns = A->dense ? WIDTH : n * size;
+    const ptrdiff_t height = smaller(block->m, block_height(columns, widest(block)));
+    pass p = {.adjoint = A, .out = out, .n = n, .rank_one = !A->dense && k == 1};
+    for (ptrdiff_t s = 0; s < size; s++) p.moving |= is_wanted(out + s);
+    int status = new_program(&p.code, block, height, p.moving);
+    p.kept = !A->dense && (p.moving || A->d_weights) &&
+             (size == 1 || p.code.tiles * height * padded <= MOST_KEPT);
+    const ptrdiff_t panels = p.kept ? padded / WIDTH : 1, area = height * WIDTH;
+    const ptrdiff_t ones = p.rank_one ? 0 : padded + height;
+    accumulator f = new_accumulator(n, k);
+    void *memory = allocate(
+        10,
+        (real **const[]){&p.tapes, &p.delicate, &p.spaces, &p.scratch, &p.T, &p.ones, &p.weights,
+                         &p.d_weights, &f.weights, &f.sums},
+        (ptrdiff_t[]){panels * p.code.tiles * area, panels * size, size * area, area, height * k, ones,
+                      padded * k, padded * k, weights_size(&f), sums_size(&f, height)});
+    p.flows = calloc((size_t)size, sizeof(flow));
+    if (!memory || !p.flows) status = -1;
+    unsigned mode = rk_flush_subnormals();
+    if (!status) {
+        set_weights(&f, A->W);
+        if (p.moving) pack_by_center(A->W, n, k, p.weights);
+        clear(p.d_weights, padded * k);
+        for (ptrdiff_t i = 0; i < ones; i++) p.ones[i] = 1;
+        p.u = p.rank_one ? p.T : p.ones, p.w = p.rank_one ? p.weights : p.ones;
+        status = begin_flows(&p, height);
+    }
+    if (!status) run_pass(&p, &f, height);
+    rk_restore_subnormals(mode);
+    for (ptrdiff_t s = 0; p.flows && s < size; s++) free(p.flows[s].leaf.memory);
+    free(p.flows), free(memory), free_program(&p.code);
+    return status;
 }
 
 static int fused(const rk_centers *centers, ptrdiff_t start, ptrdiff_t stop, const double *X,
-                 ptrdiff_t m, const double *W, ptrdiff_t k, rk_slopes to_slopes, void *context,
+                 ptrdiff_t m, const double *W, ptrdiff_t k, rk_slopes slopes, void *context,
                  const rk_gradients *out)
 {
-    const ptrdiff_t d = centers->d, n = stop - start, padded = round_up(n, WIDTH);
-    const ptrdiff_t height = smaller(m, block_height(n, d));
-    pass p = {.centers = centers, .start = start, .n = n, .k = k};
-    p.scaling = out->d_log_scale != NULL;
-    p.moving = p.scaling || out->d_centers;
-    const int keep = p.moving || out->d_weights;
-    const int keep_slopes = p.moving && centers->profile.kind != RK_GAUSSIAN;
-    const ptrdiff_t gradient_size = p.moving ? padded * d : 0;
-    const ptrdiff_t pulled_size = p.moving && k == 1 ? height * row_stride(d) : 0;
-    accumulator f = new_accumulator(n, k);
-    void *memory = allocate(
-        16,
-        (real **const[]){&p.rows.scaled, &p.K, &p.slopes, &p.delicate, &p.T, &p.G, &p.weights,
-                         &p.d_weights, &p.moments, &p.direct, &p.column_sums, &p.row_sums,
-                         &p.d_log_scale, &p.pulled, &f.weights, &f.sums},
-        (ptrdiff_t[]){height * row_stride(d), keep ? height * padded : 0,
-                      keep_slopes ? height * padded : 0, padded / WIDTH, height * k, height * WIDTH,
-                      padded * k, padded * k, gradient_size, gradient_size, padded, height * LANES,
-                      d, pulled_size, weights_size(&f), sums_size(&f, height)});
-    if (!memory) return -1;
-    if (!keep_slopes) p.slopes = NULL;
-    p.factor = keep_slopes ? 1 : -0.5;
-    unsigned mode = rk_flush_subnormals();
-    set_weights(&f, W);
-    if (p.moving) pack_by_center(W, n, k, p.weights);
-    else clear(p.weights, padded * k);
-    clear(p.d_weights, padded * k), clear(p.moments, gradient_size);
-    clear(p.column_sums, padded), clear(p.d_log_scale, d);
-
-    for (ptrdiff_t i = 0; i < m; i += height) {
-        const ptrdiff_t count = smaller(height, m - i);
-        pack_rows(centers, X + i * d, count, &p.rows);
-        clear(f.sums, sums_size(&f, count));
-        for (ptrdiff_t j = 0; j < n; j += WIDTH) {
-            real *K = keep ? p.K + j * count : p.G;
-            p.delicate[j / WIDTH] = arguments(centers, &p.rows, start + j, p.G);
-            sweep_profile(&centers->profile, p.G, count, K, WIDTH,
-                          p.slopes ? p.slopes + j * count : NULL);
-            accumulate(&f, K, count, j);
-        }
-        read_sums(&f, count, p.T);
-        to_slopes(context, i, count, p.T);
-        if (keep) backward(&p);
-    }
-    write_gradients(&p, out);
-    rk_restore_subnormals(mode);
-    free(memory);
-    return 0;
+    const rk_adjoint A = {.W = W, .k = k, .slopes = slopes, .context = context, .d_weights = out->d_weights};
+    const rk_node_gradients leaf = {.d_centers = out->d_centers, .d_log_scale = out->d_log_scale};
+    return block_gradients(ONE_LEAF(centers, start, stop, X, m), &A, &leaf);
 }
 
 #endif

@@ -9,4 +9,5 @@
 
 const rk_table RK_TABLE = {
     pack_centers, gram, product, BY_PRECISION(NULL, fused), apply, BY_PRECISION(NULL, pair_steps),
+    block_gram, block_product, BY_PRECISION(NULL, block_gradients),
 };

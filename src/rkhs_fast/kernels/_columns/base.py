@@ -21,6 +21,9 @@ _CONVERTED = 1 << 20  # entries of X converted at a time by one thread
 _ROWS = 48  # the native code's blocks of rows divide this, or are twice it
 #: Sums of squares with more entries than this are too large for each thread to have its own.
 _SHARED_SQUARES = 1200**2
+#: Each task of a pass with gradients sets up and returns n x d sums, which this many rows pay for.
+_SET_UP_ROWS, _SET_UP_ROWS_PER_FEATURE = 256, 8
+_PROBES = 32  # rows for which symmetry is checked beyond the diagonal blocks
 _LINEAR = pointwise.Pairing()
 
 
@@ -44,6 +47,7 @@ class LossSums(NamedTuple):
     d_weights: Any
     d_centers: Any
     d_parameters: Any
+    d_rows: Any = None
 
 
 class Products(NamedTuple):
@@ -106,6 +110,13 @@ class Columns(ABC):
             value += dense.dot(p, values)
             d_intercept += slopes.sum(axis=0)
         return LossSums(value, d_intercept, d_weights, None, None)
+
+    def block_contract(self, X: Points, span: slice, G: Array, wrt: Container[str]) -> LossSums:
+        """`contract` for K(X, Z[span]). Only the tiles have it."""
+        raise NotImplementedError("these columns have no gradients")
+
+    def probe(self, X: Points, span: slice) -> None:  # noqa: B027  (most have nothing to check)
+        """Refuse a K that is asymmetric between these few rows and Z[span]."""
 
     def _stored(self, X: Points, span: slice) -> Array:
         K = np.empty((X.shape[0], span.stop - span.start), self.dtype)
@@ -193,6 +204,7 @@ class Columns(ABC):
 
     def block_both_ways(self, X: Points, span: slice, W: Array, T: Array) -> tuple[Array, Array]:
         """K W and K' T, for K = K(X, Z[span])."""
+        self.probe(X[:_PROBES], span)
         K = self._stored(X, span)
         with serial_blas():
             return dense.matmul(K, W), dense.matmul(K.T, T)
@@ -211,13 +223,36 @@ class Columns(ABC):
         def term(rows: slice) -> LossSums:
             return self.block_sums(X[rows], self.whole, targets.cut(rows), W, intercept, loss, wrt)
 
-        # Each task sets up and returns n x d sums, which a few hundred rows pay for.
-        least = 256 + 8 * X.shape[1] * is_dense(self.Z)
-        tasks = self._split_rows(X, 2 * (self.cost + W.shape[1]), least=least)
-        return threads.add_up(term, tasks or [slice(0, 0)], parallel=self.parallel)
+        return self._add_over_rows(X, term, self.cost + W.shape[1], wrt)
+
+    def contract(self, X: Points, G: Array, wrt: Container[str]) -> LossSums:
+        """The sum of G * K(X, Z), and its gradients in "rows", "centers" and "parameters"."""
+
+        def term(rows: slice) -> LossSums:
+            return self.block_contract(X[rows], self.whole, G[rows], wrt)
+
+        return self._add_over_rows(X, term, self.cost, wrt)
+
+    def _add_over_rows(
+        self, X: Points, term: Callable[[slice], LossSums], work: float, wrt: Container[str]
+    ) -> LossSums:
+        """Add the terms, and stack their gradients in the rows. A pass back doubles the `work`."""
+        least = _SET_UP_ROWS + _SET_UP_ROWS_PER_FEATURE * X.shape[1] * is_dense(self.Z)
+        tasks = self._split_rows(X, 2 * work, least=least) or [slice(0, 0)]
+        if "rows" not in wrt or len(tasks) == 1:
+            return threads.add_up(term, tasks, parallel=self.parallel)
+        d_rows = np.empty(X.shape)
+
+        def without_rows(rows: slice) -> LossSums:
+            d_rows[rows] = (sums := term(rows)).d_rows
+            return sums._replace(d_rows=None)
+
+        return threads.add_up(without_rows, tasks, parallel=self.parallel)._replace(d_rows=d_rows)
 
     def pairing(self, X: Points, T: Array, W: Array, wrt: Container[str]) -> LossSums:
-        """The sum of T * (K(X, Z) W), and its gradients in W, Z and the length scale."""
+        """The sum of T * (K(X, Z) W), and its gradients in "weights", "rows", "centers" and
+        "parameters".
+        """
         return self.loss_sums(X, Targets(T, None, 1.0), W, np.zeros(W.shape[1]), _LINEAR, wrt)
 
     def squares(

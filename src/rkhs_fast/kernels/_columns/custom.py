@@ -9,7 +9,10 @@ from ..._native.types import Array, Points
 from ..._runtime.arrays import as_real, is_dense
 from .base import Columns
 
-_PROBES = 32  # rows for which symmetry is checked beyond the diagonal blocks
+#: A guess at what one entry costs in multiply-adds. It keeps the blocks to a few megabytes.
+_COST = 500
+#: The asymmetry that rounding explains, relative to the largest entry, in float32 and float64.
+_ROUNDING_32, _ROUNDING_64 = 1e-4, 1e-7
 
 
 class CustomColumns(Columns):
@@ -20,7 +23,7 @@ class CustomColumns(Columns):
     def __init__(
         self, function: Callable[[Any, Any], Any], Z: Points, dtype: np.dtype[Any]
     ) -> None:
-        super().__init__(Z, dtype, 500)
+        super().__init__(Z, dtype, _COST)
         self._function = function
 
     def _call(self, A: Points, B: Points) -> Array:
@@ -47,11 +50,9 @@ class CustomColumns(Columns):
         _check_symmetric(lower[:, : rows.start], self._call(before, X).T, rows.start, 0, lower)
         out[:] = lower
 
-    def block_both_ways(self, X: Points, span: slice, W: Array, T: Array) -> tuple[Array, Array]:
-        A, B = X[:_PROBES], self.Z[span]
-        K = self._call(A, B)
-        _check_symmetric(K, self._call(B, A).T, None, 0, self._call(A, A))
-        return super().block_both_ways(X, span, W, T)
+    def probe(self, X: Points, span: slice) -> None:
+        B = self.Z[span]
+        _check_symmetric(self._call(X, B), self._call(B, X).T, None, 0, self._call(X, X))
 
 
 def _protected(X: Points) -> Points:
@@ -64,7 +65,8 @@ def _protected(X: Points) -> Points:
 
 
 def _check_symmetric(K: Array, mirrored: Array, row: int | None, column: int, size: Array) -> None:
-    tolerance = (1e-4 if K.dtype.char == "f" else 1e-7) * float(np.abs(size).max(initial=0))
+    rounding = _ROUNDING_32 if K.dtype.char == "f" else _ROUNDING_64
+    tolerance = rounding * float(np.abs(size).max(initial=0))
     wrong = np.argwhere(np.abs(K.astype(np.float64) - mirrored) > tolerance)
     if len(wrong):
         i, j = wrong[0]

@@ -1,43 +1,54 @@
 """Built-in kernels on dense centres: the vector tiles."""
 
+from abc import abstractmethod
 from collections.abc import Container
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..._native import pointwise, tiles
 from ..._native.types import Array, Points, Profile
-from ..._runtime.arrays import clean
+from ..._runtime.arrays import FLOAT64, clean
 from .base import Columns, LossSums, Targets
 
+#: For each node of a formula, whether to differentiate in its rows, centres and parameters.
+Wanted: TypeAlias = list[tuple[bool, bool, bool]]
+#: For each node, its gradients in its rows, centres, log scales and log shape.
+Found: TypeAlias = list[tuple[Any, Any, Any, Any]]
 
-class DenseColumns(Columns):
-    """`anchors` are the points from which the origin is taken, if not Z."""
+#: A profile costs about this many multiply-adds, most of them in its exponential.
+_PROFILE_COST = 16
+#: A feature of an L1 distance costs this many, because it is no matrix product.
+_L1_COST = 3
 
-    def __init__(
-        self,
-        profile: Profile,
-        scale: Array,
-        Z: Array,
-        dtype: np.dtype[Any],
-        anchors: Array | None = None,
-    ) -> None:
-        Z = clean(Z, dtype)
-        super().__init__(Z, dtype, Z.shape[1] * (3 if profile[0] == "laplacian_l1" else 1) + 16)
-        self._shared, scale = scale.ndim == 0, np.full(Z.shape[1], scale)
-        self._packed = tiles.Centers(profile, scale, Z, Z if anchors is None else anchors)
 
-    def _rows(self, X: Points) -> Array:
-        return clean(X if isinstance(X, np.ndarray) else X.toarray(), self.dtype)
+class TiledColumns(Columns):
+    """Columns that the vector core computes from `packed`, which may have any number of leaves."""
+
+    packed: tiles.Formula
+
+    @abstractmethod
+    def _inputs(self, X: Points) -> list[Array]:
+        """The rows as each leaf sees them, and after those whatever `_gradients` needs."""
+
+    @abstractmethod
+    def _wanted(self, wrt: Container[str]) -> Wanted:
+        """What the core must find for these gradients."""
+
+    @abstractmethod
+    def _gradients(
+        self, found: Found, inputs: list[Array], span: slice, wrt: Container[str]
+    ) -> tuple[Any, Any, Any]:
+        """The gradients in the centres, the parameters and the rows."""
 
     def block(self, X: Points, span: slice, out: Array) -> None:
-        self._packed.gram(self._rows(X), out, span.start, span.stop)
+        self.packed.gram(self._inputs(X), out, span.start, span.stop)
 
     def block_product(self, X: Points, span: slice, W: Array, out: Array) -> None:
-        self._packed.product(self._rows(X), W, out, span.start, span.stop)
+        self.packed.product(self._inputs(X), W, out, span.start, span.stop)
 
     def block_both_ways(self, X: Points, span: slice, W: Array, T: Array) -> tuple[Array, Array]:
-        return self._packed.both_ways(self._rows(X), W, T, span.start, span.stop)
+        return self.packed.both_ways(self._inputs(X), W, T, span.start, span.stop)
 
     def block_sums(
         self,
@@ -49,10 +60,49 @@ class DenseColumns(Columns):
         loss: pointwise.Pointwise,
         wrt: Container[str],
     ) -> LossSums:
-        rows = self._rows(X)
-        sums = LossSums(
-            *self._packed.fused(rows, *targets, W, intercept, loss, wrt, span.start, span.stop)
+        inputs, wanted = self._inputs(X), self._wanted(wrt)
+        *sums, found = self.packed.fused(
+            inputs, *targets, W, intercept, loss, "weights" in wrt, wanted, span.start, span.stop
         )
-        if self._shared and "parameters" in wrt:
-            return sums._replace(d_parameters=sums.d_parameters.sum(keepdims=True))
-        return sums
+        return LossSums._make((*sums, *self._gradients(found, inputs, span, wrt)))
+
+    def block_contract(self, X: Points, span: slice, G: Array, wrt: Container[str]) -> LossSums:
+        if G.dtype != FLOAT64 or G.strides[1] != G.itemsize or not G.flags.aligned:
+            G = clean(G)
+        inputs = self._inputs(X)
+        value, found = self.packed.contract(inputs, G, self._wanted(wrt), span.start, span.stop)
+        return LossSums(value, np.zeros(0), None, *self._gradients(found, inputs, span, wrt))
+
+
+class DenseColumns(TiledColumns):
+    """One profile. `scale` is repeated along the features as often as it fits."""
+
+    def __init__(self, profile: Profile, scale: Array, Z: Array, dtype: np.dtype[Any]) -> None:
+        Z = clean(Z, dtype)
+        kind, offset, _ = profile
+        d = Z.shape[1]
+        super().__init__(Z, dtype, d * (_L1_COST if kind == "laplacian_l1" else 1) + _PROFILE_COST)
+        self._n_scales = scale.size
+        self._n_shapes = 2 if kind == "inverse_multiquadric" else int(offset > 0)
+        scales = np.full((d // scale.size, scale.size), scale).ravel()
+        self.packed = tiles.Centers(profile, scales, Z, Z)
+
+    def d_parameters(self, d_log_scale: Array, d_log_shape: Array) -> Array:
+        """The gradient in the kernel's parameters, from the core's for its leaf."""
+        if len(d_log_scale) > self._n_scales:
+            d_log_scale = d_log_scale.reshape(-1, self._n_scales).sum(axis=0)
+        if self._n_shapes:
+            return np.concatenate([d_log_scale, d_log_shape[: self._n_shapes]])
+        return d_log_scale
+
+    def _inputs(self, X: Points) -> list[Array]:
+        return [clean(X if isinstance(X, np.ndarray) else X.toarray(), self.dtype)]
+
+    def _wanted(self, wrt: Container[str]) -> Wanted:
+        return [("rows" in wrt, "centers" in wrt, "parameters" in wrt)]
+
+    def _gradients(
+        self, found: Found, inputs: list[Array], span: slice, wrt: Container[str]
+    ) -> tuple[Any, Any, Any]:
+        d_rows, d_centers, d_scale, d_shape = found[0]
+        return d_centers, None if d_scale is None else self.d_parameters(d_scale, d_shape), d_rows

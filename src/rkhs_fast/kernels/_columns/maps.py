@@ -1,0 +1,122 @@
+"""What a kernel may do to its inputs before its parts see them, and the chain rule back.
+
+A map gives a point the same bits whatever rows come with it. So a row that equals a centre still
+equals it afterwards, which a kernel with a cusp needs.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from ..._linalg import dense
+from ..._native import tiles
+from ..._native.types import Array, Points
+from ..._runtime.arrays import clean, is_dense
+
+#: The origin is a median of at most twice this many centres, so one far centre does not move it.
+_ANCHORS = 8
+
+
+class Map(ABC):
+    """A function of each row. Gradients are for dense rows."""
+
+    n_parameters = 0
+
+    @abstractmethod
+    def __call__(self, X: Points) -> Points:
+        """The images of the rows."""
+
+    @abstractmethod
+    def pull(self, images: Array, G: Array, d_rows: Array) -> None:
+        """Add the gradient in the rows to `d_rows`, given the gradient G in their images."""
+
+    def d_parameters(self, X: Array, images: Array, G: Array) -> Array:
+        """The gradient in the map's own parameters. Only the sum over rows and centres counts."""
+        return np.zeros(0)
+
+
+class Selection(Map):
+    def __init__(self, features: tuple[int, ...]) -> None:
+        self._features = np.array(features)
+
+    def __call__(self, X: Points) -> Points:
+        if is_dense(X):
+            return X.take(self._features, axis=1)
+        return X[:, self._features].sorted_indices()
+
+    def pull(self, images: Array, G: Array, d_rows: Array) -> None:
+        np.add.at(d_rows.T, self._features, G.T)
+
+
+class Projection(Map):
+    """(x - origin) @ matrix. An origin near the points keeps the digits of their differences."""
+
+    def __init__(self, matrix: Array, origin: Array | None) -> None:
+        self._matrix, self._origin, self.n_parameters = matrix, origin, matrix.size
+        # A linear kernel's Gram block is this product. BLAS would round by a row's place.
+        columns = clean(matrix.T)
+        self._packed = tiles.Centers(("polynomial", 0, 1), np.ones(len(matrix)), columns, columns)
+
+    def _centred(self, X: Array) -> Array:
+        return clean(X) if self._origin is None else clean(X) - self._origin
+
+    def __call__(self, X: Points) -> Points:
+        if not is_dense(X) and self._origin is None:
+            return X @ self._matrix
+        images = np.empty((X.shape[0], self._matrix.shape[1]))
+        rows = self._centred(X if is_dense(X) else X.toarray())
+        self._packed.gram([rows], images, 0, images.shape[1])
+        return images
+
+    def pull(self, images: Array, G: Array, d_rows: Array) -> None:
+        dense.matmul(G, self._matrix.T, add_to=d_rows)
+
+    def d_parameters(self, X: Array, images: Array, G: Array) -> Array:
+        return dense.matmul(self._centred(X).T, G).ravel()
+
+
+class Circle(Map):
+    """cos(a) - 1 and then sin(a), for the angles a = 2 pi x / period. Zeros stay zeros."""
+
+    def __init__(self, period: Array, origin: Array | None) -> None:
+        self._period, self._origin, self.n_parameters = period, origin, period.size
+
+    def __call__(self, X: Points) -> Points:
+        if is_dense(X):
+            return np.hstack(_on_circle(clean(X), self._period))
+        from_period = self._period[X.indices] if self._period.ndim else self._period
+        halves = [
+            type(X)((values, X.indices, X.indptr), X.shape)
+            for values in _on_circle(clean(X.data), from_period)
+        ]
+        return sparse.hstack(halves, format="csr")
+
+    def _slopes(self, images: Array, G: Array) -> Array:
+        d = images.shape[1] // 2
+        by_angle = G[:, d:] * (images[:, :d] + 1) - G[:, :d] * images[:, d:]
+        return np.asarray(by_angle * (math.tau / self._period))
+
+    def pull(self, images: Array, G: Array, d_rows: Array) -> None:
+        d_rows += self._slopes(images, G)
+
+    def d_parameters(self, X: Array, images: Array, G: Array) -> Array:
+        # Moving rows and centres together changes nothing, so any origin gives the same sum.
+        each = -dense.column_dots(clean(X) - self._origin, self._slopes(images, G))
+        return each if self._period.ndim else each.sum(keepdims=True)
+
+
+def _on_circle(x: Array, period: Array) -> tuple[Any, Any]:
+    half = np.fmod(x, period) / period * math.pi  # fmod is exact, however large x is
+    sine = np.sin(half)
+    return -2 * sine * sine, 2 * sine * np.cos(half)
+
+
+def origin_of(Z: Points) -> Array | None:
+    """A point among dense centres."""
+    if not is_dense(Z):
+        return None
+    few = clean(Z[:: max(1, len(Z) // _ANCHORS)])
+    return np.sort(few, axis=0)[len(few) // 2] if len(few) else np.zeros(Z.shape[1])

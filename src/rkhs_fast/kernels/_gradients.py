@@ -1,0 +1,116 @@
+"""Gradients through a Gram matrix, or through a product with one: vector-Jacobian products."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .._native.types import Array, Points
+from .._runtime import arrays
+from ._base import Kernel, as_kernel
+from ._products import _second_points
+
+
+@dataclass(frozen=True, eq=False)
+class KernelGradients:
+    """The gradients of a number, each with its variable's shape.
+
+    Attributes
+    ----------
+    d_X, d_Z : ndarray
+    d_W : ndarray or None
+        None from :func:`gram_vjp`.
+    d_parameters : ndarray
+        In ``kernel.parameters``, and always float64.
+    """
+
+    __module__ = "rkhs_fast"  # pickles hold this name, which outlasts the private layout
+
+    d_X: Array
+    d_Z: Array
+    d_W: Any
+    d_parameters: Array
+
+
+def matvec_vjp(kernel: Kernel, X: Any, Z: Any, W: Any, G: Any) -> KernelGradients:
+    """The gradients of ``sum(G * matvec(kernel, X, Z, W))``, without storing the Gram matrix.
+
+    A kernel's cusp contributes zero to the gradient at its tip.
+
+    Parameters
+    ----------
+    kernel : Kernel
+        Without a ``CustomKernel`` among its parts.
+    X : array-like of shape (m, d)
+    Z : array-like of shape (n, d)
+    W : array-like of shape (n,) or (n, k)
+    G : array-like of shape (m,) or (m, k), as W is
+
+    Returns
+    -------
+    KernelGradients
+        Computed in float64, and rounded to float32 if X, Z, W and G are.
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf
+    >>> found = rf.matvec_vjp(rf.Linear(), [[2.0]], [[3.0]], [5.0], [1.0])
+    >>> found.d_X, found.d_W, found.d_parameters
+    (array([[15.]]), array([6.]), array([-60.]))
+    """
+    X, Z = _both_points(kernel, X, Z, "matvec_vjp")
+    W = arrays.as_columns(W, "W", len(Z), "Z")
+    G = _as_adjoint(G, (len(X), *W.shape[1:]), "the product")
+    wrt = ("rows", "centers", "weights", "parameters")
+    sums = kernel._columns(Z).pairing(
+        X, arrays.as_matrix(G), arrays.clean(arrays.as_matrix(W)), wrt
+    )
+    dtype = arrays.precision(X, Z, W, G)
+    d_X, d_Z, d_W = (
+        a.astype(dtype, copy=False) for a in (sums.d_rows, sums.d_centers, sums.d_weights)
+    )
+    return KernelGradients(d_X, d_Z, d_W.reshape(W.shape), sums.d_parameters)
+
+
+def gram_vjp(kernel: Kernel, X: Any, Z: Any, G: Any) -> KernelGradients:
+    """The gradients of ``sum(G * gram(kernel, X, Z))``, without storing the Gram matrix.
+
+    A kernel's cusp contributes zero to the gradient at its tip.
+
+    Parameters
+    ----------
+    kernel : Kernel
+        Without a ``CustomKernel`` among its parts.
+    X : array-like of shape (m, d)
+    Z : array-like of shape (n, d), or None
+        None is X. The whole gradient in X is then ``d_X + d_Z``.
+    G : array-like of shape (m, n)
+
+    Returns
+    -------
+    KernelGradients
+        Computed in float64, and rounded to float32 if X, Z and G are.
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf
+    >>> rf.gram_vjp(3 * rf.Linear(), [[2.0]], [[5.0]], [[1.0]]).d_parameters
+    array([-60.,  30.])
+    """
+    X, Z = _both_points(kernel, X, X if Z is None else Z, "gram_vjp")
+    G = _as_adjoint(G, (len(X), len(Z)), "the Gram matrix")
+    sums = kernel._columns(Z).contract(X, G, ("rows", "centers", "parameters"))
+    dtype = arrays.precision(X, Z, G)
+    d_X, d_Z = (a.astype(dtype, copy=False) for a in (sums.d_rows, sums.d_centers))
+    return KernelGradients(d_X, d_Z, None, sums.d_parameters)
+
+
+def _both_points(kernel: Kernel, X: Any, Z: Any, purpose: str) -> tuple[Points, Points]:
+    X = as_kernel(kernel)._points(X, "X")
+    Z = _second_points(kernel, X, Z)
+    kernel._require_gradient(purpose, X, Z)
+    return X, Z
+
+
+def _as_adjoint(G: Any, shape: tuple[int, ...], of: str) -> Array:
+    if (array := arrays.as_real(G, "G")).shape != shape:
+        raise ValueError(f"G must have the shape of {of}, {shape}, got {array.shape}")
+    return array
