@@ -20,8 +20,9 @@ from scipy import sparse
 import rkhs_fast as rf
 from rkhs_fast import losses
 from rkhs_fast._model import archive as _archive
+from rkhs_fast._model import info as _info
 
-V1 = Path(__file__).parent / "fixtures" / "v1"
+V1, V2 = (Path(__file__).parent / "fixtures" / version for version in ("v1", "v2"))
 Z = np.array([[0.5, 0.0, -1.0], [0.0, 0.0, 0.0], [1.5, 0.25, 0.0]])
 W = np.array([[1.0, -0.5], [-2.0, 0.125], [0.75, 3.0]])
 SCALES = (0.7, 1.1, 2.3)
@@ -77,6 +78,20 @@ MODELS = {
     "huber": rf.KernelModel(rf.Exponential(0.9), Z, W[:, :1], info=record(losses.Huber(0.4))),
     "epsilon": rf.KernelModel(
         rf.LaplacianL1(3.0), Z, W[:, 0], info=record(losses.EpsilonInsensitive(0.05))
+    ),
+}
+# The files in fixtures/v2 hold those and these, as version 2 wrote them.
+MATRIX = [[1.0, 0.5], [0.0, -2.0], [0.25, 0.0]]
+VERSION_1 = list(MODELS)
+MODELS |= {
+    "nested": rf.KernelModel(
+        2.5 * rf.Transformed(rf.Matern((0.7, 1.1), nu=2.5) + rf.Linear().on(1), MATRIX)
+        + rf.Periodic(SCALES, period=3.0) * rf.Gaussian().on([2, 0])
+        + rf.Constant(0.5),
+        Z,
+        W,
+        [0.1, -0.2],
+        info=FULL,
     ),
 }
 each_model = pytest.mark.parametrize("name", MODELS)
@@ -145,19 +160,57 @@ def test_sparse_corner_cases(centers, path):
     assert_same(rf.load(path), model)
 
 
-def test_the_format_covers_the_library():
-    assert {"loss", *_archive._INFO} == {field.name for field in dataclasses.fields(rf.FitInfo)}
-    assert set(_archive._KERNELS) == set(rf.kernels.__all__) - {"Kernel", "CustomKernel"}
-    assert set(_archive._LOSSES) == set(losses.__all__) - {"Loss"}
-    for cls, parameters in (_archive._KERNELS | _archive._LOSSES).values():
-        assert parameters == tuple(field.name for field in dataclasses.fields(cls))
+def test_the_format_covers_the_record():
+    assert {"loss", *_info._STORED} == {field.name for field in dataclasses.fields(rf.FitInfo)}
 
 
-@each_model
-def test_version_1_opens(name):
-    expected = json.loads((V1 / "predictions.json").read_text())
-    unpickled = pickle.loads((V1 / "models.pickle").read_bytes())[name]
-    for model in (rf.load(V1 / f"{name}.npz"), unpickled):
+def test_the_limit_on_nesting(path, monkeypatch):
+    deepest = sum(rf.Gaussian(1.0 + i) for i in range(257))
+    rf.KernelModel(deepest, Z, W).save(path)
+    assert rf.load(path).kernel == deepest
+    with pytest.raises(ValueError, match="nested more than 256 deep"):
+        rf.KernelModel(2 * deepest, Z, W).save(path)
+    monkeypatch.setattr(_archive, "NESTING", 255)
+    with pytest.raises(ValueError, match=r"damaged.*nested more than 255 deep"):
+        rf.load(path)
+
+
+def test_file_objects(path):
+    MODELS["nested"].save(file := io.BytesIO())
+    file.seek(0)
+    assert_same(rf.load(file), MODELS["nested"])
+    assert not file.closed
+    with path.open("w") as text, pytest.raises(TypeError, match="binary mode"):
+        MODELS["bare"].save(text)
+    with pytest.raises(TypeError, match="path must be a path"):
+        rf.load(None)
+
+
+def test_other_kinds_hold_models_and_fields_of_their_own(path):
+    def build(file):
+        models = file.part("models")
+        assert "absent" not in file
+        assert file.value("classes", np.str_, (1,)).tolist() == ["no", "yes"]
+        return {name: rf.KernelModel._loaded(models.part(name)) for name in models.names}
+
+    models = {name: model._saved() for name, model in MODELS.items()}
+    _archive.write(path, "committee", {"classes": ["no", "yes"], "absent": None, "models": models})
+    loaded = _archive.read(path, {"committee": build})
+    for name, model in MODELS.items():
+        assert_same(loaded[name], model)
+    with pytest.raises(ValueError, match="of the kind 'committee'"):
+        rf.load(path)
+    with pytest.raises(TypeError, match="classes cannot be saved"):
+        _archive.write(path, "committee", {"classes": [None, 1]})
+
+
+@pytest.mark.parametrize(
+    ("folder", "name"), [(V1, name) for name in VERSION_1] + [(V2, name) for name in MODELS]
+)
+def test_every_version_opens(folder, name):
+    expected = json.loads((folder / "predictions.json").read_text())
+    unpickled = pickle.loads((folder / "models.pickle").read_bytes())[name]
+    for model in (rf.load(folder / f"{name}.npz"), unpickled):
         assert_same(model, MODELS[name])
         assert_allclose(model.predict(expected["X"]), expected[name], rtol=1e-12)
 
@@ -233,6 +286,10 @@ def test_the_users_code_cannot_be_saved(path):
 
     with pytest.raises(TypeError, match="CustomKernel cannot be saved"):
         rf.KernelModel(rf.CustomKernel(np.inner), Z, W).save(path)
+    with pytest.raises(TypeError, match="CustomKernel cannot be saved"):
+        rf.KernelModel(rf.Linear() + rf.CustomKernel(np.inner), Z, W).save(path)
+    with pytest.raises(TypeError, match=r"its kernel\.k2 is a Narrow"):
+        rf.KernelModel(rf.Linear() * Narrow(), Z, W).save(path)
     with pytest.raises(TypeError, match="its kernel is a Narrow"):
         rf.KernelModel(Narrow(), Z, W).save(path)
     assert os.listdir(path.parent) == []
@@ -362,6 +419,11 @@ def test_a_lost_member_is_noticed(path):
         ("bare", {"weights": np.array([1, 2, 3], object)}, "allow_pickle"),
         ("bare", {"kernel": "CustomKernel"}, "unknown 'CustomKernel'"),
         ("bare", {"kernel.length_scale": -1.0}, "length_scale must be positive"),
+        ("bare", {"kernel": "Kernel"}, "abstract"),
+        ("bare", {"kind": None}, "no member 'kind'"),
+        ("nested", {"kernel.k1.k2": "Huber"}, "kernel.k1.k2 is the unknown 'Huber'"),
+        ("nested", {"kernel.k1.k1.amplitude": -1.0}, "amplitude must be"),
+        ("nested", {"kernel.k1.k2.k2.features": [7]}, "the column 7"),
         ("sparse", {"centers.indices": [0, 2, 0, 70]}, "must be < 3"),
         ("full", {"info.reg": "small"}, "its info.reg has dtype"),
         ("full", {"info.solver": None}, "no member 'info.solver'"),

@@ -9,10 +9,11 @@ from ._exact.factorization import Factorization, factorize
 from ._fit.certify import certify
 from ._fit.compress import compress
 from ._fit.exact import fit_exact
+from ._fit.load import load
 from ._fit.objective import Evaluation, UnitObjective
 from ._fit.path import RegPath, reg_path
 from ._fit.units import fit_units
-from ._model import FitInfo, KernelModel, load
+from ._model import FitInfo, KernelModel
 from ._problem import State
 from ._runtime.alerts import AccuracyWarning, ConvergenceWarning
 from ._runtime.config import config_context

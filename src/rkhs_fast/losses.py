@@ -3,6 +3,7 @@
 Wherever a loss is expected, one without parameters can be given by its name.
 """
 
+import dataclasses
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -45,6 +46,13 @@ class Loss(ABC):
     _kinked: ClassVar[bool] = False
     #: The largest second derivative of V in f.
     _curvature: ClassVar[float] = math.inf
+
+    @classmethod
+    def _stored(cls) -> tuple[str, ...] | None:
+        """The fields that a file holds beside its class's name; None if no file can hold it."""
+        return (
+            tuple(f.name for f in dataclasses.fields(cls)) if dataclasses.is_dataclass(cls) else ()
+        )
 
     @property
     def _robust(self) -> bool:

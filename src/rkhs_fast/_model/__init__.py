@@ -1,6 +1,6 @@
 """The fitted function, its record and its file."""
 
 from .info import FitInfo
-from .model import KernelModel, as_intercept, as_model, load
+from .model import KernelModel, as_intercept, as_model
 
-__all__ = ["FitInfo", "KernelModel", "as_intercept", "as_model", "load"]
+__all__ = ["FitInfo", "KernelModel", "as_intercept", "as_model"]

@@ -1,17 +1,21 @@
-"""The file format of saved models, which docs/saving.md describes.
+"""The file format of all that is saved, which docs/saving.md describes.
 
-The tables below are the format. A released entry never changes, and a new one raises VERSION.
+A file has a kind and named fields. A higher layer gives `write` its fields, and gives `read` a
+function that builds its object from them. What a released version holds never changes.
 """
 
+import io
 import math
 import os
 import shutil
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, TypeAlias, TypeVar
+from types import ModuleType
+from typing import IO, Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.lib import format as npy
@@ -19,131 +23,157 @@ from scipy import sparse
 
 from .. import kernels, losses
 from .._native.types import Array, Points
-from .._runtime.arrays import is_dense
-from ..kernels import Kernel
-from .info import FitInfo
 
 FORMAT = "rkhs_fast.KernelModel"
-VERSION = 1
+VERSION = 2
+#: The most kernels that may enclose another. A member's name holds the path to it, so the names
+#: grow with the square of the depth, and reading takes a frame of Python's stack for each level.
+NESTING = 256
 #: `write` compresses nothing, but a file that was compressed later may unpack to this many times
 #: its size, and any file to this many bytes.
 _EXPANSION, _HARMLESS = 100, 1 << 24
+_CSR = ("data", "indices", "indptr", "shape")
 
-FilePath: TypeAlias = str | os.PathLike[str]
-Members: TypeAlias = dict[str, Any]
-Classes: TypeAlias = Mapping[str, tuple[type, tuple[str, ...]]]
-Model = TypeVar("Model")
-
-_KERNELS: Classes = {
-    "Gaussian": (kernels.Gaussian, ("length_scale",)),
-    "Exponential": (kernels.Exponential, ("length_scale",)),
-    "Matern": (kernels.Matern, ("length_scale", "nu")),
-    "InverseMultiquadric": (kernels.InverseMultiquadric, ("length_scale", "offset", "power")),
-    "LaplacianL1": (kernels.LaplacianL1, ("length_scale",)),
-    "Polynomial": (kernels.Polynomial, ("length_scale", "degree", "offset")),
-    "Linear": (kernels.Linear, ("length_scale",)),
-}
-_LOSSES: Classes = {
-    "Square": (losses.Square, ()),
-    "Absolute": (losses.Absolute, ()),
-    "Hinge": (losses.Hinge, ()),
-    "Logistic": (losses.Logistic, ()),
-    "Softmax": (losses.Softmax, ()),
-    "Huber": (losses.Huber, ("delta",)),
-    "EpsilonInsensitive": (losses.EpsilonInsensitive, ("epsilon",)),
-    "Quantile": (losses.Quantile, ("level",)),
-}
-#: The fields of FitInfo, `loss` apart: the dtype, and the numbers of axes that each may have.
-_INFO: Mapping[str, tuple[type, tuple[int, ...]]] = {
-    "reg": (np.float64, (0,)),
-    "effective_reg": (np.float64, (0,)),
-    "intercept": (np.bool_, (0,)),
-    "max_norm": (np.float64, (0,)),
-    "weighted": (np.bool_, (0,)),
-    "objective": (np.float64, (0,)),
-    "converged": (np.bool_, (0,)),
-    "stop_reason": (np.str_, (0,)),
-    "n_iter": (np.int64, (0,)),
-    "solver": (np.str_, (0,)),
-    "rank": (np.int64, (0,)),
-    "jitter": (np.float64, (0,)),
-    "history": (np.float64, (1,)),
-    "center_indices": (np.int64, (1,)),
-    "residual": (np.float64, (0,)),
-    "gap": (np.float64, (0,)),
-    "multipliers": (np.float64, (1, 2)),
-    "excess": (np.float64, (0,)),
-}
-#: Those that are left out of the file when they are None.
-_OPTIONAL = {"max_norm", "center_indices", "residual", "gap", "multipliers", "excess"}
+File: TypeAlias = str | os.PathLike[str] | IO[bytes]
+Result = TypeVar("Result")
 
 
-def write(
-    path: FilePath,
-    *,
-    kernel: Kernel,
-    centers: Points,
-    weights: Array,
-    intercept: Any,
-    info: FitInfo | None,
-) -> None:
-    if isinstance(kernel, kernels.CustomKernel):
-        raise TypeError(
-            "a model with a CustomKernel cannot be saved, because the file would have to hold "
-            "the function's code. Pickle the model, or store its centers, weights and intercept "
-            "and rebuild it with KernelModel."
-        )
-    members = {
-        "format": FORMAT,
-        "version": VERSION,
-        **_object_members("kernel", kernel, _KERNELS),
-        **_center_members(centers),
-        "weights": weights,
-        "intercept": intercept,
-        **({} if info is None else _info_members(info)),
-    }
+def write(path: File, kind: str, fields: Mapping[str, Any]) -> None:
+    """A field is a number, string or array of them, a CSR matrix, a kernel, a loss, or a mapping
+    of further fields. One that is None is left out.
+    """
+    path = _as_file(path, "write")
+    members = _members({"format": FORMAT, "version": VERSION, "kind": kind, **fields})
     # A zip file has no checksum of its directory, so a member could be lost without a trace.
-    members["contents"] = sorted(members)
-    with _replacing(path) as file:
+    members["contents"] = np.array(sorted(members))
+    with _replacing(path) if isinstance(path, str) else nullcontext(path) as file:
         np.savez(file, **members)
 
 
-def _object_members(key: str, value: Any, classes: Classes) -> Members:
-    for name, (cls, parameters) in classes.items():
-        if type(value) is cls:
-            return {key: name} | {f"{key}.{p}": getattr(value, p) for p in parameters}
-    raise TypeError(
-        f"the model cannot be saved, because its {key} is a {type(value).__name__}, which is not "
-        "one of the library's own classes. Pickle the model instead."
-    )
+def _as_file(path: Any, method: str) -> str | IO[bytes]:
+    if isinstance(path, str | bytes | os.PathLike):
+        return os.fsdecode(path)
+    if isinstance(path, io.TextIOBase) or not hasattr(path, method):
+        raise TypeError(f"path must be a path or a file opened in binary mode, got {path!r}")
+    return cast(IO[bytes], path)
 
 
-def _center_members(centers: Points) -> Members:
-    if is_dense(centers):
-        return {"centers": centers}
-    return {f"centers.{p}": getattr(centers, p) for p in ("data", "indices", "indptr", "shape")}
-
-
-def _info_members(info: FitInfo) -> Members:
-    members = _object_members("info.loss", losses._as_loss(info.loss), _LOSSES)
-    for name, (dtype, _) in _INFO.items():
-        if (value := getattr(info, name)) is not None:
-            members[f"info.{name}"] = np.asarray(value, dtype)
+def _members(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The arrays of a file, each named by the path to it."""
+    members, waiting = {}, [(key, value, 0) for key, value in fields.items()]
+    for key, value, depth in waiting:
+        if isinstance(value, kernels.Kernel | losses.Loss):
+            if depth > NESTING:
+                raise ValueError(
+                    f"the kernel cannot be saved, because it is nested more than {NESTING} deep. "
+                    "Bracket a long sum in halves, or pickle the model instead."
+                )
+            members[key] = np.array(type(value).__name__)
+            waiting += [(f"{key}.{n}", getattr(value, n), depth + 1) for n in _stored(key, value)]
+        elif sparse.issparse(value):
+            members |= {f"{key}.{name}": np.asarray(getattr(value, name)) for name in _CSR}
+        elif isinstance(value, Mapping):
+            waiting += [(f"{key}.{name}", inner, depth) for name, inner in value.items()]
+        elif value is not None:
+            members[key] = np.asarray(value)
+            if members[key].dtype.hasobject:
+                raise TypeError(f"{key} cannot be saved, because it holds Python objects")
     return members
 
 
+def _stored(key: str, value: kernels.Kernel | losses.Loss) -> tuple[str, ...]:
+    name, names = type(value).__name__, value._stored()
+    if names is None:
+        raise TypeError(
+            f"a model with a {name} cannot be saved, because the file would have to hold the "
+            "function's code. Pickle the model, or store its centers, weights and intercept and "
+            "rebuild it with KernelModel."
+        )
+    if type(value) not in (_public(kernels, name), _public(losses, name)):
+        raise TypeError(
+            f"the model cannot be saved, because its {key} is a {name}, which is not one of the "
+            "library's own classes. Pickle the model instead."
+        )
+    return names
+
+
+def _public(module: ModuleType, name: str) -> Any:
+    return getattr(module, name) if name in module.__all__ else None
+
+
+@dataclass(frozen=True)
+class Fields:
+    """The fields of a file that lie under a prefix. Asking for one that is absent is damage."""
+
+    members: Mapping[str, Array]
+    prefix: str = ""
+
+    @property
+    def names(self) -> list[str]:
+        inside = (key[len(self.prefix) :] for key in self.members if key.startswith(self.prefix))
+        return list(dict.fromkeys(key.partition(".")[0] for key in inside))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.names
+
+    def __getitem__(self, name: str) -> Array:
+        """The array as it is, for a constructor that checks it."""
+        return self.members[self.prefix + name]
+
+    def part(self, name: str) -> "Fields":
+        """What was written as a mapping."""
+        return Fields(self.members, f"{self.prefix}{name}.")
+
+    def value(self, name: str, dtype: type, axes: tuple[int, ...] = (0,)) -> Any:
+        """An array of this kind with one of these numbers of axes; its value if it has none."""
+        array = self[name]
+        if array.dtype.kind != np.dtype(dtype).kind or array.ndim not in axes:
+            raise ValueError(
+                f"its {self.prefix}{name} has dtype {array.dtype} and shape {array.shape}"
+            )
+        return array if array.ndim else array.item()
+
+    def points(self, name: str) -> Points:
+        if self.prefix + name in self.members:
+            return self[name]
+        *parts, shape = (self[f"{name}.{part}"] for part in _CSR)
+        matrix = sparse.csr_array((parts[0], parts[1], parts[2]), shape=tuple(shape.tolist()))
+        matrix.check_format(full_check=True)  # native code follows these indices
+        return matrix
+
+    def kernel(self, name: str) -> Any:
+        return self._object(name, kernels, 0)
+
+    def loss(self, name: str) -> Any:
+        return self._object(name, losses, 0)
+
+    def _object(self, name: str, module: ModuleType, depth: int) -> Any:
+        if depth > NESTING:
+            raise ValueError(f"its kernel is nested more than {NESTING} deep")
+        cls = _public(module, title := str(self[name]))
+        if cls is None or (names := cls._stored()) is None:
+            raise ValueError(f"its {self.prefix}{name} is the unknown {title!r}")
+        own, values = self.part(name), {}
+        for field in names:
+            is_part = field in getattr(cls, "_parts", ())
+            values[field] = (
+                own._object(field, module, depth + 1) if is_part else own[field].tolist()
+            )
+        return cls(**values)
+
+
 @contextmanager
-def _replacing(path: FilePath) -> Iterator[IO[bytes]]:
+def _replacing(path: str) -> Iterator[IO[bytes]]:
     """A new file that takes the place of `path`, or of what it links to, once it is whole."""
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
-        raise ValueError(f"path must name a regular file, but {os.fspath(path)!r} does not")
+        raise ValueError(f"path must name a regular file, but {path!r} does not")
     # Not tempfile, whose files only their owner can read.
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         file = draft.open("xb")
     except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise OSError(error.errno, error.strerror, path) from None
     try:
         with file:
             if target.exists():
@@ -166,32 +196,49 @@ def _copy_access(source: Path, draft: Path) -> None:
                 os.chown(draft, owner, group)
 
 
-def read(path: FilePath, build: Callable[..., Model]) -> Model:
-    """The result of `build`, given the parts that `write` was given."""
-    name = repr(os.fspath(path))
-    foreign = f"{name} is not a model saved by rkhs_fast"
-    with open(path, "rb") as file:
-        if not (signature := file.read(2)):
-            raise ValueError(f"{name} is empty")
-        if signature != b"PK":
-            raise ValueError(f"{foreign}: it is not an .npz archive")
-        file.seek(0)
-        with _as_damage(name):
-            archive = np.load(file, allow_pickle=False)
-            _check_members(archive.zip, os.fstat(file.fileno()).st_size)
-            ours = "format" in archive.files and str(archive["format"]) == FORMAT
-            version = _checked(archive["version"], "version", np.int64, (0,)) if ours else None
-        if version is None:
-            raise ValueError(f'{foreign}: it has no member "format" that says {FORMAT!r}')
-        if version > VERSION:
-            raise ValueError(
-                f"{name} has format version {version}, but this release of rkhs_fast reads only "
-                f"up to version {VERSION}. Upgrade rkhs_fast."
-            )
-        with _as_damage(name):
-            if version < 1:
-                raise ValueError(f"there is no format version {version}")
-            return build(**_parts(dict(archive)))
+def read(path: File, builders: Mapping[str, Callable[[Fields], Result]]) -> Result:
+    """What the builder for the file's kind makes of its fields. Its errors count as damage."""
+    path = _as_file(path, "read")
+    name = repr(path) if isinstance(path, str) else "the file"
+    with open(path, "rb") if isinstance(path, str) else nullcontext(path) as file:
+        fields = _unpacked(file if file.seekable() else io.BytesIO(file.read()), name)
+    with _as_damage(name):
+        kind = fields.value("kind", np.str_) if fields["version"] > 1 else "model"
+        if kind in builders:
+            return builders[kind](fields)
+    raise ValueError(
+        f"{name} is of the kind {kind!r}, but this function opens only "
+        f"{' and '.join(map(repr, builders))}"
+    )
+
+
+def _unpacked(file: IO[bytes], name: str) -> Fields:
+    foreign, start = f"{name} is not a model saved by rkhs_fast", file.tell()
+    if not (signature := file.read(2)):
+        raise ValueError(f"{name} is empty")
+    if signature != b"PK":
+        raise ValueError(f"{foreign}: it is not an .npz archive")
+    size = file.seek(0, os.SEEK_END) - start
+    file.seek(start)
+    with _as_damage(name):
+        archive = np.load(file, allow_pickle=False)
+        _check_members(archive.zip, size)
+        ours = "format" in archive.files and str(archive["format"]) == FORMAT
+        version = Fields(archive).value("version", np.int64) if ours else None
+    if version is None:
+        raise ValueError(f'{foreign}: it has no member "format" that says {FORMAT!r}')
+    if version > VERSION:
+        raise ValueError(
+            f"{name} has format version {version}, but this release of rkhs_fast reads only "
+            f"up to version {VERSION}. Upgrade rkhs_fast."
+        )
+    with _as_damage(name):
+        if version < 1:
+            raise ValueError(f"there is no format version {version}")
+        members = dict(archive)
+        if odd := {"contents", *members["contents"].tolist()} ^ set(members):
+            raise ValueError(f"its members and its contents differ in {', '.join(sorted(odd))}")
+    return Fields(members)
 
 
 @contextmanager
@@ -229,52 +276,9 @@ def _check_members(archive: zipfile.ZipFile, size: int) -> None:
             )
         claimed = 0 if dtype.hasobject else abs(math.prod(shape)) * max(dtype.itemsize, 1)
         # An empty array's other axes size lists and intercepts. Only the centres' size nothing.
-        extent = 0 if member.filename == "centers.npy" else 8 * math.prod(filter(None, shape))
+        free = member.filename.endswith("centers.npy")
+        extent = 0 if free else 8 * math.prod(filter(None, shape))
         if claimed > member.file_size or extent > most:
             raise ValueError(
                 f"{member.filename} claims the shape {shape}, but has {member.file_size} bytes"
             )
-
-
-def _parts(members: Members) -> Members:
-    if differing := {"contents", *members["contents"].tolist()} ^ set(members):
-        raise ValueError(f"its members and its contents differ in {', '.join(sorted(differing))}")
-    return {
-        "kernel": _read_object(members, "kernel", _KERNELS),
-        "centers": _read_centers(members),
-        "weights": members["weights"],
-        "intercept": members["intercept"],
-        "info": _read_info(members) if "info.loss" in members else None,
-    }
-
-
-def _read_object(members: Members, key: str, classes: Classes) -> Any:
-    if (name := str(members[key])) not in classes:
-        raise ValueError(f"its {key} is the unknown {name!r}")
-    cls, parameters = classes[name]
-    return cls(**{p: members[f"{key}.{p}"].tolist() for p in parameters})
-
-
-def _read_centers(members: Members) -> Points:
-    if "centers" in members:
-        return members["centers"]
-    parts = tuple(members[f"centers.{p}"] for p in ("data", "indices", "indptr"))
-    centers = sparse.csr_array(parts, shape=tuple(members["centers.shape"].tolist()))
-    centers.check_format(full_check=True)  # native code follows these indices
-    return centers
-
-
-def _read_info(members: Members) -> FitInfo:
-    fields: Members = dict.fromkeys(_OPTIONAL)
-    for name, (dtype, axes) in _INFO.items():
-        if (key := f"info.{name}") in members or name not in _OPTIONAL:
-            fields[name] = _checked(members[key], key, dtype, axes)
-    fields["history"] = tuple(fields["history"].tolist())
-    return FitInfo(loss=losses._short_form(_read_object(members, "info.loss", _LOSSES)), **fields)
-
-
-def _checked(array: Array, key: str, dtype: type, axes: tuple[int, ...]) -> Any:
-    """The array, or its value if it has no axes."""
-    if array.dtype.kind != np.dtype(dtype).kind or array.ndim not in axes:
-        raise ValueError(f"its {key} has dtype {array.dtype} and shape {array.shape}")
-    return array if array.ndim else array.item()

@@ -3,9 +3,36 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from .._native.types import Array
 from .._runtime.arrays import frozen
-from ..losses import Loss
+from ..losses import Loss, _as_loss, _short_form
+from .archive import Fields
+
+#: The fields in a file, `loss` apart: the dtype, and the numbers of axes that each may have.
+_STORED: dict[str, tuple[type, tuple[int, ...]]] = {
+    "reg": (np.float64, (0, 1)),
+    "effective_reg": (np.float64, (0, 1)),
+    "intercept": (np.bool_, (0,)),
+    "max_norm": (np.float64, (0,)),
+    "weighted": (np.bool_, (0,)),
+    "objective": (np.float64, (0,)),
+    "converged": (np.bool_, (0,)),
+    "stop_reason": (np.str_, (0,)),
+    "n_iter": (np.int64, (0,)),
+    "solver": (np.str_, (0,)),
+    "rank": (np.int64, (0,)),
+    "jitter": (np.float64, (0,)),
+    "history": (np.float64, (1,)),
+    "center_indices": (np.int64, (1,)),
+    "residual": (np.float64, (0,)),
+    "gap": (np.float64, (0,)),
+    "multipliers": (np.float64, (1, 2)),
+    "excess": (np.float64, (0,)),
+}
+#: Those that are left out of the file when they are None.
+_OPTIONAL = {"max_norm", "center_indices", "residual", "gap", "multipliers", "excess"}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -82,3 +109,19 @@ class FitInfo:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         FitInfo.__init__(self, **state)
+
+    def _saved(self) -> dict[str, Any]:
+        return {"loss": _as_loss(self.loss)} | {
+            name: np.asarray(value, dtype)
+            for name, (dtype, _) in _STORED.items()
+            if (value := getattr(self, name)) is not None
+        }
+
+    @classmethod
+    def _loaded(cls, file: Fields) -> "FitInfo":
+        values: dict[str, Any] = {
+            name: file.value(name, *form) if name in file or name not in _OPTIONAL else None
+            for name, form in _STORED.items()
+        }
+        values["history"] = tuple(file.value("history", *_STORED["history"]).tolist())
+        return cls(loss=_short_form(file.loss("loss")), **values)

@@ -157,7 +157,7 @@ class KernelModel:
                 "the centres, weights or intercept are too large for float32"
             ) from None
 
-    def save(self, path: archive.FilePath) -> None:
+    def save(self, path: archive.File) -> None:
         """Write the model and its ``info`` to a file that :func:`load` reads.
 
         The file is an ``.npz`` archive without pickles. It appears whole or not at all, so a
@@ -165,15 +165,26 @@ class KernelModel:
 
         Parameters
         ----------
-        path : str or path-like
+        path : str, path-like or binary file
             Used as given: no suffix is added.
 
         Raises
         ------
         TypeError
             If the kernel is a ``CustomKernel``, whose function no such file can hold.
+        ValueError
+            If the kernel is nested more than 256 deep.
         """
-        archive.write(path, **self.__getstate__())
+        archive.write(path, "model", self._saved())
+
+    def _saved(self) -> dict[str, Any]:
+        """Its fields for `archive.write`, which what holds a model extends with its own."""
+        return self.__getstate__() | {"info": self.info and self.info._saved()}
+
+    @classmethod
+    def _loaded(cls, file: archive.Fields) -> "KernelModel":
+        parts = file.kernel("kernel"), file.points("centers"), file["weights"], file["intercept"]
+        return cls(*parts, info=FitInfo._loaded(file.part("info")) if "info" in file else None)
 
     def _queries(self, X: Any) -> Points:
         X = self.kernel._points(X, "X")
@@ -201,37 +212,6 @@ class KernelModel:
                 f"other has different outputs: weights of shape {other.weights.shape} "
                 f"against {self.weights.shape}"
             )
-
-
-def load(path: archive.FilePath) -> KernelModel:
-    """Read a model that :meth:`KernelModel.save` wrote, in this release or an earlier one.
-
-    Nothing in the file is unpickled or run.
-
-    Parameters
-    ----------
-    path : str or path-like
-
-    Returns
-    -------
-    KernelModel
-
-    Raises
-    ------
-    ValueError
-        If the file is damaged, is not a saved model, or has a newer format.
-
-    Examples
-    --------
-    >>> import pathlib, tempfile
-    >>> import rkhs_fast as rf
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "model.npz")
-    ...     rf.KernelModel(rf.Gaussian(2.0), [[0.0]], [3.0]).save(path)
-    ...     rf.load(path)
-    KernelModel(Gaussian(length_scale=2.0), n_units=1)
-    """
-    return archive.read(path, KernelModel)
 
 
 def as_model(model: Any, name: str) -> KernelModel:

@@ -13,7 +13,7 @@ from .._native.types import Array, Points, Profile
 from .._runtime import arrays
 from .._runtime.arrays import FLOAT64
 from ._columns import Columns
-from ._columns.formula import Step
+from ._columns.formula import Step, pop
 from ._columns.maps import Map
 from ._tree import fold, nested_columns, paths, walk
 
@@ -159,6 +159,24 @@ class Kernel(ABC):
         names = (field.name for field in dataclasses.fields(cast(Any, self)))
         return {name: getattr(self, name) for name in names if name not in self._parts}
 
+    @classmethod
+    def _stored(cls) -> tuple[str, ...] | None:
+        """The fields that a file holds beside its class's name; None if no file can hold it."""
+        return (
+            tuple(f.name for f in dataclasses.fields(cls)) if dataclasses.is_dataclass(cls) else ()
+        )
+
+    @classmethod
+    def _rebuilt(cls, flat: list[Any]) -> "Kernel":
+        """The inverse of `Nested._flat`. Pickles hold this method's name, and no private module."""
+        stack: list[Kernel] = []
+        for entry in flat:
+            if not isinstance(entry, Kernel):
+                kind, fields = entry
+                entry = kind(*pop(stack, len(kind._parts)), **fields)
+            stack.append(entry)
+        return stack[0]
+
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
 
@@ -192,7 +210,7 @@ class Kernel(ABC):
 
     @property
     def _steepness(self) -> float:
-        """A bound on the ratio of the kernel's distance to the Euclidean one; inf if none is known."""
+        """A bound on the kernel's distance over the Euclidean one; inf if none is known."""
         return math.inf
 
     def _close_distances(self, X: Array, Z: Array) -> Array | None:

@@ -41,6 +41,10 @@ class CustomKernel(Kernel):
         if not callable(self.function):
             raise TypeError(f"function must be callable, got {self.function!r}")
 
+    @classmethod
+    def _stored(cls) -> None:
+        return None
+
     def _points(self, X: Any, name: str) -> Points:
         return arrays.as_points(X, name, numeric=False)
 

@@ -10,7 +10,7 @@ import numpy as np
 from .._native.types import Array, Points
 from .._runtime import arrays, threads
 from ._base import Kernel, as_kernel
-from ._columns.formula import Step, combine, pop
+from ._columns.formula import Step, combine
 from ._tree import fold, walk
 
 #: Rows that are mapped at a time for their K(x, x), which bounds the copies.
@@ -106,7 +106,7 @@ class Nested(Kernel):
             size = combine(kernel._operation, 1, parts) if parts else kernel._dimension(d)
             return size if size < 2**63 else math.inf  # a larger integer may not fit a float
 
-        return fold(self._widths(d), visit)  # type: ignore[no-any-return]
+        return fold(self._widths(d), visit)
 
     def _log_transform(self, frequencies: Array) -> Array:
         return np.asarray(
@@ -154,7 +154,7 @@ class Nested(Kernel):
         return [(type(k), k._own_fields()) if k._parts else k for k, _ in walk(self)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilt, (self._flat(),)
+        return Kernel._rebuilt, (self._flat(),)
 
     def _key(self) -> tuple[Any, ...]:
         return tuple(
@@ -184,18 +184,6 @@ class Nested(Kernel):
 
 def _comparable(value: Any) -> Any:
     return (value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value
-
-
-def _rebuilt(flat: list[Any]) -> Kernel:
-    """The inverse of `Nested._flat`. Pickles hold this function's name and module."""
-    stack: list[Kernel] = []
-    for entry in flat:
-        if isinstance(entry, Kernel):
-            stack.append(entry)
-        else:
-            cls, fields = entry
-            stack.append(cls(*pop(stack, len(cls._parts)), **fields))
-    return stack[0]
 
 
 def bracketed(part: tuple[str, int], precedence: int) -> str:
