@@ -220,3 +220,11 @@ def make_data(rng, m, d, loss="square", k=None):
     if name in ("hinge", "logistic"):
         y = np.where(y > 0, 1.0, -1.0)
     return X, y if k else y[:, 0]
+
+
+def log_likelihood(kernel, X, y, noise):
+    """Of the columns of y, each under N(0, K + diag(noise))."""
+    M = gram(kernel, X) + np.diag(np.broadcast_to(noise, len(y)))
+    Y = np.reshape(y, (len(y), -1))
+    logdet = np.linalg.slogdet(2 * np.pi * M)[1]
+    return -(np.sum(Y * np.linalg.solve(M, Y)) + Y.shape[1] * logdet) / 2

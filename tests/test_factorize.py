@@ -1,12 +1,14 @@
 """`factorize`, as a Gaussian-process library would use it."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
 import reference
 from scipy import sparse
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+from test_vjp import assert_slopes
 
 import rkhs_fast as rf
 
@@ -23,6 +25,13 @@ def test_against_scikit_learn(rng, m, equal_noise):
     assert M.jitter == 0
     np.testing.assert_allclose(rf.matvec(kernel, X_new, X, weights), mean, atol=1e-10)
     np.testing.assert_allclose(M.variance(X_new), deviation**2, atol=1e-10)
+    np.testing.assert_allclose(
+        M.covariance(X_new), gp.predict(X_new, return_cov=True)[1], atol=1e-10
+    )
+    value, slopes = gp.log_marginal_likelihood(gp.kernel_.theta, eval_gradient=True)
+    found = M.log_likelihood_and_grad(y)
+    assert found.value == M.log_likelihood(y) == pytest.approx(value, rel=1e-10)
+    np.testing.assert_allclose(found.d_parameters, slopes, rtol=1e-8, atol=1e-12)
     evidence = -(y @ weights + M.logdet() + m * np.log(2 * np.pi)) / 2
     assert evidence == pytest.approx(gp.log_marginal_likelihood(), rel=1e-10)
 
@@ -133,3 +142,90 @@ def test_bad_arguments_to_the_methods():
         M.solve([1, 2, 3])
     with pytest.raises(ValueError, match="X_new has 2 features, but X has 1"):
         M.variance([[1, 2]])
+    with pytest.raises(ValueError, match="X_more has 2 features, but X has 1"):
+        M.extended([[1, 2]])
+    with pytest.raises(ValueError, match=r"noise must be a number or have shape \(1,\)"):
+        M.extended([[2]], noise=[1, 1])
+    with pytest.raises(ValueError, match="noise is needed"):
+        M.extended([[2]], noise=3).extended([[4]])
+    with pytest.raises(ValueError, match="needs the kernel's gradient"):
+        rf.factorize([[0]], rf.CustomKernel(np.add), noise=1).log_likelihood_and_grad([1])
+    with rf.config_context(max_memory=10**6), pytest.raises(MemoryError, match="covariance"):
+        M.covariance(np.zeros((1000, 1)))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_gradient_of_nested_kernels(seed):
+    rng = np.random.default_rng(seed)
+    m, d, k = [(40, 3, 1), (1, 1, 2), (300, 2, 3), (33, 4, 1), (70, 1, 2), (700, 2, 1)][seed % 6]
+    kernel = reference.random_kernel(rng, d, 1 + seed % 3)
+    X, y = rng.normal(size=(m, d)), rng.normal(size=(m, k))
+    noise = np.abs(kernel(X)).max() * rng.uniform(0.1, 1, () if seed % 4 < 2 else m)
+    found = rf.factorize(X, kernel, noise=noise).log_likelihood_and_grad(y)
+    assert found.value == pytest.approx(reference.log_likelihood(kernel, X, y, noise), rel=1e-10)
+    assert np.shape(found.d_noise) == np.shape(noise)
+
+    def value(parameters, logs):
+        return reference.log_likelihood(kernel.with_parameters(parameters), X, y, np.exp(logs))
+
+    point = {"parameters": kernel.parameters, "logs": np.log(noise)}
+    slopes = {"parameters": found.d_parameters, "logs": np.asarray(found.d_noise * noise)}
+    assert_slopes(rng, value, point, slopes, h=1e-5)
+
+
+def test_the_gradient_stores_two_triangles_and_has_the_same_bits_on_any_threads(rng):
+    X, y = reference.make_data(rng, m := 1300, 8)
+    found = []
+    for count in (1, 3):
+        tracemalloc.start()
+        with rf.config_context(n_threads=count):
+            M = rf.factorize(X, 2 * rf.Matern(np.full(8, 3.0)), noise=0.1)
+            found.append(M.log_likelihood_and_grad(y))
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert peak < 1.6 * 8 * m**2
+    np.testing.assert_equal(*map(vars, found))
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (20, *[1] * 140), (650, 3, 0, 90), (5, 700)])
+def test_extended_equals_factoring_again(rng, sizes):
+    X, y = reference.make_data(rng, sum(sizes), 2)
+    kernel, X_new = 2 * rf.Matern([1, 2]) + rf.Linear(), rng.normal(size=(9, 2))
+    first = M = rf.factorize(X[: sizes[0]], kernel, noise=0.1)
+    before = first.variance(X_new)
+    for part in np.split(X, np.cumsum(sizes)[:-1])[1:]:
+        M = M.extended(part)
+    whole = rf.factorize(X, kernel, noise=0.1)
+    np.testing.assert_array_equal(first.variance(X_new), before)
+    np.testing.assert_allclose(M.solve(y), whole.solve(y), atol=1e-9)
+    np.testing.assert_allclose(M.covariance(X_new), whole.covariance(X_new), atol=1e-11)
+    found, expected = (factor.log_likelihood_and_grad(y) for factor in (M, whole))
+    for name, value in vars(expected).items():
+        np.testing.assert_allclose(getattr(found, name), value, rtol=1e-7, atol=1e-9)
+    assert len(M._factor.bands) <= 8
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_extended_with_its_own_noise(rng, form):
+    X, y = reference.make_data(rng, 12, 2)
+    noise = np.r_[[0.1] * 6, [0.5] * 3, 1, 2, 3]
+    M = rf.factorize(X[:6], rf.Gaussian(), noise=0.1).extended(form(X[6:9]), noise=0.5)
+    M = M.extended(X[9:].tolist(), noise=[1, 2, 3])
+    np.testing.assert_array_equal(M.noise, noise)
+    assert M.log_likelihood(y) == pytest.approx(
+        reference.log_likelihood(rf.Gaussian(), X, y, noise)
+    )
+
+
+def test_extended_by_rows_that_need_jitter(rng):
+    M = rf.factorize([[0], [1]], rf.Gaussian(), noise=0)
+    with pytest.warns(rf.AccuracyWarning, match="jitter"):
+        M = M.extended([[0]])
+    assert 0 < M.jitter <= 1e-13
+    assert M.extended([[9]]).jitter == M.jitter  # and no second warning
+    X = np.sort(rng.random((60, 1)), axis=0)
+    M = rf.factorize(X[:4], rf.Gaussian(), noise=0)
+    with pytest.warns(rf.AccuracyWarning, match="jitter"):
+        M = M.extended(X[4:])
+    assert M.jitter <= 1e-12
+    assert M.covariance(X).diagonal().min() >= 0

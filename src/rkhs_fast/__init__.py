@@ -6,6 +6,7 @@ from importlib.metadata import version as _version
 from . import _weights, bounds, kernels, losses, theory
 from ._certificate.bound import Certificate
 from ._exact.factorization import Factorization, factorize
+from ._exact.likelihood import Likelihood
 from ._fit.certify import certify
 from ._fit.compress import compress
 from ._fit.exact import fit_exact
@@ -63,6 +64,7 @@ __all__ = [
     "KernelGradients",
     "KernelModel",
     "LaplacianL1",
+    "Likelihood",
     "Linear",
     "Matern",
     "Periodic",

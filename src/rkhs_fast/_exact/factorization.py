@@ -9,13 +9,15 @@ import numpy as np
 from .._linalg import dense
 from .._linalg.cg import conjugate_gradients
 from .._linalg.cholesky import Triangle
-from .._native.types import Array
-from .._runtime import arrays, threads
+from .._native.types import Array, Points
+from .._runtime import arrays, memory
 from .._runtime.alerts import AccuracyWarning, warn
 from .._runtime.arrays import FLOAT64
 from .._runtime.blas_limit import serial_blas
 from ..kernels import Kernel
 from ..kernels._base import as_kernel, indefinite
+from .likelihood import Likelihood, gradient, log_density
+from .posterior import covariance, for_features, require_covariance
 from .system import System
 
 #: A squared pivot below this part of K(x, x) is mostly rounding.
@@ -24,8 +26,8 @@ _LEAST_PIVOT = 1e-14
 _JITTERS = 10
 #: A relative residual above this is warned of.
 _ACCEPTABLE = 1e-6
-#: A task of `variance` has about this many multiply-adds, within these numbers of rows.
-_TASK, _TASK_ROWS = 2e10, (32, 256)
+#: Added rows that need more than this many of those show that the old rows need jitter too.
+_NEW_JITTERS = 3
 
 
 class Factorization:
@@ -39,9 +41,13 @@ class Factorization:
         Each row's noise, with its jitter.
     """
 
-    def __init__(self, system: System, factor: Triangle, jitter: float) -> None:
-        self._system, self._factor = system, factor
-        self.jitter = jitter
+    def __init__(self, system: System, factor: Triangle, asked: Array) -> None:
+        """`asked` is the noise without jitter: one number, or one for each row."""
+        self._system, self._factor, self._asked = system, factor, asked
+        self.jitter = float((system.noise - asked).max())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_asked": state["_system"].noise} | state)  # version 0.1 kept none
 
     @property
     def noise(self) -> Array:
@@ -70,21 +76,124 @@ class Factorization:
         """The natural logarithm of M's determinant."""
         return 2 * float(np.log(self._factor.diagonal()).sum())
 
+    def log_likelihood(self, y: Any) -> float:
+        """The log density of y under N(0, M). The columns of a matrix y are independent."""
+        return self._density(self._whitened(y))
+
+    def log_likelihood_and_grad(self, y: Any) -> Likelihood:
+        """:meth:`log_likelihood`, with its gradient in the kernel's parameters and the noise.
+
+        It costs about two factorisations, however many parameters there are, and stores one more
+        triangle. Any jitter is held constant. X must be dense, and the kernel without a
+        ``CustomKernel`` among its parts.
+
+        Examples
+        --------
+        >>> import rkhs_fast as rf
+        >>> M = rf.factorize([[0.0]], 3 * rf.Gaussian(), noise=1.0)
+        >>> found = M.log_likelihood_and_grad([4.0])
+        >>> round(found.value, 4), found.d_parameters.round(4) + 0, round(found.d_noise, 4)
+        (-3.6121, array([0.   , 1.125]), 0.375)
+        """
+        system = self._system
+        system.kernel._require_gradient("log_likelihood_and_grad", system.X)
+        with serial_blas():
+            value = self._density(z := self._whitened(y))
+            a = self._factor.solve_rows(z, transposed=True)
+            d_parameters, d_noise = gradient(system.columns, self._factor, a)
+        return Likelihood(
+            value, d_parameters, d_noise if self._asked.ndim else float(d_noise.sum())
+        )
+
     def variance(self, X_new: Any) -> Array:
         """``K(x, x) - K(x, X) M^-1 K(X, x)`` for each row x: the posterior variance, no noise."""
-        system = self._system
-        X = system.kernel._points(X_new, "X_new")
-        arrays.check_features(X, "X_new", system.X.shape[1], "X")
-        variance = system.kernel._diagonal(X)
+        X = self._queries(X_new, "X_new")
+        variance = self._system.kernel._diagonal(X)
 
-        def subtract(rows: slice) -> None:
-            features = self._factor.solve_rows(system.columns.gram(X[rows]))
+        def subtract(rows: slice, features: Array) -> None:
             variance[rows] -= dense.row_dots(features, features)
 
-        tasks = threads.slices(X.shape[0], int(np.clip(_TASK / system.m**2, *_TASK_ROWS)))
-        with serial_blas():
-            threads.run(subtract, tasks, parallel=system.columns.parallel)
+        for_features(self._system.columns, self._factor, X, subtract)
         return np.maximum(variance, 0)
+
+    def covariance(self, X_new: Any) -> Array:
+        """The posterior covariance of the rows, whose diagonal is their :meth:`variance`."""
+        X = self._queries(X_new, "X_new")
+        require_covariance(X.shape[0], self._system.m)
+        with serial_blas():
+            return covariance(self._system.kernel, X, self._features(X))
+
+    def extended(self, X_more: Any, *, noise: Any = None) -> "Factorization":
+        """The factorisation with k more rows after the m, in O(m^2 k) time.
+
+        This one stays as it is, and the two share their memory.
+
+        Parameters
+        ----------
+        X_more : array-like or sparse matrix of shape (k, d)
+        noise : float or array-like of shape (k,), optional
+            By default that of the other rows, if it was given as one number.
+
+        Warns
+        -----
+        AccuracyWarning
+            If the new rows need jitter. Where the old rows need more too, all are factored again.
+
+        Examples
+        --------
+        >>> import rkhs_fast as rf
+        >>> M = rf.factorize([[0.0]], rf.Gaussian(), noise=1.0)
+        >>> M.extended([[0.0], [0.0]]).variance([[0.0]]).round(6), M.variance([[0.0]]).round(6)
+        (array([0.25]), array([0.5]))
+        """
+        found = self._extended(self._queries(X_more, "X_more"), noise)
+        m = self._system.m
+        if (found._system.noise > np.append(self._system.noise, found._asked_of(m))).any():
+            _warn_of_jitter(found.jitter)
+        return found
+
+    def _asked_of(self, start: int) -> Array:
+        """The noise without jitter of the rows from `start` on."""
+        return np.broadcast_to(self._asked, self._system.m)[start:]
+
+    def _extended(self, X_more: Points, noise: Any) -> "Factorization":
+        old, k = self._system, X_more.shape[0]
+        if noise is None and self._asked.ndim:
+            raise ValueError("noise is needed for the new rows, since the old have one value each")
+        if k == 0:
+            return self
+        asked = more = self._asked if noise is None else as_noise(noise, k)
+        if self._asked.ndim or more.ndim or more != self._asked:
+            asked = np.append(self._asked_of(0), np.full(k, more))
+        X = old.kernel._own(arrays.stack(old.X, X_more), FLOAT64)
+        new = System(old.kernel, X[old.m :], np.full(k, more))
+        memory.require(16 * k * (old.m + k), f"an extension by {k} rows", "Add fewer.")
+        with serial_blas():
+            old.kernel._check_definite(X)
+            below = self._features(new.X)
+            corner = _schur_factor(new, below)
+            if corner is None:
+                return factored(old.kernel, X, asked)
+        system = System(old.kernel, X, np.append(old.noise, new.noise))
+        return Factorization(system, self._factor.extended(below, corner), asked)
+
+    def _queries(self, X: Any, name: str) -> Points:
+        X = self._system.kernel._points(X, name)
+        arrays.check_features(X, name, self._system.X.shape[1], "X")
+        return X
+
+    def _features(self, X: Points) -> Array:
+        """L^-1 K(., x) for each row x."""
+        return self._factor.solve_rows(self._system.columns.gram(X))
+
+    def _whitened(self, y: Any) -> Array:
+        """L^-1 y, with a row for each column of y."""
+        y = arrays.as_matrix(arrays.as_columns(y, "y", self._system.m, "X"))
+        with serial_blas():
+            return self._factor.solve_rows(np.array(y.T, FLOAT64, order="C"))
+
+    def _density(self, z: Array) -> float:
+        return log_density(dense.dot(z, z), self.logdet(), self._system.m, len(z))
 
 
 def factorize(X: Any, kernel: Kernel, *, noise: Any) -> Factorization:
@@ -113,29 +222,52 @@ def factorize(X: Any, kernel: Kernel, *, noise: Any) -> Factorization:
     X = as_kernel(kernel)._points(X, "X")
     if X.shape[0] == 0:
         raise ValueError("X has no rows")
-    noise = _as_noise(noise, X.shape[0])
-    X = kernel._own(X, FLOAT64)
-    system = System(kernel, X, noise)
+    noise = as_noise(noise, X.shape[0])
+    with serial_blas():
+        found = factored(kernel, kernel._own(X, FLOAT64), noise)
+    if found.jitter:
+        _warn_of_jitter(found.jitter)
+    return found
+
+
+def factored(kernel: Kernel, X: Points, noise: Array) -> Factorization:
+    """With the least jitter that works, and no warning. It keeps X and `noise`."""
+    system = System(kernel, X, np.full(X.shape[0], noise))
     system.require_cholesky(
         FLOAT64, 'For the posterior mean alone, use fit_exact with solver="cg".'
     )
-    with serial_blas():
-        kernel._check_definite(X)
-        for raised in _noises(noise, system.diagonal):
-            system.noise = raised
-            factor = system.cholesky()
-            if factor and (factor.diagonal() ** 2 > _LEAST_PIVOT * system.diagonal).all():
-                break
-            factor = None  # freed before the next one is made
-        else:
-            raise indefinite("its Cholesky factorisation fails even with jitter")
-    if jitter := float((system.noise - noise).max()):
-        warn(
-            f"K + diag(noise) is singular to working precision, as repeated or close rows make "
-            f"it with so little noise; a jitter of {jitter:.1e} at most was added to its diagonal",
-            AccuracyWarning,
-        )
-    return Factorization(system, factor, jitter)
+    kernel._check_definite(X)
+    for raised in _noises(system.noise, system.diagonal):
+        system.noise = raised
+        factor = system.cholesky()
+        if factor and _has_pivots(factor, system):
+            return Factorization(system, factor, noise)
+        factor = None  # freed before the next one is made
+    raise indefinite("its Cholesky factorisation fails even with jitter")
+
+
+def _schur_factor(new: System, below: Array) -> Triangle | None:
+    """The factor of the new rows' M, less what the old rows explain. It may raise their noise."""
+    schur = new.columns.symmetric_gram()
+    dense.matmul(below, below.T, add_to=schur, factor=-1.0)
+    for raised in itertools.islice(_noises(new.noise, new.diagonal), 1 + _NEW_JITTERS):
+        new.noise = raised
+        factor = Triangle.of(schur + np.diag(new.noise))
+        if factor.factor() and _has_pivots(factor, new):
+            return factor
+    return None
+
+
+def _has_pivots(factor: Triangle, system: System) -> bool:
+    return bool((factor.diagonal() ** 2 > _LEAST_PIVOT * system.diagonal).all())
+
+
+def _warn_of_jitter(jitter: float) -> None:
+    warn(
+        f"K + diag(noise) is singular to working precision, as repeated or close rows make "
+        f"it with so little noise; a jitter of {jitter:.1e} at most was added to its diagonal",
+        AccuracyWarning,
+    )
 
 
 def _noises(noise: Array, diagonal: Array) -> Iterator[Array]:
@@ -153,11 +285,12 @@ def _noises(noise: Array, diagonal: Array) -> Iterator[Array]:
                 yield np.maximum(noise, floor)
 
 
-def _as_noise(noise: Any, m: int) -> Array:
+def as_noise(noise: Any, m: int) -> Array:
+    """A copy of one variance, or of one for each row."""
     values = arrays.as_real(noise, "noise")
     if values.shape not in ((), (m,)):
         raise ValueError(f"noise must be a number or have shape ({m},), got {values.shape}")
-    if values.min() < 0:
+    if (values < 0).any():
         place = f"[{np.argmax(values < 0)}]" if values.ndim else ""
         raise ValueError(f"noise must not be negative, but noise{place} is")
-    return np.full(m, values, FLOAT64)
+    return arrays.frozen(values, FLOAT64)

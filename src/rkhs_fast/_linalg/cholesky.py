@@ -12,6 +12,8 @@ from .._runtime import threads
 _HEIGHTS = ((14000, 1152), (7000, 768), (2500, 384), (640, 256))
 #: Right-hand sides are shared between threads in multiples of this, so that gemm stays efficient.
 _SIDES = 128
+#: Bands of added rows are merged up to this height. Each merger copies them, so it is low.
+_MERGED = 128
 
 
 def _bands(n: int) -> list[slice]:
@@ -44,7 +46,7 @@ class Triangle:
     def __init__(self, bands: list[Array]) -> None:
         self.bands = bands
         self.n = bands[-1].shape[1] if bands else 0
-        self.spans = _bands(self.n)
+        self.spans = [slice(band.shape[1] - len(band), band.shape[1]) for band in bands]
 
     @classmethod
     def empty(cls, n: int, dtype: DTypeLike) -> "Triangle":
@@ -62,6 +64,31 @@ class Triangle:
     def diagonal(self) -> Array:
         parts = [band.diagonal(band.shape[1] - len(band)) for band in self.bands]
         return np.concatenate([np.empty(0), *parts])
+
+    def _rows(self, span: slice) -> Array:
+        """A copy of some rows as one band."""
+        out = np.zeros((span.stop - span.start, span.stop), self.bands[0].dtype)
+        for own, band in zip(self.spans, self.bands, strict=True):
+            start, stop = max(own.start, span.start), min(own.stop, span.stop)
+            if start < stop:
+                rows = band[start - own.start : stop - own.start, :stop]
+                out[start - span.start : stop - span.start, :stop] = rows
+        return out
+
+    def regular(self) -> "Triangle":
+        """The same triangle, in the bands that `empty` gives."""
+        spans = _bands(self.n)
+        return self if spans == self.spans else Triangle([self._rows(span) for span in spans])
+
+    def extended(self, below: Array, corner: "Triangle") -> "Triangle":
+        """The triangle [[L, 0], [below, corner]], which shares this one's bands."""
+        pairs = zip(corner.spans, corner.bands, strict=True)
+        whole = Triangle(self.bands + [np.hstack([below[span], band]) for span, band in pairs])
+        # As in a binary counter: rows added one by one are seldom copied, and form few bands.
+        bands, height = whole.bands[:-1], len(whole.bands[-1])
+        while bands and len(bands[-1]) <= min(height, _MERGED - height):
+            height += len(bands.pop())
+        return Triangle([*bands, whole._rows(slice(whole.n - height, whole.n))])
 
     def _tile(self, i: int, j: int) -> Array:
         return self.bands[i][:, self.spans[j]]
@@ -88,6 +115,50 @@ class Triangle:
         except np.linalg.LinAlgError:
             return False
         return True
+
+    def inverse(self) -> "Triangle":
+        """L^-1, in new bands."""
+        W = Triangle([np.empty_like(band) for band in self.bands])
+
+        def work(task: _Task) -> None:
+            i, j, k = task
+            block = W._tile(i, j)
+            if k == j:
+                block[:] = self._tile(i, j)
+            if i == j:
+                blas.trtri(block)
+            elif k == j:
+                blas.trmm(W._tile(j, j), block, -1.0, left=False)
+            elif k < i:
+                blas.gemm(self._tile(i, k), W._tile(k, j), block, -1.0, 1.0)
+            else:
+                blas.trmm(W._tile(i, i), block)
+
+        def needs(task: _Task) -> set[_Task]:
+            i, j, k = task
+            finished = (i, i, i) if k == i else (k, j, k)
+            return ({finished} - {task}) | ({(i, j, k - 1)} if k > j else set())
+
+        count = len(self.bands)
+        tasks = [(i, i, i) for i in range(count)] + [
+            (i, j, k) for k in range(count) for i in range(k, count) for j in range(min(k + 1, i))
+        ]
+        threads.run(work, tasks, needs=needs)
+        return W
+
+    def squared(self, i: int, j: int) -> Array:
+        """The tile of L'L between the bands i >= j. On the diagonal, only its lower triangle."""
+        block = np.tril(self._tile(i, i)) if i == j else self._tile(i, j).copy()
+        if i == j:
+            blas.lauum(block)
+        else:
+            blas.trmm(self._tile(i, i), block, transposed=True)
+        for k in range(i + 1, len(self.bands)):
+            if i == j:
+                blas.syrk(self._tile(k, i).T, block)
+            else:
+                blas.gemm(self._tile(k, i).T, self._tile(k, j), block, 1.0, 1.0)
+        return block
 
     def solve_rows(self, B: Array, *, transposed: bool = False) -> Array:
         """Overwrite each row b of B with the x that solves L x = b, or L' x = b."""

@@ -77,16 +77,16 @@ def matmul(A: Array, B: Array, *, add_to: Array | None = None, factor: float = 1
     return out
 
 
-def add_squares(A: Array, out: Array) -> None:
-    """Add A'A to the lower triangle of `out`, in calls of bounded size."""
+def add_squares(A: Array, out: Array, factor: float = 1.0) -> None:
+    """Add factor A'A to the lower triangle of `out`, in calls of bounded size."""
     m, n = A.shape
 
     def add_tile(tile: tuple[slice, slice]) -> None:
         rows, columns = tile
         if rows == columns:
-            blas.syrk(block[:, rows].T, out[rows, rows])
+            blas.syrk(block[:, rows].T, out[rows, rows], factor)
         else:
-            blas.gemm(block[:, rows].T, block[:, columns], out[rows, columns], 1.0, 1.0)
+            blas.gemm(block[:, rows].T, block[:, columns], out[rows, columns], factor, 1.0)
 
     edges = threads.slices(
         n, max(n, 1) if n <= TILE + TILE // 4 else -(-n // round(n / TILE + 0.5))

@@ -29,6 +29,7 @@ cdef inline integer count(Py_ssize_t value) noexcept nogil:
 
 ctypedef const void *arg
 ctypedef void (*takes5)(arg, arg, arg, arg, arg) noexcept nogil
+ctypedef void (*takes6)(arg, arg, arg, arg, arg, arg) noexcept nogil
 ctypedef void (*takes8)(arg, arg, arg, arg, arg, arg, arg, arg) noexcept nogil
 ctypedef void (*takes10)(arg, arg, arg, arg, arg, arg, arg, arg, arg, arg) noexcept nogil
 ctypedef void (*takes11)(arg, arg, arg, arg, arg, arg, arg, arg, arg, arg, arg) noexcept nogil
@@ -41,7 +42,10 @@ cdef struct Routines:
     takes10 syrk
     takes11 trsm
     takes8 trsv
+    takes11 trmm
     takes5 potrf
+    takes6 trtri
+    takes5 lauum
     takes11 syevd
 
 
@@ -57,7 +61,10 @@ cdef Routines look_up(prefix) except *:
         <takes10>routine(cython_blas, prefix + "syrk"),
         <takes11>routine(cython_blas, prefix + "trsm"),
         <takes8>routine(cython_blas, prefix + "trsv"),
+        <takes11>routine(cython_blas, prefix + "trmm"),
         <takes5>routine(cython_lapack, prefix + "potrf"),
+        <takes6>routine(cython_lapack, prefix + "trtri"),
+        <takes5>routine(cython_lapack, prefix + "lauum"),
         <takes11>routine(cython_lapack, prefix + "syevd"),
     )
 
@@ -216,6 +223,67 @@ def potrf(A):
         rk_restore_subnormals(mode)
     # OpenBLAS does not report a NaN pivot.
     return info.narrow == 0 and bool(np.isfinite(A.diagonal()).all())
+
+
+cdef void triangular(View L, View B, double alpha, bint left, bint transposed) noexcept nogil:
+    cdef integer m = count(B.rows), n = count(B.columns), ldl = count(L.lead), ldb = count(B.lead)
+    cdef scalar factor = number(alpha, B)
+    cdef const char *side = "R" if left else "L"
+    routines(B).trmm(side, b"U", flag(transposed), b"N", &n, &m, &factor, L.data, &ldl,
+                     B.data, &ldb)
+
+
+def trmm(L, B, double alpha=1, *, bint left=True, bint transposed=False):
+    """Replace B by alpha L B, or alpha B L; with `transposed`, L' stands for the lower L."""
+    cdef View factor = view(L, B, True), b = view(B, B, True)
+    cdef unsigned mode
+    if not factor.rows == factor.columns == (b.rows if left else b.columns):
+        raise ValueError(f"cannot multiply {B.shape} by the triangle {L.shape}")
+    with nogil:
+        mode = rk_flush_subnormals()
+        triangular(factor, b, alpha, left, transposed)
+        rk_restore_subnormals(mode)
+
+
+cdef void invert(View L) noexcept nogil:
+    """Halving puts most of the work in trmm, which runs three times as fast as a small trtri."""
+    cdef Py_ssize_t half = L.rows // 16 * 8, rest = L.rows - half
+    cdef integer n = count(L.rows), lda = count(L.lead), info = count(0)
+    if L.rows <= 24:
+        routines(L).trtri(b"U", b"N", &n, L.data, &lda, &info)
+        return
+    invert(part(L, 0, half, 0, half))
+    invert(part(L, half, rest, half, rest))
+    triangular(part(L, 0, half, 0, half), part(L, half, rest, 0, half), -1, False, False)
+    triangular(part(L, half, rest, half, rest), part(L, half, rest, 0, half), 1, True, False)
+
+
+cdef View square_view(L) except *:
+    cdef View factor = view(L, L, True)
+    if factor.rows != factor.columns:
+        raise ValueError(f"expected a square matrix, got {L.shape}")
+    return factor
+
+
+def trtri(L):
+    """Replace the lower triangle L, whose diagonal has no zero, by its inverse."""
+    cdef View factor = square_view(L)
+    cdef unsigned mode
+    with nogil:
+        mode = rk_flush_subnormals()
+        invert(factor)
+        rk_restore_subnormals(mode)
+
+
+def lauum(L):
+    """Replace the lower triangle L by that of L'L."""
+    cdef View a = square_view(L)
+    cdef integer n = count(a.rows), lda = count(a.lead), info = count(0)
+    cdef unsigned mode
+    with nogil:
+        mode = rk_flush_subnormals()
+        routines(a).lauum(b"U", &n, a.data, &lda, &info)
+        rk_restore_subnormals(mode)
 
 
 def syevd(double[:, ::1] A):

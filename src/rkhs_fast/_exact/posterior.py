@@ -1,0 +1,44 @@
+"""Posterior variances from a factor L of the centres' matrix. A row's features are L^-1 K(Z, x)."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from .._linalg import dense
+from .._linalg.cholesky import Triangle
+from .._native.types import Array, Points
+from .._runtime import memory, threads
+from .._runtime.blas_limit import serial_blas
+from ..kernels import Kernel
+from ..kernels._columns import Columns
+
+#: A task has about this many multiply-adds, within these numbers of rows.
+_TASK, _TASK_ROWS = 2e10, (32, 256)
+
+
+def for_features(
+    columns: Columns, factor: Triangle, X: Points, use: Callable[[slice, Array], None]
+) -> None:
+    """Call `use` with each block of rows and its features, so that they are never all stored."""
+
+    def work(rows: slice) -> None:
+        use(rows, factor.solve_rows(columns.gram(X[rows])))
+
+    tasks = threads.slices(X.shape[0], int(np.clip(_TASK / factor.n**2, *_TASK_ROWS)))
+    with serial_blas():
+        threads.run(work, tasks, parallel=columns.parallel)
+
+
+def require_covariance(q: int, features: int) -> None:
+    advice = "Ask for fewer rows, or for their variances alone."
+    memory.require(8 * q * (q + features), f"the covariance of {q} rows", advice)
+
+
+def covariance(kernel: Kernel, X: Points, features: Array, doubts: Array | None = None) -> Array:
+    """K(X, X) - features features' + doubts doubts', with no negative variance."""
+    C = kernel._columns(X).symmetric_gram()
+    dense.add_squares(features.T, C, -1.0)
+    if doubts is not None:
+        dense.add_squares(doubts.T, C)
+    np.fill_diagonal(C, np.maximum(C.diagonal(), 0))
+    return dense.mirror(C)
