@@ -14,7 +14,7 @@ from rkhs_fast._exact.kernel_rows import KernelRows
 from rkhs_fast._exact.newton_factors import JointFactor
 from rkhs_fast._exact.system import System
 from rkhs_fast._linalg.cholesky import Triangle
-from rkhs_fast._linalg.lbfgs import Point, lbfgs
+from rkhs_fast._native.lbfgs import Point, lbfgs
 from rkhs_fast._problem import Monitor, Settings
 from rkhs_fast._problem.arguments import as_problem
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 
-from .._linalg.lbfgs import Point, lbfgs
+from .._native.lbfgs import Point, lbfgs
 from .._native.types import Array
 from .._problem import Solution
 from ..kernels import Kernel

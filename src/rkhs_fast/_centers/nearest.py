@@ -42,8 +42,8 @@ def nearest(kernel: Kernel, centers: Points, W: Array, n: int) -> Solution:
         basis = Basis.of(kernel, new)
         weights = basis.to_weights(basis.to_features(columns.product(new, W)), new.shape[0])
         # |f - g|^2 = |g|^2 - 2 <f, g> + |f|^2
-        sums = kernel._columns(new).pairing(centers, -2 * W, weights, wrt)
-        sums = add_penalty(sums, kernel, new, weights, 1.0, wrt)
+        sums = (own := kernel._columns(new)).pairing(centers, -2 * W, weights, wrt)
+        sums = add_penalty(sums, own, weights, 1.0, wrt)
         distance = max(whole + sums.value, 0.0)
         return Solution(kernel, new, weights, np.zeros(W.shape[1]), distance, 0.0, "", sums=sums)
 

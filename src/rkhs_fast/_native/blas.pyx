@@ -302,3 +302,99 @@ def syevd(double[:, ::1] A):
     if info.narrow:
         raise np.linalg.LinAlgError("the eigenvalues did not converge")
     return values
+
+
+cdef bint factor(View A, double least) noexcept nogil:
+    """Cholesky in place; false unless each squared pivot is over `least` times its own entry."""
+    cdef integer n = count(A.rows), lda = count(A.lead), info = count(0)
+    cdef double *a = <double *>A.data
+    cdef Py_ssize_t i, j
+    cdef double entry
+    doubles.potrf(b"U", &n, a, &lda, &info)
+    for i in range(0 if info.narrow else A.rows):
+        entry = 0
+        for j in range(i + 1):
+            entry += a[i * A.lead + j] * a[i * A.lead + j]
+        if not a[i * A.lead + i] * a[i * A.lead + i] > least * entry:
+            return False
+    return info.narrow == 0
+
+
+cdef class Ridge:
+    """The normal equations of a small weighted ridge problem, formed and factored in one call.
+
+    A is K(X, Z), with one more column if there is an intercept, and is lost. So is K = K(Z, Z).
+    With `whiten`, the unknowns are the coefficients of orthonormal features.
+    """
+
+    cdef View H, L
+    cdef object arrays
+    cdef bint whiten
+    #: Whether the factors can be used, and the weights that they give, with any intercept last.
+    cdef readonly bint sound
+    cdef readonly object solution
+
+    def __init__(self, double[:, ::1] A, double[:, ::1] K, const double[:, ::1] y,
+                 const double[::1] p, double reg, bint whiten, double least):
+        cdef Py_ssize_t i, j, m = A.shape[0], size = A.shape[1], n = K.shape[0], k = y.shape[1]
+        if not (0 < n == K.shape[1] and n <= size <= n + 1 and 0 < m == y.shape[0] == p.shape[0]):
+            raise ValueError("the matrices of a ridge problem do not fit each other")
+        cdef double[:, ::1] H = np.zeros((size, size)), T = np.empty((m, k))
+        cdef double[:, ::1] B = np.empty((k, size))
+        cdef View a = view_of[double](A, True), b = view_of[double](B, True)
+        cdef View t = view_of[double](T, True)
+        cdef integer rows = count(m), order = count(size)
+        cdef double one = 1, root
+        cdef unsigned mode
+        self.H, self.L = view_of[double](H, True), view_of[double](K, True)
+        self.arrays, self.whiten = (H, K), whiten
+        with nogil:
+            mode = rk_flush_subnormals()
+            for i in range(m):
+                root = p[i] ** 0.5
+                for j in range(n):
+                    A[i, j] *= root
+                for j in range(n, size):
+                    A[i, j] = root
+                for j in range(k):
+                    T[i, j] = root * y[i, j]
+            for i in range(n):
+                for j in range(i + 1):
+                    H[i, j] = reg * ((1.0 if i == j else 0.0) if whiten else K[i, j])
+            self.sound = not whiten or factor(self.L, least)
+            if self.sound:
+                if whiten:
+                    substitute(self.L, part(a, 0, m, 0, n), False)
+                doubles.syrk(b"U", b"N", &order, &rows, &one, a.data, &order, &one, self.H.data,
+                             &order)
+                self.sound = factor(self.H, least)
+            if self.sound:
+                multiply(flip(t), a, b, 1, 0)
+                self.finish(b)
+            rk_restore_subnormals(mode)
+        self.solution = np.ascontiguousarray(B.T)
+
+    cdef void finish(self, View B) noexcept nogil:
+        substitute(self.H, B, False)
+        substitute(self.H, B, True)
+        if self.whiten:
+            substitute(self.L, part(B, 0, B.rows, 0, self.L.rows), True)
+
+    def excess(self, const double[:, :] d_weights, const double[::1] d_intercept):
+        """How far above its least value E is, where its gradients are these."""
+        cdef Py_ssize_t j, o, n = self.L.rows, k = d_weights.shape[1]
+        if (d_weights.shape[0], d_intercept.shape[0]) != (n, k):
+            raise ValueError("the gradients do not fit the problem")
+        cdef double[:, ::1] B = np.empty((k, self.H.rows))
+        cdef View b = view_of[double](B, True)
+        cdef double total = 0
+        for o in range(k):
+            for j in range(self.H.rows):
+                B[o, j] = d_weights[j, o] if j < n else d_intercept[o]
+        if self.whiten:
+            substitute(self.L, part(b, 0, k, 0, n), False)
+        substitute(self.H, b, False)
+        for o in range(k):
+            for j in range(self.H.rows):
+                total += B[o, j] * B[o, j]
+        return total / 4

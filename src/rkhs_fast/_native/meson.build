@@ -6,7 +6,7 @@ foreach directive : directives
   cython_args += ['-X', directive]
 endforeach
 
-modules = ['blas', 'pointwise', 'sparse', 'tiles']
+modules = ['blas', 'jacobian', 'lbfgs', 'pointwise', 'sparse', 'tiles']
 foreach module : modules
   py.extension_module(
     module,

@@ -7,7 +7,7 @@ import numpy as np
 from .._linalg.dense import dot
 from .._native.types import Array, Points
 from ..kernels import Kernel
-from ..kernels._columns import LossSums
+from ..kernels._columns import Columns, LossSums
 from ..losses import Loss
 from .problem import Problem, Solution
 from .rows import Rows
@@ -36,19 +36,18 @@ def loss_sums(
 
 
 def add_penalty(
-    sums: LossSums, kernel: Kernel, centers: Points, W: Array, reg: float, wrt: Collection[str]
+    sums: LossSums, columns: Columns, W: Array, reg: float, wrt: Collection[str]
 ) -> LossSums:
     """Add reg |f|^2 = reg W'KW and its gradients."""
     if reg == 0:
         return sums
-    columns = kernel._columns(centers)
     if "centers" not in wrt and "parameters" not in wrt:
         pull = reg * columns.symmetric_product(W)
         d_weights = sums.d_weights + 2 * pull if "weights" in wrt else None
         return sums._replace(value=sums.value + dot(W, pull), d_weights=d_weights)
     # The pairing moves one side of K, and by symmetry that is half of each gradient. The kernel's
     # parameters move both sides already.
-    half = columns.pairing(centers, reg * W, W, wrt)
+    half = columns.pairing(columns.Z, reg * W, W, wrt)
     return LossSums(
         sums.value + half.value,
         sums.d_intercept,
@@ -67,7 +66,7 @@ def objective(
 ) -> LossSums:
     """E, with the gradients named in `wrt`."""
     sums = problem.rows.sum(loss_sums, problem.kernel, centers, W, intercept, problem.loss, wrt)
-    return add_penalty(sums, problem.kernel, centers, W, problem.reg, wrt)
+    return add_penalty(sums, problem.kernel._columns(centers), W, problem.reg, wrt)
 
 
 def valued(problem: Problem, solution: Solution) -> Solution:

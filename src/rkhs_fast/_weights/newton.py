@@ -7,7 +7,7 @@ as many as it cost to make. That also supplies what it lacks: the coupling of so
 from itertools import islice
 
 from .._linalg.dense import dot
-from .._linalg.lbfgs import Point, lbfgs
+from .._native.lbfgs import Point, lbfgs
 from .._native.types import Array, Points
 from .._problem import Problem, Settings, Solution
 from .._problem.sums import objective
