@@ -117,7 +117,7 @@ def test_objective(probe, rng, kernel, loss):
         expected = [sums.value, sums.d_weights, sums.d_centers, sums.d_intercept]
         native = probe.Objective(X, y, kernel, reg, loss, weight)
         found = evaluate(native, W, Z, b, scale)
-        for a, e in zip(found, [*expected, sums.d_parameters / scale], strict=True):
+        for a, e in zip(found, [*expected, sums.d_parameters[:4] / scale], strict=True):
             assert_allclose(a, e, rtol=1e-11, atol=1e-11)
         plain = reference.objective(scaled, Z, W, b, X, y, reg, loss, weight)
         assert found[0] == pytest.approx(plain, rel=1e-11)
@@ -204,6 +204,8 @@ def test_handles_validate_like_the_library(probe):
     X, y, custom = np.eye(2), np.ones(2), rf.CustomKernel(np.inner)
     for kernel, d, error, words in [
         (custom, 2, TypeError, "built-in kernel"),
+        (KERNEL + KERNEL, 2, TypeError, "one profile.*got Sum"),
+        (rf.Periodic(), 2, TypeError, "one profile.*got Periodic"),
         ("rbf", 2, TypeError, "kernel object"),
         (KERNEL, 0, ValueError, "d must be at least 1"),
         (rf.Gaussian([1.0] * 3), 2, ValueError, "length_scale has 3"),

@@ -16,10 +16,13 @@ from .._runtime import arrays
 from .._runtime.scalars import as_choice, as_flag, as_number
 from .._weights.solve import solve_weights
 from ..kernels import Kernel
+from ..kernels._base import EXAMINED
 from ..losses import Loss, _as_loss
 from .running import as_centers, check_penalised, run
 
-_VARIABLES = ("weights", "centers", "intercept", "length_scale")
+_VARIABLES = ("weights", "centers", "intercept", "length_scale", "parameters")
+#: The variables whose gradients need the kernel's.
+_MOVING = ("centers", "length_scale", "parameters")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +34,8 @@ class Evaluation:
     value : float
     d_weights, d_centers : ndarray or None
     d_intercept, d_length_scale : float, ndarray or None
+    d_parameters : ndarray or None
+        In ``kernel.parameters``.
     """
 
     value: float
@@ -38,6 +43,7 @@ class Evaluation:
     d_centers: Any
     d_intercept: Any
     d_length_scale: Any
+    d_parameters: Any = None
 
 
 class UnitObjective:
@@ -80,7 +86,7 @@ class UnitObjective:
         source, outputs = as_source(X, y, kernel, sample_weight, keep=True)
         check_labels(source, loss, outputs, fitting=False)
         if not kernel._trusted:
-            kernel._check_definite(source.sample(400, np.random.default_rng(0)).rows.X)
+            kernel._check_definite(source.sample(EXAMINED, np.random.default_rng(0)).rows.X)
         weighted = sample_weight is not None
         self._problem = Problem(
             source, kernel, loss, reg, False, None, outputs, weighted, moments(source)
@@ -93,11 +99,13 @@ class UnitObjective:
         *,
         intercept: Any = 0.0,
         length_scale: Any = None,
+        parameters: Any = None,
         rows: Any = None,
     ) -> float:
         """E alone. The arguments are those of :meth:`value_and_grad`."""
+        kernel = {"length_scale": length_scale, "parameters": parameters}
         return self.value_and_grad(
-            weights, centers, intercept=intercept, length_scale=length_scale, rows=rows, wrt=()
+            weights, centers, intercept=intercept, rows=rows, wrt=(), **kernel
         ).value
 
     def value_and_grad(
@@ -107,6 +115,7 @@ class UnitObjective:
         *,
         intercept: Any = 0.0,
         length_scale: Any = None,
+        parameters: Any = None,
         rows: Any = None,
         wrt: str | Collection[str] = ("weights", "centers"),
     ) -> Evaluation:
@@ -118,26 +127,28 @@ class UnitObjective:
         centers : array-like of shape (n, d)
         intercept : float or array-like of shape (k,)
         length_scale : float or array-like of shape (d,), optional
-            Replaces the kernel's.
+            Replaces the kernel's. A nested kernel has none of its own.
+        parameters : array-like, optional
+            Replaces ``kernel.parameters``, for any kernel. Pass this or ``length_scale``.
         rows : slice, array of indices or boolean mask, optional
             A minibatch. If its rows are drawn uniformly, the result is an unbiased estimate.
         wrt : str or collection of str
-            Among "weights", "centers", "intercept" and "length_scale".
+            Among "weights", "centers", "intercept", "length_scale" and "parameters".
         """
         wrt = [as_choice(v, "wrt", _VARIABLES) for v in ([wrt] if isinstance(wrt, str) else wrt)]
-        problem = self._scaled(length_scale)
+        problem = self._at(length_scale, parameters)
         centers = as_centers(centers, problem)
         W = self._weights(weights, centers)
         b = as_intercept(intercept, problem.outputs)
-        if moving := [name for name in wrt if name in ("centers", "length_scale")]:
+        if moving := [name for name in wrt if name in _MOVING]:
             problem.kernel._require_gradient(f"wrt={moving[0]!r}", centers)
         if rows is not None:
             problem = problem.but(rows=_minibatch(problem.rows.in_memory("rows="), rows))
         sums = objective(problem, centers, W, b, wrt + ["parameters"] * ("length_scale" in wrt))
         d_length_scale = d_intercept = None
         if "length_scale" in wrt:
-            scale = np.asarray(problem.kernel.length_scale)
-            d_length_scale = sums.d_parameters.reshape(scale.shape) / scale
+            scale = problem.kernel._scale
+            d_length_scale = sums.d_parameters[: scale.size].reshape(scale.shape) / scale
         if "intercept" in wrt:
             d_intercept = sums.d_intercept.reshape(problem.outputs)[()]
         return Evaluation(
@@ -146,22 +157,33 @@ class UnitObjective:
             sums.d_centers if "centers" in wrt else None,
             d_intercept,
             d_length_scale,
+            sums.d_parameters if "parameters" in wrt else None,
         )
 
     def solve(
-        self, centers: Any, *, intercept: bool = False, length_scale: Any = None
+        self,
+        centers: Any,
+        *,
+        intercept: bool = False,
+        length_scale: Any = None,
+        parameters: Any = None,
     ) -> KernelModel:
         """The model with these centres whose weights, and intercept if asked, minimise E."""
-        problem = self._scaled(length_scale).but(intercept=as_flag(intercept, "intercept"))
+        problem = self._at(length_scale, parameters).but(intercept=as_flag(intercept, "intercept"))
         check_penalised(problem)
         check_labels(problem.rows, problem.loss, problem.outputs, fitting=True)
         points = as_centers(centers, problem, fitting=True)
         return run(problem, lambda problem, settings: solve_weights(problem, points, settings))
 
-    def _scaled(self, length_scale: Any) -> Problem:
+    def _at(self, length_scale: Any, parameters: Any) -> Problem:
+        kernel = self._problem.kernel
+        if parameters is not None:
+            if length_scale is not None:
+                raise ValueError("length_scale is among the parameters; pass only one of the two")
+            return self._problem.but(kernel=kernel.with_parameters(parameters))
         if length_scale is None:
             return self._problem
-        (kernel := self._problem.kernel)._require_gradient("length_scale")
+        kernel._require_gradient("length_scale")
         return self._problem.but(kernel=kernel._rescaled(length_scale))
 
     def _weights(self, weights: Any, centers: Points) -> Array:

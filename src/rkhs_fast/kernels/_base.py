@@ -148,11 +148,18 @@ class Kernel(ABC):
         flags = np.array([name in ("length_scale", "period") for name, _ in fields], bool)
         return flags.repeat([np.size(value) for _, value in fields])
 
+    @property
+    def _scale(self) -> Array:
+        """Its own `length_scale`, whose logarithms lead its parameters."""
+        return np.asarray(self._with_scale().length_scale)
+
     def _rescaled(self, length_scale: Any) -> Self:
-        """With another `length_scale`. If it has one, that leads its parameters."""
+        return cast(Self, dataclasses.replace(self._with_scale(), length_scale=length_scale))
+
+    def _with_scale(self) -> Any:
         if "length_scale" not in self._learned:
             raise ValueError(f"{self} has no length_scale of its own; use its parameters instead")
-        return cast(Self, dataclasses.replace(cast(Any, self), length_scale=length_scale))
+        return self
 
     def _own_fields(self) -> dict[str, Any]:
         """Its fields, but for its parts."""
@@ -231,7 +238,7 @@ class Kernel(ABC):
         """The native profile, for code that takes nothing but one profile of the plain inputs."""
         raise TypeError(
             f"{purpose} needs a built-in kernel that is one profile, such as Gaussian or Matern, "
-            f"got {type(self).__name__}. Nested kernels and CustomKernel need the GIL."
+            f"got {type(self).__name__}. Periodic, nested and custom kernels need the GIL."
         )
 
     def _lengths(self, d: int) -> Array:

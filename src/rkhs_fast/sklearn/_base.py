@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import numbers
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Self, TypeVar, cast
 
@@ -14,14 +15,17 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from .._native.types import Array
 from .._problem.sample_weight import as_sample_weight
 from .._runtime.arrays import as_array, as_points, as_real, check_unmasked, is_lazy
-from ..kernels import CustomKernel, Gaussian, Kernel
+from ..kernels import Gaussian, Kernel
 from ..losses import Loss
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Estimator(BaseEstimator):  # type: ignore[misc]
-    """The fields of a kernel or a loss are parameters too, as in ``kernel__length_scale``."""
+    """The fields of a kernel or a loss are parameters too, as in ``kernel__length_scale``.
+
+    So are those of a kernel's parts, as in ``kernel__k1__length_scale``.
+    """
 
     kernel: Any
 
@@ -29,8 +33,10 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         """The parameters; if ``deep``, with the fields of the kernel and the loss."""
         params: dict[str, Any] = super().get_params(deep=deep)
         if deep:
-            for name, value in list(params.items()):
-                params |= {f"{name}__{field}": getattr(value, field) for field in _fields(value)}
+            waiting = list(params.items())
+            for name, value in waiting:
+                waiting += [(f"{name}__{field}", getattr(value, field)) for field in _fields(value)]
+            return dict(waiting)
         return params
 
     def set_params(self, **params: Any) -> Self:
@@ -46,12 +52,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             if not keys or hasattr(value, "set_params"):
                 continue
             changes = {key.partition("__")[2]: params.pop(key) for key in keys}
-            if unknown := sorted(changes.keys() - _fields(value)):
-                raise ValueError(
-                    f"Invalid parameter {unknown[0]!r} for {name}={value!r}. Valid parameters "
-                    f"are: {_fields(value)}."
-                )
-            params[name] = dataclasses.replace(value, **changes)
+            params[name] = _changed(name, value, changes)
         super().set_params(**params)
         return self
 
@@ -71,7 +72,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
                 as_array(value, name)
             check_unmasked(value, name)
         y = as_labels(y)
-        dtype = None if isinstance(self.kernel, CustomKernel) else "numeric"
+        dtype = "numeric" if getattr(self.kernel, "_trusted", True) else None
         try:
             return validate_data(self, X, y, accept_sparse=("csr", "csc"), dtype=dtype, **options)
         except ValueError:
@@ -118,6 +119,25 @@ def _fields(value: Any) -> list[str]:
     if isinstance(value, Kernel | Loss) and dataclasses.is_dataclass(value):
         return [field.name for field in dataclasses.fields(value)]
     return []
+
+
+def _changed(name: str, value: Any, changes: dict[str, Any]) -> Any:
+    """A new kernel or loss. A part is replaced first, and then its own fields are."""
+    fields, inner = {}, defaultdict[str, dict[str, Any]](dict)
+    for key, new in changes.items():
+        field, nested, rest = key.partition("__")
+        if field not in _fields(value):
+            raise ValueError(
+                f"Invalid parameter {field!r} for {name}={value!r}. Valid parameters "
+                f"are: {_fields(value)}."
+            )
+        if nested:
+            inner[field][rest] = new
+        else:
+            fields[field] = new
+    for field, own in inner.items():
+        fields[field] = _changed(f"{name}__{field}", fields.get(field, getattr(value, field)), own)
+    return dataclasses.replace(value, **fields)
 
 
 def as_weights(sample_weight: Any, m: int) -> Array | None:
