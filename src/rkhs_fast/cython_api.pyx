@@ -89,10 +89,9 @@ cdef struct Kernel:
 cdef Kernel *kernel_new(object kernel, Py_ssize_t d) except NULL:
     profile = as_kernel(kernel)._only_profile("the Cython API")
     nothing = kernel._points(np.empty((0, scalars.as_count(d, "d"))), "X")
-    scales = kernel._lengths(d)
-    cdef const double[::1] scale = scales
+    cdef const double[::1] scale = kernel._lengths(d)
     # Centres packed by the library tell which instruction set it has chosen.
-    cdef tiles.Centers sample = tiles.Centers(profile, scales, nothing, nothing)
+    cdef tiles.Centers sample = tiles.Centers(profile, (1.0,), nothing)
     cdef Kernel *handle = <Kernel *>zeroed(sizeof(Kernel) + d * sizeof(double))
     handle.table, handle.profile = sample.table, sample.packed.profile
     handle.d, handle.scale = d, <double *>(handle + 1)

@@ -15,6 +15,7 @@ cdef extern from "api.h" nogil:
         rk_profile profile
         ptrdiff_t n, d
         void *memory
+        void *shift
 
     ctypedef struct rk_node:
         int operation

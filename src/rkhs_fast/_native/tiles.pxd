@@ -12,5 +12,3 @@ cdef class Formula:
 
 cdef class Centers(Formula):
     cdef rk_centers packed
-
-    cdef int check(self, Py_ssize_t d, Py_ssize_t start, Py_ssize_t stop) except -1

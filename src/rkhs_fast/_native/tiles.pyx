@@ -270,42 +270,51 @@ cdef class Formula:
 
 
 cdef class Centers(Formula):
-    """Centres Z packed for the tiles: the formula of one leaf."""
+    """Centres Z packed for the tiles: the formula of one leaf.
 
-    def __init__(self, tuple profile, const double[::1] scale, Z, anchors):
-        cdef Matrix points = borrow(Z, Z.itemsize), origin = borrow(anchors, points.view.itemsize)
+    `scales` is repeated along the features as often as it fits.
+    """
+
+    def __init__(self, tuple profile, tuple scales, Z):
+        cdef Matrix points = borrow(Z, Z.itemsize)
+        cdef Py_ssize_t f, count = len(scales)
         cdef int status
-        expect(origin, origin.rows, points.columns)
-        expect(points, points.rows, scale.shape[0])
+        if not count or points.columns % count:
+            raise ValueError("the scales do not fit the centres")
         self.prepare(1, points.rows, points.view.itemsize)
         self.nodes[0] = core.rk_node(core.RK_LEAF, 1, &self.packed)
         self.packed.profile = as_profile(profile)
         self.packed.n, self.packed.d = points.rows, points.columns
-        with nogil:
-            status = self.table.pack(
-                &self.packed, &scale[0], points.view.buf, origin.view.buf, origin.rows)
+        cdef double *scale = <double *>calloc(points.columns, sizeof(double))
+        allocated(scale == NULL)
+        try:
+            for f in range(points.columns):
+                scale[f] = scales[f] if f < count else scale[f - count]
+            with nogil:
+                status = self.table.pack(
+                    &self.packed, scale, points.view.buf, points.view.buf, points.rows)
+        finally:
+            free(scale)
         allocated(status)
 
     def __dealloc__(self):
         free(self.packed.memory)
 
-    cdef int check(self, Py_ssize_t d, Py_ssize_t start, Py_ssize_t stop) except -1:
-        if d != self.packed.d:
-            raise ValueError("the rows do not fit the centres")
-        return check_span(self, start, stop)
-
-
-cdef int check_span(Formula formula, Py_ssize_t start, Py_ssize_t stop) except -1:
-    if start % core.RK_ALIGN or not 0 <= start <= stop <= formula.n:
-        raise ValueError("the range does not fit the centres")
-    return 0
+    def measure_rows_from(self, const double[::1] origin):
+        """Make a float64 polynomial's argument (x - origin).z, at no cost for each row."""
+        if self.packed.profile.kind != core.RK_POLYNOMIAL or self.itemsize != 8:
+            raise ValueError("only a polynomial's rows can be moved, and only in float64")
+        if origin.shape[0] != self.packed.d:
+            raise ValueError("the origin does not fit the centres")
+        memcpy(self.packed.shift, &origin[0], origin.shape[0] * sizeof(double))
 
 
 cdef Block new_block(Formula formula, list X, Py_ssize_t start, Py_ssize_t stop):
     cdef Block block = Block.__new__(Block)
     cdef Matrix rows
     cdef Py_ssize_t s
-    check_span(formula, start, stop)
+    if start % core.RK_ALIGN or not 0 <= start <= stop <= formula.n:
+        raise ValueError("the range does not fit the centres")
     inputs = iter(X)
     block.spec = core.rk_block(formula.nodes, <const void **>calloc(formula.size, sizeof(void *)),
                                formula.size, len(X[0]), start, stop)

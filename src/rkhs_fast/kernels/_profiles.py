@@ -30,7 +30,7 @@ _MOST_DEGREE = 1000
 def profile_columns(profile: Profile, scale: Any, Z: Points, dtype: np.dtype[Any]) -> Columns:
     """`scale` is repeated along the features as often as it fits."""
     if arrays.is_dense(Z):
-        return DenseColumns(profile, np.asarray(scale), Z, dtype)
+        return DenseColumns(profile, scale if isinstance(scale, tuple) else (scale,), Z, dtype)
     scales = np.resize(scale, Z.shape[1]) if isinstance(scale, tuple) else np.asarray(scale)
     return SparseColumns(profile, scales, Z, dtype)
 

@@ -33,6 +33,26 @@ static void set_weights(accumulator *f, const real *W)
     (f->many ? pack_by_output : pack_by_center)(W, f->n, f->k, f->weights);
 }
 
+/* Outputs whose weights for a panel fit in registers together, and so share each read of K. */
+#define GROUP 4
+
+/* Adds the panel K to the sums of a few outputs, whose weights for it follow each other. */
+INLINE void add_outputs(const int outputs, const real *K, ptrdiff_t rows, const real *weights,
+                        real *sums)
+{
+    vec w[GROUP][TILE_VECTORS], values[TILE_VECTORS];
+    UNROLL for (int o = 0; o < outputs; o++)
+        EACH_VECTOR(v) w[o][v] = load(weights + o * WIDTH + v * LANES);
+    for (ptrdiff_t i = 0; i < rows; i++) {
+        EACH_VECTOR(v) values[v] = load(K + i * WIDTH + v * LANES);
+        UNROLL for (int o = 0; o < outputs; o++) {
+            vec sum = load(sums + (o * rows + i) * LANES);
+            EACH_VECTOR(v) sum += values[v] * w[o][v];
+            store(sums + (o * rows + i) * LANES, sum);
+        }
+    }
+}
+
 /* Adds the panel K, whose first centre has weights in row j of W. */
 static void accumulate(accumulator *f, const real *K, ptrdiff_t rows, ptrdiff_t j)
 {
@@ -42,16 +62,11 @@ static void accumulate(accumulator *f, const real *K, ptrdiff_t rows, ptrdiff_t 
                      smaller(WIDTH, f->n - j), FROM_C, f->sums + o * rows);
         return;
     }
-    real *sums = f->sums;
-    for (ptrdiff_t o = 0; o < f->k; o++) {
-        vec w[TILE_VECTORS];
-        EACH_VECTOR(v) w[v] = load(f->weights + j * f->k + o * WIDTH + v * LANES);
-        for (ptrdiff_t i = 0; i < rows; i++, sums += LANES) {
-            vec sum = load(sums);
-            EACH_VECTOR(v) sum += load(K + i * WIDTH + v * LANES) * w[v];
-            store(sums, sum);
-        }
-    }
+    const real *weights = f->weights + j * f->k;
+    ptrdiff_t o = 0;
+    for (; o + GROUP <= f->k; o += GROUP)
+        add_outputs(GROUP, K, rows, weights + o * WIDTH, f->sums + o * rows * LANES);
+    for (; o < f->k; o++) add_outputs(1, K, rows, weights + o * WIDTH, f->sums + o * rows * LANES);
 }
 
 static void read_sums(const accumulator *f, ptrdiff_t rows, real *out)

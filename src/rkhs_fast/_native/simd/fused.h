@@ -109,15 +109,9 @@ static void backward(pass *p, ptrdiff_t first, ptrdiff_t j)
     const destination at = panel_tape(p, j);
     if (!p->kept) evaluate(&p->code, p->code.block->start + j, at);
     const real *K = at.tape + steps[last].values * area;
-    vec summed[TILE_VECTORS];
-    if (p->rank_one) {
-        sum_rows(K, count, p->T, summed);
-        EACH_VECTOR(v) add_to(p->d_weights + j + v * LANES, summed[v]);
-    } else if (p->adjoint->d_weights) {
-        multiply((strided){p->T, 1, k}, k, K, count, FROM_C, p->d_weights + j * k);
-    }
-    if (!p->moving && !p->adjoint->dense) return;
-    p->flows[last].C = root_adjoint(p, first, j);
+    vec sum[TILE_VECTORS];
+    int summed = 0; /* whether `sum` is that of K's rows, as it is after a lone Gaussian's moments */
+    if (p->moving || p->adjoint->dense) p->flows[last].C = root_adjoint(p, first, j);
     if (p->adjoint->dense) *p->adjoint->total += paired(p, j, p->flows[last].C, K);
     for (ptrdiff_t s = last; p->moving && s >= 0; s--) {
         flow *here = p->flows + s;
@@ -135,8 +129,14 @@ static void backward(pass *p, ptrdiff_t first, ptrdiff_t j)
             add_shape(p, j, here, values, slopes);
             const real *S = times(here->C, slopes, count, p->scratch);
             if (at.delicate[s] != 0) add_direct(&here->leaf, j, S, p->scratch);
-            else add_moments(&here->leaf, j, S, p->rank_one && S == K ? summed : NULL);
+            else add_moments(&here->leaf, j, S, sum), summed = S == K && moves_centers(&here->leaf);
         }
+    }
+    if (p->rank_one) {
+        if (!summed) sum_rows(K, count, p->T, sum);
+        EACH_VECTOR(v) add_to(p->d_weights + j + v * LANES, sum[v]);
+    } else if (p->adjoint->d_weights) {
+        multiply((strided){p->T, 1, k}, k, K, count, FROM_C, p->d_weights + j * k);
     }
 }
 
@@ -212,7 +212,9 @@ static ptrdiff_t block_height(ptrdiff_t columns, ptrdiff_t d)
 static int block_gradients(const rk_block *block, const rk_adjoint *A, const rk_node_gradients *out)
 {
     const ptrdiff_t n = block->stop - block->start, padded = round_up(n, WIDTH), size = block->size;
-    const ptrdiff_t k = A->k, columns = A->dense ? WIDTH : n * size;
+    /* A shorter block would cost a nested kernel's products more than the cache saves. */
+    const ptrdiff_t nested = smaller(n * size, n > 4 * CACHED_COLUMNS ? n : 4 * CACHED_COLUMNS);
+    const ptrdiff_t k = A->k, columns = A->dense ? WIDTH : nested;
     const ptrdiff_t height = smaller(block->m, block_height(columns, widest(block)));
     pass p = {.adjoint = A, .out = out, .n = n, .rank_one = !A->dense && k == 1};
     for (ptrdiff_t s = 0; s < size; s++) p.moving |= is_wanted(out + s);

@@ -15,7 +15,7 @@ typedef struct {
     ptrdiff_t start, n;
     const real *u, *w; /* w is padded to whole panels */
     real factor;
-    int any_direct;
+    int any_direct, block_direct; /* whether `direct` and `row_direct` hold anything */
     void *memory;
     real *d_rows;      /* the current block's part of the output, or NULL */
     real *pulled;      /* u_i x_i, laid out as the scaled rows are */
@@ -23,6 +23,7 @@ typedef struct {
     real *direct;      /* the same layout: sum_i G_ij dt_ij/dz_j from direct differences */
     real *column_sums; /* sum_i u_i S_ij over the terms in `moments` */
     real *row_sums;    /* a vector per row: sum_j factor S_ij w_j over the same terms */
+    real *row_direct;  /* [feature][row], a vector each: the rows' terms from direct differences */
     real *d_log_scale;
     accumulator row_moments; /* sum_j factor S_ij w_j times the scaled centre j */
 } leaf_sums;
@@ -32,9 +33,11 @@ static int moves_centers(const leaf_sums *l) { return l->out.d_centers || l->out
 /* sum = the sum over the rows of a tile, each times its u */
 INLINE void sum_rows(const real *tile, ptrdiff_t count, const real *u, vec sum[TILE_VECTORS])
 {
-    EACH_VECTOR(v) sum[v] = splat(0);
+    vec running[TILE_VECTORS]; /* `sum` might overlap the tile, and so would not stay in registers */
+    EACH_VECTOR(v) running[v] = splat(0);
     for (ptrdiff_t i = 0; i < count; i++)
-        EACH_VECTOR(v) sum[v] += load(tile + i * WIDTH + v * LANES) * u[i];
+        EACH_VECTOR(v) running[v] += load(tile + i * WIDTH + v * LANES) * u[i];
+    EACH_VECTOR(v) sum[v] = running[v];
 }
 
 /* Allocates the arrays of sums whose other members are set. */
@@ -43,11 +46,12 @@ static int begin_leaf(leaf_sums *l, ptrdiff_t height)
     const ptrdiff_t d = l->centers->d, padded = round_up(l->n, WIDTH), size = padded * d;
     accumulator *f = &l->row_moments;
     *f = new_accumulator(l->n, l->out.d_rows ? d : 0);
-    l->memory = allocate(8,
-                         (real **const[]){&l->pulled, &l->moments, &l->direct, &l->column_sums,
-                                          &l->row_sums, &l->d_log_scale, &f->weights, &f->sums},
-                         (ptrdiff_t[]){height * row_stride(d), size, size, padded, height * LANES, d,
-                                       weights_size(f), sums_size(f, height)});
+    l->memory = allocate(
+        9,
+        (real **const[]){&l->pulled, &l->moments, &l->direct, &l->column_sums, &l->row_sums,
+                         &l->row_direct, &l->d_log_scale, &f->weights, &f->sums},
+        (ptrdiff_t[]){height * row_stride(d), size, size, padded, height * LANES,
+                      height * f->k * LANES, d, weights_size(f), sums_size(f, height)});
     if (!l->memory) return -1;
     if (l->out.d_rows) {
         const real *scaled = (const real *)l->centers->scaled + l->start * d;
@@ -65,6 +69,7 @@ static void begin_rows(leaf_sums *l, ptrdiff_t first)
 {
     const ptrdiff_t d = l->centers->d, count = l->rows->count, stride = l->rows->stride;
     l->d_rows = l->out.d_rows ? l->out.d_rows + first * d : NULL;
+    l->block_direct = 0;
     clear(l->row_sums, count * LANES);
     clear(l->row_moments.sums, sums_size(&l->row_moments, count));
     for (ptrdiff_t i = 0; moves_centers(l) && i < count; i++)
@@ -72,15 +77,16 @@ static void begin_rows(leaf_sums *l, ptrdiff_t first)
             l->pulled[i * stride + f] = l->u[i] * l->rows->scaled[i * stride + f];
 }
 
-/* The panel that starts at centre j. `summed` is what sum_rows gives for S, if that is known. */
-static void add_moments(leaf_sums *l, ptrdiff_t j, const real *S, const vec *summed)
+/* The panel that starts at centre j. If the centres move, `sum` receives sum_rows of S. The product
+ * comes first, because its arithmetic hides the wait for S from the second-level cache. */
+static void add_moments(leaf_sums *l, ptrdiff_t j, const real *S, vec sum[TILE_VECTORS])
 {
     const ptrdiff_t d = l->centers->d, count = l->rows->count;
-    vec sum[TILE_VECTORS], w[TILE_VECTORS];
+    vec w[TILE_VECTORS];
     if (moves_centers(l)) {
         multiply((strided){l->pulled, 1, l->rows->stride}, d, S, count, FROM_C, l->moments + j * d);
-        if (!summed) sum_rows(S, count, l->u, sum), summed = sum;
-        EACH_VECTOR(v) add_to(l->column_sums + j + v * LANES, summed[v]);
+        sum_rows(S, count, l->u, sum);
+        EACH_VECTOR(v) add_to(l->column_sums + j + v * LANES, sum[v]);
     }
     if (l->d_rows) accumulate(&l->row_moments, S, count, j);
     if (!l->d_rows && !l->out.d_log_scale) return;
@@ -112,7 +118,7 @@ INLINE void add_differences(leaf_sums *l, ptrdiff_t j, const real *G, const int 
                 second[v] += term * gap;
                 if (rows) along += term;
             }
-            if (rows) l->d_rows[i * d + k] -= factor * inverse[k] * sum_lanes(along);
+            if (rows) add_to(l->row_direct + (k * count + i) * LANES, along);
         }
         vec total = zero;
         EACH_VECTOR(v) {
@@ -128,7 +134,8 @@ static void add_direct(leaf_sums *l, ptrdiff_t j, const real *S, real *G)
 {
     const int l1 = l->centers->profile.kind == RK_LAPLACIAN_L1;
     if (!l->any_direct) clear(l->direct, round_up(l->n, WIDTH) * l->centers->d);
-    l->any_direct = 1;
+    if (l->d_rows && !l->block_direct) clear(l->row_direct, l->rows->count * l->centers->d * LANES);
+    l->any_direct = l->block_direct = 1;
     for (ptrdiff_t i = 0; i < l->rows->count; i++) EACH_VECTOR(v) {
         const ptrdiff_t at = i * WIDTH + v * LANES;
         store(G + at, load(S + at) * (load(l->w + j + v * LANES) * (l->factor * l->u[i])));
@@ -154,6 +161,9 @@ static void end_rows(leaf_sums *l)
         for (ptrdiff_t f = 0; l->d_rows && f < d; f++)
             l->d_rows[i * d + f] +=
                 l->u[i] * inverse[f] * (moments[i * d + f] + (sum != 0 ? sum * x[f] : 0));
+        for (ptrdiff_t f = 0; l->d_rows && l->block_direct && f < d; f++)
+            l->d_rows[i * d + f] -= (is_radial(l->centers) ? 2 : 1) * inverse[f] *
+                                    sum_lanes(load(l->row_direct + (f * count + i) * LANES));
     }
 }
 

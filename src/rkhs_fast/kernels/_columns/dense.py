@@ -75,17 +75,16 @@ class TiledColumns(Columns):
 
 
 class DenseColumns(TiledColumns):
-    """One profile. `scale` is repeated along the features as often as it fits."""
+    """One profile. `scales` is repeated along the features as often as it fits."""
 
-    def __init__(self, profile: Profile, scale: Array, Z: Array, dtype: np.dtype[Any]) -> None:
+    def __init__(self, profile: Profile, scales: tuple[float, ...], Z: Array, dtype: np.dtype[Any]) -> None:
         Z = clean(Z, dtype)
         kind, offset, _ = profile
         d = Z.shape[1]
         super().__init__(Z, dtype, d * (_L1_COST if kind == "laplacian_l1" else 1) + _PROFILE_COST)
-        self._n_scales = scale.size
+        self._n_scales = len(scales)
         self._n_shapes = 2 if kind == "inverse_multiquadric" else int(offset > 0)
-        scales = np.full((d // scale.size, scale.size), scale).ravel()
-        self.packed = tiles.Centers(profile, scales, Z, Z)
+        self.packed = tiles.Centers(profile, scales, Z)
 
     def d_parameters(self, d_log_scale: Array, d_log_shape: Array) -> Array:
         """The gradient in the kernel's parameters, from the core's for its leaf."""

@@ -57,17 +57,15 @@ class Projection(Map):
     def __init__(self, matrix: Array, origin: Array | None) -> None:
         self._matrix, self._origin, self.n_parameters = matrix, origin, matrix.size
         # A linear kernel's Gram block is this product. BLAS would round by a row's place.
-        columns = clean(matrix.T)
-        self._packed = tiles.Centers(("polynomial", 0, 1), np.ones(len(matrix)), columns, columns)
-
-    def _centred(self, X: Array) -> Array:
-        return clean(X) if self._origin is None else clean(X) - self._origin
+        self._packed = tiles.Centers(("polynomial", 0, 1), (1.0,), clean(matrix.T))
+        if origin is not None:
+            self._packed.measure_rows_from(origin)
 
     def __call__(self, X: Points) -> Points:
         if not is_dense(X) and self._origin is None:
             return X @ self._matrix
         images = np.empty((X.shape[0], self._matrix.shape[1]))
-        rows = self._centred(X if is_dense(X) else X.toarray())
+        rows = clean(X if is_dense(X) else X.toarray())
         self._packed.gram([rows], images, 0, images.shape[1])
         return images
 
@@ -75,7 +73,8 @@ class Projection(Map):
         dense.matmul(G, self._matrix.T, add_to=d_rows)
 
     def d_parameters(self, X: Array, images: Array, G: Array) -> Array:
-        return dense.matmul(self._centred(X).T, G).ravel()
+        centred = clean(X) if self._origin is None else clean(X) - self._origin
+        return dense.matmul(centred.T, G).ravel()
 
 
 class Circle(Map):
