@@ -41,6 +41,10 @@ class Core(_Cost):
     params = _tracked(GROUPS["core"])
 
 
+class Nested(_Cost):
+    params = _tracked(GROUPS["nested"])
+
+
 class Exact(_Cost):
     params = _tracked(GROUPS["exact"])
 

@@ -15,7 +15,8 @@ from benchmarks import peers
 
 row = peers.ROWS["gram-8"]
 row.ours = lambda right=row.ours: right() + 1e-9
-for name in peers.select(["core", "exact", "losses", "guarantees", "fixed-*"], long=False):
+groups = ["core", "nested", "exact", "losses", "guarantees", "fixed-*"]
+for name in peers.select(groups, long=False):
     if not peers.ROWS[name].needs:
         with contextlib.suppress(SystemExit):
             peers.measure(name)

@@ -116,7 +116,8 @@ def test_auto_with_fixed_centres_has_the_least_error(rng, intercept):
     path = rf.reg_path(X, y, GAUSSIAN, [model.info.reg, *np.logspace(-9, 1, 200)], **problem)
     errors = path.loo_error.sum(axis=1)
     assert errors[0] <= 1.005 * errors.min()
-    assert_allclose(model.predict(X), path.model(model.info.reg).predict(X), atol=1e-8)
+    # E is right to about 1e-14, and so the predictions to the root of that.
+    assert_allclose(model.predict(X), path.model(model.info.reg).predict(X), atol=1e-7)
 
 
 @pytest.mark.parametrize("regs", [[], [[1.0]], 0.1, [1.0, 0.0], [-1.0], [np.nan]])

@@ -1,9 +1,10 @@
 """The work that has a target, by topic. `peers.py` and the asv suites both run these rows."""
 
-from . import core, estimators, exact, guarantees, losses, overhead, units
+from . import core, estimators, exact, guarantees, losses, nested, overhead, units
 
 GROUPS = {
     "core": core.ROWS,
+    "nested": nested.ROWS,
     "exact": exact.ROWS,
     "units": units.ROWS,
     "losses": losses.ROWS,

@@ -36,7 +36,7 @@ typedef struct {
     shape size;
     rk_profile profile;
     double *X, *Z, *W, *Y, *scale;
-    double *K, *f, *d_weights, *d_centers, *d_log_scale;
+    double *K, *f, *d_weights, *d_centers, *d_log_scale, *d_rows;
 } example;
 
 static void *zeros(ptrdiff_t count, size_t itemsize)
@@ -79,19 +79,20 @@ static double phi(const rk_profile *profile, double t, double *slope)
     }
 }
 
-/* One feature's term of t, and that term's derivatives in z and in the log of the scale. */
+/* One feature's term of t, and that term's derivatives in z, the log of the scale and x. */
 typedef struct {
-    double value, d_center, d_log_scale;
+    double value, d_center, d_log_scale, d_row;
 } term;
 
 static term term_of(const example *e, ptrdiff_t i, ptrdiff_t j, ptrdiff_t feature)
 {
     const double x = e->X[i * e->size.d + feature], s = e->scale[feature];
     const double z = e->Z[(e->size.start + j) * e->size.d + feature], u = (z - x) / s;
+    const double sign = (u > 0) - (u < 0);
     switch (e->profile.kind) {
-    case RK_POLYNOMIAL: return (term){x * z / (s * s), x / (s * s), -2 * x * z / (s * s)};
-    case RK_LAPLACIAN_L1: return (term){fabs(u), ((u > 0) - (u < 0)) / s, -fabs(u)};
-    default: return (term){u * u, 2 * u / s, -2 * u * u};
+    case RK_POLYNOMIAL: return (term){x * z / (s * s), x / (s * s), -2 * x * z / (s * s), z / (s * s)};
+    case RK_LAPLACIAN_L1: return (term){fabs(u), sign / s, -fabs(u), -sign / s};
+    default: return (term){u * u, 2 * u / s, -2 * u * u, -2 * u / s};
     }
 }
 
@@ -102,6 +103,7 @@ static void solve(example *e)
     double *slopes = doubles(n);
     e->K = doubles(m * n), e->f = doubles(m * k);
     e->d_weights = doubles(n * k), e->d_centers = doubles(n * d), e->d_log_scale = doubles(d);
+    e->d_rows = doubles(m * d);
     for (ptrdiff_t i = 0; i < m; i++) {
         for (ptrdiff_t j = 0; j < n; j++) {
             double t = 0;
@@ -119,6 +121,7 @@ static void solve(example *e)
             for (ptrdiff_t c = 0; c < d; c++) {
                 e->d_centers[j * d + c] += pull * term_of(e, i, j, c).d_center;
                 e->d_log_scale[c] += pull * term_of(e, i, j, c).d_log_scale;
+                e->d_rows[i * d + c] += pull * term_of(e, i, j, c).d_row;
             }
         }
     }
@@ -138,8 +141,8 @@ static example new_example(shape s, rk_profile profile)
 
 static void release(example *e)
 {
-    double *all[] = {e->X, e->Z, e->W,         e->Y,         e->scale,
-                     e->K, e->f, e->d_weights, e->d_centers, e->d_log_scale};
+    double *all[] = {e->X, e->Z,         e->W,         e->Y,           e->scale, e->K,
+                     e->f, e->d_weights, e->d_centers, e->d_log_scale, e->d_rows};
     for (size_t i = 0; i < sizeof all / sizeof *all; i++) free(all[i]);
 }
 
@@ -174,6 +177,41 @@ static void subtract_targets(void *context, ptrdiff_t first, ptrdiff_t count, do
     for (ptrdiff_t i = 0; i < count * e->size.k; i++) f[i] -= e->Y[first * e->size.k + i];
 }
 
+/* The formula 0.25 K + K * 0.75 is K again, and each leaf has its share of every gradient. */
+static int check_formula(const rk_table *table, size_t itemsize, example *e,
+                         const rk_centers *centers, const void *X, const void *W)
+{
+    const shape s = e->size;
+    const ptrdiff_t n = s.n - s.start;
+    const rk_node nodes[] = {{RK_LEAF, 1, centers},     {RK_AMPLIFY, 0.25, NULL},
+                             {RK_LEAF, 1, centers},     {RK_CONSTANT, 0.75, NULL},
+                             {RK_MULTIPLY, 1, NULL},    {RK_ADD, 1, NULL}};
+    const rk_block block = {nodes, (const void *[6]){X, NULL, X}, 6, s.m, s.start, s.n};
+    void *K = zeros(s.m * n, itemsize), *f = zeros(s.m * s.k, itemsize);
+    if (table->block_gram(&block, K, n) || table->block_product(&block, W, s.k, f)) abort();
+    int wrong = differs("nested gram", K, e->K, s.m * n, itemsize);
+    wrong += differs("nested product", f, e->f, s.m * s.k, itemsize);
+    if (itemsize != 8) return wrong;
+    double *d_rows = doubles(s.m * s.d), *d_centers = doubles(n * s.d), total = 0;
+    const rk_node_gradients out[6] = {[0] = {.d_rows = d_rows},
+                                      [2] = {.d_rows = d_rows, .d_centers = d_centers}};
+    double *A = doubles(s.m * n); /* (f - Y) W' */
+    for (ptrdiff_t at = 0; at < s.m * n; at++)
+        for (ptrdiff_t o = 0, i = at / n; o < s.k; o++)
+            A[at] += (e->f[i * s.k + o] - e->Y[i * s.k + o]) * e->W[at % n * s.k + o];
+    const rk_adjoint adjoints[] = {{.W = W, .k = s.k, .slopes = subtract_targets, .context = e},
+                                   {.dense = A, .stride = n, .total = &total}};
+    for (int a = 0; a < 2; a++) {
+        if (table->block_gradients(&block, adjoints + a, out)) abort();
+        for (ptrdiff_t at = 0; at < n * s.d; at++) d_centers[at] /= 0.75;
+        wrong += differs("d_rows", converted(d_rows, s.m * s.d, 8), e->d_rows, s.m * s.d, 8);
+        wrong += differs("d_centers", converted(d_centers, n * s.d, 8), e->d_centers, n * s.d, 8);
+        memset(d_rows, 0, (size_t)(s.m * s.d) * sizeof(double));
+    }
+    free(d_rows), free(d_centers), free(A);
+    return wrong;
+}
+
 /* The number of wrong results. */
 static int check(const rk_table *table, size_t itemsize, example *e)
 {
@@ -195,6 +233,7 @@ static int check(const rk_table *table, size_t itemsize, example *e)
         wrong += differs("d_centers", out.d_centers, e->d_centers, n * s.d, 8);
         wrong += differs("d_log_scale", out.d_log_scale, e->d_log_scale, s.d, 8);
     }
+    wrong += check_formula(table, itemsize, e, &centers, X, W);
     if (wrong) printf("  for kind %d with %td rows in float%zu\n", e->profile.kind, s.m, 8 * itemsize);
     free(X), free(Z), free(W), free(centers.memory);
     return wrong;

@@ -159,7 +159,7 @@ typedef struct {
 } destination;
 
 /* K between the current rows and the panel that starts at centre j. Returns where it is. */
-static const real *evaluate(const program *code, ptrdiff_t j, destination to)
+INLINE const real *evaluate(const program *code, ptrdiff_t j, destination to)
 {
     const ptrdiff_t area = code->count * WIDTH, last = code->block->size - 1;
     real *out = NULL;

@@ -237,8 +237,10 @@ class Columns(ABC):
         self, X: Points, term: Callable[[slice], LossSums], work: float, wrt: Container[str]
     ) -> LossSums:
         """Add the terms, and stack their gradients in the rows. A pass back doubles the `work`."""
+        if self._is_small(X, 2 * work):
+            return term(slice(0, X.shape[0]))
         least = _SET_UP_ROWS + _SET_UP_ROWS_PER_FEATURE * X.shape[1] * is_dense(self.Z)
-        tasks = self._split_rows(X, 2 * work, least=least) or [slice(0, 0)]
+        tasks = self._split_rows(X, 2 * work, least=least)
         if "rows" not in wrt or len(tasks) == 1:
             return threads.add_up(term, tasks, parallel=self.parallel)
         d_rows = np.empty(X.shape)

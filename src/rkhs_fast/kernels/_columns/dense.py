@@ -77,7 +77,9 @@ class TiledColumns(Columns):
 class DenseColumns(TiledColumns):
     """One profile. `scales` is repeated along the features as often as it fits."""
 
-    def __init__(self, profile: Profile, scales: tuple[float, ...], Z: Array, dtype: np.dtype[Any]) -> None:
+    def __init__(
+        self, profile: Profile, scales: tuple[float, ...], Z: Array, dtype: np.dtype[Any]
+    ) -> None:
         Z = clean(Z, dtype)
         kind, offset, _ = profile
         d = Z.shape[1]
