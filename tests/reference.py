@@ -228,3 +228,30 @@ def log_likelihood(kernel, X, y, noise):
     Y = np.reshape(y, (len(y), -1))
     logdet = np.linalg.slogdet(2 * np.pi * M)[1]
     return -(np.sum(Y * np.linalg.solve(M, Y)) + Y.shape[1] * logdet) / 2
+
+
+def process(kernel, X, y, noise, X_new, intercept, centers=None):
+    """A Gaussian process's mean and covariance at X_new, and its log likelihood.
+
+    With centres, Titsias's approximation and his bound.
+    """
+
+    def between(A, B):
+        if centers is None:
+            return gram(kernel, A, B)
+        return gram(kernel, A, centers) @ np.linalg.solve(
+            gram(kernel, centers), gram(kernel, centers, B)
+        )
+
+    Y, noise, across = np.reshape(y, (len(y), -1)), np.full(len(y), noise), between(X_new, X)
+    M = between(X, X) + np.diag(noise)
+    inverse = np.linalg.inv(M)
+    level = intercept * inverse.sum(axis=0) @ Y / inverse.sum()
+    mean = level + across @ inverse @ (Y - level)
+    left = 1 - across @ inverse.sum(axis=1)
+    covariance = gram(kernel, X_new) - across @ inverse @ across.T
+    covariance += intercept * np.outer(left, left) / inverse.sum()
+    lost = np.sum((gram(kernel, X) - between(X, X)).diagonal() / noise)
+    price = Y.shape[1] * (np.linalg.slogdet(2 * np.pi * M)[1] + lost)
+    value = -(np.sum((Y - level) * (inverse @ (Y - level))) + price) / 2
+    return mean.reshape(len(X_new), *np.shape(y)[1:]), covariance, value

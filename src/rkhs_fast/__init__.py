@@ -10,10 +10,12 @@ from ._exact.likelihood import Likelihood
 from ._fit.certify import certify
 from ._fit.compress import compress
 from ._fit.exact import fit_exact
+from ._fit.gp import fit_gp
 from ._fit.load import load
 from ._fit.objective import Evaluation, UnitObjective
 from ._fit.path import RegPath, reg_path
 from ._fit.units import fit_units
+from ._gp.process import GaussianProcess
 from ._model import FitInfo, KernelModel
 from ._problem import State
 from ._runtime.alerts import AccuracyWarning, ConvergenceWarning
@@ -59,6 +61,7 @@ __all__ = [
     "Factorization",
     "FitInfo",
     "Gaussian",
+    "GaussianProcess",
     "InverseMultiquadric",
     "Kernel",
     "KernelGradients",
@@ -82,6 +85,7 @@ __all__ = [
     "config_context",
     "factorize",
     "fit_exact",
+    "fit_gp",
     "fit_units",
     "gram",
     "gram_vjp",

@@ -147,24 +147,16 @@ class Factorization:
         (array([0.25]), array([0.5]))
         """
         found = self._extended(self._queries(X_more, "X_more"), noise)
-        m = self._system.m
-        if (found._system.noise > np.append(self._system.noise, found._asked_of(m))).any():
+        asked = np.broadcast_to(found._asked, found._system.m)[self._system.m :]
+        if (found._system.noise > np.append(self._system.noise, asked)).any():
             _warn_of_jitter(found.jitter)
         return found
 
-    def _asked_of(self, start: int) -> Array:
-        """The noise without jitter of the rows from `start` on."""
-        return np.broadcast_to(self._asked, self._system.m)[start:]
-
     def _extended(self, X_more: Points, noise: Any) -> "Factorization":
         old, k = self._system, X_more.shape[0]
-        if noise is None and self._asked.ndim:
-            raise ValueError("noise is needed for the new rows, since the old have one value each")
+        more, asked = more_noise(self._asked, old.m, noise, k)
         if k == 0:
             return self
-        asked = more = self._asked if noise is None else as_noise(noise, k)
-        if self._asked.ndim or more.ndim or more != self._asked:
-            asked = np.append(self._asked_of(0), np.full(k, more))
         X = old.kernel._own(arrays.stack(old.X, X_more), FLOAT64)
         new = System(old.kernel, X[old.m :], np.full(k, more))
         memory.require(16 * k * (old.m + k), f"an extension by {k} rows", "Add fewer.")
@@ -294,3 +286,13 @@ def as_noise(noise: Any, m: int) -> Array:
         place = f"[{np.argmax(values < 0)}]" if values.ndim else ""
         raise ValueError(f"noise must not be negative, but noise{place} is")
     return arrays.frozen(values, FLOAT64)
+
+
+def more_noise(old: Array, m: int, noise: Any, k: int) -> tuple[Array, Array]:
+    """The noise of k rows that follow m, and that of all. It stays one number if it can."""
+    if noise is None and old.ndim:
+        raise ValueError("noise is needed for the new rows, since the old have one value each")
+    more = old if noise is None else as_noise(noise, k)
+    if old.ndim or more.ndim or more != old:
+        return more, np.append(np.full(m, old), np.full(k, more))
+    return more, old

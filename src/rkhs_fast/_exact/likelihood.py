@@ -41,8 +41,8 @@ def log_density(squares: float, logdet: float, m: int, k: int) -> float:
     return -(squares + k * (logdet + m * math.log(math.tau))) / 2
 
 
-def gradient(columns: Columns, factor: Triangle, a: Array) -> tuple[Array, Array]:
-    """In the kernel's parameters and in each row's noise. The k rows of `a` are M^-1 y.
+def gradient(columns: Columns | None, factor: Triangle, a: Array) -> tuple[Array, Array]:
+    """In the parameters of `columns`, if any, and in each row's noise. `a` has k rows M^-1 y.
 
     The gradient in M is (a'a - k M^-1) / 2. Each tile of one triangle of that is formed from L^-1,
     contracted with K's derivatives while it is in cache, and dropped.
@@ -52,6 +52,8 @@ def gradient(columns: Columns, factor: Triangle, a: Array) -> tuple[Array, Array
     W, d_noise = factor.regular().inverse(), np.empty(m)
 
     def contracted(rows: slice, span: slice, G: Array) -> Array:
+        if columns is None:
+            return np.zeros(0)
         sums = columns.block_contract(columns.Z[rows], span, G, ("parameters",))
         return np.asarray(sums.d_parameters)
 

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from .._gp.process import GaussianProcess
 from .._model import KernelModel, archive
 
 
 def load(path: archive.File) -> Any:
-    """Read a model that :meth:`KernelModel.save` wrote, in this release or an earlier one.
+    """Read a model or a Gaussian process that ``save`` wrote, in this release or an earlier one.
 
     Nothing in the file is unpickled or run.
 
@@ -16,7 +17,7 @@ def load(path: archive.File) -> Any:
 
     Returns
     -------
-    KernelModel
+    KernelModel or GaussianProcess
 
     Raises
     ------
@@ -33,4 +34,4 @@ def load(path: archive.File) -> Any:
     ...     rf.load(path)
     KernelModel(Gaussian(length_scale=2.0), n_units=1)
     """
-    return archive.read(path, {"model": KernelModel._loaded})
+    return archive.read(path, {"model": KernelModel._loaded, "gp": GaussianProcess._loaded})

@@ -65,20 +65,21 @@ class Triangle:
         parts = [band.diagonal(band.shape[1] - len(band)) for band in self.bands]
         return np.concatenate([np.empty(0), *parts])
 
-    def _rows(self, span: slice) -> Array:
-        """A copy of some rows as one band."""
+    def rows(self, span: slice) -> Array:
+        """A copy of some rows as one band, with zeros above the diagonal."""
         out = np.zeros((span.stop - span.start, span.stop), self.bands[0].dtype)
         for own, band in zip(self.spans, self.bands, strict=True):
             start, stop = max(own.start, span.start), min(own.stop, span.stop)
             if start < stop:
                 rows = band[start - own.start : stop - own.start, :stop]
                 out[start - span.start : stop - span.start, :stop] = rows
+        out[:, span] = np.tril(out[:, span])
         return out
 
     def regular(self) -> "Triangle":
         """The same triangle, in the bands that `empty` gives."""
         spans = _bands(self.n)
-        return self if spans == self.spans else Triangle([self._rows(span) for span in spans])
+        return self if spans == self.spans else Triangle([self.rows(span) for span in spans])
 
     def extended(self, below: Array, corner: "Triangle") -> "Triangle":
         """The triangle [[L, 0], [below, corner]], which shares this one's bands."""
@@ -88,7 +89,7 @@ class Triangle:
         bands, height = whole.bands[:-1], len(whole.bands[-1])
         while bands and len(bands[-1]) <= min(height, _MERGED - height):
             height += len(bands.pop())
-        return Triangle([*bands, whole._rows(slice(whole.n - height, whole.n))])
+        return Triangle([*bands, whole.rows(slice(whole.n - height, whole.n))])
 
     def _tile(self, i: int, j: int) -> Array:
         return self.bands[i][:, self.spans[j]]

@@ -1,12 +1,18 @@
 """Gradients through a Gram matrix, or through a product with one: vector-Jacobian products."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from .._native.types import Array, Points
-from .._runtime import arrays
+from .._runtime import arrays, threads
 from ._base import Kernel, as_kernel
 from ._products import _second_points
+
+#: K(x, x) is differentiated in square blocks of this many rows, where waste and set-up are even.
+_DIAGONAL_ROWS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +107,18 @@ def gram_vjp(kernel: Kernel, X: Any, Z: Any, G: Any) -> KernelGradients:
     dtype = arrays.precision(X, Z, G)
     d_X, d_Z = (a.astype(dtype, copy=False) for a in (sums.d_rows, sums.d_centers))
     return KernelGradients(d_X, d_Z, None, sums.d_parameters)
+
+
+def diagonal_gradient(kernel: Kernel, X: Points, weights: Array) -> Array:
+    """The gradient of sum_i weights_i K(x_i, x_i) in the parameters."""
+    if math.isfinite(kernel._height):  # K(x, x) is the same everywhere
+        X, weights = X[:1], weights.sum(keepdims=True)[: len(weights)]
+
+    def term(rows: slice) -> Array:
+        sums = kernel._columns(X[rows]).contract(X[rows], np.diag(weights[rows]), ("parameters",))
+        return np.asarray(sums.d_parameters)
+
+    return threads.add_up(term, threads.slices(len(weights), _DIAGONAL_ROWS) or [slice(0, 0)])
 
 
 def _both_points(kernel: Kernel, X: Any, Z: Any, purpose: str) -> tuple[Points, Points]:

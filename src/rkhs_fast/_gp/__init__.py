@@ -1,0 +1,1 @@
+"""Gaussian processes: posteriors, exact and variational, and the search for their prior."""

@@ -1,0 +1,263 @@
+"""Titsias's approximation by n centres, and his lower bound on the likelihood, as sums over rows.
+
+With K(Z, Z) = L L', a row has the features phi = L^-1 K(Z, x), and the noise `noise` / w. The
+function is phi' beta + b, where beta has a standard normal prior. The bound is the likelihood of
+that linear model, less half the sum of (K(x, x) - |phi|^2) / noise.
+"""
+
+import sys
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from .._linalg import dense
+from .._linalg.cholesky import Triangle
+from .._model import KernelModel
+from .._native import blas
+from .._native.types import Array, Points
+from .._problem import Problem, Rows, Source
+from .._runtime import threads
+from .._runtime.arrays import as_matrix
+from .._runtime.caching import cached_property
+from ..kernels import Kernel
+from ..kernels._columns import Columns
+from ..kernels._gradients import diagonal_gradient
+from .posterior import NUGGET, Fit, Posterior, Reader, Slopes
+
+#: Sums of plain columns take half the time of sums of features. They serve while their rounding
+#: moves the bound by less than this for each row, and K's height is within this factor of 1.
+_PLAIN_ERROR, _PLAIN_RANGE = 1e-7, 1e100
+#: The gradient's pass stores this many rows at a time, enough for gemm to run at full speed.
+_HEIGHT = 384
+_BOTH = ("parameters", "centers")
+
+
+class Sums(NamedTuple):
+    """Over the rows, with a = (phi, 1) and y less its offset. They add."""
+
+    squares: Array  # of w a a'
+    targets: Array  # of w a y'
+    energies: Array  # of w y^2
+    height: float  # of w K(x, x)
+    logs: float  # of log w
+    m: int
+
+
+@dataclass(eq=False)
+class VariationalPosterior(Posterior):
+    """`rows` and `plain` are how the sums were made, which only the gradient needs."""
+
+    kernel: Kernel
+    centers: Points
+    L: Array
+    sums: Sums
+    offset: Array
+    noise: float
+    has_intercept: bool
+    rows: Source | None = None
+    plain: bool = False
+
+    def __post_init__(self) -> None:
+        self.m = self.sums.m
+
+    @cached_property
+    def whitening(self) -> tuple[Columns, Triangle]:
+        return self.kernel._columns(self.centers), Triangle.of(self.L)
+
+    @cached_property
+    def _R(self) -> Array:
+        """The Cholesky factor of the precision of beta, and of b if there is one."""
+        n = len(self.L)
+        precision = self.sums.squares[: n + self.has_intercept, : n + self.has_intercept]
+        precision = precision / self.noise
+        precision[range(n), range(n)] += 1
+        return _factor(precision, "the noise is too small for an approximation by n_units")
+
+    @cached_property
+    def _solved(self) -> tuple[Array, Array]:
+        """The mean of beta and b, with a row for each output, and `Fit.squares`."""
+        R, noise = Triangle.of(self._R), self.noise
+        c = R.solve_rows(np.array(self.sums.targets[: R.n].T / noise, order="C"))
+        squares = np.maximum(self.sums.energies / noise - dense.row_dots(c, c), 0)
+        return R.solve_rows(c, transposed=True), squares
+
+    @cached_property
+    def fit(self) -> Fit:
+        (beta, squares), n = self._solved, len(self.L)
+        weights = self.whitening[1].solve_rows(beta[:, :n].copy(), transposed=True)
+        return Fit(np.ascontiguousarray(weights.T), self.offset + beta[:, n:].sum(axis=1), squares)
+
+    def checked(self, asked: Array, tolerance: float) -> tuple[Self, Array, float]:
+        beta, n = self._solved[0].T, len(self.L)
+        squares = self.sums.squares[: len(beta), : len(beta)]
+        left = dense.matmul(squares, beta) - self.sums.targets[: len(beta)]
+        left[:n] += self.noise * beta[:n]
+        diagonal = squares.diagonal() + self.noise * (np.arange(len(beta)) < n)
+        sizes = np.outer(np.sqrt(diagonal), np.sqrt(self.sums.energies))  # which bound the targets
+        return self, asked, float((np.abs(left) / np.where(sizes > 0, sizes, 1)).max())
+
+    def doubts(self, features: Array) -> Array:
+        a = np.ones((len(features), len(self._R)))
+        a[:, : len(self.L)] = features
+        return Triangle.of(self._R).solve_rows(a)
+
+    def _lost(self) -> float:
+        """The sum of the variance that the centres do not explain, over the noise."""
+        return max(self.sums.height - float(self.sums.squares[:-1, :-1].trace()), 0.0) / self.noise
+
+    def complexity(self) -> float:
+        logdet = 2 * np.log(self._R.diagonal()[: len(self.L)]).sum() + self.m * np.log(self.noise)
+        return float(logdet - self.sums.logs + self._lost())
+
+    def slopes(self, variances: Array, wrt: Container[str]) -> Slopes:
+        n, k, noise = len(self.L), int(np.isfinite(variances).sum()), self.noise
+        beta, squares = self._solved
+        root = _inverse(self._R[:n, :n])
+        explained = np.eye(n) - dense.matmul(root.T, root)  # I - B^-1
+        misfit = ((squares - dense.row_dots(beta[:, :n], beta[:, :n])) / variances).sum()
+        d_noise = np.asarray((misfit - k * (self.m - explained.trace() - self._lost())) / 2 / noise)
+        if "centers" not in wrt:  # they move whenever the kernel has gradients
+            return Slopes(np.zeros(0), d_noise)
+        assert self.rows is not None
+        W, fit, roots = _inverse(self.L), self.fit, np.sqrt(variances)
+        a, right = fit.weights / roots, dense.matmul(explained, W, factor=k)
+        through = dense.matmul(W.T, right) if self.plain else right
+        adjoint = _Adjoint(None if self.plain else self.whitening[1], through, fit, variances)
+        far = self.rows.sum(_row_slopes, self.kernel, self.centers, adjoint, self.m / noise)
+        dense.matmul(self.sums.squares[:n, :n], W, add_to=right, factor=-k / noise)
+        G = dense.matmul(a, a.T, add_to=dense.matmul(W.T, right, factor=0.5), factor=-0.5)
+        G = (G + G.T) / 2
+        G[range(n), range(n)] += NUGGET * G.trace() / n
+        near = self.whitening[0].contract(self.centers, G, _BOTH)
+        d_parameters = far[0] + near.d_parameters if "parameters" in wrt else np.zeros(0)
+        # The contraction moves one side of K(Z, Z), and by symmetry that is half.
+        return Slopes(d_parameters, d_noise, far[1] + 2 * near.d_centers)
+
+    def extended(self, X: Points, y: Array, noise: Array) -> "VariationalPosterior":
+        require_noise(noise)
+        rows = Rows(X, y, np.full(len(y), self.noise / noise), 1.0)
+        more = _row_sums(rows, self.kernel, self.centers, self.whitening[1], self.offset, 1.0)
+        return replace(self, sums=threads.add(more, self.sums), rows=None)
+
+    def saved(self) -> dict[str, Any]:
+        return {"L": self.L, "offset": self.offset, "level": self.noise} | self.sums._asdict()
+
+    @classmethod
+    def restored(cls, model: KernelModel, intercept: bool, read: Reader) -> Self:
+        n, k = as_matrix(model.weights).shape
+        shapes = (n + 1, n + 1), (n + 1, k), (k,), (), (), ()
+        sums = Sums._make(map(read, Sums._fields, shapes))
+        L, offset, noise = read("L", (n, n)), read("offset", (k,)), read("level", ())
+        if min(L.diagonal().min(), noise, sums.m) <= 0:
+            raise ValueError("its L, level and m must be positive")
+        sums = sums._replace(m=int(sums.m))
+        return cls(model.kernel, model.centers, L, sums, offset, noise, intercept)
+
+
+def require_noise(noise: Array) -> None:
+    if not noise.all():
+        raise ValueError(
+            "with n_units the noise must be positive, since it also stands for what the centres "
+            'cannot explain; use noise="auto"'
+        )
+
+
+def condition(
+    problem: Problem, centers: Points, noise: float, *, rough: bool = False
+) -> VariationalPosterior:
+    """The posterior for w = m p. A `rough` one has the bound's gradient, but a less exact mean."""
+    rows, kernel, offset = problem.rows, problem.kernel, problem.offset
+    K = kernel._columns(centers).symmetric_gram()
+    n, height = len(K), float(K.diagonal().mean())
+    K[range(n), range(n)] += NUGGET * height
+    L = _factor(K, "the kernel's matrix on the centres is not positive definite")
+    plain = rough and 1 / _PLAIN_RANGE < height < _PLAIN_RANGE
+    if plain:
+        W = _inverse(L)
+        plain = sys.float_info.epsilon * height**2 * dense.dot(W, W) < _PLAIN_ERROR * noise
+    whitening = None if plain else Triangle.of(L)
+    sums = rows.sum(_row_sums, kernel, centers, whitening, offset, rows.shape[0])
+    if plain:
+        sums.targets[:n] = dense.matmul(W, sums.targets[:n])
+        sums.squares[:n] = dense.matmul(W, sums.squares[:n])
+        sums.squares[:, :n] = dense.matmul(sums.squares[:, :n], W.T)
+    intercept = problem.intercept
+    kept = rows if rough else None
+    return VariationalPosterior(kernel, centers, L, sums, offset, noise, intercept, kept, plain)
+
+
+def _factor(A: Array, failure: str) -> Array:
+    if not Triangle.of(A).factor():
+        raise ValueError(failure)
+    return np.tril(A)
+
+
+def _inverse(L: Array) -> Array:
+    return Triangle.of(L).inverse().rows(slice(0, len(L)))
+
+
+def _row_sums(
+    rows: Rows, kernel: Kernel, centers: Points, L: Triangle | None, offset: Array, mass: float
+) -> Sums:
+    """With w = mass p. Without L they are sums of K(Z, x) itself."""
+
+    def weigh(part: slice) -> tuple[Array | None, Array]:
+        some = rows[part]
+        w = mass * some.p[:, None]
+        return None if rows.weight is None else w, w * (some.y - offset)
+
+    def term(part: slice) -> tuple[Array, float, float]:
+        some = rows[part]
+        w, y = mass * some.p, some.y - offset
+        energies = dense.column_dots(w[:, None] * y, y)
+        return energies, dense.dot(w, kernel._diagonal(some.X)), float(np.log(w).sum())
+
+    squares, targets = kernel._columns(centers).squares(rows.X, weigh, (1, len(offset)), L)
+    if rows.weight is None:
+        squares *= mass * rows.unit
+    rest = threads.add_up(term, rows.blocks(), parallel=False)
+    return Sums(dense.mirror(squares[0]), targets, *rest, len(rows.y))
+
+
+class _Adjoint(NamedTuple):
+    """The gradient in a row of K(X, Z) is w / noise times phi' `through` + (r / variances) a'.
+
+    Without L, the row itself stands for phi. r holds the row's residuals, and a the fit's weights.
+    """
+
+    L: Triangle | None
+    through: Array
+    fit: Fit
+    variances: Array
+
+
+def _row_slopes(
+    rows: Rows, kernel: Kernel, centers: Array, adjoint: _Adjoint, mass: float
+) -> tuple[Array, Array]:
+    """The gradients in the parameters and the centres through K(X, Z) and K(x, x)."""
+    columns, (a, b, _) = kernel._columns(centers), adjoint.fit
+
+    def term(task: slice) -> tuple[Array, Array]:
+        some = rows[task]
+        w = mass * some.p
+        d_parameters = diagonal_gradient(
+            kernel, some.X, -np.isfinite(adjoint.variances).sum() / 2 * w
+        )
+        d_centers, spaces = np.zeros(centers.shape), np.empty((2, _HEIGHT, columns.n))
+        for part in threads.slices(len(w), _HEIGHT):
+            X, (K, G) = some.X[part], spaces[:, : part.stop - part.start]
+            columns.block(X, columns.whole, K)
+            residuals = some.y[part] - b
+            blas.gemm(K, a, residuals, -1.0, 1.0)
+            blas.gemm(K if adjoint.L is None else adjoint.L.solve_rows(K), adjoint.through, G)
+            blas.gemm(residuals / adjoint.variances, a.T, G, 1.0, 1.0)
+            G *= w[part, None]
+            sums = columns.block_contract(X, columns.whole, G, _BOTH)
+            d_parameters += sums.d_parameters
+            d_centers += sums.d_centers
+        return d_parameters, d_centers
+
+    tasks = threads.split(len(rows.y), columns.n * (columns.n + 3 * columns.cost), least=_HEIGHT)
+    return threads.add_up(term, tasks or [slice(0, 0)])

@@ -1,0 +1,347 @@
+"""`fit_gp`: exact and variational posteriors, and the search for their prior."""
+
+import pickle
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import reference
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import optimize, sparse
+from test_vjp import assert_slopes
+
+import rkhs_fast as rf
+from rkhs_fast._gp import evidence, space, variational
+from rkhs_fast._problem.arguments import as_problem
+from rkhs_fast.kernels._starts import amplified, suited
+
+KERNEL = 2 * rf.Matern([1.0, 2.0], nu=2.5)
+ROUTES = pytest.mark.parametrize("n_units", [None, 15])
+
+
+def wave(rng, m=80, noise=0.1):
+    X = rng.uniform(-3, 3, (m, 2))
+    return X, 5 + np.sin(X[:, 0]) + 0.2 * X[:, 1] + noise * rng.normal(size=m)
+
+
+@ROUTES
+@pytest.mark.parametrize("intercept", [False, True])
+@pytest.mark.parametrize(("k", "each"), [(None, False), (2, True)])
+def test_the_posterior_against_the_reference(rng, n_units, intercept, k, each):
+    X, y = reference.make_data(rng, 50, 2, k=k)
+    noise, X_new = rng.uniform(0.1, 1, 50) if each else 0.3, rng.normal(size=(7, 2))
+    options = {"learn": False, "intercept": intercept, "n_units": n_units}
+    gp = rf.fit_gp(X[:40], y[:40], KERNEL, noise=noise[:40] if each else noise, **options)
+    for m in (40, 50):
+        some, centers = noise[:m] if each else noise, gp.model.centers if n_units else None
+        mean, C, value = reference.process(KERNEL, X[:m], y[:m], some, X_new, intercept, centers)
+        assert (gp.kernel, gp.jitter, gp.model.info.converged) == (KERNEL, 0, True)
+        assert_array_equal(gp.noise, some)
+        assert gp.log_likelihood == pytest.approx(value, rel=1e-8)
+        assert_allclose(gp.predict(X_new), mean, atol=1e-7)
+        assert_allclose(gp.covariance(X_new), np.dstack([C, C]) if k else C, atol=1e-7)
+        assert_allclose(gp.std(X_new).T ** 2, np.broadcast_to(C.diagonal(), mean.T.shape), 1e-6)
+        old, before = gp, gp.std(X_new)
+        gp = gp.updated(X[40:], y[40:], noise=noise[40:] if each else None)
+        assert_array_equal(old.std(X_new), before)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_the_gradient_of_the_search(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    X, y = reference.make_data(rng, 500 if seed == 1 else 40, 3, k=2)
+    y[:, 1] *= seed % 5  # so that some are constant
+    kernel = suited(2 * reference.random_kernel(rng, 3, 1 + seed % 3), X)
+    problem = as_problem(X, y, kernel, reg=0, intercept=seed < 8, sample_weight=1 + X[:, 0] ** 2)
+    monkeypatch.setattr(variational, "_PLAIN_ERROR", 1e-10 * (seed % 3))
+    found = evidence.Evidence(problem, True, np.array(0.3) if seed % 4 > 1 else None, X)
+    start = space.Prior(kernel, 0.2, rng.normal(size=(3, 3)) if seed % 2 else None)
+    steps = space.Space(start, True, X)
+    x = 0.01 * rng.normal(size=steps.size)
+    slopes = {"x": found.point(steps, x).gradient}
+    assert_slopes(rng, lambda x: found.point(steps, x).value, {"x": x}, slopes, h=1e-5)
+
+
+@pytest.mark.parametrize("noise", ["auto", 0.02])
+def test_the_likelihood_is_at_its_maximum(rng, noise):
+    X, y = wave(rng, 60)
+    gp = rf.fit_gp(X, y, noise=noise)
+
+    def fall(x):
+        level = np.exp(x[-1]) if noise == "auto" else noise
+        return -reference.process(gp.kernel.with_parameters(x[:-1]), X, y, level, X[:1], True)[2]
+
+    start = np.append(gp.kernel.parameters, np.log(gp.noise))
+    assert -fall(start) == pytest.approx(gp.log_likelihood, rel=1e-9)
+    assert -optimize.minimize(fall, start + 0.3).fun < gp.log_likelihood + 1e-4
+
+
+@ROUTES
+@pytest.mark.parametrize("noise", ["auto", 0.02])
+def test_units_do_not_matter(rng, n_units, noise):
+    X, y = wave(rng)
+    units, unit = np.array([1e9, 1e-7]), 1e-60
+    plain = rf.fit_gp(X, y, noise=noise, n_units=n_units)
+    noise = noise if noise == "auto" else noise * unit**2
+    scaled = rf.fit_gp((X + 50) * units, (y - 99) * unit, noise=noise, n_units=n_units)
+    tolerance = 1e-2 if n_units else 1e-6
+    assert_allclose(scaled.predict((X + 50) * units) / unit + 99, plain.predict(X), atol=tolerance)
+    assert_allclose(scaled.std((X + 50) * units) / unit, plain.std(X), atol=tolerance)
+    moved = scaled.log_likelihood + len(y) * np.log(unit)
+    assert moved == pytest.approx(plain.log_likelihood, abs=30 * tolerance)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        rf.Gaussian(),
+        rf.Exponential() + 3 * rf.Gaussian([1, 1]),
+        2 * rf.Gaussian().on([0]) + rf.Linear().on([1]),
+        rf.Transformed(rf.Gaussian(), np.eye(2)),
+    ],
+    ids=str,
+)
+def test_a_kernel_in_the_wrong_units_is_only_one_start(rng, kernel):
+    X, y = wave(rng)
+    plain, scaled = rf.fit_gp(X, y, kernel), rf.fit_gp(1e8 * X, 1e-8 * y, kernel)
+    assert scaled.log_likelihood + 80 * np.log(1e-8) == pytest.approx(plain.log_likelihood, abs=0.1)
+    assert 0.005 < plain.noise < 0.02
+
+
+def test_a_period_is_refined_from_the_one_given(rng):
+    t = np.sort(rng.uniform(0, 240, 150))[:, None]
+    y = 0.05 * t[:, 0] + np.sin(2 * np.pi * t[:, 0] / 12.1) ** 3 + 0.1 * rng.normal(size=150)
+    gp = rf.fit_gp(t, y, 1 * rf.Gaussian() + 1 * rf.Periodic(period=12))
+    assert gp.kernel.k2.kernel.period == pytest.approx(12.1, abs=0.01)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_amplified_multiplies_any_kernel(seed):
+    rng = np.random.default_rng(seed)
+    kernel, X = reference.random_kernel(rng, 2, seed % 4), rng.normal(size=(5, 2))
+    louder = amplified(kernel, 7.0)
+    assert_allclose(louder(X), 7 * kernel(X), rtol=1e-10, atol=1e-13)
+    assert amplified(louder, 2.0).parameter_names == louder.parameter_names
+
+
+@ROUTES
+def test_outputs_have_their_own_units(rng, n_units):
+    X, y = wave(rng)
+    one = rf.fit_gp(X, y, n_units=n_units)
+    three = rf.fit_gp(X, np.c_[y, 1e6 * y, np.full(80, 0.1)], n_units=n_units)
+    assert_allclose(
+        three.predict(X) / [1, 1e6, 0.1],
+        np.c_[one.predict(X), one.predict(X), np.ones(80)],
+        atol=2e-2,
+    )
+    assert_allclose(three.std(X)[:, :2] / [1, 1e6], np.c_[one.std(X), one.std(X)], atol=1e-2)
+    assert three.output_scales[0] ** 2 * three.noise == pytest.approx(one.noise, rel=0.05)
+
+
+@ROUTES
+@pytest.mark.parametrize(("m", "level"), [(1, 3.0), (9, 0.1), (9, 0.0)])
+def test_a_constant_y(rng, n_units, m, level):
+    X = rng.normal(size=(m, 2))
+    gp = rf.fit_gp(X, np.full(m, level), n_units=n_units)
+    assert_allclose(gp.predict(X + 1), level, atol=1e-12)
+    assert gp.std(X).max() < 0.01 * gp.std(X + 99).min()
+
+
+def test_noise_free_data(rng):
+    X, y = wave(rng, 150, noise=0)
+    for kernel, noise in [(None, "auto"), (rf.Gaussian([1, 1]), "auto"), (rf.Gaussian(), 0)]:
+        gp = rf.fit_gp(X[:120], y[:120], kernel, noise=noise)
+        assert np.abs(gp.predict(X[:120]) - y[:120]).max() < 1e-3
+        assert np.median(np.abs(gp.predict(X[120:]) - y[120:])) < 1e-3
+        assert 0 <= gp.std(X).min() <= np.median(gp.std(X)) < 1e-3
+
+
+def test_repeated_rows_are_warned_of_only_if_jitter_changes_the_mean(rng):
+    X, y = wave(rng, 20, noise=0)
+    twice = np.r_[X, X]
+    same = rf.fit_gp(twice, np.r_[y, y], KERNEL, noise=0, learn=False)
+    assert 0 < same.jitter < 1e-12
+    assert_allclose(same.predict(X), y, atol=1e-9)
+    with pytest.warns(rf.AccuracyWarning, match="different y"):
+        other = rf.fit_gp(twice, np.r_[y, y + 1], KERNEL, noise=0, learn=False)
+    assert_allclose(other.predict(X), y + 0.5, atol=1e-3)
+    assert not other.model.info.converged
+    with pytest.warns(rf.AccuracyWarning, match="different y"):
+        same.updated(X[:1], y[:1] + 1)
+    learned = rf.fit_gp(twice, np.r_[y + 0.1, y - 0.1])
+    assert learned.noise == pytest.approx(0.02, rel=0.5)
+
+
+def test_a_failed_trial_does_not_end_the_search(rng, monkeypatch):
+    X, y = wave(rng)
+    best, point, calls = rf.fit_gp(X, y), evidence.Evidence.point, iter(range(9999))
+
+    def fails_at_times(*arguments):
+        if next(calls) % 3 == 1:
+            raise ValueError("not positive definite")
+        return point(*arguments)
+
+    monkeypatch.setattr(evidence.Evidence, "point", fails_at_times)
+    assert rf.fit_gp(X, y).log_likelihood == pytest.approx(best.log_likelihood, abs=1e-3)
+
+
+def test_a_start_from_a_sample_reaches_the_same_maximum(rng, monkeypatch):
+    X, y = wave(rng, 200)
+    noise = rng.uniform(0.005, 0.02, 200)
+    expected = [rf.fit_gp(X, y, noise=level).log_likelihood for level in ("auto", noise)]
+    monkeypatch.setattr("rkhs_fast._gp.search._SAMPLE", 30)
+    found = [rf.fit_gp(X, y, noise=level).log_likelihood for level in ("auto", noise)]
+    assert_allclose(found, expected, atol=1e-3)
+    assert rf.fit_gp(X, np.arange(200) == 7).predict(X).shape == (200,)
+
+
+def test_the_bound_rises_to_the_likelihood(rng):
+    X, y = wave(rng, 200)
+    exact = rf.fit_gp(X, y)
+    few, more, all_ = (rf.fit_gp(X, y, n_units=n, tol=1e-5) for n in (6, 30, 999))
+    assert few.log_likelihood < more.log_likelihood < all_.log_likelihood < exact.log_likelihood
+    assert (few.model.n_units, all_.model.n_units) == (6, 200)
+    assert more.log_likelihood > exact.log_likelihood - 1
+    assert_allclose(all_.predict(X), exact.predict(X), atol=1e-3)
+
+
+def test_intervals_cover_draws_from_the_prior(rng):
+    X = rng.uniform(-4, 4, (900, 2))
+    f = 7 + np.linalg.cholesky(KERNEL(X) + 1e-9 * np.eye(900)) @ rng.normal(size=900)
+    y = f + 0.2 * rng.normal(size=900)
+    gp = rf.fit_gp(X[:300], y[:300])
+    z = (y - gp.predict(X))[300:] / np.sqrt(gp.std(X[300:]) ** 2 + gp.noise)
+    assert 0.92 < np.mean(np.abs(z) < 1.96) < 0.98
+
+
+@ROUTES
+def test_samples(rng, n_units):
+    X, y = wave(rng, 30)
+    gp, X_new = rf.fit_gp(X, np.c_[y, 3 * y], n_units=n_units), np.r_[X[:2] + 0.4, X[:1] + 0.4]
+    draws = gp.sample(X_new, 20000)
+    assert draws.shape == (20000, 3, 2)
+    assert_array_equal(draws, gp.sample(X_new, 20000, random_state=0))
+    assert_allclose(draws[:, 0], draws[:, 2], atol=1e-6)
+    assert np.abs((draws.mean(axis=0) - gp.predict(X_new)) / gp.std(X_new)).max() < 0.03
+    C = gp.covariance(X_new)[..., 1]
+    assert_allclose(np.cov(draws[..., 1].T), C, atol=0.04 * C.max())
+    assert gp.sample(X[:0], 4).shape == (4, 0, 2)
+    assert gp.std(X[:0]).shape == (0, 2)
+
+
+@ROUTES
+def test_its_mean_is_an_ordinary_model(rng, n_units):
+    X, y = wave(rng)
+    model = rf.fit_gp(X, y, n_units=n_units).model
+    proof = rf.certify(model, X, y)
+    assert proof.objective == pytest.approx(model.info.objective, rel=1e-6)
+    assert proof.excess < (0.2 if n_units else 1e-6) * proof.objective
+    assert rf.compress(model, 5).n_units == 5
+    assert model.predict_gradient([[0, 0]])[0] == pytest.approx([1, 0.2], abs=0.2)
+
+
+@ROUTES
+@pytest.mark.parametrize("k", [None, 2])
+def test_saving_and_pickling(rng, tmp_path, n_units, k):
+    X, y = reference.make_data(rng, 30, 2, k=k)
+    gp = rf.fit_gp(X, y, n_units=n_units, noise="auto" if k else rng.uniform(0.1, 1, 30))
+    gp.save(tmp_path / "gp")
+    assert b"_gp" not in pickle.dumps(gp)
+    for again in (rf.load(tmp_path / "gp"), pickle.loads(pickle.dumps(gp))):
+        assert (repr(again), again.log_likelihood) == (repr(gp), gp.log_likelihood)
+        for a, b in [(again, gp), [g.updated(X[:3] + 1, y[:3], noise=0.2) for g in (again, gp)]]:
+            assert_array_equal([a.predict(X), a.std(X)], [b.predict(X), b.std(X)])
+
+
+@pytest.mark.parametrize(
+    ("n_units", "name", "value"),
+    [(None, "y", np.ones(3)), (None, "jittered", -np.ones(20)), (4, "L", np.zeros((4, 4)))],
+)
+def test_an_inconsistent_file(rng, tmp_path, n_units, name, value):
+    rf.fit_gp(*wave(rng, 20), n_units=n_units).save(path := tmp_path / "gp.npz")
+    with np.load(path) as file:
+        members = dict(file) | {f"gp.{name}": value}
+    np.savez(path, **members)
+    with pytest.raises(ValueError, match="damaged"):
+        rf.load(path)
+
+
+@ROUTES
+def test_inputs_as_users_hold_them(rng, n_units):
+    X, y = rng.integers(0, 30, (60, 2)), rng.integers(0, 3, 60)
+    y += X[:, 0] // 3
+    expected = rf.fit_gp(own := X.astype(float), target := y.astype(float), n_units=n_units)
+    before = expected.std(X), expected.updated(X[:1], y[:1]).predict(X)
+    own[:], target[:] = 0, 0
+    assert_array_equal((expected.std(X), expected.updated(X[:1], y[:1]).predict(X)), before)
+    forms = [(X.tolist(), y.tolist()), (pd.DataFrame(X), pd.Series(y))]
+    for held, values in [*forms, (np.asfortranarray(X, np.float32), y.astype(np.float32))]:
+        gp = rf.fit_gp(held, values, n_units=n_units)
+        assert_array_equal([gp.predict(held), gp.std(held)], [expected.predict(X), before[0]])
+
+
+@ROUTES
+def test_kernels_without_gradients_learn_only_the_noise(rng, n_units):
+    X, y = wave(rng)
+    exact = rf.fit_gp(X, y, KERNEL, learn=False)
+    n_units = n_units and 80
+    for held, kernel in [(sparse.csr_array(X), KERNEL), (X, rf.CustomKernel(KERNEL))]:
+        gp = rf.fit_gp(held, y, kernel, learn=False, n_units=n_units, tol=1e-6)
+        assert gp.noise == pytest.approx(exact.noise, rel=1e-3)
+        assert_allclose(gp.std(X), exact.std(X), rtol=1e-3)
+        with pytest.raises(ValueError, match="learn=True needs"):
+            rf.fit_gp(held, y, kernel)
+
+
+def test_dask_rows(rng):
+    X, y = wave(rng, 200)
+    lazy = da.from_array(X, ((120, 0, 80), 2)), da.from_array(y, ((120, 0, 80),))
+    options = {"n_units": 8, "tol": 0.05, "noise": rng.uniform(0.01, 0.02, 200)}
+    found, expected = rf.fit_gp(*lazy, **options), rf.fit_gp(X, y, **options)
+    assert_allclose(found.std(X), expected.std(X), rtol=1e-4)
+    with pytest.raises(TypeError, match="fit_gp without n_units"):
+        rf.fit_gp(*lazy)
+
+
+@pytest.mark.parametrize(("m", "n_units"), [(700, None), (3000, 100)])
+def test_the_same_bits_on_any_threads(rng, m, n_units):
+    X, y = wave(rng, m)
+    found = []
+    for count in (1, 3):
+        with rf.config_context(n_threads=count), pytest.warns(rf.ConvergenceWarning):
+            gp = rf.fit_gp(X, y, n_units=n_units, max_iter=2)
+            found.append([gp.predict(X), gp.std(X)])
+    assert_array_equal(*found)
+    assert not gp.model.info.converged
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"noise": "learn"}, ValueError, 'noise must be "auto"'),
+        ({"noise": -1}, ValueError, "noise must not be negative"),
+        ({"noise": [1, 2]}, ValueError, r"noise must be a number or have shape \(3,\)"),
+        ({"noise": [1, 0, 1], "n_units": 2}, ValueError, "noise must be positive"),
+        ({"n_units": 0}, ValueError, "n_units must be at least 1"),
+        ({"learn": "yes"}, TypeError, "learn must be True or False"),
+        ({"kernel": "rbf"}, TypeError, "kernel must be a kernel object"),
+        ({"y": [1, np.nan, 2]}, ValueError, r"y\[1\] is NaN"),
+        ({"y": [1e-200, 0, 0]}, ValueError, "rescale y"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    with pytest.raises(error, match=message):
+        rf.fit_gp(**{"X": [[0], [1], [2]], "y": [0, 1, 3]} | change)
+
+
+def test_bad_updates_and_too_many_rows(rng):
+    gp = rf.fit_gp([[0], [1], [2]], [0, 1, 3], noise=[1, 2, 3])
+    with pytest.raises(ValueError, match="noise is needed"):
+        gp.updated([[4]], [1])
+    with pytest.raises(ValueError, match=r"y_more must have shape \(1,\)"):
+        gp.updated([[4]], [[1, 2]], noise=1)
+    with pytest.raises(ValueError, match="X_more has 2 features"):
+        gp.updated([[4, 5]], [1], noise=1)
+    with rf.config_context(max_memory=1e7), pytest.raises(MemoryError, match="Pass n_units"):
+        rf.fit_gp(*wave(rng, 3000))
