@@ -112,7 +112,7 @@ cdef int pack(const Kernel *kernel, const double *scale, const double *Z, Py_ssi
               Centers *centers) noexcept nogil:
     centers.table, centers.packed.profile = kernel.table, kernel.profile
     centers.packed.n, centers.packed.d = n, kernel.d
-    return allocated(kernel.table.pack(&centers.packed, scale, Z, Z, n))
+    return allocated(kernel.table.pack(&centers.packed, scale, Z))
 
 
 cdef int centers_new(const Kernel *kernel, const double *Z, Py_ssize_t n, Py_ssize_t d,

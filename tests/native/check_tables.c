@@ -221,7 +221,7 @@ static int check(const rk_table *table, size_t itemsize, example *e)
     void *W = converted(e->W, n * s.k, itemsize);
     void *K = zeros(s.m * n, itemsize), *f = zeros(s.m * s.k, itemsize);
     rk_centers centers = {.profile = e->profile, .n = s.n, .d = s.d};
-    if (table->pack(&centers, e->scale, Z, Z, s.n)) abort();
+    if (table->pack(&centers, e->scale, Z)) abort();
     if (table->gram(&centers, s.start, s.n, X, s.m, K, n)) abort();
     if (table->product(&centers, s.start, s.n, X, s.m, W, s.k, f)) abort();
     int wrong = differs("gram", K, e->K, s.m * n, itemsize);

@@ -10,6 +10,11 @@ from .._runtime.arrays import distinct_rows, stack
 
 #: No sample is enlarged beyond this many rows in search of distinct ones.
 _MAX_ROWS = 1 << 21
+#: Spare rows to choose among: three for each centre, but enough to show the data's shape and not so
+#: many that choosing costs more than fitting.
+_SPARE_EACH, _FEWEST_SPARE, _MOST_SPARE = 3, 8192, 16384
+#: A sample with too few distinct rows grows by this factor, so that few passes are wasted.
+_GROWTH = 8
 
 
 class Candidates(NamedTuple):
@@ -35,11 +40,11 @@ def draw_candidates(
     source: Source, count: int, taken: Points | None, rng: np.random.Generator
 ) -> Candidates:
     """A few times `count` rows that are not among `taken`; fewer only if X has no more."""
-    size = count + max(8192, min(3 * count, 16384))
+    size = count + max(_FEWEST_SPARE, min(_SPARE_EACH * count, _MOST_SPARE))
     while True:
         rows, indices = source.sample(size, rng)
         first, group = distinct_rows(rows.X)
         found = Candidates(rows.X[first], np.bincount(group, rows.p), indices[first]).without(taken)
         if len(found.p) >= count or len(indices) < size or size >= _MAX_ROWS:
             return found
-        size = min(8 * size, _MAX_ROWS)
+        size = min(_GROWTH * size, _MAX_ROWS)

@@ -10,6 +10,9 @@ from .._weights.products import Anchor
 from .._weights.solve import solve_weights
 from .selection import select
 
+#: One unit in this many is relocated at a time, so that the rest still hold the function.
+_RELOCATED = 20
+
 
 def usefulness(problem: Problem, solution: Solution) -> Array:
     """How much E would rise without each unit once the others adapt, to second order."""
@@ -34,8 +37,8 @@ def exchange(
 
 
 def relocated(problem: Problem, solution: Solution, settings: Settings) -> Solution:
-    """With the least useful twentieth of the units chosen anew, which may be no better."""
+    """With the least useful units chosen anew, which may be no better."""
     worth = usefulness(problem, solution)
-    collapsed = np.argsort(worth)[: 1 + len(worth) // 20]
+    collapsed = np.argsort(worth)[: 1 + len(worth) // _RELOCATED]
     centers = exchange(problem, solution, collapsed, "greedy", settings)
     return solve_weights(problem, centers, settings, solution)

@@ -14,6 +14,8 @@ from .._weights.products import Anchor, feature_products
 
 #: A candidate whose distance from the span is below this part of its norm, both squared, is noise.
 _DEPENDENT = 1e-11
+#: Shares of the diagonal that are added, in turn, until the given centres' block has a factor.
+_JITTERS = 10.0 ** np.arange(-14, 1)
 
 
 def forward_select(problem: Problem, current: Solution, pool: Points, count: int) -> Array:
@@ -40,7 +42,7 @@ def _eliminate(A: Array, b: Array, given: Array, free: slice) -> tuple[Array, Ar
     given = given[A.diagonal()[given] > 0]
     if not len(given):
         return rest, targets
-    for jitter in 10.0 ** np.arange(-14, 1):
+    for jitter in _JITTERS:
         block = A[np.ix_(given, given)]
         block.flat[:: len(given) + 1] *= 1 + jitter
         if (L := Triangle.of(block)).factor():

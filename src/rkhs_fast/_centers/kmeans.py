@@ -8,8 +8,13 @@ from .._native.types import Array
 from .._runtime import threads
 from ..kernels import InverseMultiquadric
 
+#: The means are snapped to rows afterwards, which undoes what further steps would add.
 _STEPS = 10
 _CLOSENESS = InverseMultiquadric()
+#: Rows within this factor of the least squared distance are tied, so that rounding picks no medoid.
+_TIED = 1.001
+#: A task's entries, which stay in cache until they are searched, and its fewest rows.
+_BLOCK, _FEWEST_ROWS = 2**16, 32
 
 
 def medoids(X: Array, p: Array, seeds: Array, fixed: Array) -> Array:
@@ -28,8 +33,7 @@ def medoids(X: Array, p: Array, seeds: Array, fixed: Array) -> Array:
     gaps = X - means[cluster]
     squares, least = dense.row_dots(gaps, gaps), np.full(len(means), np.inf)
     np.minimum.at(least, cluster, squares)
-    # Both rows of a pair are equally near, and rounding must not be what picks one.
-    near = np.flatnonzero(squares <= 1.001 * least[cluster])
+    near = np.flatnonzero(squares <= _TIED * least[cluster])
     clusters, first = np.unique(cluster[near], return_index=True)
     return np.asarray(near[first[clusters < count]])
 
@@ -41,5 +45,5 @@ def _nearest(X: Array, means: Array) -> Array:
     def assign(rows: slice) -> None:
         nearest[rows] = columns.gram(X[rows]).argmax(axis=1)
 
-    threads.run(assign, threads.slices(len(X), max(32, 2**16 // len(means))))
+    threads.run(assign, threads.slices(len(X), max(_FEWEST_ROWS, _BLOCK // len(means))))
     return nearest

@@ -22,6 +22,21 @@ Method = Callable[[Problem, Solution, Candidates, int, Settings], Array]
 _WHOLE_POOL = 2048
 #: Greedy selection costs several times the solve for the weights, so "auto" takes no more by it.
 _MOST_GREEDY = 1024
+#: The rows that judge candidates: at least so many, and so many for each centre, which keeps the
+#: choice from fitting the sample's noise. Centres that will move get the second pair.
+_JUDGES, _ROUGH_JUDGES = (32768, 16), (4096, 12)
+#: The pool's spare candidates for each centre, and the fewest in all.
+_SPARE_EACH, _FEWEST_SPARE = 3, 256
+#: The cost is the pool's square, so past the first number there is one spare for each centre, and
+#: there are never more than the second.
+_USUAL_SPARE, _MOST_SPARE = 1536, 4096
+#: Kinks are rounded over this share of a typical residual, so that many rows have curvature.
+_WIDTH = 0.3
+#: The shares of all centres after which a loss is expanded afresh, about a fit of this tolerance.
+#: Doubling keeps the cost near that of the last round.
+_ROUNDS, _ROUND_TOLERANCE = (0.125, 0.25, 0.5, 1.0), 1e-3
+#: Given centres enter the pivoted factor this many at a time, which bounds the dense block.
+_GIVEN_BLOCK = 1024
 
 
 def select(
@@ -43,7 +58,8 @@ def select(
         return found
     start = start or problem.constant(found.X)
     total = len(start.weights) + (min(count, _MOST_GREEDY) if method == "auto" else count)
-    size = max(4096, 12 * total) if rough else max(32768, 16 * total)
+    fewest, each = _ROUGH_JUDGES if rough else _JUDGES
+    size = max(fewest, each * total)
     if problem.rows.shape[0] > size and method in ("auto", "greedy"):
         problem = problem.but(rows=settings.sample(problem.rows, size))
     chosen = METHODS[method](problem, start, found, count, settings)
@@ -67,8 +83,8 @@ def _pivoted(
     memory.require(size, f"pivoted selection of {count} centres", 'Use centers="uniform".')
     importance = np.concatenate([np.full(n, found.p.mean()), found.p])
     factor = LowRank(problem.kernel, stack(start.centers, found.X), n + count, importance)
-    for first in range(0, n, 1024):
-        factor.add(np.arange(first, min(first + 1024, n)))
+    for first in range(0, n, _GIVEN_BLOCK):
+        factor.add(np.arange(first, min(first + _GIVEN_BLOCK, n)))
     pivots = factor.grow(settings.rng, rank=factor.rank + count).pivots
     return pivots[pivots >= n] - n
 
@@ -89,13 +105,15 @@ def _greedy(
     problem: Problem, start: Solution, found: Candidates, count: int, settings: Settings
 ) -> Array:
     """In rounds, between which a loss that is not quadratic is expanded afresh."""
-    n, problem = len(start.weights), smoothed(problem, 0.3, settings, start)
-    rounds = np.array([1.0] if problem.loss._quadratic else [0.125, 0.25, 0.5, 1.0])
+    n, problem = len(start.weights), smoothed(problem, _WIDTH, settings, start)
+    rounds = np.array([1.0] if problem.loss._quadratic else _ROUNDS)
     chosen = np.empty(0, np.intp)
     for total in np.unique(np.ceil(rounds * (n + count)).clip(n + 1).astype(int)):
         if len(chosen):
             centers = problem.kernel._own(stack(start.centers[:n], found.X[chosen]), FLOAT64)
-            start = solve_weights(problem, centers, settings.inner(problem, 1e-3), start)
+            start = solve_weights(
+                problem, centers, settings.inner(problem, _ROUND_TOLERANCE), start
+            )
         wanted = int(total) - n - len(chosen)
         pool = found.drawn(_pool_size(wanted, len(found.p)) + len(chosen), settings.rng)
         pool = np.sort(pool[~np.isin(pool, chosen)])
@@ -105,8 +123,7 @@ def _greedy(
 
 
 def _pool_size(count: int, available: int) -> int:
-    """Four candidates for each centre, falling to two, since the cost is the pool's square."""
-    spare = min(max(3 * count, 256), max(count, 1536), 4096)
+    spare = min(max(_SPARE_EACH * count, _FEWEST_SPARE), max(count, _USUAL_SPARE), _MOST_SPARE)
     return available if available <= _WHOLE_POOL else count + spare
 
 

@@ -13,7 +13,7 @@ from .._runtime import arrays, memory
 from .._runtime.arrays import FLOAT32, FLOAT64
 from .._runtime.caching import cached_property
 from ..kernels import Kernel
-from ..kernels._base import as_kernel, indefinite
+from ..kernels._base import MARGIN, as_kernel, indefinite
 from ..kernels._columns import Columns
 from ..kernels._products import by_chunks
 from . import archive
@@ -236,8 +236,7 @@ def _norm(kernel: Kernel, columns: Columns, W: Array) -> float:
     W = W / unit
     square = dot(W, columns.symmetric_product(W))
     if square < 0 and not kernel._trusted:
-        # The margin admits a matrix that was computed in float32.
         terms = np.abs(W) * np.sqrt(np.abs(kernel._diagonal(columns.Z)))[:, None]
-        if square < -1e-6 * terms.sum() ** 2:
+        if square < -MARGIN * terms.sum() ** 2:
             raise indefinite(f"a squared norm is {square * unit * unit:.3g}")
     return float(unit * math.sqrt(max(square, 0.0)))

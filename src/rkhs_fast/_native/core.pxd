@@ -60,8 +60,7 @@ cdef extern from "api.h" nogil:
         double *weights
 
     ctypedef struct rk_table:
-        int (*pack)(rk_centers *, const double *, const void *, const void *,
-                    ptrdiff_t) noexcept nogil
+        int (*pack)(rk_centers *, const double *, const void *) noexcept nogil
         int (*gram)(const rk_centers *, ptrdiff_t, ptrdiff_t, const void *, ptrdiff_t,
                     void *, ptrdiff_t) noexcept nogil
         int (*product)(const rk_centers *, ptrdiff_t, ptrdiff_t, const void *, ptrdiff_t,

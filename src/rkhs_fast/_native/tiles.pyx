@@ -291,8 +291,7 @@ cdef class Centers(Formula):
             for f in range(points.columns):
                 scale[f] = scales[f] if f < count else scale[f - count]
             with nogil:
-                status = self.table.pack(
-                    &self.packed, scale, points.view.buf, points.view.buf, points.rows)
+                status = self.table.pack(&self.packed, scale, points.view.buf)
         finally:
             free(scale)
         allocated(status)

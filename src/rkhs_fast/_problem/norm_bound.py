@@ -16,7 +16,18 @@ from .sums import data_term, sampled_height
 #: Solves the problem without its constraint, starting from an earlier solution if there is one.
 Solver = Callable[[Problem, Solution | None], Solution]
 
+#: Enough for bisection alone to reach float64's precision.
 _TRIALS = 60
+#: What stands in for reg = 0 is under these shares of the kernel's height, below which a penalty is
+#: lost in rounding, and of the penalty that is surely enough.
+_LEAST_OF_HEIGHT, _LEAST_OF_CEILING = 1e-13, 1e-9
+#: The penalty that is surely enough is mostly far too much, so the search starts this much lower.
+_FIRST_DROP = 30
+#: The slope of log norm in log reg before two trials measure it, and the flattest that is believed.
+#: The true one lies between -1 and 0.
+_FIRST_SLOPE, _FLATTEST = -0.5, -1e-9
+#: A step changes log reg by at most this: a factor of 100.
+_REACH = 4.6
 
 
 class _Trial(NamedTuple):
@@ -39,8 +50,8 @@ def solve_bounded(
     height = sampled_height(problem, settings)
     # reg |f|^2 <= E(0), so this penalty is enough, unless a rounded kink makes V negative.
     ceiling = max((constant or height) / bound**2, problem.reg, 1e-300)
-    floor = lowest = problem.reg or min(1e-13 * height, 1e-9 * ceiling)
-    reg = min(guess or ceiling / 30, ceiling)
+    floor = lowest = problem.reg or min(_LEAST_OF_HEIGHT * height, _LEAST_OF_CEILING * ceiling)
+    reg = min(guess or ceiling / _FIRST_DROP, ceiling)
     trials: list[_Trial] = []
     solution = best = None
     for _ in range(settings.cap(_TRIALS)):
@@ -116,12 +127,12 @@ def _bracket_width(trials: list[_Trial]) -> float:
 
 
 def _next_penalty(trials: list[_Trial]) -> float:
-    """A secant step in logarithms, kept inside the bracket and to a factor of 100."""
-    last, slope = trials[-1], -0.5
+    """A secant step in logarithms, kept inside the bracket."""
+    last, slope = trials[-1], _FIRST_SLOPE
     if len(trials) > 1 and trials[-2].log_reg != last.log_reg:
         rise = last.log_excess - trials[-2].log_excess
-        slope = min(rise / (last.log_reg - trials[-2].log_reg), -1e-9)
-    step = last.log_reg + min(max(-last.log_excess / slope, -4.6), 4.6)
+        slope = min(rise / (last.log_reg - trials[-2].log_reg), _FLATTEST)
+    step = last.log_reg + min(max(-last.log_excess / slope, -_REACH), _REACH)
     low, high = _bracket(trials)
     # With kinks the norm falls in stairs, on which a secant is lost. Between two treads, the
     # stair is at the penalty that makes their solutions equally good.

@@ -12,6 +12,10 @@ from .settings import Settings
 _FAR = 10
 #: The ordinary rows of a sample can have no loss at all, but a tolerance must stay positive.
 _LEAST_SHARE = 1e-4
+#: The median of this many rows is within a few percent of that of all.
+_SAMPLE = 1024
+#: A residual below this share of y's scale is that of a row which the fit passes through.
+_FITTED = 1e-6
 
 
 def smoothed(problem: Problem, share: float, settings: Settings, near: Solution) -> Problem:
@@ -53,11 +57,11 @@ def is_within(tol: float, problem: Problem, settings: Settings, solution: Soluti
 
 def _residuals(problem: Problem, settings: Settings, near: Solution) -> tuple[Rows, Array, float]:
     """A sample of rows, their residuals, and the median size of those."""
-    rows = settings.sample(problem.rows, 1024)[:]
+    rows = settings.sample(problem.rows, _SAMPLE)[:]
     r = rows.y - near.function().predict(rows.X)
     if problem.intercept and not near.weights.any():  # the intercept may be y's mean
         r -= quantiles(r, rows.p, 0.5)
     # A fit with kinks can pass through half of the rows, which says nothing of the others.
-    sizes = np.where(abs(r) > 1e-6 * problem.scale, abs(r), 0).sum(axis=1) / problem.k
+    sizes = np.where(abs(r) > _FITTED * problem.scale, abs(r), 0).sum(axis=1) / problem.k
     size = quantiles(sizes[:, None], rows.p * (sizes > 0), 0.5)[0]
     return rows, r, float(size) or problem.scale

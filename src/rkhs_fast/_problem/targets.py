@@ -8,6 +8,9 @@ from .._native.types import Array
 from ..losses import Loss, _short_form
 from .rows import Rows, Source
 
+#: A row of probabilities may miss a sum of 1 by this, which admits those computed in float32.
+_SUM_ROUNDING = 1e-6
+
 
 class Moments(NamedTuple):
     """Weighted, for each output."""
@@ -75,7 +78,9 @@ def _check_signs(y: Array, first: int, loss: Loss) -> None:
 
 
 def _check_probabilities(y: Array, first: int, loss: Loss) -> None:
-    if len(bad := np.flatnonzero((y < 0).any(axis=1) | (np.abs(y.sum(axis=1) - 1) > 1e-6))):
+    if len(
+        bad := np.flatnonzero((y < 0).any(axis=1) | (np.abs(y.sum(axis=1) - 1) > _SUM_ROUNDING))
+    ):
         raise ValueError(
             f"the {_short_form(loss)} loss needs each row of y to be class probabilities, not "
             f"negative and summing to 1, but row {first + bad[0]} is {y[bad[0]]}"

@@ -12,6 +12,8 @@ from .lowrank import LowRank
 
 #: Below this eigenvalue of their Gram matrix, some centres may add nothing but rounding.
 NEARLY_SINGULAR = 1e-11
+#: Two inverse iterations give an eigenvalue's order, which is all that is asked of it.
+_INVERSE_STEPS = 2
 
 
 class Basis(NamedTuple):
@@ -56,6 +58,6 @@ def least_eigenvalue(A: Array) -> float:
     if not L.factor():
         return 0.0
     v = np.sin(np.arange(1.0, L.n + 1) ** 2)[:, None]  # no eigenvector is orthogonal to noise
-    for _ in range(2):
+    for _ in range(_INVERSE_STEPS):
         v = root * L.solve(root * v / np.sqrt(dot(v, v)))
     return float(max(dot(v, v), 1e-300) ** -0.5)

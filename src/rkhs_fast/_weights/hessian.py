@@ -10,9 +10,19 @@ from .._linalg.cg import Operator
 from .._linalg.cholesky import Triangle
 from .._native.types import Array, Points
 from .._problem import Problem, Source
-from .._runtime import config, memory, threads
+from .._runtime import memory, threads
+from ..kernels._columns.base import squares_scratch
 from .basis import Basis, sound_factor
 from .products import Anchor, centred, feature_products
+
+#: Rounding in a Hessian of order n is about 1e-16 n, on the scale of its diagonal. A sound one has
+#: no eigenvalue below n times this.
+_ROUNDING = 1e-15
+#: Where the loss is flat or linear on every row, the intercept's curvature is this share of reg.
+_INTERCEPT_FLOOR = 1e-6
+#: Shares of the features' trace: a reg above the first survives rounding in a Cholesky factor, and
+#: an eigenvalue below the second is rounding.
+_FACTORABLE, _UNSEEN = 1e-13, 1e-14
 
 
 class Hessian:
@@ -54,8 +64,7 @@ class Hessian:
         def factor(output: int) -> None:
             H = self._with_intercept_scale(squares[output])
             H[:n, :n] += K
-            # Rounding in H is about 1e-16 n, on the scale of its diagonal.
-            factors[output] = sound_factor(H if problem.intercept else H[:n, :n], 1e-15 * n)
+            factors[output] = sound_factor(H if problem.intercept else H[:n, :n], _ROUNDING * n)
 
         threads.run(factor, range(len(squares)))
         inverses = [L.solve for _, L in sorted(factors.items()) if L is not None]
@@ -79,15 +88,14 @@ class Hessian:
         self.start = self._solve_features(targets)
 
     def _with_intercept_scale(self, A: Array) -> Array:
-        """Where the loss is flat or linear on every row, the intercept still needs a scale."""
-        A[-1, -1] = max(A[-1, -1], 1e-6 * self._problem.reg, 1e-100)
+        A[-1, -1] = max(A[-1, -1], _INTERCEPT_FLOOR * self._problem.reg, 1e-100)
         return A
 
     def _invert(self, A: Array) -> Operator:
         reg, intercept, r = self._problem.reg, self._problem.intercept, self.rank
         own = np.arange(r)
         scale = float(A[own, own].sum())
-        if reg > 1e-13 * scale:
+        if reg > _FACTORABLE * scale:
             factor = Triangle.of(H := A[: r + intercept, : r + intercept].copy())
             H[own, own] += reg
             if factor.factor():
@@ -96,7 +104,7 @@ class Hessian:
         matrix, mean = centred(A, intercept)
         mu, V = dense.eigh(matrix)
         mu = np.maximum(mu, 0) + reg
-        seen = mu > 1e-14 * scale
+        seen = mu > _UNSEEN * scale
         self.truncated |= not seen.all()
         V, mu, mean, corner = np.array(V[:, seen]), mu[seen, None], mean[:intercept], A[r, r]
 
@@ -128,5 +136,6 @@ class Hessian:
 
 def require_matrices(n: int, count: int = 1) -> None:
     """Refuse a solve with `count` Hessians that would not fit in memory."""
-    blocks = min(2048, 8 * n) * (n + 8) * (1 if n > 1200 else config.n_threads())
-    memory.require(8 * ((2 * count + 1) * n * n + blocks), f"a fit of {n} units", "Use fewer.")
+    memory.require(
+        8 * ((2 * count + 1) * n * n + squares_scratch(n)), f"a fit of {n} units", "Use fewer."
+    )

@@ -10,6 +10,8 @@ from .newton import solve_smooth
 
 #: With delta below this share of a typical residual, too few rows give Newton's method curvature.
 _NARROW = 0.01
+#: A wider level only starts the next, so it is solved to this tolerance times its relative width.
+_ROUGH = 1e-6
 
 
 def solve_huber(
@@ -21,7 +23,7 @@ def solve_huber(
     for level in range(math.ceil(math.log(share / _NARROW, NARROWING)), 0, -1):
         factor = NARROWING**-level
         wide = problem.but(loss=problem.loss._smoothed(factor * delta), reg=factor * problem.reg)
-        solution = solve_smooth(wide, centers, settings.inner(wide, 1e-6 * factor * share), start)
+        solution = solve_smooth(wide, centers, settings.inner(wide, _ROUGH * factor * share), start)
         start, last = extrapolated(solution, last), solution
     solution = solve_smooth(problem, centers, settings, start)
     if not settings.tol or solution.stop_reason != "tolerance":

@@ -22,9 +22,24 @@ from .hessian import Hessian
 from .newton import solve_smooth
 from .products import Anchor
 
+#: The default gap, as a share of E, and more levels than float64 can tell apart.
 _TOLERANCE, _LEVELS = 1e-7, 40
 #: The ratio of one level's width to the last. A few Newton steps then reach the new minimiser.
 NARROWING = 0.2
+#: The first width is at least this share of y's scale, even if the start fits every row.
+_LEAST_FIRST_WIDTH = 1e-3
+#: A level's tolerance as a share of the barrier's effect on E, and the further factor for one
+#: whose multipliers are to be the proof.
+_NEAR, _CLOSER = 1e-3, 1e-5
+#: A barrier is lost in the rounding of y, and of K w, below these shares of their sizes.
+_ROUNDING_Y, _ROUNDING_F = 1e-13, 1e-15
+#: Shares of the allowed gap. With the loss's part below the first, a polished level can meet the
+#: tolerance; below the second, a narrower barrier cannot help.
+_PROMISING, _SPENT = 0.7, 0.01
+#: A wider level is polished only if the gap is this many times the least that it could prove.
+_WORTH_POLISHING = 3
+#: Steps on the multipliers end after this many, or once the imbalance is this share of the slack.
+_BALANCING_STEPS, _BALANCED = 4, 0.01
 
 
 class _Gap(NamedTuple):
@@ -56,24 +71,25 @@ def solve_kinked(
     """The best solution seen, with the multipliers that give the best lower bound."""
     tol, basis = settings.tolerance(_TOLERANCE), Basis.of(problem.kernel, centers)
     scale, height = problem.scale, kernel_height(problem.kernel, centers)
-    width = max(data_term(problem, start) / problem.k, 1e-3 * scale)
+    width = max(data_term(problem, start) / problem.k, _LEAST_FIRST_WIDTH * scale)
     levels: list[_Level] = []
     guess, best, proof = start, None, None
     for left in reversed(range(settings.cap(_LEVELS))):
         smooth = problem.but(loss=problem.loss._smoothed(width))
         # A level need only come near its minimiser, unless its multipliers are to be the last.
-        near = 1e-3 * width / (width + (best.objective if best else scale))
+        near = _NEAR * width / (width + (best.objective if best else scale))
         solution = solve_smooth(smooth, centers, settings.inner(smooth, near), guess)
         gap = _gap(problem, Multipliers(smooth.loss, solution.function()), basis)
         levels.append(_Level(smooth, solution, near, gap.slack))
-        noise = 1e-13 * scale + 1e-15 * height * np.sqrt(dot(solution.weights, solution.weights))
-        if gap.slack <= 0.7 * tol * gap.value or width < noise or not left:
+        size = np.sqrt(dot(solution.weights, solution.weights))
+        noise = _ROUNDING_Y * scale + _ROUNDING_F * height * size
+        if gap.slack <= _PROMISING * tol * gap.value or width < noise or not left:
             solution, gap = _polished(levels[-1], settings, basis)
             levels[-1] = levels[-1]._replace(solution=solution)
         if best is None or gap.value < best.objective:
             best = solution.but(objective=gap.value, solver="barrier")
         proof = gap if proof is None or gap.bound >= proof.bound else proof
-        if stuck := gap.slack <= 0.01 * tol * gap.value or width < noise:
+        if stuck := gap.slack <= _SPENT * tol * gap.value or width < noise:
             proof = _best_proof(proof, levels[:-1], best.objective, tol, settings, basis)
         remaining = float(np.clip(best.objective - proof.bound, 0, best.objective))
         best = best.but(gap=remaining, multipliers=proof.multipliers, stop_reason="max_iter")
@@ -93,7 +109,7 @@ def solve_kinked(
 
 def _polished(level: _Level, settings: Settings, basis: Basis) -> tuple[Solution, _Gap]:
     """The level solved closely, with the best multipliers that it gives."""
-    smooth, closely = level.problem, settings.inner(level.problem, 1e-5 * level.tol)
+    smooth, closely = level.problem, settings.inner(level.problem, _CLOSER * level.tol)
     solution = solve_smooth(smooth, level.solution.centers, closely, level.solution)
     return solution, _balanced_gap(smooth, solution, basis)
 
@@ -103,7 +119,7 @@ def _best_proof(
 ) -> _Gap:
     """Where rounding spoils the multipliers of a narrow barrier, a wider one can prove more."""
     for level in wider[::-1]:
-        if min(value - proof.bound, value) <= max(3 * level.slack, tol * value):
+        if min(value - proof.bound, value) <= max(_WORTH_POLISHING * level.slack, tol * value):
             break
         proof = max(proof, _polished(level, settings, basis)[1], key=lambda gap: gap.bound)
     return proof
@@ -130,8 +146,8 @@ def _balanced_gap(smooth: Problem, level: Solution, basis: Basis) -> _Gap:
     hessian = Hessian(smooth, smooth.rows, level.centers, anchor, level.whitened)
     best = gap = _gap(smooth, Multipliers(smooth.loss, function), basis)
     theta = np.zeros_like(gap.gradient)
-    for _ in range(4):
-        if gap.imbalance <= 0.01 * gap.slack:
+    for _ in range(_BALANCING_STEPS):
+        if gap.imbalance <= _BALANCED * gap.slack:
             break
         theta -= hessian.solve(gap.gradient) / 2
         step = KernelModel(smooth.kernel, level.centers, theta[:-1], theta[-1])

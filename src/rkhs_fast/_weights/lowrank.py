@@ -14,7 +14,18 @@ from ..kernels._base import indefinite
 
 #: A point whose residual is below this part of K(x, x) adds nothing but rounding to the pivots.
 DEPENDENT = 1e-13
-_BLOCK = 256
+#: Pivots at a time, which makes the updates matrix products. Random blocks start at the second
+#: number and double, because early draws from one residual repeat each other.
+_BLOCK, _FIRST_BLOCK = 256, 8
+#: A pivot is passed over below this share of the best in its block: others may be better by now.
+_KEEP = 0.01
+#: A custom kernel's pivot may be negative by this share of the largest K(x, x), which admits the
+#: rounding that float32 values accumulate.
+_NEGATIVE = 1e-4
+#: Rows of a task, enough for BLAS to be fast and few enough to stay in cache; and of one update.
+_FEWEST_ROWS, _MOST_ROWS, _UPDATE_ROWS = 256, 1024, 2048
+#: This share of its trace on the diagonal keeps the identity from rounding away beside it.
+_GUARD = 4e-16
 
 
 class LowRank:
@@ -68,11 +79,11 @@ class LowRank:
                 keys, count = -score[live], 2 * _BLOCK
             else:  # the smallest of these exponentials are a sample without replacement
                 keys = np.log(rng.exponential(size=len(live))) - np.log(score[live])
-                count = min(_BLOCK, max(8, self.rank), rank - self.rank)
+                count = min(_BLOCK, max(_FIRST_BLOCK, self.rank), rank - self.rank)
             if len(live) <= count:
                 self.add(live, rank)
             else:
-                self.add(live[np.argpartition(keys, count)[:count]], rank, keep=0.01)
+                self.add(live[np.argpartition(keys, count)[:count]], rank, keep=_KEEP)
         return self
 
     def add(self, candidates: Array, rank: int | None = None, keep: float = 0.0) -> None:
@@ -115,7 +126,9 @@ class LowRank:
             self.residual[rows] -= dense.row_dots(block, block)
 
         work = len(pivots) * (self.rank + len(pivots) + columns.cost)
-        tasks = threads.split(self.X.shape[0], work, multiple=16, least=256, most=1024)
+        tasks = threads.split(
+            self.X.shape[0], work, multiple=16, least=_FEWEST_ROWS, most=_MOST_ROWS
+        )
         threads.run(fill, tasks, parallel=columns.parallel)
         new[:, self.pivots], new[:, pivots] = 0, L.T
         self.pivots = np.concatenate([self.pivots, pivots])
@@ -123,7 +136,7 @@ class LowRank:
         self._settle()
 
     def _settle(self) -> None:
-        negative = self.residual < -1e-4 * np.abs(self.diagonal).max(initial=0)
+        negative = self.residual < -_NEGATIVE * np.abs(self.diagonal).max(initial=0)
         if not self.kernel._trusted and negative.any():
             raise indefinite(f"a Cholesky pivot is {self.residual.min():.3g}")
         self.residual[self.residual <= DEPENDENT * np.abs(self.diagonal)] = 0
@@ -134,10 +147,9 @@ def woodbury(F: Array, noise: Array) -> Operator:
     m, rank = F.shape
     inverse = 1 / noise
     inner = np.eye(rank)
-    for rows in threads.slices(m, 2048):
+    for rows in threads.slices(m, _UPDATE_ROWS):
         dense.add_squares(F[rows] * np.sqrt(inverse[rows, None]), inner)
-    # The identity must survive rounding beside the largest terms.
-    inner.flat[:: rank + 1] += 4e-16 * inner.trace()
+    inner.flat[:: rank + 1] += _GUARD * inner.trace()
     factor = Triangle.of(inner)
     if not factor.factor():
         raise np.linalg.LinAlgError("the low-rank preconditioner could not be factored")

@@ -14,6 +14,11 @@ from .spectrum import Spectrum
 
 #: Beyond this many centres, a search among penalties costs less than a spectrum.
 _MAX_SPECTRUM = 4000
+#: How closely `max_norm` is met by default, under a smooth loss and one with kinks; and at best.
+_PRECISION, _KINKED_PRECISION, _FINEST = 1e-9, 1e-6, 1e-12
+#: A solve with kinks gets this share of that precision for its gap, and no solve less than float64
+#: can show of E.
+_GAP_SHARE, _ROUNDING = 0.1, 1e-14
 
 
 def solve_weights(
@@ -51,9 +56,9 @@ def _solve_bounded(
         guess = Spectrum(problem, centers).reg_for_norm(problem.reg, problem.max_norm)
 
     kinked = problem.loss._kinked
-    precision = max(settings.tolerance(1e-6 if kinked else 1e-9), 1e-12)
+    precision = max(settings.tolerance(_KINKED_PRECISION if kinked else _PRECISION), _FINEST)
     # An error of t in E leaves the norm uncertain by up to sqrt(t).
-    inner = precision / 10 if kinked else max(precision**2, 1e-14)
+    inner = precision * _GAP_SHARE if kinked else max(precision**2, _ROUNDING)
 
     def penalised(trial: Problem, previous: Solution | None) -> Solution:
         return solve_weights(trial, centers, settings.inner(trial, inner), previous or start)

@@ -12,6 +12,14 @@ from .basis import Basis
 from .hessian import require_matrices
 from .products import Anchor, centred, feature_products
 
+#: Shares of the trace: an eigenvalue below the first is rounding, and a reg is raised to the second
+#: so that a zero eigenvalue can be divided by.
+_UNSEEN, _LEAST_REG = 1e-15, 1e-17
+#: With 1 - H_ii below this, a row is fitted so exactly that rounding hides its left-out error.
+_LEAST_FREEDOM = 1e-11
+#: A block's entries, which stay in cache for all regs, and its fewest and most rows.
+_BLOCK, _FEWEST_ROWS, _MOST_ROWS = 2**18, 256, 8192
+
 
 class Spectrum:
     """F'PF = V diag(mu) V', for orthonormal features F that an intercept centres."""
@@ -29,12 +37,12 @@ class Spectrum:
         mu, V = dense.eigh(matrix)
         self.mu, self.mean = np.maximum(mu, 0), dense.matmul(mean, V)
         self.z = dense.matmul(V.T, targets[:-1])
-        self.z[mu <= 1e-15 * self.scale] = 0  # the data cannot see these directions
+        self.z[mu <= _UNSEEN * self.scale] = 0
         #: The weights of the functions that the eigenvectors stand for.
         self.functions = basis.to_weights(V, centers.shape[0])
 
     def _floored(self, regs: Array | float) -> Array:
-        return np.maximum(regs, 1e-17 * self.scale)
+        return np.maximum(regs, _LEAST_REG * self.scale)
 
     def loo_error(self, regs: Array) -> Array:
         problem = self.problem
@@ -97,12 +105,12 @@ def _loo_sums(
         total = np.empty((len(regs), z.shape[1]))
         for index, (fitted, leverage) in enumerate(leave_one_out_sums(G, mu, z, regs, p)):
             free = 1 - p * (intercept + leverage)
-            if (free < 1e-11).any():  # a row is fitted so exactly that rounding hides the rest
+            if (free < _LEAST_FREEDOM).any():
                 total[index] = np.inf
             else:
                 errors = (part.y - offset - fitted) / free[:, None]
                 total[index] = dense.column_dots(p[:, None] * errors, errors)
         return total
 
-    height = int(np.clip(2**18 // max(len(mu), 1), 256, 8192))
+    height = int(np.clip(_BLOCK // max(len(mu), 1), _FEWEST_ROWS, _MOST_ROWS))
     return threads.add_up(term, rows.blocks(height), parallel=columns.parallel)

@@ -12,8 +12,7 @@ from .._runtime import threads
 from .._runtime.caching import cached_property
 from ..kernels import Kernel
 from ..kernels._base import as_kernel
-
-_BLOCK = 1 << 18  # kernel entries stored at a time by one thread
+from ..kernels._columns.base import stored_rows
 
 
 class HypothesisError(ValueError):
@@ -63,7 +62,7 @@ class Design:
         def fill(rows: slice) -> None:
             values[rows] = reduce(self.columns.gram(Z[rows]), rows)
 
-        tasks = threads.slices(Z.shape[0], max(8, _BLOCK // self.m))
+        tasks = threads.slices(Z.shape[0], stored_rows(self.m))
         threads.run(fill, tasks, parallel=self.columns.parallel)
         return values
 

@@ -21,6 +21,8 @@ from ._tree import fold, nested_columns, paths, walk
 EXAMINED = 400
 #: An eigenvalue may be negative by this share, which admits a matrix computed in float32.
 MARGIN = 1e-6
+#: Rows that are scaled or mapped at a time for their K(x, x), which bounds the copies.
+DIAGONAL_ROWS = 4096
 
 
 class Kernel(ABC):

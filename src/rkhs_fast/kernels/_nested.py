@@ -9,12 +9,9 @@ import numpy as np
 
 from .._native.types import Array, Points
 from .._runtime import arrays, threads
-from ._base import Kernel, as_kernel
+from ._base import DIAGONAL_ROWS, Kernel, as_kernel
 from ._columns.formula import Step, combine
 from ._tree import fold, walk
-
-#: Rows that are mapped at a time for their K(x, x), which bounds the copies.
-_DIAGONAL_ROWS = 4096
 
 
 class Nested(Kernel):
@@ -140,7 +137,7 @@ class Nested(Kernel):
 
         diagonal = np.empty(X.shape[0])
         with np.errstate(over="ignore"):
-            for rows in threads.slices(X.shape[0], _DIAGONAL_ROWS):
+            for rows in threads.slices(X.shape[0], DIAGONAL_ROWS):
                 diagonal[rows] = fold(walk(self, X[rows], enter), visit)
         if not np.isfinite(diagonal).all():
             raise ValueError(f"{self} overflows on these points; use smaller amplitudes")

@@ -10,6 +10,10 @@ from .._native.types import Array, Points
 from .._runtime import arrays, memory
 from ._base import Kernel, as_kernel
 
+#: With at most this many rows, at least as many features and the second number of centres, packing
+#: the centres costs more than using them.
+_FEW, _MANY = 32, 512
+
 
 def by_chunks(kernel: Kernel, function: Callable[[Any], Array], X: Any) -> Array:
     """A lazy Dask array: `function` of each chunk of rows."""
@@ -64,7 +68,7 @@ def gram(kernel: Kernel, X: Any, Z: Any = None, *, out: Array | None = None) -> 
 
 def _few_against_many(kernel: Kernel, X: Points, Z: Points) -> bool:
     """Whether packing Z for the tiles would cost more than using it. A custom kernel has none."""
-    few = 0 < X.shape[0] <= 32 <= X.shape[1] and Z.shape[0] >= 512
+    few = 0 < X.shape[0] <= _FEW <= X.shape[1] and Z.shape[0] >= _MANY
     return bool(few and kernel._thread_safe and arrays.is_dense(X) and arrays.is_dense(Z))
 
 

@@ -15,12 +15,10 @@ from .._native.types import Array, Points, Profile
 from .._runtime import arrays, threads
 from .._runtime.arrays import FLOAT64
 from .._runtime.scalars import as_count, as_number
-from ._base import Kernel
+from ._base import DIAGONAL_ROWS, Kernel
 from ._columns import Columns, DenseColumns, SparseColumns
 from ._fields import as_lengths, check_lengths
 
-#: Rows that are scaled at a time for their K(x, x), which bounds the copies.
-_DIAGONAL_ROWS = 4096
 #: What SciPy's distances cost in multiply-adds: for each feature, and for a special function.
 _FEATURE_COST, _FUNCTION_COST = 20, 2000
 #: A higher power overflows or vanishes for all but a sliver of inputs.
@@ -136,7 +134,7 @@ class DotKernel(ScaledKernel):
 
     def _diagonal(self, X: Points) -> Array:
         t, inverse = np.zeros((1, X.shape[0])), 1 / np.asarray(self.length_scale)
-        for rows in threads.slices(X.shape[0], _DIAGONAL_ROWS):
+        for rows in threads.slices(X.shape[0], DIAGONAL_ROWS):
             with np.errstate(over="ignore"):
                 scaled = X[rows].astype(FLOAT64, copy=False) * inverse
                 t[0, rows] = (scaled * scaled).sum(axis=1)

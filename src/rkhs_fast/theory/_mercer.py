@@ -14,7 +14,7 @@ from .._runtime.scalars import as_count, as_number
 from ..bounds._design import Design
 from ..bounds._numbers import as_numbers, unwrap
 from ..kernels import Kernel
-from ..kernels._base import as_kernel, indefinite
+from ..kernels._base import MARGIN, as_kernel, indefinite
 
 
 class MercerSpectrum:
@@ -71,7 +71,7 @@ def mercer_spectrum(X: Any, kernel: Kernel, *, sample_weight: Any = None) -> Mer
     _check_size(sample.m)
     with serial_blas():
         values, vectors = dense.eigh(sample.weighted_gram())
-    if values[0] < -1e-6 * np.abs(values).max():  # the margin that fits allow
+    if values[0] < -MARGIN * np.abs(values).max():
         raise indefinite(f"its weighted Gram matrix has the eigenvalue {values[0]:.3g}")
     values[values <= 4 * np.sqrt(sample.m) * np.finfo(float).eps * values[-1]] = 0
     vectors *= np.sqrt(sample.p)[:, None]

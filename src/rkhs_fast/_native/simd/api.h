@@ -93,9 +93,8 @@ typedef struct {
 } rk_dual;
 
 typedef struct {
-    /* Packs the n rows of Z. The origin is a median of the n_anchors rows of `anchors`. */
-    int (*pack)(rk_centers *centers, const double *scale, const void *Z, const void *anchors,
-                ptrdiff_t n_anchors);
+    /* Packs the n rows of Z. The origin is a median of some of them. */
+    int (*pack)(rk_centers *centers, const double *scale, const void *Z);
     /* out = K(X, Z[start:stop]), with `stride` elements between rows of out. */
     int (*gram)(const rk_centers *centers, ptrdiff_t start, ptrdiff_t stop, const void *X,
                 ptrdiff_t m, void *out, ptrdiff_t stride);

@@ -68,8 +68,7 @@ static real rough_median(const real *values, ptrdiff_t count, ptrdiff_t stride)
     return size > 0 ? sorted[size / 2] : 0;
 }
 
-static int pack_centers(rk_centers *centers, const double *scale, const void *Z, const void *anchors,
-                        ptrdiff_t n_anchors)
+static int pack_centers(rk_centers *centers, const double *scale, const void *Z)
 {
     const ptrdiff_t n = centers->n, d = centers->d, padded = round_up(n, WIDTH);
     const int radial = is_radial(centers);
@@ -82,7 +81,7 @@ static int pack_centers(rk_centers *centers, const double *scale, const void *Z,
 
     for (ptrdiff_t k = 0; k < d; k++) {
         inverse[k] = (real)fmin(1 / scale[k], REAL_MAX);
-        shift[k] = radial ? rough_median((const real *)anchors + k, n_anchors, d) : 0;
+        shift[k] = radial ? rough_median((const real *)Z + k, n, d) : 0;
     }
     const real factor = radial ? -2 : 1;
     for (ptrdiff_t j = 0; j < padded; j += WIDTH, raw += WIDTH * d, scaled += WIDTH * d) {

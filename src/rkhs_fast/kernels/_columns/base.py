@@ -12,7 +12,7 @@ from ..._linalg.squares import add_in_single, add_weighted
 from ..._native import blas, pointwise
 from ..._native.tiles import ALIGN
 from ..._native.types import Array, Points
-from ..._runtime import threads
+from ..._runtime import config, threads
 from ..._runtime.arrays import clean, is_dense
 from ..._runtime.blas_limit import serial_blas
 
@@ -25,6 +25,19 @@ _SHARED_SQUARES = 1200**2
 _SET_UP_ROWS, _SET_UP_ROWS_PER_FEATURE = 256, 8
 _PROBES = 32  # rows for which symmetry is checked beyond the diagonal blocks
 _LINEAR = pointwise.Pairing()
+#: The side of a stored square that stays in the second-level cache while it is multiplied.
+_SIDE = 512
+#: Packing a row costs about as much as this many of its kernel entries. No block has fewer rows.
+_ROW_COST = 16
+#: With fewer rows than this, tasks are cut along the centres: for a Gram matrix, and for a product.
+_FEW_FOR_GRAM, _FEW_FOR_PRODUCT = 16 * _ROWS, 4 * _ROWS
+#: Below this order, using each entry of a symmetric K both ways does not repay its extra sums.
+_BOTH_WAYS = 2048
+#: Its tasks: the columns of one call, and their most multiply-adds and rows. There are at least the
+#: last number of them, because a triangle's tasks are unequal.
+_BOTH_COLUMNS, _BOTH_WORK, _BOTH_ROWS, _BOTH_TASKS = 1024, 4e9, 12 * ALIGN, 16
+#: Rows of a block of K'K, for BLAS's full rate: if threads share it, and else fewest and most.
+_SHARED_HEIGHT, _LEAST_HEIGHT, _MOST_HEIGHT = 2048, 384, 4096
 
 
 class Targets(NamedTuple):
@@ -81,8 +94,8 @@ class Columns(ABC):
         """out = K(X, Z[span]) W"""
         out[:] = 0
         with serial_blas():
-            for rows in threads.slices(X.shape[0], 512):
-                for part in threads.slices(len(W), 512):
+            for rows in threads.slices(X.shape[0], _SIDE):
+                for part in threads.slices(len(W), _SIDE):
                     columns = slice(span.start + part.start, span.start + part.stop)
                     blas.gemm(self._stored(X[rows], columns), W[part], out[rows], 1.0, 1.0)
 
@@ -98,7 +111,7 @@ class Columns(ABC):
     ) -> LossSums:
         """The loss over these rows, with its gradients in the weights and intercept."""
         value, d_intercept, d_weights = 0.0, np.zeros_like(intercept), np.zeros_like(W)
-        for rows in threads.slices(X.shape[0], max(16, _BLOCK // max(len(W), 1))):
+        for rows in threads.slices(X.shape[0], stored_rows(len(W))):
             K = self._stored(X[rows], span)
             y, weight, unit = targets.cut(rows)
             p = np.full(len(K), unit) if weight is None else unit * weight
@@ -129,7 +142,7 @@ class Columns(ABC):
         return threads.split(X.shape[0], self.n * work, multiple=_ROWS, least=least, most=most)
 
     def _is_small(self, X: Points, work: float) -> bool:
-        return bool(X.shape[0] * (self.n + 16) * work < 2 * threads.MIN_TASK)
+        return bool(X.shape[0] * (self.n + _ROW_COST) * work < 2 * threads.MIN_TASK)
 
     def gram(self, X: Points, out: Array | None = None) -> Array:
         """K(X, Z), in an `out` whose rows are contiguous."""
@@ -137,7 +150,7 @@ class Columns(ABC):
         K = np.empty((m, self.n), self.dtype) if out is None else out
         if self._is_small(X, self.cost):
             self.block(X, self.whole, K)
-        elif m >= min(self.n, 16 * _ROWS):
+        elif m >= min(self.n, _FEW_FOR_GRAM):
             tasks = self._split_rows(X, self.cost)
             threads.run(lambda t: self.block(X[t], self.whole, K[t]), tasks, parallel=self.parallel)
         else:
@@ -177,7 +190,7 @@ class Columns(ABC):
 
         if self._is_small(X, work):
             self.block_product(X, self.whole, W, f)
-        elif m >= min(self.n, 4 * _ROWS):
+        elif m >= min(self.n, _FEW_FOR_PRODUCT):
             threads.run(by_rows, self._split_rows(X, work), parallel=self.parallel)
         else:
             tasks = threads.split(self.n, m * work, multiple=ALIGN)
@@ -186,20 +199,20 @@ class Columns(ABC):
 
     def symmetric_product(self, W: Array) -> Array:
         """K(Z, Z) W in float64. Each entry below the diagonal blocks is used both ways."""
-        if self.n < 2048:
+        if self.n < _BOTH_WAYS:
             return self.product(self.Z, W)
 
         def both_ways(rows: slice) -> Array:
             X, term = self.Z[rows], np.zeros_like(W)
             self.block_product(X, rows, W[rows], term[rows])
-            for span in threads.slices(rows.start, 1024):
+            for span in threads.slices(rows.start, _BOTH_COLUMNS):
                 ahead, back = self.block_both_ways(X, span, W[span], W[rows])
                 term[rows] += ahead
                 term[span] = back
             return term
 
-        size = ALIGN * int(np.clip(4e9 / (self.n * self.cost) // ALIGN, 1, 12))
-        tasks = threads.slices(self.n, min(size, self.n // 16 // ALIGN * ALIGN))[::-1]
+        size = min(_BOTH_WORK / (self.n * self.cost), _BOTH_ROWS, self.n / _BOTH_TASKS)
+        tasks = threads.slices(self.n, ALIGN * max(1, int(size // ALIGN)))[::-1]
         return threads.add_up(both_ways, tasks, parallel=self.parallel)
 
     def block_both_ways(self, X: Points, span: slice, W: Array, T: Array) -> tuple[Array, Array]:
@@ -293,8 +306,19 @@ class Columns(ABC):
             return total
 
         if n * n * count > _SHARED_SQUARES:
-            height = 2048  # and the threads share the work on each block
+            height = _SHARED_HEIGHT
             return term(slice(0, m))
-        height = int(np.clip(_BLOCK // (2 * n + 2), 384, 4096))
-        tasks = threads.split(m, n * (n / 2 + self.cost), least=2 * n + 256)
+        height = int(np.clip(_BLOCK // (2 * n + 2), _LEAST_HEIGHT, _MOST_HEIGHT))
+        tasks = threads.split(m, n * (n / 2 + self.cost), least=2 * n + _SET_UP_ROWS)
         return threads.add_up(term, tasks or [slice(0, 0)], parallel=self.parallel)
+
+
+def stored_rows(n: int) -> int:
+    """The rows of a block that one thread stores, for n centres."""
+    return max(_ROW_COST, _BLOCK // max(n, 1))
+
+
+def squares_scratch(n: int) -> int:
+    """About the entries that `squares` takes beside its result, for n centres."""
+    copies = 1 if n * n > _SHARED_SQUARES else config.n_threads()
+    return min(_SHARED_HEIGHT, 8 * n) * (n + 8) * copies
