@@ -1,10 +1,10 @@
-"""scikit-learn estimators. They need the extra: ``pip install "rkhs_fast[sklearn]"``."""
+"""scikit-learn estimators. They need scikit-learn 1.6 or later."""
 
 try:
     from sklearn.utils.validation import validate_data as _validate_data  # noqa: F401
 except ImportError as error:
     raise ImportError(
-        'rkhs_fast.sklearn needs scikit-learn 1.6 or later: pip install "rkhs_fast[sklearn]"'
+        'rkhs_fast.sklearn needs scikit-learn 1.6 or later: pip install "scikit-learn>=1.6"'
     ) from error
 
 from ._classifier import KernelClassifier
