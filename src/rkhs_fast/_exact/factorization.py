@@ -16,8 +16,8 @@ from .._runtime.arrays import FLOAT64
 from .._runtime.blas_limit import serial_blas
 from ..kernels import Kernel
 from ..kernels._base import as_kernel, indefinite
-from .likelihood import Likelihood, gradient, log_density
-from .posterior import covariance, for_features, require_covariance
+from .likelihood import Likelihood, by_columns, gradient, log_density
+from .posterior import covariance, require_covariance, variance
 from .system import System
 
 #: A squared pivot below this part of K(x, x) is mostly rounding.
@@ -74,7 +74,7 @@ class Factorization:
 
     def logdet(self) -> float:
         """The natural logarithm of M's determinant."""
-        return 2 * float(np.log(self._factor.diagonal()).sum())
+        return self._factor.logdet()
 
     def log_likelihood(self, y: Any) -> float:
         """The log density of y under N(0, M). The columns of a matrix y are independent."""
@@ -100,7 +100,7 @@ class Factorization:
         with serial_blas():
             value = self._density(z := self._whitened(y))
             a = self._factor.solve_rows(z, transposed=True)
-            d_parameters, d_noise = gradient(system.columns, self._factor, a)
+            d_parameters, d_noise = gradient(by_columns(system.columns), self._factor, a)
         return Likelihood(
             value, d_parameters, d_noise if self._asked.ndim else float(d_noise.sum())
         )
@@ -108,13 +108,7 @@ class Factorization:
     def variance(self, X_new: Any) -> Array:
         """``K(x, x) - K(x, X) M^-1 K(X, x)`` for each row x: the posterior variance, no noise."""
         X = self._queries(X_new, "X_new")
-        variance = self._system.kernel._diagonal(X)
-
-        def subtract(rows: slice, features: Array) -> None:
-            variance[rows] -= dense.row_dots(features, features)
-
-        for_features(self._system.columns, self._factor, X, subtract)
-        return np.maximum(variance, 0)
+        return variance(self._system.kernel, self._system.columns, self._factor, X)
 
     def covariance(self, X_new: Any) -> Array:
         """The posterior covariance of the rows, whose diagonal is their :meth:`variance`."""

@@ -1,8 +1,9 @@
 """The density of y under N(0, M), and its gradient, from M's Cholesky factor L."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from ..kernels._columns import Columns
 
 #: A tile on the diagonal is contracted in strips of this many rows, to skip most of its zeros.
 _STRIP = 256
+
+#: Gives the gradient of sum(G * K[rows, span]) in the kernel's parameters.
+Contraction: TypeAlias = Callable[[slice, slice, Array], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +45,16 @@ def log_density(squares: float, logdet: float, m: int, k: int) -> float:
     return -(squares + k * (logdet + m * math.log(math.tau))) / 2
 
 
-def gradient(columns: Columns | None, factor: Triangle, a: Array) -> tuple[Array, Array]:
-    """In the parameters of `columns`, if any, and in each row's noise. `a` has k rows M^-1 y.
+def by_columns(columns: Columns) -> Contraction:
+    def contract(rows: slice, span: slice, G: Array) -> Array:
+        sums = columns.block_contract(columns.Z[rows], span, G, ("parameters",))
+        return np.asarray(sums.d_parameters)
+
+    return contract
+
+
+def gradient(contract: Contraction, factor: Triangle, a: Array) -> tuple[Array, Array]:
+    """In the kernel's parameters and in each row's noise. The k rows of `a` are M^-1 y.
 
     The gradient in M is (a'a - k M^-1) / 2. Each tile of one triangle of that is formed from L^-1,
     contracted with K's derivatives while it is in cache, and dropped.
@@ -51,17 +63,11 @@ def gradient(columns: Columns | None, factor: Triangle, a: Array) -> tuple[Array
     memory.require(8 * Triangle.entries(m), f"the likelihood's gradient on {m} rows", "Use fewer.")
     W, d_noise = factor.regular().inverse(), np.empty(m)
 
-    def contracted(rows: slice, span: slice, G: Array) -> Array:
-        if columns is None:
-            return np.zeros(0)
-        sums = columns.block_contract(columns.Z[rows], span, G, ("parameters",))
-        return np.asarray(sums.d_parameters)
-
     def term(tile: tuple[int, int]) -> Array:
         G, rows, span = W.squared(*tile), W.spans[tile[0]], W.spans[tile[1]]
         if rows != span:
             blas.gemm(a[:, rows].T, a[:, span], G, -1 / k, 1.0)
-            return contracted(rows, span, G)
+            return contract(rows, span, G)
         blas.syrk(a[:, rows].T, G, -1 / k)
         diagonal = G.ravel()[:: len(G) + 1]
         diagonal /= 2  # every other entry also stands for its mirror image
@@ -69,7 +75,7 @@ def gradient(columns: Columns | None, factor: Triangle, a: Array) -> tuple[Array
         total = None
         for strip in threads.slices(len(G), _STRIP):
             start, stop = rows.start + strip.start, rows.start + strip.stop
-            part = contracted(slice(start, stop), slice(rows.start, stop), G[strip, : strip.stop])
+            part = contract(slice(start, stop), slice(rows.start, stop), G[strip, : strip.stop])
             total = threads.add(total, part)
         return np.asarray(total)
 

@@ -16,17 +16,26 @@ from ..kernels._columns import Columns
 _TASK, _TASK_ROWS = 2e10, (32, 256)
 
 
-def for_features(
-    columns: Columns, factor: Triangle, X: Points, use: Callable[[slice, Array], None]
-) -> None:
-    """Call `use` with each block of rows and its features, so that they are never all stored."""
+def variance(
+    kernel: Kernel,
+    columns: Columns,
+    factor: Triangle,
+    X: Points,
+    doubts: Callable[[Array], Array] | None = None,
+) -> Array:
+    """The diagonal of `covariance`, from a block of rows' features at a time."""
+    found = kernel._diagonal(X)
 
-    def work(rows: slice) -> None:
-        use(rows, factor.solve_rows(columns.gram(X[rows])))
+    def adjust(rows: slice) -> None:
+        features = factor.solve_rows(columns.gram(X[rows]))
+        found[rows] -= dense.row_dots(features, features)
+        if doubts is not None:
+            found[rows] += dense.row_dots(more := doubts(features), more)
 
     tasks = threads.slices(X.shape[0], int(np.clip(_TASK / factor.n**2, *_TASK_ROWS)))
     with serial_blas():
-        threads.run(work, tasks, parallel=columns.parallel)
+        threads.run(adjust, tasks, parallel=columns.parallel)
+    return np.maximum(found, 0)
 
 
 def require_covariance(q: int, features: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from .._exact.factorization import Factorization, as_noise, factored
-from .._exact.likelihood import gradient
+from .._exact.likelihood import by_columns, gradient
 from .._linalg import dense
 from .._linalg.cholesky import Triangle
 from .._model import KernelModel
@@ -75,7 +75,8 @@ class ExactPosterior(Posterior):
     def slopes(self, variances: Array, wrt: Container[str]) -> Slopes:
         columns, factor = self.whitening
         a = np.ascontiguousarray((self.fit.weights / np.sqrt(variances)).T[np.isfinite(variances)])
-        return Slopes(*gradient(columns if "parameters" in wrt else None, factor, a))
+        contract = by_columns(columns) if "parameters" in wrt else lambda *_: np.zeros(0)
+        return Slopes(*gradient(contract, factor, a))
 
     def extended(self, X: Points, y: Array, noise: Array) -> "ExactPosterior":
         found = self.factorization._extended(X, noise)

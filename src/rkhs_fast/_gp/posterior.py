@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from .._exact.likelihood import log_density
-from .._exact.posterior import covariance, for_features, require_covariance
+from .._exact.posterior import covariance, require_covariance, variance
 from .._linalg.cholesky import Triangle
-from .._linalg.dense import row_dots
 from .._model import KernelModel
 from .._native.types import Array, Points
 from ..kernels import Kernel
@@ -99,15 +98,8 @@ class Posterior(ABC):
         return log_density(squares, complexity, self.m, len(logs))
 
     def variance(self, X: Points) -> Array:
-        variance = self.kernel._diagonal(X)
-
-        def adjust(rows: slice, features: Array) -> None:
-            doubts = self.doubts(features)
-            variance[rows] += row_dots(doubts, doubts) - row_dots(features, features)
-
         self.doubts(np.empty((0, self.centers.shape[0])))  # fills the caches that threads share
-        for_features(*self.whitening, X, adjust)
-        return np.maximum(variance, 0)
+        return variance(self.kernel, *self.whitening, X, self.doubts)
 
     def covariance(self, X: Points) -> Array:
         columns, factor = self.whitening

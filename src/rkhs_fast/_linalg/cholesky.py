@@ -65,6 +65,10 @@ class Triangle:
         parts = [band.diagonal(band.shape[1] - len(band)) for band in self.bands]
         return np.concatenate([np.empty(0), *parts])
 
+    def logdet(self) -> float:
+        """The logarithm of the determinant of L L'."""
+        return 2 * float(np.log(self.diagonal()).sum())
+
     def rows(self, span: slice) -> Array:
         """A copy of some rows as one band, with zeros above the diagonal."""
         out = np.zeros((span.stop - span.start, span.stop), self.bands[0].dtype)

@@ -10,8 +10,16 @@ except ImportError as error:
 from ._classifier import KernelClassifier
 from ._convert import from_estimator
 from ._features import KernelFeatures
+from ._gp import GaussianProcessRegressor
 from ._named import PairwiseKernel as PairwiseKernel  # for pickles
 from ._regressor import KernelRegressor
 from ._ridge import KernelRidge
 
-__all__ = ["KernelClassifier", "KernelFeatures", "KernelRegressor", "KernelRidge", "from_estimator"]
+__all__ = [
+    "GaussianProcessRegressor",
+    "KernelClassifier",
+    "KernelFeatures",
+    "KernelRegressor",
+    "KernelRidge",
+    "from_estimator",
+]

@@ -1,0 +1,100 @@
+"""Other libraries' Gaussian processes, in float64, with a Matérn 5/2 and a scale per feature.
+
+Parameters and gradients are in the logarithms of the scales, the amplitude and the noise.
+"""
+
+import numpy as np
+from sklearn.gaussian_process import kernels
+
+
+def sklearn_kernel(scales, noise):
+    """Its theta has the amplitude first."""
+    return 1.0 * kernels.Matern(scales, nu=2.5) + kernels.WhiteKernel(noise)
+
+
+def _gpytorch(X, y, scales, noise, centers=None):
+    """A function that sets the gradient of minus the likelihood, and returns the likelihood."""
+    import gpytorch
+    import torch
+
+    logarithm = {"transform": torch.exp, "inv_transform": torch.log}
+    positive = gpytorch.constraints.Positive(**logarithm)
+    X, y = torch.tensor(X), torch.tensor(y)
+    likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=positive).double()
+    matern = gpytorch.kernels.MaternKernel(
+        2.5, ard_num_dims=len(scales), lengthscale_constraint=positive
+    )
+    scaled = gpytorch.kernels.ScaleKernel(matern, outputscale_constraint=positive).double()
+    matern.lengthscale, scaled.outputscale = torch.tensor(scales), 1.0
+    likelihood.noise = torch.tensor(noise, dtype=torch.float64)
+    parameters = [matern.raw_lengthscale, scaled.raw_outputscale, likelihood.raw_noise]
+    kernel = scaled
+    if centers is not None:
+        kernel = gpytorch.kernels.InducingPointKernel(scaled, torch.tensor(centers), likelihood)
+        parameters.append(kernel.inducing_points)
+
+    class Model(gpytorch.models.ExactGP):
+        def __init__(self):
+            super().__init__(X, y, likelihood)
+            self.kernel = kernel
+
+        def forward(self, x):
+            return gpytorch.distributions.MultivariateNormal(torch.zeros_like(y), self.kernel(x))
+
+    model = Model().train()
+    mean_likelihood = gpytorch.mlls.ExactMarginalLogLikelihood(likelihood, model)
+
+    def evaluate():
+        model.zero_grad()
+        with gpytorch.settings.fast_computations(False, False, False):
+            (loss := -mean_likelihood(model(X), y)).backward()
+        return -loss.item() * len(y)
+
+    return evaluate, parameters
+
+
+def gpytorch_likelihood(X, y, scales, noise):
+    """By Cholesky. The result gives the value and the gradient as one vector."""
+    evaluate, parameters = _gpytorch(X, y, scales, noise)
+    return lambda: np.hstack([evaluate(), *(-len(y) * p.grad.numpy().ravel() for p in parameters)])
+
+
+def tinygp_likelihood(X, y, scales, noise):
+    """As `gpytorch_likelihood`, compiled before it is returned."""
+    import jax
+    import jax.numpy as jnp
+
+    jax.config.update("jax_enable_x64", True)
+    import tinygp
+
+    @jax.jit
+    @jax.value_and_grad
+    def likelihood(logs, X, y):
+        *_, amplitude, noise = jnp.exp(logs)
+        kernel = amplitude * tinygp.kernels.Matern52(distance=tinygp.kernels.L2Distance())
+        return tinygp.GaussianProcess(kernel, X / jnp.exp(logs[:-2]), diag=noise).log_probability(y)
+
+    arguments = [jnp.asarray(a) for a in (np.log([*scales, 1.0, noise]), X, y)]
+    jax.block_until_ready(likelihood(*arguments))
+    return lambda: np.hstack(likelihood(*arguments))
+
+
+def sgpr(X, y, scales, noise, centers, evaluations, optimizer):
+    """GPyTorch's SGPR, by "adam" or "lbfgs". Returns its best bound, and the parameters there."""
+    import torch
+
+    evaluate, parameters = _gpytorch(X, y, scales, noise, centers)
+    seen = []
+
+    def closure():
+        seen.append((evaluate(), [p.detach().numpy().copy() for p in parameters]))
+        return -seen[-1][0] / len(y)
+
+    if optimizer == "adam":
+        adam = torch.optim.Adam(parameters, lr=0.1)
+        for _ in range(evaluations):
+            adam.step(closure)
+    else:
+        limits = {"max_iter": evaluations, "max_eval": evaluations}
+        torch.optim.LBFGS(parameters, line_search_fn="strong_wolfe", **limits).step(closure)
+    return max(seen, key=lambda trial: trial[0])

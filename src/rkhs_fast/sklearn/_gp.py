@@ -1,0 +1,150 @@
+"""GaussianProcessRegressor."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, Self
+
+import numpy as np
+from sklearn import gaussian_process
+from sklearn.utils.validation import validate_data
+
+from .._exact.likelihood import Contraction, by_columns, gradient, log_density
+from .._exact.posterior import covariance, require_covariance, variance
+from .._exact.system import System
+from .._linalg import dense
+from .._linalg.cholesky import Triangle
+from .._native.types import Array
+from .._runtime import arrays
+from .._runtime.arrays import FLOAT64
+from .._runtime.blas_limit import serial_blas
+from ._base import all_or_nothing
+from ._gp_kernels import Translation, translate
+
+
+class GaussianProcessRegressor(gaussian_process.GaussianProcessRegressor):  # type: ignore[misc]
+    """A drop-in for :class:`sklearn.gaussian_process.GaussianProcessRegressor`.
+
+    It has the same parameters, kernels, optimizer and attributes. The likelihood, its gradient and
+    the predictions are computed natively for sums and products of ``ConstantKernel``, ``RBF``,
+    ``Matern`` of order 0.5, 1.5, 2.5 or infinity, ``RationalQuadratic``, ``DotProduct`` and its
+    whole powers, and ``ExpSineSquared`` of one feature, plus any ``WhiteKernel`` terms. Another
+    kernel computes its own matrices, and only the likelihood's solve is this library's.
+
+    Examples
+    --------
+    >>> from sklearn.gaussian_process.kernels import RBF
+    >>> gp = GaussianProcessRegressor(RBF(1.0, "fixed"), alpha=1.0).fit([[0.0]], [4.0])
+    >>> mean, std = gp.predict([[0.0]], return_std=True)
+    >>> mean.round(4), std.round(4)
+    (array([2.]), array([0.7071]))
+    """
+
+    __module__ = "rkhs_fast.sklearn"  # pickles hold this name, which outlasts the private layout
+
+    @all_or_nothing
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit to y of shape (m,) or (m, k)."""
+        super().fit(X, y)
+        self.L_: Array = arrays.clean(self.L_)  # by rows, as the solves of `predict` take it
+        return self
+
+    def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
+        """The posterior mean, and if asked its standard deviation or covariance."""
+        ours = translate(self.kernel_, self.X_train_) if hasattr(self, "L_") else None
+        if ours is None or (return_std and return_cov):
+            return super().predict(X, return_std, return_cov)
+        X, columns = validate_data(self, X, reset=False), ours.kernel._columns(self.X_train_)
+        units = np.ravel(self._y_train_std)
+        f = columns.product(X, arrays.clean(arrays.as_matrix(self.alpha_)))
+        mean = _squeezed(f * units + self._y_train_mean)
+        if not (return_std or return_cov):
+            return mean
+        factor = Triangle.of(arrays.clean(self.L_))
+        if return_std:
+            deviations = np.sqrt(variance(ours.kernel, columns, factor, X) + ours.white)
+            return mean, _squeezed(np.multiply.outer(deviations, units))
+        require_covariance(len(X), factor.n + len(X) * len(units))
+        with serial_blas():
+            C = covariance(ours.kernel, X, factor.solve_rows(columns.gram(X)))
+        C.flat[:: len(X) + 1] += ours.white
+        return mean, _squeezed(np.multiply.outer(C, units**2))
+
+    def log_marginal_likelihood(
+        self, theta: Any = None, eval_gradient: bool = False, clone_kernel: bool = True
+    ) -> Any:
+        """That of the training data at theta, and if asked its gradient.
+
+        Without theta, that of the fit. Without ``clone_kernel``, ``kernel_`` is set to theta.
+        """
+        if theta is None:
+            return super().log_marginal_likelihood(theta, eval_gradient, clone_kernel)
+        ours = translate(self.kernel_, self.X_train_, np.ravel(theta).astype(FLOAT64))
+        if not clone_kernel:
+            self.kernel_.theta = theta
+        if ours is not None:
+            found = self._natively(ours, eval_gradient)
+        else:
+            kernel = self.kernel_.clone_with_theta(theta) if clone_kernel else self.kernel_
+            found = self._from_matrices(kernel, eval_gradient)
+        value, slopes = found or (-math.inf, np.zeros_like(theta))
+        return (value, slopes) if eval_gradient else value
+
+    def _natively(self, ours: Translation, slopes: bool) -> tuple[float, Any] | None:
+        noise = np.full(len(self.X_train_), ours.white + self.alpha, FLOAT64)
+        system = System(ours.kernel, self.X_train_, noise)
+        system.require_cholesky(FLOAT64, "Use rkhs_fast.fit_gp with n_units.")
+        with serial_blas():
+            if (factor := system.cholesky()) is None:
+                return None
+            value, found = self._likelihood(factor, by_columns(system.columns) if slopes else None)
+            return value, found and found[0] @ ours.d_parameters + found[1].sum() * ours.d_white
+
+    def _from_matrices(self, kernel: Any, slopes: bool) -> tuple[float, Any] | None:
+        X = self.X_train_
+        K, dK = kernel(X, eval_gradient=True) if slopes else (kernel(X), np.empty(0))
+        K = np.array(K, FLOAT64, order="C")
+        K.flat[:: len(K) + 1] += self.alpha
+
+        def contract(rows: slice, span: slice, G: Array) -> Array:
+            return np.asarray(np.einsum("ij,ijk->k", G, dK[rows, span]))
+
+        with serial_blas():
+            if not (factor := Triangle.of(K)).factor():
+                return None
+            value, found = self._likelihood(factor, contract if slopes else None)
+            return value, found and found[0]
+
+    def _likelihood(
+        self, factor: Triangle, contract: Contraction | None
+    ) -> tuple[float, tuple[Array, Array] | None]:
+        z = factor.solve_rows(np.array(arrays.as_matrix(self.y_train_).T, FLOAT64, order="C"))
+        value = np.float64(log_density(dense.dot(z, z), factor.logdet(), factor.n, len(z)))
+        if contract is None:
+            return value, None
+        return value, gradient(contract, factor, factor.solve_rows(z, transposed=True))
+
+    def _constrained_optimization(self, obj_func: Any, initial_theta: Any, bounds: Any) -> Any:
+        # BLAS's idle threads would spin against ours after each of the optimizer's own calls.
+        native = self.optimizer == "fmin_l_bfgs_b" and translate(self.kernel_, self.X_train_)
+        function = _finite(obj_func) if self.optimizer == "fmin_l_bfgs_b" else obj_func
+        with serial_blas() if native else nullcontext():
+            return super()._constrained_optimization(function, initial_theta, bounds)
+
+
+def _finite(function: Callable[[Array], tuple[float, Array]]) -> Callable[[Array], Any]:
+    """L-BFGS-B ends at an infinite value, but draws back from one well above its start."""
+    first: list[float] = []
+
+    def bounded(theta: Array) -> tuple[float, Array]:
+        value, slopes = function(theta)
+        if not first:
+            first.append(value)
+        return value if math.isfinite(value) else first[0] + abs(first[0]) + 1, slopes
+
+    return bounded
+
+
+def _squeezed(array: Array) -> Array:
+    """Without the axis of the outputs, if there is only one."""
+    return array[..., 0] if array.shape[-1] == 1 else array
