@@ -97,10 +97,14 @@ class Factorization:
         """
         system = self._system
         system.kernel._require_gradient("log_likelihood_and_grad", system.X)
+        memory.require(
+            8 * Triangle.entries(system.m), "the likelihood's gradient", "Use fewer rows."
+        )
         with serial_blas():
             value = self._density(z := self._whitened(y))
             a = self._factor.solve_rows(z, transposed=True)
-            d_parameters, d_noise = gradient(by_columns(system.columns), self._factor, a)
+            W = self._factor.copy().invert()
+            d_parameters, d_noise = gradient(by_columns(system.columns), W, a)
         return Likelihood(
             value, d_parameters, d_noise if self._asked.ndim else float(d_noise.sum())
         )

@@ -10,7 +10,7 @@ import numpy as np
 from .._linalg.cholesky import Triangle
 from .._native import blas
 from .._native.types import Array
-from .._runtime import memory, threads
+from .._runtime import threads
 from ..kernels._columns import Columns
 
 #: A tile on the diagonal is contracted in strips of this many rows, to skip most of its zeros.
@@ -53,15 +53,13 @@ def by_columns(columns: Columns) -> Contraction:
     return contract
 
 
-def gradient(contract: Contraction, factor: Triangle, a: Array) -> tuple[Array, Array]:
+def gradient(contract: Contraction, W: Triangle, a: Array) -> tuple[Array, Array]:
     """In the kernel's parameters and in each row's noise. The k rows of `a` are M^-1 y.
 
-    The gradient in M is (a'a - k M^-1) / 2. Each tile of one triangle of that is formed from L^-1,
-    contracted with K's derivatives while it is in cache, and dropped.
+    The gradient in M is (a'a - k M^-1) / 2. Each tile of one triangle of that is formed from
+    W = L^-1, contracted with K's derivatives while it is in cache, and dropped.
     """
-    m, k = factor.n, len(a)
-    memory.require(8 * Triangle.entries(m), f"the likelihood's gradient on {m} rows", "Use fewer.")
-    W, d_noise = factor.regular().inverse(), np.empty(m)
+    k, d_noise = len(a), np.empty(W.n)
 
     def term(tile: tuple[int, int]) -> Array:
         G, rows, span = W.squared(*tile), W.spans[tile[0]], W.spans[tile[1]]

@@ -88,7 +88,7 @@ def fit_gp(
     settings = Settings(rng, Monitor(problem), tol, max_iter)
     if learn:
         problem.kernel._require_gradient("learn=True", settings.sample(problem.rows, 1).X)
-    require_memory(problem, n_units, searching=learn or fixed is None)
+    require_memory(problem, n_units)
     with serial_blas():
         found = fit_process(problem, settings, fixed, learn=learn, given=given, n_units=n_units)
     if (info := found.model.info) and info.stop_reason == "max_iter":

@@ -48,25 +48,30 @@ class ExactPosterior(Posterior):
         return self.factorization._system.columns, self.factorization._factor
 
     @cached_property
-    def _ones(self) -> Array:
-        """L^-1 1, as a row."""
-        return self.whitening[1].solve_rows(np.ones((1, self.m)))
+    def _whitened(self) -> Array:
+        return self._whiten()
+
+    def _whiten(self, known: Array | None = None) -> Array:
+        """The rows L^-1 y. With an intercept, y is less its first row, and L^-1 1 comes last."""
+        y = np.c_[self.y - self.y[0], np.ones(self.m)] if self.has_intercept else self.y
+        return self.whitening[1].solve_rows(np.array(y.T, order="C"), known=known)
 
     @cached_property
     def fit(self) -> Fit:
-        factor, level = self.whitening[1], self.y.mean(axis=0) * self.has_intercept
-        z = factor.solve_rows(np.array((self.y - level).T, order="C"))
+        z, level = self._whitened[: self.y.shape[1]].copy(), np.zeros(self.y.shape[1])
         if self.has_intercept:
-            shift = dense.matmul(z, self._ones.T) / dense.dot(self._ones, self._ones)
-            z -= shift * self._ones
-            level += shift[:, 0]
+            ones = self._whitened[-1:]
+            shift = dense.matmul(z, ones.T) / dense.dot(ones, ones)
+            z -= shift * ones
+            level = self.y[0] + shift[:, 0]
         squares = dense.row_dots(z, z)
-        return Fit(np.ascontiguousarray(factor.solve_rows(z, transposed=True).T), level, squares)
+        weights = self.whitening[1].solve_rows(z, transposed=True).T
+        return Fit(np.ascontiguousarray(weights), level, squares)
 
     def doubts(self, features: Array) -> Array:
         if not self.has_intercept:
             return features[:, :0]
-        ones = self._ones
+        ones = self._whitened[-1:]
         return np.asarray((1 - dense.matmul(features, ones.T)) / np.sqrt(dense.dot(ones, ones)))
 
     def complexity(self) -> float:
@@ -76,25 +81,27 @@ class ExactPosterior(Posterior):
         columns, factor = self.whitening
         a = np.ascontiguousarray((self.fit.weights / np.sqrt(variances)).T[np.isfinite(variances)])
         contract = by_columns(columns) if "parameters" in wrt else lambda *_: np.zeros(0)
-        return Slopes(*gradient(contract, factor, a))
+        del self.factorization  # its memory serves for the inverse
+        return Slopes(*gradient(contract, factor.invert(), a))
 
     def extended(self, X: Points, y: Array, noise: Array) -> "ExactPosterior":
         found = self.factorization._extended(X, noise)
         y = np.concatenate([self.y, y])
         whole = replace(self, centers=found._system.X, y=y, noise=found.noise)
-        vars(whole)["factorization"] = found
+        whole.factorization = found
+        if np.array_equal(whole.noise[: self.m], self.factorization.noise):
+            whole._whitened = whole._whiten(self._whitened)  # the old rows got no more jitter
         return whole
 
     def checked(self, asked: Array, tolerance: float) -> tuple["ExactPosterior", Array, float]:
-        found = self
-        for floor in _FLOORS:
-            if found._misfit(used := found.factorization.noise) <= tolerance:
+        found, floors = self, iter(_FLOORS)
+        while (misfit := found._misfit(used := found.factorization.noise)) > tolerance:
+            if (floor := next(floors, None)) is None:
                 break
-            found = replace(
-                self, noise=np.maximum(used, floor * self.kernel._diagonal(self.centers))
-            )
-        found.noise = found.factorization.noise
-        return found, found.noise, found._misfit(np.broadcast_to(asked, self.m))
+            raised = np.maximum(used, floor * self.kernel._diagonal(self.centers))
+            found = replace(self, noise=raised)
+        found.noise, asked = used, np.broadcast_to(asked, self.m)
+        return found, used, found._misfit(asked) if (used > asked).any() else misfit
 
     def _misfit(self, noise: Array) -> float:
         """The largest entry of y - b - (K + diag(noise)) a that is seen, over y's spread."""

@@ -28,14 +28,14 @@ _QUIET = 1e-6
 _MATRICES = 14
 
 
-def require_memory(problem: Problem, n_units: int | None, *, searching: bool) -> None:
+def require_memory(problem: Problem, n_units: int | None) -> None:
     m = problem.rows.shape[0]
     if n_units:
         n = min(n_units, m)
         memory.require(8 * _MATRICES * n**2, f"a Gaussian process of {n} units", "Use fewer.")
     else:
         memory.require(
-            8 * Triangle.entries(m) * (1 + searching),
+            8 * Triangle.entries(m),
             f"an exact Gaussian process on {m} rows",
             "Pass n_units, such as 512, for an approximation whose memory does not grow with m.",
         )

@@ -195,7 +195,8 @@ def _factor(A: Array, failure: str) -> Array:
 
 
 def _inverse(L: Array) -> Array:
-    return Triangle.of(L).inverse().rows(slice(0, len(L)))
+    Triangle.of(W := L.copy()).invert()
+    return W
 
 
 def _row_sums(

@@ -50,7 +50,13 @@ class Triangle:
 
     @classmethod
     def empty(cls, n: int, dtype: DTypeLike) -> "Triangle":
-        return cls([np.empty((span.stop - span.start, span.stop), dtype) for span in _bands(n)])
+        """The bands share one allocation, which is large enough to get huge pages."""
+        rest, bands = np.empty(cls.entries(n), dtype), []
+        for span in _bands(n):
+            size = (span.stop - span.start) * span.stop
+            bands.append(rest[:size].reshape(-1, span.stop))
+            rest = rest[size:]
+        return cls(bands)
 
     @classmethod
     def of(cls, square: Array) -> "Triangle":
@@ -69,21 +75,20 @@ class Triangle:
         """The logarithm of the determinant of L L'."""
         return 2 * float(np.log(self.diagonal()).sum())
 
-    def rows(self, span: slice) -> Array:
-        """A copy of some rows as one band, with zeros above the diagonal."""
-        out = np.zeros((span.stop - span.start, span.stop), self.bands[0].dtype)
+    def _copy_rows(self, out: Array) -> Array:
+        """Fill a band, which may be cut otherwise than ours."""
+        first, last = out.shape[1] - len(out), out.shape[1]
         for own, band in zip(self.spans, self.bands, strict=True):
-            start, stop = max(own.start, span.start), min(own.stop, span.stop)
-            if start < stop:
+            if (start := max(own.start, first)) < (stop := min(own.stop, last)):
                 rows = band[start - own.start : stop - own.start, :stop]
-                out[start - span.start : stop - span.start, :stop] = rows
-        out[:, span] = np.tril(out[:, span])
+                out[start - first : stop - first, :stop] = rows
         return out
 
-    def regular(self) -> "Triangle":
-        """The same triangle, in the bands that `empty` gives."""
-        spans = _bands(self.n)
-        return self if spans == self.spans else Triangle([self.rows(span) for span in spans])
+    def copy(self) -> "Triangle":
+        """In the bands that `empty` gives."""
+        new = Triangle.empty(self.n, self.bands[0].dtype)
+        threads.run(self._copy_rows, new.bands[::-1])
+        return new
 
     def extended(self, below: Array, corner: "Triangle") -> "Triangle":
         """The triangle [[L, 0], [below, corner]], which shares this one's bands."""
@@ -93,7 +98,7 @@ class Triangle:
         bands, height = whole.bands[:-1], len(whole.bands[-1])
         while bands and len(bands[-1]) <= min(height, _MERGED - height):
             height += len(bands.pop())
-        return Triangle([*bands, whole.rows(slice(whole.n - height, whole.n))])
+        return Triangle([*bands, whole._copy_rows(np.zeros((height, whole.n)))])
 
     def _tile(self, i: int, j: int) -> Array:
         return self.bands[i][:, self.spans[j]]
@@ -121,39 +126,38 @@ class Triangle:
             return False
         return True
 
-    def inverse(self) -> "Triangle":
-        """L^-1, in new bands."""
-        W = Triangle([np.empty_like(band) for band in self.bands])
+    def invert(self) -> "Triangle":
+        """Overwrite L with L^-1, and what the bands hold above the diagonal with zeros."""
 
         def work(task: _Task) -> None:
             i, j, k = task
-            block = W._tile(i, j)
-            if k == j:
-                block[:] = self._tile(i, j)
+            block = self._tile(i, j)
             if i == j:
                 blas.trtri(block)
             elif k == j:
-                blas.trmm(W._tile(j, j), block, -1.0, left=False)
+                blas.trmm(self._tile(j, j), block, -1.0, left=False)
             elif k < i:
-                blas.gemm(self._tile(i, k), W._tile(k, j), block, -1.0, 1.0)
+                blas.gemm(self._tile(i, k), self._tile(k, j), block, -1.0, 1.0)
             else:
-                blas.trmm(W._tile(i, i), block)
+                blas.trmm(self._tile(i, i), block)
 
         def needs(task: _Task) -> set[_Task]:
             i, j, k = task
-            finished = (i, i, i) if k == i else (k, j, k)
-            return ({finished} - {task}) | ({(i, j, k - 1)} if k > j else set())
+            if k > j:
+                return {(i, j, k - 1), (i, i, i) if k == i else (k, j, k)}
+            # The tile is overwritten only once the rest of its band has read it.
+            return {(j, j, j), *((i, left, j) for left in range(j))} if i > j else set()
 
         count = len(self.bands)
         tasks = [(i, i, i) for i in range(count)] + [
             (i, j, k) for k in range(count) for i in range(k, count) for j in range(min(k + 1, i))
         ]
         threads.run(work, tasks, needs=needs)
-        return W
+        return self
 
     def squared(self, i: int, j: int) -> Array:
-        """The tile of L'L between the bands i >= j. On the diagonal, only its lower triangle."""
-        block = np.tril(self._tile(i, i)) if i == j else self._tile(i, j).copy()
+        """After `invert`, the tile of (L L')^-1 between bands i >= j, up to the diagonal."""
+        block = self._tile(i, j).copy()
         if i == j:
             blas.lauum(block)
         else:
@@ -165,12 +169,20 @@ class Triangle:
                 blas.gemm(self._tile(k, i).T, self._tile(k, j), block, 1.0, 1.0)
         return block
 
-    def solve_rows(self, B: Array, *, transposed: bool = False) -> Array:
-        """Overwrite each row b of B with the x that solves L x = b, or L' x = b."""
+    def solve_rows(
+        self, B: Array, *, transposed: bool = False, known: Array | None = None
+    ) -> Array:
+        """Overwrite each row b of B with the x that solves L x = b, or L' x = b.
+
+        For L x = b, the first entries of each x may be `known`.
+        """
+        steps = list(zip(self.spans, self.bands, strict=True))
+        if known is not None:
+            steps = [(span, band) for span, band in steps if span.stop > known.shape[1]]
+            B[:, : steps[0][0].start] = known[:, : steps[0][0].start]
 
         def substitute(part: slice) -> None:
             rows = B[part]
-            steps = list(zip(self.spans, self.bands, strict=True))
             for span, band in reversed(steps) if transposed else steps:
                 left, before, here = band[:, : span.start], rows[:, : span.start], rows[:, span]
                 if transposed:

@@ -7,6 +7,7 @@ rows, which Fortran sees transposed: our lower triangle is its upper one.
 from cpython.pycapsule cimport PyCapsule_GetName, PyCapsule_GetPointer
 from cython cimport floating
 from libc.stdint cimport int32_t, int64_t
+from libc.string cimport memset
 
 from .core cimport rk_flush_subnormals, rk_restore_subnormals
 
@@ -266,13 +267,16 @@ cdef View square_view(L) except *:
 
 
 def trtri(L):
-    """Replace the lower triangle L, whose diagonal has no zero, by its inverse."""
+    """Replace the lower triangle L, whose diagonal has no zero, by its inverse, with zeros above."""
     cdef View factor = square_view(L)
+    cdef Py_ssize_t i
     cdef unsigned mode
     with nogil:
         mode = rk_flush_subnormals()
         invert(factor)
         rk_restore_subnormals(mode)
+        for i in range(1, factor.rows):
+            memset(part(factor, i - 1, 1, i, 0).data, 0, (factor.rows - i) * factor.itemsize)
 
 
 def lauum(L):

@@ -122,7 +122,8 @@ class GaussianProcessRegressor(gaussian_process.GaussianProcessRegressor):  # ty
         value = np.float64(log_density(dense.dot(z, z), factor.logdet(), factor.n, len(z)))
         if contract is None:
             return value, None
-        return value, gradient(contract, factor, factor.solve_rows(z, transposed=True))
+        a = factor.solve_rows(z, transposed=True)
+        return value, gradient(contract, factor.invert(), a)
 
     def _constrained_optimization(self, obj_func: Any, initial_theta: Any, bounds: Any) -> Any:
         # BLAS's idle threads would spin against ours after each of the optimizer's own calls.
