@@ -66,6 +66,15 @@ def matvec(kernel, X, centers, weights):
     return rf.matvec(kernel, X, centers, weights)
 
 
+def nested(kernel, X, centers, weights):
+    return rf.matvec(rf.Amplified(kernel, 2) + kernel * kernel, X, centers, weights)
+
+
+def matvec_vjp(kernel, X, centers, weights):
+    G = rf.matvec(kernel, X, centers, weights)
+    return rf.matvec_vjp(kernel, X, centers, weights, G).d_parameters.sum()
+
+
 def predict(kernel, X, centers, weights):
     return rf.KernelModel(kernel, centers, weights).predict(X)
 
@@ -207,7 +216,7 @@ def _plain(*functions):
     return {function.__name__: Call(function) for function in functions}
 
 
-EVALUATIONS = _plain(gram, matvec, predict, predict_gradient)
+EVALUATIONS = _plain(gram, matvec, nested, predict, predict_gradient)
 EXACT = _by_loss("exact", exact()) | {"exact-cg": Call(exact(solver="cg"))} | _plain(exact_path)
 GIVEN = _by_loss("given", given_centers) | _plain(objective_solve, centers_path)
 CHOSEN = _by_loss("chosen", units(move_centers=False), ["square", "hinge"]) | {
@@ -221,6 +230,7 @@ FITS = EXACT | GIVEN | CHOSEN | MOVING
 CALLS = (
     EVALUATIONS
     | FITS
+    | _plain(matvec_vjp)
     | _plain(rkhs_norm, compress, factorize, loo_error)
     | _by_loss("objective", objective, ["square", "hinge"])
     | _by_loss("certify", certify, ["square", "logistic", "hinge"])

@@ -54,7 +54,14 @@ class TestBuffers:
 
     @each(
         taking=["X"],
-        but=[*MOVING, "kmeans", "predict_gradient", "objective-square", "objective-hinge"],
+        but=[
+            *MOVING,
+            "kmeans",
+            "matvec_vjp",
+            "predict_gradient",
+            "objective-square",
+            "objective-hinge",
+        ],
     )
     def test_a_sparse_matrix_is_as_a_dense_one(self, call):
         case = weighted_case(call)

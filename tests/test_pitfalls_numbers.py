@@ -268,7 +268,7 @@ class TestMeaning:
         raised[1:] -= 1e6 * isinstance(call(case), rf.KernelModel)
         assert_same_answer(call, raised, plain)
 
-    @each(but=[*EVALUATIONS, *MOVING])
+    @each(but=[*EVALUATIONS, *MOVING, "matvec_vjp"])
     @pytest.mark.parametrize(
         ("function", "message"),
         [

@@ -58,9 +58,9 @@ def solve_ridge(
     wrt: Collection[str] = (),
 ) -> Solution:
     """The solution's `sums` hold the gradients named in `wrt`."""
-    if (solution := _at_once(problem, centers, settings, start, wrt)) is not None:
-        settings.monitor.record(solution)
-        return solution
+    if (quick := _at_once(problem, centers, settings, start, wrt)) is not None:
+        settings.monitor.record(quick)
+        return quick
     for method in _methods(problem, centers, settings, start):
         solution, error = _refine(problem, centers, method, settings, {"weights", *wrt})
         accurate = error <= _ACCEPTABLE * problem.spread.sum()
