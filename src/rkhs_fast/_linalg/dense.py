@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._native import blas
+from .._native import blas, tiles
 from .._native.types import Array
 from .._runtime import threads
 
@@ -83,7 +83,9 @@ def add_squares(A: Array, out: Array, factor: float = 1.0) -> None:
 
     def add_tile(tile: tuple[slice, slice]) -> None:
         rows, columns = tile
-        if rows == columns:
+        if block.strides[1] == block.itemsize and tiles.selected() != "portable":
+            tiles.add_squares(block, rows, columns, out, factor)
+        elif rows == columns:
             blas.syrk(block[:, rows].T, out[rows, rows], factor)
         else:
             blas.gemm(block[:, rows].T, block[:, columns], out[rows, columns], factor, 1.0)
@@ -91,10 +93,10 @@ def add_squares(A: Array, out: Array, factor: float = 1.0) -> None:
     edges = threads.slices(
         n, max(n, 1) if n <= TILE + TILE // 4 else -(-n // round(n / TILE + 0.5))
     )
-    tiles = [(rows, columns) for i, rows in enumerate(edges) for columns in edges[:i]]
+    below = [(rows, columns) for i, rows in enumerate(edges) for columns in edges[:i]]
     for part in threads.slices(m, _DEPTH):
         block = A[part]
-        threads.run(add_tile, tiles + [(edge, edge) for edge in edges])
+        threads.run(add_tile, below + [(edge, edge) for edge in edges])
 
 
 def mirror(A: Array) -> Array:

@@ -59,6 +59,14 @@ cdef extern from "api.h" nogil:
         const double *epsilon
         double *weights
 
+    ctypedef struct rk_squares:
+        const void *left
+        const void *right
+        ptrdiff_t m, rows, columns, stride
+        void *out
+        ptrdiff_t out_stride
+        double factor
+
     ctypedef struct rk_table:
         int (*pack)(rk_centers *, const double *, const void *) noexcept nogil
         int (*gram)(const rk_centers *, ptrdiff_t, ptrdiff_t, const void *, ptrdiff_t,
@@ -74,6 +82,7 @@ cdef extern from "api.h" nogil:
         int (*block_product)(const rk_block *, const void *, ptrdiff_t, void *) noexcept nogil
         int (*block_gradients)(const rk_block *, const rk_adjoint *,
                                const rk_node_gradients *) noexcept nogil
+        int (*squares)(const rk_squares *) noexcept nogil
 
     ctypedef struct rk_variant:
         const char *name

@@ -99,6 +99,27 @@ def apply_profile(tuple profile, t):
         table.apply(&shape, values.view.buf, values.rows * values.columns)
 
 
+def add_squares(A, rows, columns, out, double factor):
+    """Add factor A'A to a block of out, whose slices are apart or the same.
+
+    On the diagonal only the lower triangle is touched. Both matrices have contiguous rows.
+    """
+    cdef Py_ssize_t size = out.itemsize, top = rows.start, side = columns.start
+    cdef Matrix a = borrow(A, size, PyBUF_STRIDED_RO), to = borrow(out, size, PyBUF_STRIDED)
+    expect(to, a.columns, a.columns)
+    if a.columns > 1 and a.rows and not a.view.strides[1] == to.view.strides[1] == size:
+        raise ValueError("expected matrices with contiguous rows")
+    cdef core.rk_squares task = core.rk_squares(
+        <char *>a.view.buf + top * size, <char *>a.view.buf + side * size, a.rows,
+        rows.stop - top, columns.stop - side, a.view.strides[0] // size,
+        <char *>to.view.buf + top * to.view.strides[0] + side * size, to.view.strides[0] // size,
+        factor)
+    cdef const core.rk_table *table = chosen.f32 if size == 4 else chosen.f64
+    with nogil:
+        status = table.squares(&task)
+    allocated(status)
+
+
 def pair_steps(const double[:, ::1] K, double[:, ::1] state, double tolerance, Py_ssize_t most):
     """Run the dual solver. The rows of `state` are weights, residuals, low, high and epsilon."""
     cdef Py_ssize_t q = K.shape[0], steps

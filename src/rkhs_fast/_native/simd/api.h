@@ -92,6 +92,16 @@ typedef struct {
     double *weights;
 } rk_dual;
 
+/* out += factor L'R, for m x `rows` and m x `columns` parts of one matrix. If they are the same
+ * part, only the lower triangle is touched. */
+typedef struct {
+    const void *left, *right;
+    ptrdiff_t m, rows, columns, stride;
+    void *out;
+    ptrdiff_t out_stride;
+    double factor;
+} rk_squares;
+
 typedef struct {
     /* Packs the n rows of Z. The origin is a median of some of them. */
     int (*pack)(rk_centers *centers, const double *scale, const void *Z);
@@ -116,6 +126,7 @@ typedef struct {
     int (*block_product)(const rk_block *block, const void *W, ptrdiff_t k, void *out);
     int (*block_gradients)(const rk_block *block, const rk_adjoint *adjoint,
                            const rk_node_gradients *out);
+    int (*squares)(const rk_squares *task);
 } rk_table;
 
 /* `start` above is a multiple of this, which every panel width divides. */

@@ -2,6 +2,7 @@
 #define _DEFAULT_SOURCE /* for madvise */
 
 #include "forward.h"
+#include "squares.h"
 #if RK_BITS == 64
 #include "fused.h"
 #include "pairs.h"
@@ -9,5 +10,5 @@
 
 const rk_table RK_TABLE = {
     pack_centers, gram, product, BY_PRECISION(NULL, fused), apply, BY_PRECISION(NULL, pair_steps),
-    block_gram, block_product, BY_PRECISION(NULL, block_gradients),
+    block_gram, block_product, BY_PRECISION(NULL, block_gradients), add_squares,
 };
