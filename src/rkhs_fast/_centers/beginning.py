@@ -11,7 +11,7 @@ from .._weights.solve import solve_weights
 from .plan import Plan
 from .selection import select
 
-#: Before reg can be chosen there must be centres. This ratio of noise to signal will do for those.
+#: A ratio of noise to signal that will do until reg can be chosen.
 _MIDDLING_NOISE = 0.01
 
 
@@ -20,12 +20,17 @@ def begin(problem: Problem, plan: Plan, settings: Settings, start: Solution | No
     require_matrices(min(plan.n_units, problem.rows.shape[0]))
     centers, indices = _centers(problem, plan, settings, start)
     if plan.choose_reg is not None:
-        problem = problem.but(reg=plan.choose_reg(problem, centers))
+        problem = problem.but(reg=plan.choose_reg(problem, centers, None))
     known = start if start is not None and start.weights.any() else None
     solution = solve_weights(problem, centers, settings, promising(problem, known))
     if known is not None:
         solution = _no_worse(problem, solution, valued(problem, known))
     return solution.but(center_indices=indices)
+
+
+def middling_reg(problem: Problem, settings: Settings) -> float:
+    """Small enough to leave a signal in the fit, and large enough to keep its weights tame."""
+    return _MIDDLING_NOISE * sampled_height(problem, settings) / problem.rows.shape[0]
 
 
 def _centers(
@@ -34,8 +39,7 @@ def _centers(
     if start is not None and len(start.weights) >= plan.n_units:
         return start.centers, start.center_indices
     if problem.reg_is_open:
-        noise = _MIDDLING_NOISE * sampled_height(problem, settings)
-        problem = problem.but(reg=noise / problem.rows.shape[0])
+        problem = problem.but(reg=middling_reg(problem, settings))
     count = plan.n_units - (0 if start is None else len(start.weights))
     found = select(problem, plan.selection, count, settings, start, rough=plan.move)
     if start is None:

@@ -1,35 +1,68 @@
-"""Moving the centres downhill with the weights eliminated: variable projection."""
+"""Moving the centres downhill, by whichever stepper gains the most for its work."""
 
-from collections.abc import Callable, Collection, Iterator
+import math
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 from .._native.lbfgs import Point, lbfgs
 from .._native.types import Array
 from .._problem import Solution
-from ..kernels import Kernel
-from .coordinates import Coordinates
+from .surface import Surface
 
-#: The best weights for a kernel and centres, from a nearby solution, with the gradients named.
-Eliminator = Callable[[Kernel, Array, Solution, Collection[str]], Solution]
+#: Yields ever lower points, and ends only when no step finds another.
+Stepper = Callable[[Surface, Point[Solution]], Iterator[Point[Solution]]]
 
 #: The first step moves no centre further than this many lengths.
 _FIRST_STEP = 0.2
+#: The steps in a stepper's turn, over which its progress is measured.
+_TURN = 10
 
 
-def descend(solve: Eliminator, start: Solution, space: Coordinates) -> Iterator[Solution]:
-    """Solutions with ever lower objectives. It ends only when no step finds another."""
-
-    def evaluate(x: Array, near: Solution) -> Point[Solution]:
-        solution = solve(space.kernel(x), space.centers(x), near, space.wrt)
-        return Point(x, solution.objective, space.gradient(x, solution), solution)
-
-    first = evaluate(space.start, start)
+def quasi_newton(surface: Surface, first: Point[Solution]) -> Iterator[Point[Solution]]:
+    """L-BFGS, from a diagonal guess at the inverse Hessian."""
+    space = surface.space
     step = space.metric(first.x, first.detail.weights) * first.gradient
     size = float(space.sizes(step, 1 / space.lengths(first.x)).max())
-    if not size > 0:
-        return
 
     def precondition(gradient: Array, at: Point[Solution]) -> Array:
         return space.metric(at.x, at.detail.weights) * (gradient / size) * _FIRST_STEP
 
-    for point in lbfgs(lambda x, near: evaluate(x, near.detail), precondition, first):
-        yield point.detail
+    return lbfgs(surface.at, precondition, first) if size > 0 else iter(())
+
+
+class Descent:
+    """Each turn goes to the stepper whose last turn lowered E by the largest share for its work.
+
+    Progress slows as a descent goes on, so an idle stepper's record is beaten only for a while.
+    """
+
+    def __init__(self, steppers: dict[str, Stepper]) -> None:
+        self._steppers, self._rates = steppers, dict.fromkeys(steppers, math.inf)
+        #: The shares of E that each stepper has gained, added up.
+        self.gains = dict.fromkeys(steppers, 0.0)
+
+    def admit(self, name: str, stepper: Stepper) -> None:
+        if name not in self._steppers:
+            self._steppers[name], self._rates[name], self.gains[name] = stepper, math.inf, 0.0
+
+    def steps(self, surface: Surface, start: Solution) -> Iterator[Solution]:
+        point, rates = surface.evaluate(surface.space.start, start), self._rates
+        running, stuck = None, set[str]()
+        while able := [name for name in rates if name not in stuck]:
+            name = max(able, key=rates.__getitem__)
+            # A retrial counts as one step. If it fails, the fit is not taken to have levelled off.
+            retried = running not in (None, name) and name == next(iter(rates))
+            if name != running:
+                running, steps = name, self._steppers[name](surface, point)
+            first, last, work, taken = point, point, surface.work, 0
+            for taken, point in enumerate(islice(steps, _TURN), 1):  # noqa: B007
+                self.gains[name] += (last.value - point.value) / (abs(last.value) or 1.0)
+                last = point
+                if not retried:
+                    yield point.detail
+            if retried and taken:
+                yield point.detail
+            gain = (first.value - point.value) / (abs(first.value) or 1.0)
+            rates[name] = gain / (surface.work - work or 1.0)
+            if taken < _TURN:
+                stuck.add(name)

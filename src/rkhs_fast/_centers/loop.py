@@ -6,10 +6,12 @@ and applies the one rule for stopping.
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import islice
 
 from .._problem import Monitor, Problem, Solution
 from .._problem.sums import valued
+from .._runtime.clock import TimeUp
 
 #: The share of E that a window of steps must gain by default, and the default cap on steps.
 GAIN, MAX_STEPS = 1e-3, 2000
@@ -86,6 +88,21 @@ class Loop:
                 return False
         return self.steps == until
 
+    @contextmanager
+    def while_time_lasts(self) -> Iterator[None]:
+        """Work that runs out of time ends the loop, which keeps the best that it has seen."""
+        try:
+            yield
+        except TimeUp:
+            self.reason = "time"
+
+    @property
+    def interrupted(self) -> bool:
+        return self.reason in ("callback", "time")
+
+    def resume(self, max_steps: float) -> None:
+        self.reason, self._max_steps = None, max_steps
+
     def set_out(self, start: Solution) -> None:
         """Measure progress afresh, from a point that the next stepper starts at."""
         self._values.clear()
@@ -111,7 +128,7 @@ class Loop:
         self.steps += 1
         self._consider(found)
         if self._monitor is not None and self._monitor.record(self.best):
-            self.reason = "callback"
+            self.reason = self._monitor.reason
         elif self.last_score <= self._goal:
             self.reason = "tolerance"
         elif self.steps >= self._max_steps:

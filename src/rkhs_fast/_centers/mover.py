@@ -1,16 +1,19 @@
 """What the steppers ask of a problem: the best weights, wherever the units go."""
 
+import math
 from collections.abc import Collection, Iterator
 
 from .._native.types import Array
 from .._problem import Problem, Settings, Solution
 from .._problem.robust import ordinary_share, smoothed
-from .._weights.solve import solve_weights
+from .._weights.solve import solve_weights, solve_work
 from ..kernels import Kernel
-from .coordinates import Coordinates
-from .descent import descend
+from .coordinates import Coordinates, coordinates
+from .descent import Descent, quasi_newton
 from .exchange import relocated
+from .marquardt import Marquardt
 from .plan import Plan
+from .surface import Surface
 
 #: An inner solve's error in E, as a share of it. The gradient in the centres errs by about its
 #: square root, so it is small; but other losses pay a Newton step for each further few digits.
@@ -21,6 +24,9 @@ _REG_CHANGE = 3.0
 _LEAST_GAIN = 1e-6
 #: The rows that show how widely the data are spread.
 _SPREAD_ROWS = 1024
+#: Choosing reg, or moving units elsewhere, costs about this many solves. Either is left out if it
+#: would take more than the second share of the time left.
+_EXTRA_SOLVES, _EXTRA_SHARE = 5, 0.2
 
 
 class Mover:
@@ -30,9 +36,12 @@ class Mover:
         """Any kinks are rounded over the share `width` of a typical residual of `near`."""
         share = ordinary_share(problem, settings, near)
         self.problem, self.plan = smoothed(problem, width, settings, near), plan
-        self.gain = plan.gain * share
-        tol = _SQUARE_TOLERANCE if problem.loss._quadratic else _OTHER_TOLERANCE * share
-        self._settings, self._tol = settings, tol
+        self.gain, self.clock = plan.gain * share, settings.clock
+        self._settings, self._posed = settings, self.problem
+        self._tol = _SQUARE_TOLERANCE if problem.loss._quadratic else _OTHER_TOLERANCE * share
+        self._price = solve_work(problem.at(near), near.centers, len(near.weights))
+        self.descent = Descent({"lbfgs": quasi_newton})
+        self._second = Marquardt(self.problem, self.quiet)
 
     @property
     def quiet(self) -> Settings:
@@ -43,32 +52,44 @@ class Mover:
         self, kernel: Kernel, centers: Array, near: Solution, wrt: Collection[str] = ()
     ) -> Solution:
         """At the reg of `near`."""
-        problem = self.problem.but(reg=near.reg, kernel=kernel)
-        return solve_weights(problem, centers, self.quiet, near, wrt)
+        self.clock.check()
+        if self._posed.kernel is not kernel or self._posed.reg != near.reg:
+            self._posed = self.problem.but(reg=near.reg, kernel=kernel)
+        return solve_weights(self._posed, centers, self.quiet, near, wrt)
 
-    def refit(self, kernel: Kernel, centers: Array, near: Solution) -> Solution:
-        """As `solve`, but reg is chosen again if the plan says so."""
-        return self.solve(kernel, centers, near.but(reg=self._reg(kernel, centers, near)))
+    def refit(
+        self, kernel: Kernel, centers: Array, near: Solution, most: float = math.inf
+    ) -> Solution:
+        """As `solve`, but reg is chosen again if the plan says so, up to `most`."""
+        reg = min(self._reg(kernel, centers, near), most)
+        return self.solve(kernel, centers, near.but(reg=reg))
 
     def space(self, start: Solution) -> Coordinates:
         points = self._settings.sample(self.problem.rows, _SPREAD_ROWS).X
-        learned = self.problem.kernel if self.plan.learn_scale else None
-        return Coordinates(start, points, learned, move=self.plan.move)
+        origin = self.problem.kernel if self.plan.learn else start.kernel
+        return coordinates(start, points, origin, self.plan.learn, self.plan.move)
 
     def descend(self, start: Solution) -> Iterator[Solution]:
-        return descend(self.solve, start, self.space(start))
+        surface = Surface(self.solve, self.space(start), self._price)
+        if self._second.suits(surface):
+            self.descent.admit("marquardt", self._second.steps)
+        return self.descent.steps(surface, start)
 
     def review(self, current: Solution, gain: float) -> Solution | None:
         """A solution at a much changed reg, or else one that lowers E by the share `gain`."""
         reg = self._reg(current.kernel, current.centers, current)
         if not current.reg / _REG_CHANGE <= reg <= current.reg * _REG_CHANGE:
             return self.solve(current.kernel, current.centers, current.but(reg=reg))
-        if not self.plan.move:
+        if not (self.plan.move and self._has_leisure()):
             return None
         trial = relocated(self.problem.at(current), current, self.quiet)
         fall = current.objective - trial.objective
         return trial if fall > max(gain, _LEAST_GAIN) * abs(current.objective) else None
 
+    def _has_leisure(self) -> bool:
+        return self.clock.allows(_EXTRA_SOLVES * self._price, _EXTRA_SHARE)
+
     def _reg(self, kernel: Kernel, centers: Array, near: Solution) -> float:
-        choose = self.plan.choose_reg
-        return near.reg if choose is None else choose(self.problem.but(kernel=kernel), centers)
+        if self.plan.choose_reg is None or not self._has_leisure():
+            return near.reg
+        return self.plan.choose_reg(self.problem.but(kernel=kernel), centers, near)

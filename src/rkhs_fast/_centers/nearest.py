@@ -13,10 +13,11 @@ from .._runtime.arrays import is_dense
 from .._weights.basis import Basis
 from .._weights.lowrank import DEPENDENT
 from ..kernels import Kernel
-from .coordinates import Coordinates
-from .descent import descend
+from .coordinates import coordinates
+from .descent import Descent, quasi_newton
 from .greedy import best_pivots
 from .loop import GAIN, Judge, Loop
+from .surface import Surface
 
 
 class _Distance(Judge):
@@ -53,7 +54,8 @@ def nearest(kernel: Kernel, centers: Points, W: Array, n: int) -> Solution:
     best = project(kernel, centers[chosen if len(chosen) else slice(1)], None)
     if not (kernel._differentiable and is_dense(centers)):
         return best
-    start = best.but(centers=Coordinates(best, centers).off_cusps(np.random.default_rng(0)))
+    start = best.but(centers=coordinates(best, centers, kernel).off_cusps(np.random.default_rng(0)))
     loop = Loop(best, _Distance(diagonal.max()))
-    loop.run(descend(project, start, Coordinates(start, centers)), GAIN)
+    surface = Surface(project, coordinates(start, centers, kernel))
+    loop.run(Descent({"lbfgs": quasi_newton}).steps(surface, start), GAIN)
     return loop.best

@@ -120,9 +120,10 @@ def search(problem: Problem, plan: Plan, settings: Settings, plain: Solution) ->
     """The better of the plain fit and the end of a descent from the best candidate."""
     assert plan.search is not None
     mover = Mover(problem, plan, settings, plain, _WIDTH)
-    candidates = SEARCHES[plan.search](mover, mover.solve(plain.kernel, plain.centers, plain))
     loop = Loop(plain, TrueLoss(problem), settings.monitor)
-    loop.run(accumulate(candidates, lambda *pair: min(pair, key=_value)))
+    with loop.while_time_lasts():
+        candidates = SEARCHES[plan.search](mover, mover.solve(plain.kernel, plain.centers, plain))
+        loop.run(accumulate(candidates, lambda *pair: min(pair, key=_value)))
     if loop.reason:
         return loop.best
     return minimise(problem, replace(plan, explore=False), settings, loop.last, plain)

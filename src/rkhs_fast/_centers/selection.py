@@ -58,8 +58,7 @@ def select(
         return found
     start = start or problem.constant(found.X)
     total = len(start.weights) + (min(count, _MOST_GREEDY) if method == "auto" else count)
-    fewest, each = _ROUGH_JUDGES if rough else _JUDGES
-    size = max(fewest, each * total)
+    size = _greedy_rows(total, rough)
     if problem.rows.shape[0] > size and method in ("auto", "greedy"):
         problem = problem.but(rows=settings.sample(problem.rows, size))
     chosen = METHODS[method](problem, start, found, count, settings)
@@ -67,6 +66,20 @@ def select(
         others = found.drawn(len(found.p), settings.rng)
         chosen = np.concatenate([chosen, others[~np.isin(others, chosen)]])[:count]
     return found.take(chosen)
+
+
+def _greedy_rows(n: int, rough: bool) -> int:
+    fewest, each = _ROUGH_JUDGES if rough else _JUDGES
+    return max(fewest, each * n)
+
+
+def selection_work(method: str, m: int, n: int, entry: float, *, rough: bool) -> float:
+    """About the multiply-adds of `select`, where an entry of K costs `entry`."""
+    if method not in ("auto", "greedy"):
+        return 0 if method == "uniform" else min(m, 16 * n + 8192) * n * (n + entry)
+    count = min(n, _MOST_GREEDY) if method == "auto" else n
+    pool = _pool_size(count, m)
+    return min(m, _greedy_rows(count, rough)) * pool * (pool / 2 + entry) + pool**2 * count
 
 
 def _uniform(

@@ -1,10 +1,11 @@
 """A whole fit of n units: choose the centres, solve for the weights, and move the centres."""
 
+import math
 from itertools import chain
 
 from .._problem import Problem, Settings, Solution
 from .._weights.solve import solve_weights
-from .beginning import begin
+from .beginning import begin, middling_reg
 from .loop import MAX_STEPS, Loop, TrueLoss
 from .mover import Mover
 from .plan import Plan
@@ -34,36 +35,53 @@ def minimise(
     `solved` has the weights of the true loss to full accuracy, as the result does.
     """
     loop = Loop(solved, TrueLoss(problem), settings.monitor, max_steps=settings.cap(MAX_STEPS))
-    move(loop, problem, plan, settings, start)
+    stepper = move(loop, problem, plan, settings, start)
     best = loop.best
-    if best is not solved and loop.reason != "callback":
+    if best is not solved and not loop.interrupted:
         best = solve_weights(problem.at(best), best.centers, settings.inner(problem), best)
         best = solved if best.reg == solved.reg and solved.objective < best.objective else best
-    solver = solved.solver if best is solved else "lbfgs"
+    solver = solved.solver if best is solved else stepper
     indices = best.center_indices if plan.move else solved.center_indices
     return best.but(solver=solver, stop_reason=loop.reason or "tolerance", center_indices=indices)
 
 
-def move(loop: Loop, problem: Problem, plan: Plan, settings: Settings, current: Solution) -> None:
-    """Take the loop through a sweep of noisy steps, and then a descent on all the rows."""
-    for width in _WIDTHS if problem.loss._kinked else _WIDTHS[:1]:
-        mover = Mover(problem, plan, settings, current, width)
-        current = mover.refit(current.kernel, current.centers, current)
-        if plan.explore and width == _WIDTHS[0]:
-            current = _explored(loop, mover, current)
-        _descend(loop, mover, current)
-        if loop.reason:
-            return
-        current = loop.last
+def move(loop: Loop, problem: Problem, plan: Plan, settings: Settings, current: Solution) -> str:
+    """Take the loop through a sweep of noisy steps, and then a descent on all the rows.
+
+    Returns the name of the stepper that gained the most in the descent.
+    """
+    with loop.while_time_lasts():
+        for width in _WIDTHS if problem.loss._kinked else _WIDTHS[:1]:
+            mover = Mover(problem, plan, settings, current, width)
+            if plan.explore and width == _WIDTHS[0]:
+                current = _explored(loop, mover, current)
+            else:
+                current = mover.refit(current.kernel, current.centers, current)
+            _descend(loop, mover, current)
+            if loop.reason:
+                break
+            current = loop.last
+    return max(gains := mover.descent.gains, key=gains.__getitem__)
 
 
 def _explored(loop: Loop, mover: Mover, start: Solution) -> Solution:
     """Where the descent is to start."""
-    if mover.plan.move and pays(mover.problem, start):
-        loop.run(sweep(mover, start))
-        if (swept := loop.last).reg != start.reg:
+    plan, most = mover.plan, math.inf
+    if not (plan.move and pays(mover.problem, len(start.weights))):
+        start = mover.refit(start.kernel, start.centers, start)
+    else:
+        if plan.learn and plan.choose_reg:
+            # Until the kernel has found the signal, the best reg leaves none of it to follow.
+            most = middling_reg(mover.problem, mover.quiet)
+        start = mover.solve(start.kernel, start.centers, start.but(reg=min(start.reg, most)))
+        loop.run(sweep(mover, start, most_reg=most))
+        if loop.reason:
+            return loop.last
+        if (swept := loop.last).reg == most:
+            swept = mover.refit(swept.kernel, swept.centers, swept)
+        if swept.reg != start.reg:
             start = mover.solve(start.kernel, start.centers, start.but(reg=swept.reg))
-        if loop.reason or swept.objective < start.objective:
+        if swept.objective < start.objective:
             return swept
     return mover.solve(start.kernel, mover.space(start).off_cusps(mover.quiet.rng), start)
 

@@ -5,7 +5,8 @@ unit. The minibatch's targets lie partway from the present function towards y, s
 remember earlier batches, and one least-squares step serves every loss.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -19,10 +20,13 @@ from .mover import Mover
 _ROWS_PER_UNIT, _LEAST_BATCH, _BATCHES = 6, 1024, 24
 #: A batch's weights need be no nearer its optimum than this share of E, being noisy anyway.
 _TOLERANCE = 1e-6
-#: The rate holds for half of the steps, and then falls to this share of itself.
+#: The rate holds for at least two stages of this many steps. Each later stage doubles their number,
+#: if the last lowered E by the share `_WORTH` and that keeps them within `_EPOCHS` of the rows.
+_STAGE, _WORTH, _EPOCHS = 40, 0.1, 32
+#: The rate then falls, over as many steps again, to this share of itself.
 _LAST_RATE = 0.02
-#: A refit on all the rows costs several steps. It corrects reg, and lets the caller see progress.
-_STEPS, _REFITS = 160, 4
+#: The share of the time left that a sweep may take. Early on, nothing gains more for its time.
+_SHARE = 0.8
 #: The largest step of a centre, in length scales, and of a length scale's logarithm.
 _RATE, _SCALE_RATE = 0.3, 0.08
 #: Adam's rates of decay, which are quicker than usual because a sweep is short.
@@ -39,43 +43,69 @@ def _batch_size(m: int, n: int) -> int:
     return max(_ROWS_PER_UNIT * n, _LEAST_BATCH, min(m, _POOL) // _BATCHES)
 
 
-def pays(problem: Problem, start: Solution) -> bool:
+def pays(problem: Problem, n: int) -> bool:
     """Whether there are rows enough for a minibatch to be cheaper than all of them."""
-    return (m := problem.rows.shape[0]) >= 2 * _batch_size(m, len(start.weights))
+    return (m := problem.rows.shape[0]) >= 2 * _batch_size(m, n)
 
 
-def sweep(mover: Mover, start: Solution, noise: float = 0.0) -> Iterator[Solution]:
-    """A run of steps whose rate falls to zero, yielding a refit a few times along the way.
+def sweep(
+    mover: Mover, start: Solution, noise: float = 0.0, most_reg: float = math.inf
+) -> Iterator[Solution]:
+    """A run of steps whose rate falls to zero, yielding a refit on all the rows after each stage.
 
     `noise` adds a random move of that many lengths to each step, falling with the rate.
     """
-    problem, settings, space = mover.problem, mover.quiet, mover.space(start)
-    size = _batch_size(problem.rows.shape[0], len(start.weights))
-    pool = settings.sample(problem.rows, max(_POOL, 4 * size))
-    x, current, reg = space.start, start, start.penalty
-    whole = start
-    momentum, squares = np.zeros_like(x), np.zeros(len(start.weights) + 1)
-    for step in range(1, _STEPS + 1):
-        batch = pool.sample(size, settings.rng).rows
-        working = _working_problem(problem.but(kernel=space.kernel(x), reg=reg), batch, current)
+    clock, steps = mover.clock.part(_SHARE / 2), _Steps(mover, start, noise, most_reg)
+    longest = 0 if noise else _EPOCHS * mover.problem.rows.shape[0] / steps.size
+    while True:
+        before, count = steps.whole, max(steps.taken, _STAGE)
+        yield steps.stage(1.0 for _ in range(count) if clock.left)
+        gains = steps.whole.objective < (1 - _WORTH) * before.objective
+        if not clock.left or not (steps.taken == _STAGE or (gains and 2 * steps.taken <= longest)):
+            break
+    for rates in np.array_split(np.linspace(1, _LAST_RATE, steps.taken), 2):
+        yield steps.stage(rates)
+
+
+class _Steps:
+    def __init__(self, mover: Mover, start: Solution, noise: float, most_reg: float) -> None:
+        self._mover, self._noise, self._most_reg = mover, noise, most_reg
+        self._space = space = mover.space(start)
+        self.size = _batch_size(mover.problem.rows.shape[0], len(start.weights))
+        self._pool = mover.quiet.sample(mover.problem.rows, max(_POOL, 4 * self.size))
+        self._x, self.whole, self.taken = space.start, start, 0
+        self._momentum, self._squares = np.zeros_like(space.start), np.zeros(len(start.weights) + 1)
+
+    def stage(self, rates: Iterable[float]) -> Solution:
+        """A step at each share of the full rate, and a refit, which may also correct reg."""
+        space, current, reg = self._space, self.whole, self.whole.penalty
+        for rate in rates:
+            self._mover.clock.check()
+            current = self._step(current, reg, rate)
+        near = current.but(reg=self.whole.reg, effective_reg=reg)
+        kernel, centers = space.kernel(self._x), space.centers(self._x)
+        self.whole = self._mover.refit(kernel, centers, near, self._most_reg)
+        return self.whole
+
+    def _step(self, current: Solution, reg: float, share: float) -> Solution:
+        space, x, settings = self._space, self._x, self._mover.quiet
+        batch = self._pool.sample(self.size, settings.rng).rows
+        problem = self._mover.problem.but(kernel=space.kernel(x), reg=reg)
+        working = _working_problem(problem, batch, current)
         current = solve_ridge(
             working, space.centers(x), settings.inner(working, _TOLERANCE), current, space.wrt
         )
-        gradient, lengths = space.gradient(x, current), space.lengths(x)
-        momentum += (1 - _MOMENTUM) * (gradient - momentum)
-        squares += (1 - _MEMORY) * (space.sizes(gradient, lengths) ** 2 - squares)
-        usual = np.sqrt(squares / (1 - _MEMORY**step))
-        cooling = min(1.0, 2 * (1 - step / _STEPS) + _LAST_RATE)
-        rates = np.divide(cooling, usual, out=np.zeros_like(usual), where=usual > 0)
+        gradient, self.taken = space.gradient(x, current), self.taken + 1
+        sizes = space.sizes(gradient, space.lengths(x))
+        self._momentum += (1 - _MOMENTUM) * (gradient - self._momentum)
+        self._squares += (1 - _MEMORY) * (sizes**2 - self._squares)
+        usual = np.sqrt(self._squares / (1 - _MEMORY**self.taken))
+        rates = np.divide(share, usual, out=np.zeros_like(usual), where=usual > 0)
         factors = space.diagonal(x, _RATE * rates[:-1], _SCALE_RATE * rates[-1])
-        x = x - factors * momentum / (1 - _MOMENTUM**step)
-        if noise:
-            space.centers(x)[:] += cooling**2 * noise * space.random_moves(x, settings.rng)
-        if step % (_STEPS // _REFITS) == 0:
-            near = current.but(reg=whole.reg, effective_reg=reg)
-            current = whole = mover.refit(space.kernel(x), space.centers(x), near)
-            reg = whole.penalty
-            yield current
+        self._x = x - factors * self._momentum / (1 - _MOMENTUM**self.taken)
+        if self._noise:
+            self._x = space.shaken(self._x, share**2 * self._noise, settings.rng)
+        return current
 
 
 def _working_problem(problem: Problem, batch: Rows, current: Solution) -> Problem:

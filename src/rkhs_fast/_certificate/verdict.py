@@ -81,7 +81,7 @@ def checked(
         name = "the best constant" if best is constant else "the start"
         failure = f"it ended with E at {solution.objective:.6g}, so {name} is returned"
         solution = _replaced(solution, best)
-    if solution.stop_reason in ("max_iter", "max_units"):
+    if solution.stop_reason in ("max_iter", "max_units", "time"):
         return solution
     if failure or solution.caveat:
         caveat = solution.caveat or (

@@ -17,16 +17,18 @@ from .._problem.sums import data_term
 from .._runtime.alerts import AccuracyWarning, ConvergenceWarning, warn
 from .._runtime.arrays import FLOAT64, as_matrix, check_features
 from .._runtime.blas_limit import serial_blas
+from .._runtime.clock import Clock
 from .._runtime.scalars import as_count, as_flag, as_generator, as_number
 from ..losses import _as_loss, _short_form
 
 
-def open_if_auto(reg: Any, loss: Any) -> Any:
+def open_if_auto(reg: Any, loss: Any = None) -> Any:
+    """A fit that can choose reg only under the square loss passes its `loss`."""
     if not isinstance(reg, str):
         return reg
     if reg != "auto":
         raise ValueError(f'reg must be a number or "auto", got {reg!r}')
-    if not _as_loss(loss)._quadratic:
+    if loss is not None and not _as_loss(loss)._quadratic:
         raise ValueError(f'reg="auto" needs the square loss, got {loss!r}; pass a number')
     return OPEN
 
@@ -74,6 +76,7 @@ def run(
     random_state: Any = 0,
     callback: Any = None,
     progress: Any = False,
+    clock: Clock | None = None,
 ) -> KernelModel:
     """Solve, check the result and warn. `rival` is a start that the result must not be above."""
     tol = None if tol is None else as_number(tol, "tol", at_least=0)
@@ -82,10 +85,11 @@ def run(
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be callable, got {callback!r}")
     with tqdm() if as_flag(progress, "progress") else nullcontext() as bar, serial_blas():
-        settings = Settings(rng, monitor := Monitor(problem, callback, bar), tol, max_iter)
+        monitor = Monitor(problem, callback, bar, clock := clock or Clock())
+        settings = Settings(rng, monitor, tol, max_iter, clock)
         solved, solution, surplus = _solve_fenced(problem, solve, settings)
-        if monitor.stopped:
-            solution = solution.but(stop_reason="callback")
+        if monitor.stopped or clock.cut_short:
+            solution = solution.but(stop_reason=monitor.reason if monitor.stopped else "time")
         solution = checked(solved, settings, solution, rival, moved=moving)
         if surplus is not None:
             solution = solution.but(objective=solution.objective + surplus(solution))
@@ -102,7 +106,8 @@ def _solve_fenced(
     while fence is not None and fence.clips(problem):
         monitor.surplus = partial(fence.surplus, problem)
         solution = solve(fenced := fence.around(problem), settings)
-        if monitor.stopped or settings.exhausted or not fence.holds_back(problem, solution):
+        ended = monitor.stopped or settings.exhausted or settings.clock.cut_short
+        if ended or not fence.holds_back(problem, solution):
             return fenced, solution, monitor.surplus
         fence = fence.widened()
     monitor.surplus = None

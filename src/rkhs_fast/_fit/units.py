@@ -16,8 +16,9 @@ from .._native.types import Array
 from .._problem import Problem, Rows, Settings, Solution, State
 from .._problem.arguments import as_problem
 from .._runtime.arrays import distinct_rows, is_dense, stack
+from .._runtime.clock import Clock
 from .._runtime.scalars import as_choice, as_count, as_flag, as_number
-from .._tuning.units import tuned_units
+from .._tuning.budget import timed_units
 from ..kernels import Kernel
 from ..losses import Loss
 from .running import as_centers, as_start, check_penalised, open_if_auto, run
@@ -35,13 +36,14 @@ def fit_units(
     intercept: bool = False,
     centers: Any = "auto",
     move_centers: bool | str = "auto",
-    learn_scale: bool = False,
+    learn_scale: bool | str = False,
     search: str | None = None,
     max_norm: float | None = None,
     max_excess: float | None = None,
     init: KernelModel | None = None,
     tol: float | None = None,
     max_iter: int | None = None,
+    max_time: float | None = None,
     random_state: Any = 0,
     callback: Callable[[State], Any] | None = None,
     progress: bool = False,
@@ -57,8 +59,9 @@ def fit_units(
     y : array-like of shape (m,) or (m, k)
     kernel : Kernel
     reg : float or "auto"
-        "auto" minimises the leave-one-out error, and chooses again as the centres move. Only the
-        square loss takes it, or takes 0 without ``max_norm``.
+        "auto" chooses it, and again as the centres move: by the leave-one-out error under the
+        square loss, and otherwise on held-out rows. Only the square loss takes 0 without
+        ``max_norm``.
     n_units : int, optional
         By default that of ``centers`` or ``init``. Chosen centres are distinct rows of X, so the
         model has fewer units if X has fewer of those.
@@ -73,8 +76,11 @@ def fit_units(
         "auto". If ``n_units`` is more than are given, "auto" chooses the rest.
     move_centers : bool or "auto"
         "auto" moves them if the kernel is built in and the points are dense.
-    learn_scale : bool
-        Whether to learn the kernel's ``length_scale`` too, keeping its shape.
+    learn_scale : bool, "matrix" or "auto"
+        True learns the kernel's length scales too, keeping their shapes. "matrix" learns a linear
+        map of the features, and the model's kernel is a :class:`Transformed`: from the identity,
+        or from the matrix of a ``Transformed`` kernel, whose d x r shape it keeps. "auto" lets
+        held-out rows choose among one scale, a scale for each feature and a matrix.
     search : str, optional
         Look for a better minimum by "restarts", "noisy", "anneal" or "genetic".
     max_norm : float, optional
@@ -92,6 +98,10 @@ def fit_units(
         in E as a share of it: by default about 1e-14, or 1e-7 for a loss with kinks.
     max_iter : int, optional
         The cap on one run of the optimizer. ``search`` and ``max_excess`` make several.
+    max_time : float, optional
+        Seconds. The fit plans for this time, and returns the best model so far, with the
+        ``stop_reason`` "time", at most a tenth of it and one pass over the rows late. If there is
+        no time for all the rows it uses a sample of them, and then fewer units.
     random_state : int, numpy.random.Generator or None
     callback : callable, optional
         Called with a :class:`State` after each iteration. A true result stops the fit.
@@ -109,6 +119,7 @@ def fit_units(
     -----
     When n d is at least m / 5, moving centres can fit the noise. ``learn_scale`` and
     ``reg="auto"`` are then judged on a fifth of the rows, held out until the last steps.
+    ``certify`` and ``info.objective`` speak of the learned kernel, not the given one.
 
     Examples
     --------
@@ -118,11 +129,12 @@ def fit_units(
     >>> rf.fit_units(X, y, rf.Gaussian(), reg=1e-9, n_units=1).centers.round(4)
     array([[0.3]])
     """
+    clock = Clock(None if max_time is None else as_number(max_time, "max_time", above=0))
     problem = as_problem(
         X,
         y,
         kernel,
-        reg=open_if_auto(reg, loss),
+        reg=open_if_auto(reg),
         loss=loss,
         sample_weight=sample_weight,
         intercept=intercept,
@@ -137,12 +149,12 @@ def fit_units(
         n_units=_count(n_units, start, problem, growing=max_excess is not None),
         selection=as_choice(centers, "centers", METHODS) if isinstance(centers, str) else "auto",
         move=_moves(move_centers, problem, start),
-        learn_scale=as_flag(learn_scale, "learn_scale"),
+        learn=_learned(learn_scale),
         gain=GAIN if tol is None else as_number(tol, "tol", at_least=0),
         search=None if search is None else as_choice(search, "search", SEARCHES),
     )
-    if plan.learn_scale:
-        _moves(True, problem, start, "learn_scale=True")
+    if plan.learn:
+        _moves(True, problem, start, f"learn_scale={learn_scale!r}")
     if plan.search is not None and not plan.move:
         raise ValueError(f"search={search!r} moves the centres, but these are fixed")
     if init is not None and init.info and init.info.converged and init.info.center_indices is None:
@@ -150,20 +162,27 @@ def fit_units(
 
     def solve(problem: Problem, settings: Settings) -> Solution:
         if max_excess is None:
-            return tuned_units(problem, plan, settings, start)
-        return grow_until_certified(tuned_units, problem, plan, settings, start, max_excess)
+            return timed_units(problem, plan, settings, start)
+        return grow_until_certified(timed_units, problem, plan, settings, start, max_excess)
 
     return run(
         problem,
         solve,
-        rival=None if init is None or plan.learn_scale or problem.reg_is_open else start,
+        rival=None if init is None or plan.learn or problem.reg_is_open else start,
         moving=plan.descends,
         tol=None if plan.descends else tol,
         max_iter=max_iter,
         random_state=random_state,
         callback=callback,
         progress=progress,
+        clock=clock,
     )
+
+
+def _learned(choice: Any) -> str | None:
+    if isinstance(choice, str):
+        return as_choice(choice, "learn_scale, if not True or False,", ["matrix", "auto"])
+    return "scales" if as_flag(choice, "learn_scale") else None
 
 
 def _start(problem: Problem, centers: Any, init: Any) -> Solution | None:

@@ -57,8 +57,8 @@ class FitInfo:
         Whether the solver came to its end, and a separate check of the result confirmed it.
     stop_reason : str
         "tolerance", "rounding" (no further progress was possible), "validation" (the error on
-        held-out rows began to rise), "unproved" (the check failed), "max_iter", "callback", or
-        "max_units" (``n_units`` came before ``max_excess``). The first three are converged.
+        held-out rows began to rise), "unproved" (the check failed), "max_iter", "callback", "time",
+        or "max_units" (``n_units`` came before ``max_excess``). The first three are converged.
     n_iter : int
     solver : str
     rank : int

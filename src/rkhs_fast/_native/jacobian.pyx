@@ -49,8 +49,13 @@ def differences(double[:, :, ::1] phi, const double[:, ::1] t, double height):
 
 
 def fill(float[:, ::1] J, const double[:, :, ::1] phi, const double[:, ::1] U,
-         const double[:, ::1] Z, const double[:, ::1] W, const double[:, ::1] S, Py_ssize_t extra):
-    """Row i of J is the gradient of S_i . f(u_i). Returns the gradient of the same in u_i."""
+         const double[:, ::1] Z, const double[:, ::1] W, const double[:, ::1] S, Py_ssize_t extra,
+         bint stretch):
+    """Row i of J is the gradient of S_i . f(u_i).
+
+    Returns the gradient of the same in u_i; or with `stretch`, in the logarithms of length scales
+    that divide both u_i and the centres.
+    """
     cdef Py_ssize_t i, j, b, o, r = Z.shape[0], n = Z.shape[1], k = W.shape[0]
     if (J.shape[0], J.shape[1]) != (U.shape[0], (r + k) * n + extra + k):
         raise ValueError("J does not fit the rows and units")
@@ -82,8 +87,12 @@ def fill(float[:, ::1] J, const double[:, :, ::1] phi, const double[:, ::1] U,
             g = &G[i, 0]
             for j in range(n if extra else 0):
                 s, z = pull[j], &by_unit[j, 0]
-                for b in range(r):
-                    g[b] += s * (z[b] - U[i, b])
+                if stretch:
+                    for b in range(r):
+                        g[b] += s * (z[b] - U[i, b]) * (z[b] - U[i, b])
+                else:
+                    for b in range(r):
+                        g[b] += s * (z[b] - U[i, b])
         rk_restore_subnormals(mode)
     return result
 

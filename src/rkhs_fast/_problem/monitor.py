@@ -1,4 +1,4 @@
-"""A fit's history, callback and progress bar."""
+"""A fit's history, callback, progress bar and deadline."""
 
 import time
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 from .._model import KernelModel
 from .._runtime.caching import cached_property
+from .._runtime.clock import Clock
 from .problem import Problem, Solution
 
 
@@ -36,12 +37,18 @@ class Monitor:
     """Solvers report each iteration to a monitor. `Monitor(problem)` only counts them."""
 
     def __init__(
-        self, problem: Problem, callback: Callable[[State], Any] | None = None, bar: Any = None
+        self,
+        problem: Problem,
+        callback: Callable[[State], Any] | None = None,
+        bar: Any = None,
+        clock: Clock | None = None,
     ) -> None:
-        self._problem, self._callback, self._bar = problem, callback, bar
+        self._problem, self._callback, self._bar, self._clock = problem, callback, bar, clock
         self._start = time.perf_counter()
         self.history: list[float] = []
         self.stopped = False
+        #: What stopped it, if it is `stopped`.
+        self.reason = "callback"
         #: What a solution's true E exceeds the solver's by, if the solver sees a clipped y.
         self.surplus: Callable[[Solution], float] | None = None
 
@@ -62,6 +69,8 @@ class Monitor:
 
             state = State(count, float(objective), time.perf_counter() - self._start, build)
             self.stopped = bool(self._callback(state))
+        if self._clock is not None and not self.stopped and self._clock.is_up():
+            self.stopped, self.reason = True, "time"
         return self.stopped
 
     def record(self, solution: Solution) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .._runtime.clock import Clock
 from .monitor import Monitor
 from .problem import Problem
 from .rows import Rows, Source
@@ -18,6 +19,7 @@ class Settings:
     monitor: Monitor
     tol: float | None = None
     max_iter: int | None = None
+    clock: Clock = field(default_factory=Clock)
     _samples: dict[tuple[int, int], tuple[Source, Rows]] = field(default_factory=dict)
 
     def but(self, **changes: Any) -> "Settings":
@@ -25,7 +27,17 @@ class Settings:
 
     def inner(self, problem: Problem, tol: float | None = None) -> "Settings":
         """For a solve within an iteration, which the caller does not see."""
-        return self.but(monitor=Monitor(problem), tol=tol, max_iter=None)
+        return Settings(
+            self.rng, Monitor(problem, clock=self.clock), tol, None, self.clock, self._samples
+        )
+
+    def hurried(self, share: float) -> "Settings":
+        """With this share of the time left."""
+        return self.but(clock=self.clock.part(share))
+
+    def reseeded(self, seed: int) -> "Settings":
+        """For a fit whose random choices owe nothing to what was done before it."""
+        return self.but(rng=np.random.default_rng(seed), _samples={})
 
     def tolerance(self, default: float) -> float:
         return default if self.tol is None else self.tol

@@ -1,5 +1,6 @@
 """The rule of reg="auto": the least error on a grid."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -8,6 +9,11 @@ from .._native.types import Array
 
 #: reg over the kernel's height: from where rounding begins to where every model is a constant.
 _GRID = np.logspace(-11, 2, 53)
+#: The least reg, over the kernel's height, to which a search lets the kernel adapt. Float64 still
+#: solves such a problem well.
+LEAST_REG = 1e-10
+#: A step along a grid must bring the error below this share.
+_BETTER = 0.999
 
 
 class Path(Protocol):
@@ -32,3 +38,24 @@ def least(regs: Array, errors: Array, slack: float = 0.0) -> float:
 def best_reg(path: Path, slack: float = 0.0) -> float:
     regs = default_regs(path.scale)
     return least(regs, path.loo_error(regs), slack)
+
+
+def nearest(reg: float, scale: float) -> int:
+    """The place in `default_regs` that is nearest to a reg."""
+    return int(np.abs(np.log(_GRID) - np.log(max(reg / scale, _GRID[0]))).argmin())
+
+
+def walk(error: Callable[[int], float], start: int, low: int, high: int, stride: int = 1) -> int:
+    """The same rule where each place on a grid costs a fit: go on while the error clearly falls.
+
+    Higher places are tried first, and keep a tie.
+    """
+    place = start
+    for direction in (stride, -stride):
+        while low <= place + direction <= high and error(place + direction) < _BETTER * error(
+            place
+        ):
+            place += direction
+        if place != start:
+            break
+    return place

@@ -1,119 +1,167 @@
-"""Choosing reg and the length scale of an n-unit fit.
-
-Where the centres have enough freedom to fit the noise, E on the training rows rewards narrow
-kernels, and leave-one-out error, which does not see that the centres moved, rewards a small reg.
-A fifth of the rows is then held out to judge both.
-"""
+"""An n-unit fit whose reg, widths or form of kernel are left to it."""
 
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
-from .._centers.beginning import begin
-from .._centers.loop import MAX_STEPS, Judge, Loop
+from .._centers.beginning import begin, middling_reg
+from .._centers.loop import MAX_STEPS
 from .._centers.plan import Plan
 from .._centers.search import search
-from .._centers.solve import move, solve_units
+from .._centers.solve import solve_units
+from .._centers.sweep import pays
 from .._native.types import Points
-from .._problem import Problem, Rows, Settings, Solution
-from .._problem.sums import data_term, valued
-from .._problem.targets import moments
+from .._problem import Problem, Settings, Solution
+from .._problem.sums import best_constant
 from .._weights.spectrum import Spectrum
-from .reg import best_reg, default_regs, least
+from .held_out import LEAST_ROWS, HeldOut, Trial
+from .reg import best_reg
+from .shapes import from_data, shapes, well_started
 
-#: Leave-one-out errors that differ by less than this share are within each other's noise. Among
-#: them, the largest reg gives the easiest descent.
-_EQUALLY_WELL = 0.005
-#: The same for held-out errors, however many rows are held out.
-_LEAST_SLACK = 0.002
 #: Centres can fit the noise if there are at most this many rows for each of their coordinates.
 _ROWS_PER_COORDINATE = 5
-#: One row in this many is held out, and there must be at least two of those.
-_PARTS = 5
+#: Leave-one-out error does not see what the centres have fitted. At that number of rows, the
+#: largest reg within this share of the least error is taken. It falls with the rows' square.
+_EQUALLY_WELL = 0.005
+#: Coordinates that chase noise gain up to this many times their share of the rows.
+_NOISE_GAIN = 3.0
+#: While no trial has found a signal, another starts at each of these shares of the usual widths. A
+#: kernel that is too wide cannot see a product of several features, and learns the noise instead.
+_NARROWER = (1 / 2, 1 / 3, 1, 1 / 2)
+#: Trials take up to this many rows, or the second number for each coordinate.
+_TRIAL_ROWS, _TRIAL_ROWS_PER_COORDINATE = 1 << 16, 10
+#: In a race every form takes this many steps, and those within the factor of the best then go on.
+_HEAT, _CONTENDING = 30, 1.3
 #: A held-out error that has risen by this factor from its least shows overfitting.
 _RISEN = 1.01
+#: The share of the time left for the trials' first round, and then for their second.
+_HEAT_SHARE, _TRIAL_SHARE = 0.5, 0.7
 
 
 def tuned_units(
     problem: Problem, plan: Plan, settings: Settings, start: Solution | None
 ) -> Solution:
-    """`solve_units` and any search, with an open reg chosen, and learned scales guarded."""
-    m, d = problem.rows.shape
-    open_reg, choose = problem.reg_is_open, partial(_left_out_reg, slack=0.0)
-    closing = replace(plan, choose_reg=choose if open_reg else None)
-    if not plan.descends:
-        return solve_units(problem, closing, settings, start)
-    if (
-        plan.learn_scale or open_reg
-    ) and 2 * _PARTS <= m <= _ROWS_PER_COORDINATE * plan.n_units * d:
-        solution = _guarded(problem, closing, settings, start)
-        plan = replace(plan, learn_scale=False)
-    elif open_reg:
-        firm = replace(plan, choose_reg=partial(_left_out_reg, slack=_EQUALLY_WELL))
-        solution = solve_units(problem, firm, settings, start)
-        if not settings.monitor.stopped:
-            final = begin(problem.at(solution), closing, settings.inner(problem), solution)
-            solution = final.but(stop_reason=solution.stop_reason, solver=solution.solver)
+    """`solve_units` and any search, with an open reg chosen, and learned widths guarded."""
+    forms = [(well_started(*form, settings, start), form[1]) for form in shapes(problem, plan)]
+    (problem, plan), m = forms[0], problem.rows.shape[0]
+    walked = problem.reg_is_open and not problem.loss._quadratic
+    guarded = (plan.learn or problem.reg_is_open) and _freedom(problem, plan) >= 1
+    if m >= LEAST_ROWS and (len(forms) > 1 or walked or guarded):
+        solution, plan = _judged(forms, settings, start), replace(plan, learn=None)
     else:
-        solution = solve_units(problem, plan, settings, start)
+        problem = problem.but(reg=middling_reg(problem, settings)) if walked else problem
+        solution = _unguarded(problem, plan, settings, _under(problem, start))
+        if plan.learn and _may_be_noise(problem, plan, settings, solution):
+            solution, plan = _judged(forms, settings, start), replace(plan, learn=None)
     if plan.search is None or settings.monitor.stopped:
         return solution
     return search(problem.at(solution), plan, settings, solution)
 
 
-def _left_out_reg(problem: Problem, centers: Points, slack: float) -> float:
+def _under(problem: Problem, start: Solution | None) -> Solution | None:
+    return start and start.but(kernel=problem.kernel)
+
+
+def _freedom(problem: Problem, plan: Plan) -> float:
+    """How many coordinates are optimised, as a share of those that could fit the noise."""
+    (m, d), (_, matrix) = problem.rows.shape, problem.kernel._unmapped()
+    width = d if matrix is None else min(matrix.shape)
+    count = plan.n_units * width * plan.descends + d * width * (plan.learn == "matrix")
+    return _ROWS_PER_COORDINATE * count / m
+
+
+def _may_be_noise(problem: Problem, plan: Plan, settings: Settings, solution: Solution) -> bool:
+    """Whether a finished fit has gained no more than its coordinates could from noise alone."""
+    if solution.stop_reason != "tolerance" or settings.clock.cut_short or settings.monitor.stopped:
+        return False
+    share = _NOISE_GAIN * _freedom(problem, plan) / _ROWS_PER_COORDINATE
+    constant = best_constant(problem, solution).objective
+    return problem.rows.shape[0] >= LEAST_ROWS and solution.objective > (1 - share) * constant
+
+
+def _left_out_reg(problem: Problem, centers: Points, _: Solution | None, slack: float) -> float:
     return best_reg(Spectrum(problem, centers), slack)
 
 
-class _HeldOut(Judge):
-    """Scores by the loss on rows that the steps do not see."""
-
-    patience = 15
-
-    def __init__(self, problem: Problem, rng: np.random.Generator) -> None:
-        rows = problem.rows.sample(problem.rows.shape[0], rng).rows
-        order = rng.permutation(m := rows.shape[0])
-        parts = [rows[np.sort(part)] for part in np.split(order, [m - m // _PARTS])]
-        kept, self._held = (Rows.normalised(part.X, part.y, part.weight) for part in parts)
-        self._problem, self.kept = problem, problem.but(rows=kept, moments=moments(kept))
-
-    def score(self, solution: Solution) -> float:
-        return data_term(self._problem.but(rows=self._held), solution)
-
-    def compares(self, first: Solution, second: Solution) -> bool:
-        return True
-
-    def shown(self, solution: Solution, score: float) -> Solution:
-        bare = solution.but(center_indices=None, multipliers=None, gap=None, sums=None)
-        return valued(self._problem.at(solution), bare)
-
-    def choose_reg(self, problem: Problem, centers: Points) -> float:
-        spectrum = Spectrum(problem, centers)
-        regs = default_regs(spectrum.scale)
-        # Tuning one number to some rows lowers their error by about 1 / their count, by chance.
-        slack = max(1 / self._held.shape[0], _LEAST_SLACK)
-        return least(regs, spectrum.error_on(self._held, regs), slack)
+def _unguarded(
+    problem: Problem, plan: Plan, settings: Settings, start: Solution | None
+) -> Solution:
+    if not problem.reg_is_open:
+        return solve_units(problem, plan, settings, start)
+    slack = _EQUALLY_WELL * min(_freedom(problem, plan), 1) ** 2
+    solution = solve_units(
+        problem, replace(plan, choose_reg=partial(_left_out_reg, slack=slack)), settings, start
+    )
+    if not plan.descends or settings.monitor.stopped or settings.clock.cut_short:
+        return solution
+    closing = replace(plan, choose_reg=partial(_left_out_reg, slack=0.0))
+    final = begin(problem.at(solution), closing, settings.inner(problem), solution)
+    return final.but(stop_reason=solution.stop_reason, solver=solution.solver)
 
 
-def _guarded(problem: Problem, plan: Plan, settings: Settings, start: Solution | None) -> Solution:
+def _judged(
+    forms: list[tuple[Problem, Plan]], settings: Settings, start: Solution | None
+) -> Solution:
+    """Trials on most of the rows settle the kernel and reg. All the rows then finish the fit."""
+    (problem, plan), cap = forms[-1], settings.cap(MAX_STEPS)
+    m = problem.rows.shape[0]
     if not plan.move:  # so that the centres are chosen among all the rows, and keep their indices
-        start = begin(problem, plan, settings.inner(problem), start)
-    judge, cap = _HeldOut(problem, settings.rng), settings.cap(MAX_STEPS)
-    first = begin(judge.kept, plan, settings.inner(problem), start)
-    loop = Loop(first, judge, settings.monitor, max_steps=cap)
-    trial = replace(plan, choose_reg=plan.choose_reg and judge.choose_reg, explore=True)
-    move(loop, judge.kept, trial, settings, first)
+        usual = problem.but(reg=middling_reg(problem, settings)) if problem.reg_is_open else problem
+        start = begin(usual, plan, settings.inner(problem), _under(problem, start))
+    coordinates = _freedom(problem, plan) * m / _ROWS_PER_COORDINATE
+    judge = HeldOut(
+        problem, settings, int(max(_TRIAL_ROWS, _TRIAL_ROWS_PER_COORDINATE * coordinates))
+    )
+    trial = _best_trial(judge, forms, settings, start)
+    for share in _NARROWER if plan.learn and not judge.shows_signal(trial.loop.best) else ():
+        if settings.monitor.stopped or settings.clock.is_up():
+            break
+        fresh = [
+            (each.but(kernel=from_data(each, its, settings, share)), its) for each, its in forms
+        ]
+        if judge.shows_signal((again := _best_trial(judge, fresh, settings, start)).loop.best):
+            trial = again
+            break
+    (problem, plan), loop = (trial.problem, trial.plan), trial.loop
     best = loop.best.but(center_indices=start.center_indices if start and not plan.move else None)
-    if loop.reason == "callback":
+    if settings.monitor.stopped or settings.clock.is_up():
         return best
 
-    # The scale and reg are settled. All the rows now place the centres, if more steps do no harm.
     overfits, left = loop.last_score > _RISEN * loop.best_score, cap - loop.steps
+    if not overfits and left and problem.loss._quadratic and _freedom(problem, plan) < 1:
+        free = problem.but(kernel=best.kernel)
+        return _unguarded(
+            free, replace(plan, explore=False), replace(settings, max_iter=left), best
+        )
     steps = min(left, loop.best_at // 4) if overfits else left
     final = Plan(plan.n_units, move=plan.move and steps > 0, gain=plan.gain, explore=False)
     closing = replace(settings, max_iter=steps) if final.move else settings.inner(problem)
-    solution = solve_units(problem.at(best), final, closing, best)
-    if left and not overfits:
+    solution = solve_units(problem.at(best), final, closing if plan.descends else settings, best)
+    if not plan.descends or (left and not overfits):
         return solution
     return solution.but(stop_reason="validation" if left else "max_iter")
+
+
+def _best_trial(
+    judge: HeldOut, forms: list[tuple[Problem, Plan]], settings: Settings, start: Solution | None
+) -> Trial:
+    """The forms get the same random numbers, so each fares as it would have alone."""
+    cap, seed = settings.cap(MAX_STEPS), int(settings.rng.integers(1 << 62))
+    # Without a sweep the first steps say little of the last, and whole trials are cheap.
+    raced = len(forms) > 1 and pays(judge.kept, forms[0][1].n_units)
+    clock = settings.clock.part(_HEAT_SHARE if raced else _TRIAL_SHARE)
+    trials: list[Trial] = []
+    for problem, plan in forms:
+        if trials and (settings.monitor.stopped or clock.is_up()):
+            break
+        own = settings.reseeded(seed).but(clock=clock.part(1 / (len(forms) - len(trials))))
+        trials.append(Trial(judge, problem, plan, own, _under(problem, start)))
+        if plan.descends and not settings.monitor.stopped:
+            trials[-1].run(own.clock, min(_HEAT, cap) if raced else cap)
+    bar = _CONTENDING * min(trial.loop.best_score for trial in trials)
+    trials = [trial for trial in trials if trial.loop.best_score <= bar]
+    if raced and (len(trials) > 1 or _freedom(trials[0].problem, trials[0].plan) >= 1):
+        clock = settings.clock.part(_TRIAL_SHARE)
+        for done, trial in enumerate(trials):
+            if not settings.monitor.stopped:
+                trial.run(clock.part(1 / (len(trials) - done)), cap)
+    return min(trials, key=lambda trial: trial.loop.best_score)

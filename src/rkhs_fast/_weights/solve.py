@@ -19,6 +19,8 @@ _PRECISION, _KINKED_PRECISION, _FINEST = 1e-9, 1e-6, 1e-12
 #: A solve with kinks gets this share of that precision for its gap, and no solve less than float64
 #: can show of E.
 _GAP_SHARE, _ROUNDING = 0.1, 1e-14
+#: The Python around a solve, in multiply-adds, and the passes for a loss that is not the square.
+_OVERHEAD, _PASSES = 2e6, 10
 
 
 def solve_weights(
@@ -45,6 +47,16 @@ def solve_weights(
     lagrangian = problem.but(reg=solution.effective_reg or problem.reg)
     sums = objective(lagrangian, centers, solution.weights, solution.intercept, wrt)
     return solution.but(sums=sums)
+
+
+def solve_work(problem: Problem, points: Points, n: int, rows: int | None = None) -> float:
+    """About the multiply-adds of one solve for n centres like these points, with its gradients."""
+    m, k = rows or problem.rows.shape[0], problem.k
+    entry = problem.kernel._columns(points[:1]).cost
+    squares, one_pass = m * n * (n / 2 + entry) + n**3, 2 * m * n * (entry + k)
+    if problem.loss._quadratic:
+        return squares + one_pass + _OVERHEAD
+    return k * squares + _PASSES * (one_pass + _OVERHEAD / 2)
 
 
 def _solve_bounded(

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._native.types import Array, Points
+from .._native.types import Array, Points, Profile
 from .._runtime import arrays
 from .._runtime.scalars import as_number
 from ._base import Kernel
@@ -114,6 +114,10 @@ class Amplified(Nested):
     @property
     def _factor(self) -> float:
         return self.amplitude
+
+    @property
+    def _radial(self) -> Profile | None:
+        return None if self.kernel._parts else self.kernel._radial
 
     def _written(self, parts: list[tuple[str, int]], brief: bool) -> str:
         return f"{self.amplitude!r} * {bracketed(parts[0], self._precedence + 1)}"

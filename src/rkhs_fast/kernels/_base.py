@@ -210,6 +210,15 @@ class Kernel(ABC):
         return False
 
     @property
+    def _radial(self) -> Profile | None:
+        """The profile, if K is a multiple of one smooth function of the distance in `_lengths`."""
+        return None
+
+    def _unmapped(self) -> tuple["Kernel", Array | None]:
+        """The kernel inside a `Transformed` one, and its matrix. Any other has no matrix."""
+        return self, None
+
+    @property
     def _height(self) -> float:
         """The supremum of K(x, x) over all x; inf if it has none, or none is known.
 

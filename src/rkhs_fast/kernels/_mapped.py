@@ -93,6 +93,9 @@ class Transformed(Nested):
     def _decoded(self, name: str, entries: Array) -> Array:
         return entries.reshape(self.matrix.shape)
 
+    def _unmapped(self) -> tuple[Kernel, Array]:
+        return self.kernel, self.matrix
+
     def _written(self, parts: list[tuple[str, int]], brief: bool) -> str:
         (d, r), short = self.matrix.shape, brief and self.matrix.size > _SHOWN
         return f"Transformed({parts[0][0]}, {f'<{d} x {r}>' if short else self.matrix.tolist()})"

@@ -104,6 +104,10 @@ class RadialKernel(ScaledKernel):
         return math.isinf(self._slope)
 
     @property
+    def _radial(self) -> Profile | None:
+        return None if self._has_cusp else self._profile
+
+    @property
     def _height(self) -> float:
         tiles.apply_profile(self._profile, at_zero := np.zeros((1, 1)))
         return float(at_zero[0, 0])

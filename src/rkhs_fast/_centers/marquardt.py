@@ -1,0 +1,153 @@
+"""Levenberg and Marquardt's steps of the centres and the kernel's parameters.
+
+The matrix J'J of Gauss and Newton comes from a sample of the rows, in float32. It only shapes a
+step: the gradient is exact, and the weights are solved again at every point. Once factored, it also
+preconditions as many steps of L-BFGS as it cost to make, which supply the curvature that it lacks.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from .._linalg.cholesky import Triangle
+from .._native import jacobian
+from .._native.lbfgs import Point, lbfgs
+from .._native.types import Array
+from .._problem import Problem, Rows, Settings, Solution
+from .._runtime import memory
+from .._runtime.arrays import clean
+from ..kernels._columns.jacobian import HEIGHT, Units
+from .coordinates import Coordinates
+from .surface import Surface
+
+#: J has this many rows for each unknown. Fewer leave directions unseen, and more gain little.
+_ROWS_PER_UNKNOWN = 5
+#: They are drawn afresh each time from this many times as many, which are read once.
+_POOL = 8
+#: Damping is a multiple of J'J's diagonal. The weights get this share of it, since they are solved
+#: again anyway; and a light unit is held by the second share of the median centre's entry.
+_WEIGHTS, _LIGHT = 0.01, 0.3
+#: Its first value, and its range: from float32's rounding to where steps are mere gradients.
+_FIRST, _LEAST, _MOST = 0.1, 1e-5, 1e4
+#: The factors by which it falls after a good step and rises after a bad one.
+_EASED, _TIGHTENED = 2.5, 4.0
+#: A step is good if E falls by this share of what the gradient promised.
+_GOOD = 0.25
+#: A matrix that costs more than this many evaluations of E cannot repay them.
+_MOST_COST = 100
+#: The work of the steps of L-BFGS after each matrix, as a share of its own.
+_REUSE = 1.0
+#: An entry of J costs this many multiply-adds.
+_ENTRY = 8
+#: A matrix is made only if it takes less than this share of the time left.
+_MOST_SHARE = 0.5
+
+
+class Marquardt:
+    """It keeps its damping from one descent to the next."""
+
+    def __init__(self, problem: Problem, settings: Settings) -> None:
+        self._problem, self._settings, self._damping = problem, settings, _FIRST
+
+    def _shape(self, space: Coordinates) -> tuple[int, int, float]:
+        """The order of J'J, the rows that it takes, and its work in float64 multiply-adds."""
+        (n, r), k = space.shape, self._problem.k
+        order = n * r + space.count + (n + 1) * k
+        size = min(self._problem.rows.shape[0], int(-(-_ROWS_PER_UNKNOWN * order // k)))
+        return order, size, size * k * order * (order / 4 + _ENTRY) + order**3 / 8
+
+    def suits(self, surface: Surface) -> bool:
+        order, _, work = self._shape(surface.space)
+        return (
+            surface.space.radial is not None
+            and work <= _MOST_COST * surface.price
+            and memory.fits(4 * order * (2 * order + HEIGHT))
+        )
+
+    def steps(self, surface: Surface, point: Point[Solution]) -> Iterator[Point[Solution]]:
+        _, size, work = self._shape(surface.space)
+        reuse = int(_REUSE * work / surface.price)
+        while self._settings.clock.allows(work + surface.price, _MOST_SHARE):
+            surface.spend(work)
+            curvature = None  # the last one's memory is free before the next is made
+            before, curvature = point, self._curvature(surface.space, point, size)
+            while point is before:
+                point = self._attempt(surface, curvature, before)
+                if self._damping > _MOST:
+                    self._damping = _FIRST
+                    return
+            yield point
+            for found in islice(lbfgs(surface.at, curvature.solve, point, before=before), reuse):
+                yield (point := found)
+
+    def _attempt(
+        self, surface: Surface, curvature: "_Curvature", point: Point[Solution]
+    ) -> Point[Solution]:
+        """The end of a step at the present damping, or `point` if that is no lower."""
+        if curvature.factor(self._damping):
+            step = curvature.solve(point.gradient)
+            trial = surface.at(point.x - step, point)
+            if (fall := point.value - trial.value) > 0:
+                if fall > _GOOD * float(np.einsum("i,i", step, point.gradient)):
+                    self._damping = max(self._damping / _EASED, _LEAST)
+                return trial
+        self._damping *= _TIGHTENED
+        return point
+
+    def _curvature(self, space: Coordinates, point: Point[Solution], size: int) -> "_Curvature":
+        solution, height = point.detail, point.detail.kernel._height
+        rows, bends = self._sample(solution, size)
+        U, Z = space.seen(point.x, rows.X)
+        # Both are brought near 1, so that float32 holds the products whatever the units of y.
+        weight, bend = height * abs(solution.weights).max() or 1.0, bends.sum() or 1.0
+        W = np.ascontiguousarray(solution.weights.T * (height / weight))
+        assert space.radial is not None
+        units = Units(space.radial, np.ascontiguousarray(Z.T), W, space.count, space.stretches)
+        directions = np.eye(len(W))[:, None] * np.sqrt(bends / bend)
+        reg = 2 * solution.penalty / (height * bend)
+        H = units.squares(U, directions, lambda part, G: space.chain(rows.X[part], G), reg)
+        return _Curvature(H, weight * np.sqrt(bend), space, point.x)
+
+    def _sample(self, solution: Solution, size: int) -> tuple[Rows, Array]:
+        """Rows that stand for all, drawn in proportion to p V'', and each one's share of that."""
+        problem, rng = self._problem, self._settings.rng
+        pool = self._settings.sample(problem.rows, _POOL * size)
+        if problem.loss._quadratic:
+            rows = pool.sample(size, rng).rows if size < len(pool.y) else pool
+            return rows, np.repeat(2 * rows.p[:, None], problem.k, axis=1)
+        h = problem.loss._pointwise().evaluate(solution.function().predict(pool.X), pool.y)[2]
+        importance = pool.p * (total := h.sum(axis=1))
+        if not importance.any():
+            return pool[:1], np.zeros((1, problem.k))
+        shares = h / np.where(total > 0, total, 1)[:, None]
+        rows = Rows.normalised(pool.X, shares, importance).sample(size, rng).rows
+        return rows, clean(rows.y * (rows.p * importance.sum())[:, None])
+
+
+class _Curvature:
+    """size^2 H stands for E's Hessian in the unknowns of `Units`."""
+
+    def __init__(self, H: Array, size: float, space: Coordinates, x: Array) -> None:
+        (n, r), self._H, self._free = space.shape, H, len(x)
+        self._space = np.empty_like(H)
+        self._L = Triangle.of(self._space)
+        # Where each unknown is in a vector of the coordinates, and the size of its unit there.
+        self._order = np.append(np.arange(n * r).reshape(n, r).T, np.arange(n * r, len(x)))
+        self._unit = np.append(space.scales(x).repeat(n), np.ones(space.count)) / size
+        held = H.diagonal().astype(np.float64)
+        held[: n * r] += _LIGHT * np.sort(held[: n * r])[n * r // 2]
+        held[self._free :] *= _WEIGHTS
+        self._held = np.maximum(held, 1e-12 * held.max() or 1.0)
+
+    def factor(self, damping: float) -> bool:
+        self._scaling = jacobian.damped(self._H, damping * self._held, self._space)
+        return self._L.factor()
+
+    def solve(self, gradient: Array, _: object = None) -> Array:
+        """The inverse Hessian times a gradient, with the weights eliminated."""
+        side, unit = np.zeros((len(self._H), 1)), self._unit * self._scaling[: self._free]
+        side[: self._free, 0] = gradient[self._order] * unit
+        step = np.empty(self._free)
+        step[self._order] = self._L.solve(side)[: self._free, 0] * unit
+        return step
