@@ -125,11 +125,13 @@ def test_every_cached_property_is_that_one():
     assert set(kinds.values()) == {cached_property}, kinds
 
 
-def test_fits_import_nothing():
+def test_fits_import_nothing_that_a_fork_would_not_wait_for():
     """A child would wait for ever for a module that another thread was importing."""
     code = """
 import sys, numpy as np, rkhs_fast as rf
 from calls import CALLS
+from rkhs_fast._runtime.blas_limit import libraries
+rf.fit_exact, rf.bounds, rf.theory, libraries()
 before = set(sys.modules)
 for call in CALLS.values():
     call(call.case(m=10, n=2))

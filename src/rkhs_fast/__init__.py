@@ -1,26 +1,13 @@
 """Fast kernel learning on a CPU: exact models, small models, and proofs of the gap between them."""
 
-import sys as _sys
-from importlib.metadata import version as _version
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from . import _weights, bounds, kernels, losses, theory
-from ._certificate.bound import Certificate
-from ._exact.factorization import Factorization, factorize
-from ._exact.likelihood import Likelihood
-from ._fit.certify import certify
-from ._fit.compress import compress
-from ._fit.exact import fit_exact
-from ._fit.gp import fit_gp
+from . import kernels, losses
 from ._fit.load import load
-from ._fit.objective import Evaluation, UnitObjective
-from ._fit.path import RegPath, reg_path
-from ._fit.units import fit_units
-from ._gp.process import GaussianProcess
 from ._model import FitInfo, KernelModel
-from ._problem import State
 from ._runtime.alerts import AccuracyWarning, ConvergenceWarning
 from ._runtime.config import config_context
-from ._runtime.report import show_config
+from ._runtime.deferred import imported as _imported
 from .kernels import (
     Amplified,
     Constant,
@@ -42,12 +29,22 @@ from .kernels import (
 from .kernels._gradients import KernelGradients, gram_vjp, matvec_vjp
 from .kernels._products import gram, matvec
 
-# Pickles of version 0.1 hold these modules' former names.
-_sys.modules[f"{__name__}._units"] = _weights
-_sys.modules[f"{__name__}._units.basis"] = _weights.basis
-_sys.modules[f"{__name__}._units.spectrum"] = _weights.spectrum
+if _TYPE_CHECKING:
+    from . import bounds, theory
+    from ._solvers import *  # noqa: F403
+else:
 
-__version__ = _version("rkhs_fast")
+    def __getattr__(name):
+        """What a prediction does not need is imported on first use."""
+        if name in ("bounds", "theory"):
+            return _imported(f"{__name__}.{name}")
+        if name not in __all__ and name != "__version__":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, getattr(_imported(f"{__name__}._solvers"), name))
+
+    def __dir__():
+        return sorted({*globals(), *__all__, "__version__"})
+
 
 __all__ = [
     "AccuracyWarning",

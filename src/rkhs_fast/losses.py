@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy import special
 
 from ._linalg.dense import quantiles
 from ._native import pointwise
 from ._native.types import Array
+from ._runtime.deferred import special
 from ._runtime.scalars import as_number
 
 __all__ = [

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from .._gp.process import GaussianProcess
 from .._model import KernelModel, archive
+from .._runtime.deferred import imported
 
 
 def load(path: archive.File) -> Any:
@@ -34,4 +34,8 @@ def load(path: archive.File) -> Any:
     ...     rf.load(path)
     KernelModel(Gaussian(length_scale=2.0), n_units=1)
     """
-    return archive.read(path, {"model": KernelModel._loaded, "gp": GaussianProcess._loaded})
+    return archive.read(path, {"model": KernelModel._loaded, "gp": _process})
+
+
+def _process(file: archive.Fields) -> Any:
+    return imported("rkhs_fast._gp.process").GaussianProcess._loaded(file)

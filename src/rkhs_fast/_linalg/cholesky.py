@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .._native import blas
 from .._native.types import Array
 from .._runtime import threads
+from .._runtime.deferred import blas
 
 #: Orders, each with the height of bands beyond it. Taller bands run gemm faster; more of them share
 #: better between threads. A smaller matrix is one band.

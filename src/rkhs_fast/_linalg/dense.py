@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from .._native import blas, tiles
+from .._native import tiles
 from .._native.types import Array
 from .._runtime import threads
+from .._runtime.deferred import blas
 
 #: The side of the blocks that go to one BLAS call, and the most rows that one call sums over.
 TILE, _DEPTH = 512, 8192

@@ -8,7 +8,6 @@ import io
 import math
 import os
 import shutil
-import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
@@ -19,10 +18,10 @@ from typing import IO, Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.lib import format as npy
-from scipy import sparse
 
 from .. import kernels, losses
 from .._native.types import Array, Points
+from .._runtime.deferred import is_sparse, sparse
 
 FORMAT = "rkhs_fast.KernelModel"
 VERSION = 2
@@ -70,7 +69,7 @@ def _members(fields: Mapping[str, Any]) -> dict[str, Any]:
                 )
             members[key] = np.array(type(value).__name__)
             waiting += [(f"{key}.{n}", getattr(value, n), depth + 1) for n in _stored(key, value)]
-        elif sparse.issparse(value):
+        elif is_sparse(value):
             members |= {f"{key}.{name}": np.asarray(getattr(value, name)) for name in _CSR}
         elif isinstance(value, Mapping):
             waiting += [(f"{key}.{name}", inner, depth) for name, inner in value.items()]
@@ -169,7 +168,7 @@ def _replacing(path: str) -> Iterator[IO[bytes]]:
     if target.exists() and not target.is_file():
         raise ValueError(f"path must name a regular file, but {path!r} does not")
     # Not tempfile, whose files only their owner can read.
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    draft = target.with_name(f".{os.urandom(16).hex()}.tmp")
     try:
         file = draft.open("xb")
     except OSError as error:

@@ -1,15 +1,16 @@
 """Validation of arrays. Nothing here changes the caller's data or copies a numeric array."""
 
+import sys
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
-from scipy import sparse
 
 from .._native.types import Array, Points
 from . import threads
+from .deferred import is_sparse, sparse
 
 FLOAT32: np.dtype[Any] = np.dtype(np.float32)
 FLOAT64: np.dtype[Any] = np.dtype(np.float64)
@@ -40,7 +41,7 @@ def as_array(value: Any, name: str) -> Array:
             f"Pass {name}.compute() if it fits in memory. fit_units, UnitObjective, certify, "
             "matvec and predict read a Dask X a chunk at a time."
         )
-    if sparse.issparse(value):
+    if is_sparse(value):
         raise TypeError(f"{name} must be dense, got a sparse matrix; pass {name}.toarray()")
     check_unmasked(value, name)
     try:
@@ -51,6 +52,8 @@ def as_array(value: Any, name: str) -> Array:
 
 def check_unmasked(value: Any, name: str, within: tuple[int, ...] = ()) -> None:
     """Conversion drops the mask of an array, and those of a list's rows and entries."""
+    if "numpy.ma" not in sys.modules:  # so nothing is masked, and it is slow to import
+        return
     if isinstance(value, _LISTS):
         entries = chain(value, chain.from_iterable(row for row in value if isinstance(row, _LISTS)))
         if any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, entries))):
@@ -73,7 +76,7 @@ def as_real(value: Any, name: str) -> Array:
 
 def as_points(X: Any, name: str, *, numeric: bool = True) -> Points:
     """A matrix with one point per row, dense or sparse."""
-    if type(X) is not np.ndarray and sparse.issparse(X):
+    if type(X) is not np.ndarray and is_sparse(X):
         X = _as_csr(X, name)
     else:
         X = as_array(X, name)

@@ -10,18 +10,20 @@ import functools
 import math
 import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from threadpoolctl import OpenBLASController, ThreadpoolController
-
-from .._native import blas  # noqa: F401  (loads the library that the controller must find)
+from .deferred import imported
 
 _Limits = list[tuple[Any, int]]
 
+_BLAS = "rkhs_fast._native.blas"
+#: Every build of OpenBLAS has buffers for this many callers.
+_FEWEST_BUFFERS = 50
 #: A fork looks this often, this many seconds apart, for threads to exit. It must give up, because
 #: the system reuses their numbers.
 _LOOKS, _PAUSE = 1000, 0.001
@@ -35,13 +37,25 @@ _forked = False  # OpenMP's threads can crash or hang in a forked child, so it s
 
 
 @functools.cache
-def libraries() -> list[Any]:
-    with _lock:  # the search holds a lock of the dynamic loader, which a child must not inherit
-        return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+def _controls() -> Any:
+    imported(_BLAS)  # which loads the library that the controller must find
+    return imported("threadpoolctl")
 
 
 @functools.cache
+def libraries() -> list[Any]:
+    controller = _controls().ThreadpoolController
+    with _lock:  # the search holds a lock of the dynamic loader, which a child must not inherit
+        return list(controller().select(user_api="blas").lib_controllers)
+
+
 def most_threads() -> float:
+    """The most threads that may call BLAS at once. Asking does not load it."""
+    return _built_for() if _BLAS in sys.modules else _FEWEST_BUFFERS
+
+
+@functools.cache
+def _built_for() -> float:
     """The threads that OpenBLAS was built for. It has buffers for no more callers than that."""
     most = math.inf
     for library in libraries():
@@ -65,23 +79,25 @@ def _limited(*, by_thread: bool) -> list[Any]:
 def _set(counts: list[int]) -> None:
     # threadpoolctl silently ignores all threads but the first that set a limit, until that claim
     # is cleared. Ours must work from any thread, and must leave no claim that silences the user's.
-    OpenBLASController.clear_controlling_thread(force=True)
+    _controls().OpenBLASController.clear_controlling_thread(force=True)
     for library, count in zip(_limited(by_thread=False), counts, strict=True):
         library.set_num_threads(count)
-    OpenBLASController.clear_controlling_thread()
+    _controls().OpenBLASController.clear_controlling_thread()
 
 
 def limit_this_thread() -> None:
-    """Set to one the limits that belong to the calling thread alone."""
-    with _lock:
-        for library in _limited(by_thread=True):
-            library.set_num_threads(1)
+    """Set to one the limits that belong to the calling thread alone, once BLAS is loaded."""
+    if _BLAS in sys.modules and (own := _limited(by_thread=True)):
+        with _lock:
+            for library in own:
+                library.set_num_threads(1)
 
 
 @contextmanager
 def serial_blas() -> Iterator[None]:
     holder = object()
     own: _Limits = []
+    _controls()  # before the lock, which a fork takes while it waits for imports
     try:
         with _lock:
             own = [(library, library.num_threads) for library in _limited(by_thread=True)]

@@ -46,7 +46,7 @@ def as_choice(value: Any, name: str, choices: Collection[str]) -> str:
     return value
 
 
-def as_generator(random_state: Any) -> np.random.Generator:
+def as_generator(random_state: Any) -> "np.random.Generator":
     if isinstance(random_state, np.random.RandomState):
         random_state = random_state.randint(2**31 - 1)
     try:

@@ -35,9 +35,7 @@ _LONG_CALL = "rkhs_fast long call"
 
 def _reset_pool() -> None:
     global _pool
-    _pool = ThreadPoolExecutor(
-        _POOL_SIZE, thread_name_prefix="rkhs_fast", initializer=limit_this_thread
-    )
+    _pool = ThreadPoolExecutor(_POOL_SIZE, thread_name_prefix="rkhs_fast")
 
 
 _pool: ThreadPoolExecutor
@@ -93,6 +91,7 @@ class _Job:
         with self.changed:
             self.helpers += 1
         try:
+            limit_this_thread()  # each time, because BLAS may be loaded after the thread starts
             self.work()
         except BaseException as error:
             self.errors.append(error)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 
 from .._native.types import Array, Points
 from .._runtime import arrays
+from .._runtime.deferred import linalg
 from ._base import Kernel
 from ._columns.maps import Map, Projection, Selection, origin_of
 from ._fields import as_features
@@ -121,5 +121,5 @@ class Transformed(Nested):
             return np.asarray(1 / np.hypot.reduce(self.matrix / parts[0], axis=1, initial=0))
 
     def _joint_steepness(self, slopes: list[float], heights: list[float]) -> float:
-        stretch = float(scipy.linalg.svdvals(self.matrix)[0])
+        stretch = float(linalg.svdvals(self.matrix)[0])
         return stretch and stretch * slopes[0]

@@ -7,13 +7,12 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
-from scipy.spatial.distance import cdist
-from scipy.special import gammainc
 
 from .._native import tiles
 from .._native.types import Array, Points, Profile
 from .._runtime import arrays, threads
 from .._runtime.arrays import FLOAT64
+from .._runtime.deferred import distance, special
 from .._runtime.scalars import as_count, as_number
 from ._base import DIAGONAL_ROWS, Kernel
 from ._columns import Columns, DenseColumns, SparseColumns
@@ -84,9 +83,9 @@ class ScaledKernel(Kernel):
 
         def fill(rows: slice) -> None:
             if self._profile[0] == "laplacian_l1":
-                out[rows] = function(cdist(X[rows], Z, "cityblock", w=inverse))
+                out[rows] = function(distance.cdist(X[rows], Z, "cityblock", w=inverse))
             else:
-                out[rows] = function(cdist(X[rows], Z, "euclidean", w=inverse**2))
+                out[rows] = function(distance.cdist(X[rows], Z, "euclidean", w=inverse**2))
 
         threads.run(fill, threads.split(len(X), _FEATURE_COST * Z.size + _FUNCTION_COST * len(Z)))
         return out
@@ -233,8 +232,8 @@ class Matern(RadialKernel):
     def _fall(self, r: Array) -> Any:
         a = math.sqrt(2 * self.nu) * r
         if self.nu == 2.5:
-            return (gammainc(2, a) + 2 * gammainc(3, a)) / 3
-        return gammainc(2, a) if self.nu == 1.5 else -np.expm1(-a)
+            return (special.gammainc(2, a) + 2 * special.gammainc(3, a)) / 3
+        return special.gammainc(2, a) if self.nu == 1.5 else -np.expm1(-a)
 
     def _log_unit_transform(self, squares: Array) -> Any:
         return _log_matern(squares.sum(axis=1), self.nu, squares.shape[1])

@@ -9,12 +9,13 @@ import numpy as np
 from ..._linalg import dense
 from ..._linalg.cholesky import Triangle
 from ..._linalg.squares import add_in_single, add_weighted
-from ..._native import blas, pointwise
+from ..._native import pointwise
 from ..._native.tiles import ALIGN
 from ..._native.types import Array, Points
 from ..._runtime import config, threads
 from ..._runtime.arrays import clean, is_dense
 from ..._runtime.blas_limit import serial_blas
+from ..._runtime.deferred import blas
 
 _BLOCK = 1 << 18  # kernel entries stored at a time by one thread
 _CONVERTED = 1 << 20  # entries of X converted at a time by one thread

@@ -9,12 +9,12 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from ..._linalg import dense
 from ..._native import tiles
 from ..._native.types import Array, Points
 from ..._runtime.arrays import clean, is_dense
+from ..._runtime.deferred import sparse
 
 #: The origin is a median of at most twice this many centres, so one far centre does not move it.
 _ANCHORS = 8
