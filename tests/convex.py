@@ -66,6 +66,8 @@ def _loss(loss, f, y):
             values = cp.logistic(-cp.multiply(y, f))
         case "softmax":
             return cp.log_sum_exp(f, axis=1) - cp.sum(cp.multiply(y, f), axis=1)
+        case "poisson":
+            values = cp.exp(f) - cp.multiply(y, f)
         case "huber":
             values = cp.huber(r, loss.delta)
         case "epsiloninsensitive":

@@ -133,6 +133,8 @@ def _loss(loss, f, y):
             values = np.logaddexp(0, -y * f)
         case "softmax":
             return special.logsumexp(f, axis=1) - (y * f).sum(axis=1)
+        case "poisson":
+            values = np.exp(f) - y * f
         case "huber":
             delta = loss.delta
             values = np.where(np.abs(r) <= delta, r**2, 2 * delta * np.abs(r) - delta**2)
@@ -217,6 +219,8 @@ def make_data(rng, m, d, loss="square", k=None):
     y += 0.2 * rng.normal(size=y.shape)
     if name == "softmax":
         return X, np.eye(outputs)[y.argmax(axis=1)]
+    if name == "poisson":
+        y = rng.poisson(np.exp(1 + y)).astype(np.float64)
     if name in ("hinge", "logistic"):
         y = np.where(y > 0, 1.0, -1.0)
     return X, y if k else y[:, 0]

@@ -103,7 +103,7 @@ def test_gram_and_product(probe, simd, rng, kernel, m, n, k):
 
 
 @each_kernel
-@pytest.mark.parametrize("loss", reference.LOSSES, ids=reference.name_of)
+@pytest.mark.parametrize("loss", [*reference.LOSSES, "poisson"], ids=reference.name_of)
 def test_objective(probe, rng, kernel, loss):
     for k, n, reg, weighted in [(3, 37, 0.1, True), (2, 0, 0.1, False), (1, 5, 0.0, False)]:
         k = max(k, 2) if loss == "softmax" else k

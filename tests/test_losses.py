@@ -9,7 +9,7 @@ import rkhs_fast as rf
 from rkhs_fast._native import pointwise
 from rkhs_fast.losses import KinkedLoss, Smoothed, _as_loss
 
-LOSSES = [_as_loss(loss) for loss in reference.LOSSES]
+LOSSES = [_as_loss(loss) for loss in [*reference.LOSSES, "poisson"]]
 KINKED = [loss for loss in LOSSES if isinstance(loss, KinkedLoss)]
 every_loss = pytest.mark.parametrize("loss", LOSSES, ids=reference.name_of)
 every_kinked = pytest.mark.parametrize("loss", KINKED, ids=reference.name_of)
@@ -31,6 +31,7 @@ def evaluate(loss, f, y):
 @pytest.mark.parametrize("size", [1.0, 1e3, 1e100])
 def test_values(rng, loss, size):
     f, y = draw(rng, loss)
+    f = -abs(f) if loss == rf.losses.Poisson() and size > 1 else f  # exp would overflow
     values, slopes, curvatures = evaluate(loss, size * f, y)
     np.testing.assert_allclose(values, reference.loss(loss, size * f, y), 1e-13, 1e-14 * size)
     assert np.isfinite(slopes).all() and (curvatures >= 0).all()
@@ -118,6 +119,7 @@ def test_bad_parameters(kind, value, name):
         ("softmax", [0, 1, 2, 1], None, r"np.eye\(classes\)"),
         ("softmax", [[1, 0], [0, 1], [1, 1], [0, 1]], None, "row 2"),
         ("softmax", [[1, 0]] * 4, None, "single class"),
+        ("poisson", [1, 0, -2, 1], None, "not negative, but y holds -2 in row 2"),
         ("huber", [0, 1, 2, 3], None, r"Huber\(1.0\)"),
     ],
 )

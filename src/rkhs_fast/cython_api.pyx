@@ -175,6 +175,8 @@ cdef Objective *objective_new(object X, object y, object kernel, object reg, obj
                               object sample_weight) except NULL:
     cdef double penalty = scalars.as_number(reg, "reg", at_least=0)
     loss = losses._as_loss(loss)
+    if not isinstance(loss._pointwise(), Pointwise):
+        raise TypeError("the Cython API needs a built-in loss, because a CustomLoss needs the GIL")
     source, outputs = as_source(X, y, kernel, sample_weight)
     rows = source.in_memory("the Cython API")
     kernel._require_gradient("the Cython API's objective", rows.X)

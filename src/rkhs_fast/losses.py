@@ -6,6 +6,7 @@ Wherever a loss is expected, one without parameters can be given by its name.
 import dataclasses
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,15 +16,18 @@ from ._linalg.dense import quantiles
 from ._native import pointwise
 from ._native.types import Array
 from ._runtime.deferred import special
+from ._runtime.loss_function import LossFunction
 from ._runtime.scalars import as_number
 
 __all__ = [
     "Absolute",
+    "CustomLoss",
     "EpsilonInsensitive",
     "Hinge",
     "Huber",
     "Logistic",
     "Loss",
+    "Poisson",
     "Quantile",
     "Softmax",
     "Square",
@@ -37,7 +41,7 @@ class Loss(ABC):
     feasible if it is -dV/df for some f.
     """
 
-    #: What y holds: "values", "signs" or "probabilities".
+    #: What y holds: "values", "signs", "probabilities", "counts", or "any" if that is not known.
     _targets: ClassVar[str] = "values"
     #: Whether the outputs interact, so that the Hessian of a row is not diagonal.
     _coupled: ClassVar[bool] = False
@@ -46,6 +50,10 @@ class Loss(ABC):
     _kinked: ClassVar[bool] = False
     #: The largest second derivative of V in f.
     _curvature: ClassVar[float] = math.inf
+    #: Whether V may grow so fast that a step of Newton's can overshoot by many digits.
+    _steep: ClassVar[bool] = False
+    #: Whether its dual is known, and that V is convex. Every proof needs that.
+    _has_dual: ClassVar[bool] = True
 
     @classmethod
     def _stored(cls) -> tuple[str, ...] | None:
@@ -78,13 +86,39 @@ class Loss(ABC):
         """The loss with kinks that this one stands in for, or else itself."""
         return self
 
+    @property
+    def _stated(self) -> "Loss":
+        """The caller's loss, from which this one may differ by a constant for each y."""
+        return self
+
+    @property
+    def _level(self) -> Array | None:
+        """The constant to start from, where that is not y's own level."""
+        return None
+
+    @property
+    def _rounding(self) -> float:
+        """What rounding can add to the mean loss at that constant."""
+        return 0.0
+
+    def _require_dual(self, purpose: str, kind: type[ValueError] = ValueError) -> None:
+        if not self._has_dual:
+            raise kind(
+                f"{purpose} cannot be proved for a CustomLoss, whose convexity and dual are not "
+                "known everywhere; it needs a built-in loss"
+            )
+
+    def _mean(self, f: Array) -> Array:
+        """The prediction of y that f stands for."""
+        return f
+
     def _constant(self, y: Array, p: Array) -> Array:
         """The best constant prediction for each output, or one near it."""
         return quantiles(y, p, 0.5)
 
     @abstractmethod
-    def _pointwise(self) -> pointwise.Pointwise:
-        """The native V."""
+    def _pointwise(self) -> Any:
+        """What evaluates V: a native Pointwise, or a LossFunction."""
 
     @abstractmethod
     def _dual(self, alpha: Array, y: Array) -> Array:
@@ -224,6 +258,70 @@ class Softmax(Loss):
         return np.asarray(np.maximum(slopes + y, curvatures))
 
 
+@dataclass(frozen=True)
+class Poisson(Loss):
+    """``"poisson"``: exp(f) - y f, for counts or rates y >= 0. The predicted mean is exp(f)."""
+
+    _targets = "counts"
+
+    def _pointwise(self) -> pointwise.Pointwise:
+        return pointwise.Poisson()
+
+    def _mean(self, f: Array) -> Array:
+        return np.asarray(np.exp(f))
+
+    def _constant(self, y: Array, p: Array) -> Array:
+        return _log_mean(y, p)
+
+    def _dual(self, alpha: Array, y: Array) -> Array:
+        mean = np.maximum(y - alpha, 0)
+        return np.asarray(mean + special.entr(mean))
+
+    def _box(self, y: Array) -> tuple[Array, Array]:
+        return np.broadcast_to(-np.inf, y.shape), y
+
+
+@dataclass(frozen=True)
+class CustomLoss(Loss):
+    """Any smooth convex loss: ``function(f, y)`` returns V, dV/df and d2V/df2, entry by entry.
+
+    f and y are new float64 arrays for some of the rows: vectors with one output, and else
+    matrices. Each of the three results has their shape. The function must depend on nothing but
+    its arguments, and may be called from several threads at once.
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf
+    >>> def gamma(f, y):
+    ...     ratio = y * np.exp(-f)
+    ...     return f + ratio, 1 - ratio, ratio
+    >>> options = {"reg": 1e-9, "loss": CustomLoss(gamma)}
+    >>> model = rf.fit_exact([[0.0], [9.0]], [2.0, 50.0], rf.Gaussian(), **options)
+    >>> np.exp(model.predict([[0.0], [9.0]])).round(3)
+    array([ 2., 50.])
+    """
+
+    function: Callable[[Any, Any], Any]
+    _targets, _has_dual = "any", False
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TypeError(f"function must be callable, got {self.function!r}")
+
+    @classmethod
+    def _stored(cls) -> None:
+        return None
+
+    def _pointwise(self) -> LossFunction:
+        return LossFunction(self.function)
+
+    def _dual(self, alpha: Array, y: Array) -> Array:
+        raise NotImplementedError("the dual of a custom loss is not known")
+
+    def _box(self, y: Array) -> tuple[Array, Array]:
+        return _constant_box(y, -np.inf, np.inf)
+
+
 class KinkedLoss(Loss):
     """V = the largest alpha r - epsilon |alpha| over the box."""
 
@@ -347,7 +445,10 @@ _NAMED: dict[str, Loss] = {
     "hinge": Hinge(),
     "logistic": Logistic(),
     "softmax": Softmax(),
+    "poisson": Poisson(),
 }
+#: Stands for a CustomLoss in the record of a model that was read from a file.
+_UNSAVED = "custom"
 
 
 def _as_loss(loss: Any) -> Loss:
@@ -355,12 +456,19 @@ def _as_loss(loss: Any) -> Loss:
         return loss
     if isinstance(loss, str) and loss in _NAMED:
         return _NAMED[loss]
+    if isinstance(loss, str) and loss == _UNSAVED:
+        raise ValueError(
+            f"the loss {loss!r} only records a CustomLoss, whose function no file holds and for "
+            "which nothing can be proved. To fit with one, pass CustomLoss(function)."
+        )
     raise (ValueError if isinstance(loss, str) else TypeError)(
         f"loss must be one of {', '.join(map(repr, _NAMED))}, or an object such as "
         f"rkhs_fast.losses.Huber(1.0), EpsilonInsensitive(0.1) or Quantile(0.5); got {loss!r}"
+        + ". Wrap a function in rkhs_fast.losses.CustomLoss."
+        * callable(loss)
     )
 
 
 def _short_form(loss: Loss) -> str | Loss:
     """The loss's name if it has one."""
-    return next((name for name, named in _NAMED.items() if named == loss), loss)
+    return next((name for name, named in _NAMED.items() if named == loss._stated), loss._stated)

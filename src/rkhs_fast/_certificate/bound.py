@@ -6,9 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._linalg.dense import dot
+from .._model import KernelModel
+from .._native.types import Array
 from .._problem import Problem, Rows, Settings, Solution
 from .._problem.sums import data_term, objective
 from ..kernels import Kernel
+from ..losses import Loss
 from .ascent import Slack, ascend
 from .duality import ROUNDING, verified_bound
 from .landmarks import landmark_bound, landmark_multipliers
@@ -73,10 +76,23 @@ def upper_bound(problem: Problem, model: Solution) -> tuple[float, float]:
     # The root mean square error of the predictions, which the loss's slope passes on to E.
     errors = ROUNDING * sizes * math.sqrt(height) + _INTERCEPT_ROUNDING * abs(model.intercept)
     slope = float(np.abs(problem.loss._box(np.ones((1, 1)))).max())
-    if math.isinf(slope):
+    if problem.loss._steep:
+        slope = math.sqrt(problem.rows.sum(_squared_slopes, problem.loss, model.function(), sizes))
+    elif math.isinf(slope):
         slope = 2 * math.sqrt(value) + float(errors.max())
     allowance = slope * float(errors.sum()) + ROUNDING * (value + problem.reg * dot(sizes, sizes))
     return value, value + allowance
+
+
+def _squared_slopes(rows: Rows, loss: Loss, function: KernelModel, sizes: Array) -> float:
+    """Their mean, at the worst that rounding can make of each prediction."""
+    total = 0.0
+    for part in (rows[block] for block in rows.blocks()):
+        f = function.predict(part.X)
+        errors = ROUNDING * (np.outer(np.sqrt(function.kernel._diagonal(part.X)), sizes) + abs(f))
+        _, slopes, curvatures = loss._pointwise().evaluate(f + errors, part.y)
+        total += dot(part.p, ((abs(slopes) + 2 * errors * curvatures) ** 2).sum(axis=1))
+    return total
 
 
 def _mean_diagonal(rows: Rows, kernel: Kernel) -> float:
@@ -86,6 +102,8 @@ def _mean_diagonal(rows: Rows, kernel: Kernel) -> float:
 
 def certificate(problem: Problem, model: Solution, settings: Settings, effort: str) -> Certificate:
     value, highest = upper_bound(problem, model)
+    if math.isinf(value):  # a steep loss has overflowed
+        return Certificate(value, value, value, value, problem.floor - _NOISE * abs(problem.floor))
     share = _USUAL_SHARE if effort == "auto" else _FINE_SHARE
 
     def slack(bound: float) -> float:
@@ -97,9 +115,8 @@ def certificate(problem: Problem, model: Solution, settings: Settings, effort: s
     distance = math.sqrt(room / problem.reg) if problem.reg else math.inf
     if problem.max_norm is not None:
         distance = min(distance, model.function().rkhs_norm() + problem.max_norm)
-    return Certificate(
-        excess, distance, _sup_distance(problem, model, room, distance), value, least
-    )
+    apart, floor = _sup_distance(problem, model, room, distance), problem.floor
+    return Certificate(excess, distance, apart, value + floor, least + floor - _NOISE * abs(floor))
 
 
 def _room(problem: Problem, model: Solution, gap: float) -> float:

@@ -29,6 +29,8 @@ def dual_sums(repair: Repair, rows: Rows, alpha: Array, diagonal: Array) -> Dual
     """Of multipliers already repaired."""
     psi = np.array([repair.psi(rows, shrink * alpha) for shrink in _SHRINKS])
     sizes = abs(rows.y) + abs(rows.y - repair.offset) + abs(alpha)
+    if repair.loss._steep:  # psi is alpha times logarithms, which are at most about this
+        sizes = 1 + abs(np.log(np.maximum(np.maximum(rows.y, rows.y - alpha), 1e-300)))
     magnitude = dot(rows.p[:, None] * abs(alpha), sizes)
     return DualSums(psi, magnitude, np.einsum("i,ij", rows.p * np.sqrt(diagonal), abs(alpha)))
 

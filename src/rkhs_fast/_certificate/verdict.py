@@ -13,9 +13,10 @@ from .._linalg.dense import column_dots, dot, magnitudes
 from .._native.types import Array
 from .._problem import Problem, Rows, Settings, Solution
 from .._problem.duality import Repair, best_gain, span_bound, span_sums
+from .._problem.levels import tangents
 from .._problem.multipliers import Multipliers
 from .._problem.robust import ordinary_share
-from .._problem.sums import best_constant, objective, valued
+from .._problem.sums import best_constant, mean_curvature, objective, valued
 from .._runtime.arrays import clean
 from .._weights.basis import Basis
 
@@ -59,7 +60,7 @@ def checked(
         return solution
     problem = problem.at(solution)
     found, constant = _evidence(problem, solution), best_constant(problem, solution)
-    if constant.objective == 0:  # no E is lower
+    if constant.objective == 0 and problem.loss._has_dual:  # no E is lower
         return _replaced(solution, constant).but(
             converged=True, stop_reason="tolerance", gap=solution.gap and 0.0, multipliers=None
         )
@@ -76,10 +77,11 @@ def checked(
     if rival is not None and (failure or moved) and problem.allows(rival):
         rivals.append(valued(problem, rival))
     best = min(rivals, key=lambda each: each.objective)
-    margin = 0.0 if failure else _tolerance(settings) * best.objective
+    margin = 0.0 if failure else _tolerance(settings) * abs(best.objective)
     if best.objective + margin < solution.objective - _level_rounding(problem):
         name = "the best constant" if best is constant else "the start"
-        failure = f"it ended with E at {solution.objective:.6g}, so {name} is returned"
+        ended = solution.objective + problem.floor
+        failure = f"it ended with E at {ended:.6g}, so {name} is returned"
         solution = _replaced(solution, best)
     if solution.stop_reason in ("max_iter", "max_units", "time"):
         return solution
@@ -103,21 +105,22 @@ def _failure(
     """What the evidence holds against the solution."""
     if not found.residual <= max(_LENIENCE * settings.tolerance(0.0), _ACCEPTABLE_RESIDUAL):
         return f"its relative residual is {found.residual:.3g}"
-    tol, error = _tolerance(settings), min(found.error, found.value)
+    tol, size = _tolerance(settings), abs(found.value)
+    error = min(found.error, found.value) if problem.loss._has_dual else found.error
     error += problem.reg * _ROUNDOFF * _squared_terms(solution).sum()
-    spare = tol * _LEAST_SIZE * constant.objective + _level_rounding(problem)
-    if error <= spare + tol * found.value * (
-        ordinary_share(problem, settings, solution) if error > 1e-4 * tol * found.value else 1
+    spare = tol * _LEAST_SIZE * abs(constant.objective) + _level_rounding(problem)
+    if error <= spare + tol * size * (
+        ordinary_share(problem, settings, solution) if error > 1e-4 * tol * size else 1
     ):
         return None
-    return f"E is {found.value:.6g}, and may be {error:.3g} too high"
+    return f"E is {found.value + problem.floor:.6g}, and may be {error:.3g} too high"
 
 
 def _level_rounding(problem: Problem) -> float:
     """What the last digit of a level in y can add to E."""
     digit = 8 * _ROUNDOFF * abs(problem.offset)[None]
     if not digit.any():
-        return 0.0
+        return problem.loss._rounding
     slopes = problem.loss._pointwise().evaluate(problem.scale + digit, 0 * digit)[1]
     return dot(abs(slopes), digit)
 
@@ -192,9 +195,14 @@ def _on_rows(problem: Problem, solution: Solution) -> tuple[Rows, Array, Array, 
 
 
 def _gap_over_rows(problem: Problem, solution: Solution, alpha: Array) -> _Evidence:
-    rows, c, _, found = _on_rows(problem, solution)
-    repair = Repair.of(problem, alpha)
-    beta = rows.p[:, None] * (alpha := repair(rows, alpha))
+    rows, c, Kc, found = _on_rows(problem, solution)
+    if problem.loss._has_dual:
+        repair = Repair.of(problem, alpha)
+        psi = repair.psi(rows, alpha := repair(rows, alpha))
+    else:
+        alpha, each = tangents(problem, rows, Kc, solution.intercept)
+        psi = dot(rows.p, each)
+    beta = rows.p[:, None] * alpha
     # At the optimum beta is 2 reg c, whose norm is known. The rest is bounded term by term.
     rest = np.einsum(
         "i,ij", np.sqrt(problem.kernel._diagonal(rows.X)), abs(beta - 2 * solution.penalty * c)
@@ -204,9 +212,7 @@ def _gap_over_rows(problem: Problem, solution: Solution, alpha: Array) -> _Evide
         used = np.flatnonzero(beta.any(axis=1))
         image = problem.kernel._columns(rows.X[used]).symmetric_product(beta[used])
         s, slop = math.sqrt(max(dot(beta[used], image), 0.0)), 0.0
-    return found._replace(
-        error=found.value - repair.psi(rows, alpha) + best_gain(problem, s + slop)
-    )
+    return found._replace(error=found.value - psi + best_gain(problem, s + slop))
 
 
 def _gap_over_centers(problem: Problem, solution: Solution, multipliers: Multipliers) -> _Evidence:
@@ -246,7 +252,8 @@ def _gradient(problem: Problem, solution: Solution) -> _Evidence:
     s, lagrangian = solution, problem.but(reg=solution.penalty)
     sums = s.sums or objective(lagrangian, s.centers, s.weights, s.intercept, ["weights"])
     norm, diagonal = _norm(problem, s), s.kernel._diagonal(s.centers)[:, None]
-    curvature = problem.loss._curvature
+    # With no bound on the curvature, that near the solution has to serve.
+    curvature = mean_curvature(problem, s) if problem.loss._steep else problem.loss._curvature
     height = diagonal.max(initial=0.0)
     bends = np.vstack([diagonal * (curvature * height + 2 * s.penalty), [[curvature]]])
     slopes = np.vstack([sums.d_weights, sums.d_intercept * problem.intercept])

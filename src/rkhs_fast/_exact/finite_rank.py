@@ -62,7 +62,7 @@ def solve_in_basis(problem: Problem, settings: Settings, start: Solution | None)
     (factor, whole), start = found, promising(problem, start)
     pivots = np.sort(factor.pivots) if factor.rank else np.zeros(1, np.intp)
     centers = problem.kernel._own(rows.X[pivots], FLOAT64)
-    if problem.loss._kinked:
+    if problem.loss._kinked or not problem.loss._has_dual:
         solution = solve_weights(problem, centers, settings, start)
     else:  # at so small a reg, only a gradient that is all rounding gives a small gap
         solution = solve_weights(problem, centers, settings.but(tol=0.0), start)
@@ -70,12 +70,12 @@ def solve_in_basis(problem: Problem, settings: Settings, start: Solution | None)
         least = span_bound(problem, sums, Basis.of(problem.kernel, centers).to_features(sums.pulls))
         gap = min(max(solution.objective - least, 0.0), solution.objective)
         solution = solution.but(gap=gap, multipliers=multipliers)
-    assert isinstance(solution.multipliers, Multipliers)
-    alpha = solution.multipliers(rows)
+    assert not isinstance(solution.multipliers, np.ndarray)
+    alpha = (solution.multipliers or Multipliers(problem.loss, solution.function()))(rows)
     height = dense.dot(rows.p, factor.diagonal)
     hidden = 0.0 if whole else _UNEXPLAINED * height * dense.dot(rows.p[:, None] * alpha, alpha)
     solution = solution.but(solver="pivoted", center_indices=indices[pivots])
-    if best_gain(problem, math.sqrt(hidden)) <= _NOTABLE * solution.objective:
+    if best_gain(problem, math.sqrt(hidden)) <= _NOTABLE * abs(solution.objective):
         return solution
     return solution.but(caveat=_caveat(problem, factor))
 

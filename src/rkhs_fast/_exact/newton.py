@@ -9,6 +9,7 @@ from scipy.optimize import brentq
 from .._linalg.dense import dot
 from .._native.types import Array
 from .._problem import Problem, Rows, Settings, Solution
+from .._problem.levels import tangents
 from .._problem.robust import is_within
 from .newton_system import NewtonSystem
 from .rows import balanced_weights, counted_rows, on_all_rows, require_room
@@ -72,10 +73,11 @@ def solve_newton(
         if stalls == _STALLS or count == settings.cap(_MAX_ITER):
             break
         before = point.objective
-        s, d = _direction(problem, rows, system, point, gradient, damping, gap / before)
+        relative_gap = gap / abs(before) if before else 1.0
+        s, d = _direction(problem, rows, system, point, gradient, damping, relative_gap)
         point, length = _line_search(problem, rows, system, point, s, d)
         damping = damping / _RELIEF if length > _LONG_STEP else min(_CAUTION * damping, 1.0)
-        stalls = 0 if point.objective < before * (1 - _PROGRESS) else stalls + 1
+        stalls = 0 if point.objective < before - _PROGRESS * abs(before) else stalls + 1
     return solution.but(
         stop_reason="rounding" if stalls == _STALLS and system.finished else "max_iter"
     )
@@ -89,7 +91,8 @@ def _at(problem: Problem, rows: Rows, c: Array, Kc: Array, b: Array) -> _Point:
 
 def _first(problem: Problem, rows: Rows, system: NewtonSystem, start: Solution | None) -> _Point:
     zero = np.zeros(rows.y.shape)
-    cold, c = _at(problem, rows, zero, zero, zero[0]), balanced_weights(problem, rows, start)
+    cold = _at(problem, rows, zero, zero, problem.level - problem.offset)
+    c = balanced_weights(problem, rows, start)
     if start is None or c is None:
         return cold
     c -= problem.loss._coupled * c.mean(axis=1, keepdims=True)
@@ -102,15 +105,19 @@ def _certified(
 ) -> tuple[Array, float, Array]:
     """Multipliers, their duality gap, and E's gradient in c."""
     loss, p, alpha = problem.loss, rows.p[:, None], -point.slopes
-    if problem.intercept:
-        up, down = ((p * np.maximum(side, 0)).sum(axis=0) for side in (alpha, -alpha))
-        alpha = loss._balanced(alpha, rows.y, up, down, problem.moments.mean)
+    if loss._has_dual:
+        if problem.intercept:
+            up, down = ((p * np.maximum(side, 0)).sum(axis=0) for side in (alpha, -alpha))
+            alpha = loss._balanced(alpha, rows.y, up, down, problem.moments.mean)
+        tilt = (alpha * (point.Kc + point.b) - loss._dual(alpha, rows.y)).sum(axis=1)
+    else:
+        alpha, psi = tangents(problem, rows, point.Kc, point.b)
+        tilt = (alpha * point.Kc).sum(axis=1) - psi
     lacks = [2 * problem.reg * point.c - p * a for a in (alpha, -point.slopes)]
     images = system.K.apply(np.hstack(lacks[: 1 + problem.intercept]))
-    slack = point.values + (alpha * (point.Kc + point.b) - loss._dual(alpha, rows.y)).sum(axis=1)
     apart = abs(dot(lacks[0], images[:, : problem.k])) / (4 * problem.reg)
-    gap = max(dot(rows.p, slack), 0) + apart
-    return alpha, min(gap, point.objective), images[:, -problem.k :]
+    gap = max(dot(rows.p, point.values + tilt), 0) + apart
+    return alpha, min(gap, point.objective) if loss._has_dual else gap, images[:, -problem.k :]
 
 
 def _direction(
@@ -129,7 +136,8 @@ def _direction(
     """
     p, reg = rows.p[:, None], problem.reg
     w = problem.loss._newton_weights(point.slopes, point.curvatures, rows.y)
-    w = np.maximum(w, damping * point.slopes**2 / (point.values[:, None] + 1e-300))
+    heights = np.where(point.values > 0, point.values, np.inf)[:, None] + 1e-300
+    w = np.maximum(w, damping * point.slopes**2 / heights)
     least = _LEAST_CURVATURE * p * min(reg / (system.K.diagonal.max() or 1), 1)
     noise = 2 * reg / np.maximum(p * w, least)
     pull, precision = (p * point.slopes).sum(axis=0), min(_FORCING, math.sqrt(relative_gap))
@@ -149,14 +157,15 @@ def _line_search(
     # A whole step removes the part of c that K cannot see. Longer ones inflate it, and its
     # rounding would come to hide E's slope.
     rounding = 1e-16 * problem.reg * dot(abs(s).sum(axis=1), np.sqrt(system.K.diagonal)) ** 2
-    longest = _LONGEST if rounding < _SAFE_ROUNDING * point.objective else 1
+    longest = _LONGEST if rounding < _SAFE_ROUNDING * abs(point.objective) else 1
 
     def moved(length: float) -> _Point:
         c, Kc, b = point.c + length * s, point.Kc + length * Ks, point.b + length * d
         return _at(problem, rows, c, Kc, b)
 
     def slope(length: float) -> float:
-        there = moved(length)
+        if (there := moved(length)).objective == math.inf:
+            return math.inf
         return dot(there.slopes, weighted) + 2 * problem.reg * dot(there.c, Ks)
 
     length, first, last = 1.0, slope(0.0), slope(1.0)
@@ -165,6 +174,15 @@ def _line_search(
     if abs(last) > -_FLAT * first:
         while last < 0 and length < longest:
             last = slope(length := 2 * length)
-        if last > 0:
-            length = brentq(slope, 0, length, xtol=1e-300, rtol=_SEARCH_TOLERANCE, disp=False)
+        low = 0.0
+        # Interpolation is lost on an exponential, so its bracket is first halved.
+        while problem.loss._steep and last > -first and length - low > _SEARCH_TOLERANCE * low:
+            if (middle := slope(half := (low + length) / 2)) < 0:
+                low = half
+            else:
+                length, last = half, middle
+        if problem.loss._steep and last > -first:
+            length = low
+        elif last > 0:
+            length = brentq(slope, low, length, xtol=1e-300, rtol=_SEARCH_TOLERANCE, disp=False)
     return moved(length), length

@@ -43,6 +43,10 @@ def _is_delicate(problem: Problem) -> bool:
     height = kernel_height(problem.kernel, problem.rows.in_memory("fit_exact").X)
     steepest = float(np.abs(problem.loss._box(np.ones((1, 1)))).max())
     slope = min(steepest, problem.loss._curvature * problem.scale)
+    if problem.loss._steep:
+        y = problem.rows.in_memory("fit_exact")[:].y
+        slope = abs(problem.loss._pointwise().evaluate(0 * y + problem.level, y)[1]).mean()
+        return bool(height * slope > _DELICATE * 2 * problem.reg)
     return height * slope > _DELICATE * 2 * problem.reg * problem.scale
 
 

@@ -77,6 +77,7 @@ def certify(
     problem = as_problem(
         X, y, model.kernel, sample_weight=sample_weight, needs_all=purpose, **stated
     )
+    problem.loss._require_dual("a certificate")
     start = as_start(model, problem, "model")
     assert start is not None
     # The model's own intercept counts, even if the problem has none.

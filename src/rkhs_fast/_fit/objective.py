@@ -10,6 +10,7 @@ from .._model import KernelModel, as_intercept
 from .._native.types import Array, Points
 from .._problem import Problem, Rows
 from .._problem.arguments import as_source
+from .._problem.levels import levelled
 from .._problem.sums import objective
 from .._problem.targets import check_labels, moments
 from .._runtime import arrays
@@ -173,6 +174,7 @@ class UnitObjective:
         check_penalised(problem)
         check_labels(problem.rows, problem.loss, problem.outputs, fitting=True)
         points = as_centers(centers, problem, fitting=True)
+        problem = levelled(problem)
         return run(problem, lambda problem, settings: solve_weights(problem, points, settings))
 
     def _at(self, length_scale: Any, parameters: Any) -> Problem:

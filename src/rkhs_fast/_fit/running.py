@@ -125,7 +125,7 @@ def _warn_of(problem: Problem, solution: Solution, n_iter: int) -> None:
     if solution.caveat:
         warn(solution.caveat, AccuracyWarning)
     if solution.stop_reason == "max_iter":
-        left = f"the objective at {solution.objective:.6g}"
+        left = f"the objective at {solution.objective + problem.floor:.6g}"
         if solution.gap is not None:
             left += f" and a duality gap of {solution.gap:.3g}"
         if solution.residual is not None:

@@ -143,6 +143,7 @@ def fit_units(
     )
     check_penalised(problem)
     if max_excess is not None:
+        problem.loss._require_dual("max_excess, which is a certificate,")
         max_excess = as_number(max_excess, "max_excess", above=0)
     start = _start(problem, centers, init)
     plan = Plan(

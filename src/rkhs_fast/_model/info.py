@@ -7,7 +7,7 @@ import numpy as np
 
 from .._native.types import Array
 from .._runtime.arrays import frozen
-from ..losses import Loss, _as_loss, _short_form
+from ..losses import _UNSAVED, Loss, _as_loss, _short_form
 from .archive import Fields
 
 #: The fields in a file, `loss` apart: the dtype, and the numbers of axes that each may have.
@@ -42,7 +42,7 @@ class FitInfo:
     Attributes
     ----------
     loss : str or Loss
-        The name, for a loss that has one.
+        The name, for a loss that has one. A ``CustomLoss`` comes back from a file as "custom".
     reg : float
         The penalty in E. After ``reg="auto"``, the value chosen.
     effective_reg : float
@@ -111,7 +111,8 @@ class FitInfo:
         FitInfo.__init__(self, **state)
 
     def _saved(self) -> dict[str, Any]:
-        return {"loss": _as_loss(self.loss)} | {
+        unsaved = self.loss == _UNSAVED or _as_loss(self.loss)._stored() is None
+        return {"loss": _UNSAVED if unsaved else _as_loss(self.loss)} | {
             name: np.asarray(value, dtype)
             for name, (dtype, _) in _STORED.items()
             if (value := getattr(self, name)) is not None
@@ -124,4 +125,5 @@ class FitInfo:
             for name, form in _STORED.items()
         }
         values["history"] = tuple(file.value("history", *_STORED["history"]).tolist())
-        return cls(loss=_short_form(file.loss("loss")), **values)
+        unsaved = str(file["loss"]) == _UNSAVED
+        return cls(loss=_UNSAVED if unsaved else _short_form(file.loss("loss")), **values)

@@ -1,8 +1,13 @@
 """The losses V(f, y) with their derivatives, as the fused pass calls them."""
 
-from libc.math cimport NAN, copysign, exp, fabs, fmax, fmin, log, log1p, sqrt
+from libc.math cimport INFINITY, NAN, copysign, exp, expm1, fabs, fmax, fmin, log, log1p, sqrt
 
 import numpy as np
+
+# To a solver, a loss above this is infinite: its step went too far, and sums of squares of such
+# numbers would overflow.
+cdef double largest = 1e100
+LARGEST = largest
 
 
 cdef class Pointwise:
@@ -77,6 +82,28 @@ cdef class Logistic(Pointwise):
         f[0] = -y * (tail if margin > 0 else 1) / (1 + tail)
         curvature[0] = tail / ((1 + tail) * (1 + tail))
         return log1p(tail) + fmax(-margin, 0)
+
+
+cdef class Poisson(Pointwise):
+    cdef double term(self, double *f, double y, double *curvature) noexcept nogil:
+        cdef double mean = exp(f[0])
+        cdef double value = mean - y * f[0]
+        f[0], curvature[0] = mean - y, mean
+        return value
+
+
+cdef class Deviance(Pointwise):
+    """Poisson's V less its least value, y - y ln y."""
+
+    cdef double term(self, double *f, double y, double *curvature) noexcept nogil:
+        cdef double r = f[0] - log(y) if y > 0 else 0
+        cdef double slope = y * expm1(r) if y > 0 and r < 1 else exp(f[0]) - y
+        if slope > largest * (1 + y):
+            f[0], curvature[0] = 0, 0
+            return INFINITY
+        curvature[0] = slope + y if r > -1 else exp(f[0])
+        f[0] = slope
+        return slope - y * r
 
 
 cdef class Softmax(Pointwise):

@@ -1,6 +1,5 @@
 from typing import Any, TypeAlias
 
-from .pointwise import Pointwise
 from .types import Array, Profile
 
 ALIGN: int
@@ -34,7 +33,7 @@ class Formula:
         unit: float,
         W: Array,
         intercept: Array,
-        loss: Pointwise,
+        loss: object,
         weights: bool,
         wanted: _Wanted,
         start: int,

@@ -2,8 +2,9 @@
 
 from cpython.buffer cimport (PyBUF_C_CONTIGUOUS, PyBUF_STRIDED, PyBUF_STRIDED_RO, PyBuffer_Release,
                              PyObject_GetBuffer)
+from libc.math cimport fabs
 from libc.stdlib cimport calloc, free
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from . cimport core
 from .pointwise cimport Pointwise
@@ -11,6 +12,8 @@ from .pointwise cimport Pointwise
 import os
 
 import numpy as np
+
+from .pointwise import LARGEST
 
 ALIGN = core.RK_ALIGN
 KINDS = {
@@ -164,6 +167,89 @@ cdef void loss_slopes(void *context, ptrdiff_t first, ptrdiff_t count, double *f
     state.value += value
 
 
+cdef class Caller:
+    """Gives each block of the fused pass to a LossFunction, and keeps the first exception.
+
+    A block takes only microseconds, so a result that is plainly sound is accepted here.
+    """
+
+    cdef LossSum *state
+    cdef object loss, function, error
+    cdef bint tested
+
+    cdef int block(self, Py_ssize_t first, Py_ssize_t count, double *f) except -1:
+        cdef LossSum *state = self.state
+        cdef Py_ssize_t i, o, k = state.k
+        cdef const double *terms[3]
+        cdef double weight, value = 0
+        for i in range(count):
+            for o in range(k):
+                f[i * k + o] += state.intercept[o]
+        cdef tuple shape = (count, k)
+        if k == 1:
+            shape = (count,)
+        result = self.function(self.copied(f, k, shape), self.targets(first, shape))
+        if not (self.tested and is_sound(result, shape, count * k, terms)):
+            shape, self.tested = (count, k), True
+            result = self.loss.checked(result, self.copied(f, k, shape), self.targets(first, shape))
+            terms[0], terms[1] = address(result[0]), address(result[1])
+        for i in range(count):
+            weight = state.unit * state.p[first + i] if state.p else state.unit
+            for o in range(k):
+                value += weight * terms[0][i * k + o] if weight != 0 else 0
+                f[i * k + o] = weight * terms[1][i * k + o]
+                state.d_intercept[o] += f[i * k + o]
+        state.value += value
+        return 0
+
+    cdef object targets(self, Py_ssize_t first, tuple shape):
+        return self.copied(self.state.y + first * self.state.y_stride, self.state.y_stride, shape)
+
+    cdef object copied(self, const double *rows, Py_ssize_t stride, tuple shape):
+        array = empty(shape)
+        cdef double *to = address(array)
+        cdef Py_ssize_t i, o, k = self.state.k
+        for i in range(<Py_ssize_t>shape[0]):
+            for o in range(k):
+                to[i * k + o] = rows[i * stride + o]
+        return array
+
+
+cdef object empty = np.empty, ndarray = np.ndarray, FLOAT64 = np.dtype(np.float64)
+cdef double largest = LARGEST
+
+
+cdef bint is_sound(result, tuple shape, Py_ssize_t size, const double **terms) except -1:
+    """Whether these are three plain arrays of moderate numbers, the last without negative ones."""
+    cdef Py_ssize_t t, i
+    cdef bint sound = True
+    if type(result) is not tuple or len(result) != 3:
+        return False
+    for t in range(3):
+        part = result[t]
+        if type(part) is not ndarray or part.dtype is not FLOAT64 or part.shape != shape:
+            return False
+        if not part.flags.carray:
+            return False
+        terms[t] = address(part)
+    for i in range(size):
+        sound &= (fabs(terms[0][i]) <= largest) & (fabs(terms[1][i]) <= largest)
+        sound &= (terms[2][i] >= 0) & (terms[2][i] <= largest)
+    return sound
+
+
+cdef void called_slopes(void *context, ptrdiff_t first, ptrdiff_t count,
+                        double *f) noexcept with gil:
+    cdef Caller caller = <Caller>context
+    try:
+        if caller.error is None:
+            caller.block(first, count, f)
+            return
+    except BaseException as error:
+        caller.error = error
+    memset(f, 0, count * caller.state.k * sizeof(double))
+
+
 cdef struct Exchange:
     Py_ssize_t k
     const double *slopes
@@ -251,12 +337,12 @@ cdef class Formula:
         return ahead, back
 
     def fused(self, list X, y, const double[::1] p, double unit, W, const double[::1] intercept,
-              Pointwise loss not None, bint weights, list wanted, Py_ssize_t start,
-              Py_ssize_t stop):
+              loss, bint weights, list wanted, Py_ssize_t start, Py_ssize_t stop):
         """sum_i unit p_i V(f_i + intercept, y_i), and its gradients.
 
         Returns the value, the gradients in the intercept and, if `weights`, in those, and the
-        nodes' `gradients`. y = None is 0, and p = None is 1.
+        nodes' `gradients`. y = None is 0, and p = None is 1. `loss` is a Pointwise, or a
+        LossFunction, whose floor is left to the caller.
         """
         cdef Block block = new_block(self, X, start, stop)
         cdef Matrix w = borrow(W, 8)
@@ -276,7 +362,15 @@ cdef class Formula:
             state.p = &p[0]
         cdef core.rk_adjoint adjoint = core.rk_adjoint(
             <double *>w.view.buf, k, loss_slopes, &state, address(d_weights), NULL, 0, NULL)
+        cdef Caller caller = None
+        if not isinstance(loss, Pointwise):
+            caller = Caller()
+            caller.state, caller.loss, caller.function = &state, loss, loss.function
+            caller.tested = loss.tested
+            adjoint.slopes, adjoint.context = called_slopes, <void *>caller
         found = gradients(self, block, &adjoint, wanted)
+        if caller is not None and caller.error is not None:
+            raise caller.error
         return state.value, small[0], d_weights, found
 
     def contract(self, list X, G, list wanted, Py_ssize_t start, Py_ssize_t stop):

@@ -10,6 +10,7 @@ from .._runtime.scalars import as_flag, as_number
 from ..kernels import Kernel
 from ..kernels._base import as_kernel
 from ..losses import _as_loss
+from .levels import levelled
 from .problem import OPEN, Problem
 from .rows import Rows, Source, not_in_memory, owned
 from .sample_weight import as_sample_weight, weight_divisor
@@ -77,9 +78,10 @@ def as_problem(
     elif not kernel._trusted:
         kernel._check_definite(source.sample(_CHECKED_ROWS, np.random.default_rng(0)).rows.X)
     weighted = sample_weight is not None
-    return Problem(
+    problem = Problem(
         source, kernel, loss, reg, intercept, max_norm, outputs, weighted, moments(source), counted
     )
+    return levelled(problem)
 
 
 def _without_idle_rows(rows: Rows) -> tuple[Rows, Array | None]:

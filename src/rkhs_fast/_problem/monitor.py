@@ -57,9 +57,9 @@ class Monitor:
         if self.surplus is not None:
             objective += self.surplus(solution())
         self.history.append(float(objective))
-        count = len(self.history)
+        count, stated = len(self.history), float(objective + self._problem.floor)
         if self._bar is not None:
-            self._bar.set_postfix_str(f"objective={objective:.6g}", refresh=False)
+            self._bar.set_postfix_str(f"objective={stated:.6g}", refresh=False)
             self._bar.update()
         if self._callback is not None and not self.stopped:
 
@@ -67,7 +67,7 @@ class Monitor:
                 current = solution().but(stop_reason="callback", objective=objective)
                 return self._problem.model(current, self.history[:count])
 
-            state = State(count, float(objective), time.perf_counter() - self._start, build)
+            state = State(count, stated, time.perf_counter() - self._start, build)
             self.stopped = bool(self._callback(state))
         if self._clock is not None and not self.stopped and self._clock.is_up():
             self.stopped, self.reason = True, "time"

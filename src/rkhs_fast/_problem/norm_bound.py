@@ -107,7 +107,8 @@ def _within_bound(problem: Problem, solution: Solution, norm: float) -> Solution
     if norm > problem.max_norm:
         solution = solution.but(weights=solution.weights * (problem.max_norm / norm))
     objective = data_term(problem, solution) + problem.reg * min(norm, problem.max_norm) ** 2
-    gap = min(max(objective - _least(problem, penalised), 0.0), objective)
+    gap = max(objective - _least(problem, penalised), 0.0)
+    gap = min(gap, objective) if problem.loss._has_dual else gap  # a custom E may be negative
     return solution.but(
         objective=objective,
         reg=problem.reg,

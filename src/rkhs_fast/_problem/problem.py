@@ -83,6 +83,8 @@ class Problem:
     moments: Moments
     #: Which of the caller's rows are in `rows`, if not all.
     counted: Array | None = None
+    #: What the caller's E exceeds the solvers' by; see levels.py.
+    floor: float = 0.0
 
     def but(self, **changes: Any) -> "Problem":
         return replace(self, **changes)
@@ -113,6 +115,11 @@ class Problem:
         )
 
     @property
+    def level(self) -> Array:
+        """The constant that a fit starts from."""
+        return self.offset if self.loss._level is None else self.loss._level
+
+    @property
     def spread(self) -> Array:
         """The mean square of each output about `offset`."""
         spread: Array = self.moments.variance + (self.moments.mean - self.offset) ** 2
@@ -136,7 +143,7 @@ class Problem:
     def constant(self, like: Points) -> Solution:
         """The function without units, as a starting point. `like` is any matrix of points."""
         weights = np.empty((0, self.k))
-        return Solution(self.kernel, like[:0], weights, self.offset, np.inf, self.reg, "")
+        return Solution(self.kernel, like[:0], weights, self.level, np.inf, self.reg, "")
 
     def model(self, solution: Solution, history: Sequence[float] = ()) -> KernelModel:
         s = self._in_callers_rows(solution)
@@ -148,14 +155,14 @@ class Problem:
             intercept=self.intercept,
             max_norm=self.max_norm,
             weighted=self.weighted,
-            objective=float(s.objective),
+            objective=float(s.objective + self.floor),
             converged=s.converged,
             stop_reason=s.stop_reason,
             n_iter=len(history),
             solver=s.solver,
             rank=len(s.weights) if s.rank is None else s.rank,
             jitter=s.jitter,
-            history=tuple(history),
+            history=tuple(value + self.floor for value in history),
             center_indices=s.center_indices,
             residual=s.residual,
             gap=s.gap,

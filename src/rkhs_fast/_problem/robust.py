@@ -49,7 +49,7 @@ def ordinary_share(problem: Problem, settings: Settings, near: Solution) -> floa
 def is_within(tol: float, problem: Problem, settings: Settings, solution: Solution) -> bool:
     """Whether the solution's gap is within `tol` of the ordinary part of E."""
     assert solution.gap is not None
-    goal = tol * solution.objective
+    goal = tol * abs(solution.objective)
     return solution.gap <= goal and solution.gap <= goal * ordinary_share(
         problem, settings, solution
     )

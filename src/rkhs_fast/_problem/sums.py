@@ -76,9 +76,9 @@ def valued(problem: Problem, solution: Solution) -> Solution:
 
 
 def data_term(problem: Problem, solution: Solution | None) -> float:
-    """The mean loss of a solution, or of the constant `problem.offset`."""
+    """The mean loss of a solution, or of the constant `problem.level`."""
     if solution is None:
-        return problem.rows.sum(_constant_loss, problem.loss, problem.offset)
+        return problem.rows.sum(_constant_loss, problem.loss, problem.level)
     unpenalised = problem.but(reg=0.0, kernel=solution.kernel)
     return objective(unpenalised, solution.centers, solution.weights, solution.intercept).value
 
@@ -98,7 +98,7 @@ def promising(problem: Problem, start: Solution | None) -> Solution | None:
 
 def best_constant(problem: Problem, like: Solution) -> Solution:
     """The solution's centres without weights, and the best intercept that a sample shows."""
-    level = problem.offset
+    level = problem.level
     if problem.loss._quadratic:
         value = float(problem.spread.sum())
     else:
@@ -116,3 +116,10 @@ def kernel_height(kernel: Kernel, X: Points) -> float:
 
 def sampled_height(problem: Problem, settings: Settings) -> float:
     return kernel_height(problem.kernel, settings.sample(problem.rows, _HEIGHT_SAMPLE).X)
+
+
+def mean_curvature(problem: Problem, solution: Solution) -> float:
+    """The largest mean of V'' among the outputs, near the solution."""
+    rows = problem.rows.sample(_CONSTANT_SAMPLE, np.random.default_rng(0)).rows[:]
+    curvatures = problem.loss._pointwise().evaluate(solution.function().predict(rows.X), rows.y)[2]
+    return float(np.einsum("i,ij", rows.p, curvatures).max())

@@ -33,7 +33,7 @@ def moments(source: Source) -> Moments:
 
 def check_labels(source: Source, loss: Loss, outputs: tuple[int, ...], *, fitting: bool) -> None:
     """A fit also needs more than one class."""
-    if loss._targets == "values":
+    if loss._targets in ("values", "any"):
         return
     name = _short_form(loss)
     if loss._targets == "probabilities" and outputs in ((), (1,)):
@@ -59,7 +59,9 @@ def check_labels(source: Source, loss: Loss, outputs: tuple[int, ...], *, fittin
 
 def _count_classes(rows: Rows, loss: Loss) -> Array:
     counts = np.zeros((2, rows.y.shape[1]))
-    check = _check_signs if loss._targets == "signs" else _check_probabilities
+    check = {"signs": _check_signs, "counts": _check_counts}.get(
+        loss._targets, _check_probabilities
+    )
     for block in rows.blocks():
         part = rows[block]
         check(part.y, rows.first + block.start, loss)
@@ -74,6 +76,15 @@ def _check_signs(y: Array, first: int, loss: Loss) -> None:
         raise ValueError(
             f"the {_short_form(loss)} loss takes the labels -1 and +1, but y holds {y[i, o]:g} "
             f"in row {first + i}. For labels 0 and 1 pass 2 * y - 1."
+        )
+
+
+def _check_counts(y: Array, first: int, loss: Loss) -> None:
+    if len(bad := np.argwhere(y < 0)):
+        i, o = bad[0]
+        raise ValueError(
+            f"the {_short_form(loss)} loss takes counts or rates, which are not negative, but y "
+            f"holds {y[i, o]:g} in row {first + i}"
         )
 
 

@@ -10,7 +10,7 @@ from .._linalg.dense import dot
 from .._native.lbfgs import Point, lbfgs
 from .._native.types import Array, Points
 from .._problem import Problem, Settings, Solution
-from .._problem.sums import objective
+from .._problem.sums import data_term, objective
 from ..kernels._columns import LossSums
 from .hessian import Hessian
 from .products import Anchor
@@ -57,6 +57,9 @@ def solve_smooth(
         if point is None:
             kept = solution.centers is centers and solution.kernel == problem.kernel
             point = evaluate(_balanced(problem, stacked(solution) if kept else hessian.start))
+            # From far up a steep loss, Newton's method would come down by one unit of f a step.
+            if problem.loss._steep and start and not point.value <= data_term(problem, None):
+                return solve_smooth(problem, centers, settings)
         solution, before, left = current(point), point.value, excess(point)
         if left <= tol * size(point):
             return solution

@@ -13,6 +13,7 @@ from .._runtime.caching import cached_property
 from ..kernels import Kernel
 from ..kernels._base import as_kernel
 from ..kernels._columns.base import stored_rows
+from ..losses import _short_form
 
 
 class HypothesisError(ValueError):
@@ -31,7 +32,14 @@ class Design:
 
     @classmethod
     def of(cls, X: Any, y: Any, kernel: Kernel, **options: Any) -> "Design":
-        return cls(as_problem(X, y, kernel, needs_all="a bound", **options))
+        problem = as_problem(X, y, kernel, needs_all="a bound", **options)
+        problem.loss._require_dual("a bound", HypothesisError)
+        if problem.loss._steep:
+            raise HypothesisError(
+                "the bound needs a loss of bounded slope or curvature, which "
+                f"{_short_form(problem.loss)!r} is not; certify bounds a fitted model's excess"
+            )
+        return cls(problem)
 
     @classmethod
     def of_inputs(cls, X: Any, kernel: Kernel, sample_weight: Any) -> "Design":

@@ -156,7 +156,7 @@ def _check_square(sample: Design, method: str) -> None:
     if not sample.problem.loss._quadratic:
         raise HypothesisError(
             f'method="{method}" needs the square loss, got {_short_form(sample.problem.loss)!r}; '
-            '"solution" and "sharp" take every loss'
+            '"solution" and "sharp" take the others'
         )
 
 
@@ -209,8 +209,9 @@ def rate(
         "outputs" (Corollary 6.2) uses only the largest ``|y|``, and "separation" (Corollary 6.1)
         the closest pair of rows; both need the square loss and a radial kernel with K(x, x) = 1.
         "spectrum" (Theorem 5.4) uses K's extreme eigenvalues, and needs the square loss.
-        "solution" (Theorem 5.2) and "sharp" solve the exact problem, and take every loss. The
-        first four give the theorems as published; see :meth:`Rate.sharpened`.
+        "solution" (Theorem 5.2) and "sharp" solve the exact problem, and take every loss but
+        Poisson's and custom ones. The first four give the theorems as published; see
+        :meth:`Rate.sharpened`.
 
     Raises
     ------

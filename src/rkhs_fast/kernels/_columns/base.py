@@ -16,6 +16,7 @@ from ..._runtime import config, threads
 from ..._runtime.arrays import clean, is_dense
 from ..._runtime.blas_limit import serial_blas
 from ..._runtime.deferred import blas
+from ..._runtime.loss_function import LossFunction
 
 _BLOCK = 1 << 18  # kernel entries stored at a time by one thread
 _CONVERTED = 1 << 20  # entries of X converted at a time by one thread
@@ -107,7 +108,7 @@ class Columns(ABC):
         targets: Targets,
         W: Array,
         intercept: Array,
-        loss: pointwise.Pointwise,
+        loss: pointwise.Pointwise | LossFunction,
         wrt: Container[str],
     ) -> LossSums:
         """The loss over these rows, with its gradients in the weights and intercept."""
@@ -229,7 +230,7 @@ class Columns(ABC):
         targets: Targets,
         W: Array,
         intercept: Array,
-        loss: pointwise.Pointwise,
+        loss: pointwise.Pointwise | LossFunction,
         wrt: Container[str],
     ) -> LossSums:
         """The loss of f = K(X, Z) W + intercept, and its gradients, in one pass over X."""

@@ -6,9 +6,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ..._linalg.dense import dot
 from ..._native import pointwise, tiles
 from ..._native.types import Array, Points, Profile
 from ..._runtime.arrays import FLOAT64, clean
+from ..._runtime.loss_function import LossFunction
 from .base import Columns, LossSums, Targets
 
 #: For each node of a formula, whether to differentiate in its rows, centres and parameters.
@@ -20,6 +22,9 @@ Found: TypeAlias = list[tuple[Any, Any, Any, Any]]
 _PROFILE_COST = 16
 #: A feature of an L1 distance costs this many, because it is no matrix product.
 _L1_COST = 3
+#: With rows that cost fewer multiply-adds than this, calling a custom loss on each of the fused
+#: pass's short blocks takes longer than computing K twice.
+_WORTH_CALLING = 4000
 
 
 class TiledColumns(Columns):
@@ -57,7 +62,34 @@ class TiledColumns(Columns):
         targets: Targets,
         W: Array,
         intercept: Array,
-        loss: pointwise.Pointwise,
+        loss: pointwise.Pointwise | LossFunction,
+        wrt: Container[str],
+    ) -> LossSums:
+        if not isinstance(loss, LossFunction):
+            return self._fused(X, span, targets, W, intercept, loss, wrt)
+        y = np.zeros((X.shape[0], len(intercept))) if targets.y is None else targets.y
+        p = targets.unit * (np.ones(len(y)) if targets.weight is None else targets.weight)
+        moving = any(map(any, self._wanted(wrt)))
+        if len(W) * self.cost >= _WORTH_CALLING and (moving or "weights" in wrt):
+            with np.errstate(all="ignore"):  # what is not finite is refused by name
+                sums = self._fused(X, span, targets, W, intercept, loss, wrt)
+            return sums._replace(value=sums.value - dot(p, loss.floor(y))) if loss.floor else sums
+        self.block_product(X, span, W, f := np.empty(y.shape))
+        values, slopes, _ = loss.evaluate(f + intercept, y)
+        value, pulls = dot(p[p > 0], values[p > 0]), Targets(p[:, None] * slopes, None, 1.0)
+        if not (moving or "weights" in wrt):
+            return LossSums(value, np.einsum("i,ij", p, slopes), None, None, None)
+        sums = self._fused(X, span, pulls, W, intercept, pointwise.Pairing(), wrt)
+        return sums._replace(value=value)
+
+    def _fused(
+        self,
+        X: Points,
+        span: slice,
+        targets: Targets,
+        W: Array,
+        intercept: Array,
+        loss: pointwise.Pointwise | LossFunction,
         wrt: Container[str],
     ) -> LossSums:
         inputs, wanted = self._inputs(X), self._wanted(wrt)
