@@ -1,6 +1,7 @@
 """Gradients through a Gram matrix, or through a product with one: vector-Jacobian products."""
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,12 @@ import numpy as np
 from .._native.types import Array, Points
 from .._runtime import arrays, threads
 from ._base import Kernel, as_kernel
+from ._columns import LossSums
 from ._products import _second_points
 
 #: K(x, x) is differentiated in square blocks of this many rows, where waste and set-up are even.
 _DIAGONAL_ROWS = 256
+_ALL = "rows", "centers", "weights", "parameters"
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,18 +65,21 @@ def matvec_vjp(kernel: Kernel, X: Any, Z: Any, W: Any, G: Any) -> KernelGradient
     >>> found.d_X, found.d_W, found.d_parameters
     (array([[15.]]), array([6.]), array([-60.]))
     """
+    return matvec_gradients(kernel, X, Z, W, G, _ALL)
+
+
+def matvec_gradients(
+    kernel: Kernel, X: Any, Z: Any, W: Any, G: Any, wrt: Container[str]
+) -> KernelGradients:
+    """`matvec_vjp`, with None for the gradients that are not in `wrt`."""
     X, Z = _both_points(kernel, X, Z, "matvec_vjp")
     W = arrays.as_columns(W, "W", len(Z), "Z")
     G = _as_adjoint(G, (len(X), *W.shape[1:]), "the product")
-    wrt = ("rows", "centers", "weights", "parameters")
     sums = kernel._columns(Z).pairing(
         X, arrays.as_matrix(G), arrays.clean(arrays.as_matrix(W)), wrt
     )
-    dtype = arrays.precision(X, Z, W, G)
-    d_X, d_Z, d_W = (
-        a.astype(dtype, copy=False) for a in (sums.d_rows, sums.d_centers, sums.d_weights)
-    )
-    return KernelGradients(d_X, d_Z, d_W.reshape(W.shape), sums.d_parameters)
+    d_W = sums.d_weights.reshape(W.shape) if "weights" in wrt else None
+    return _rounded(arrays.precision(X, Z, W, G), sums, d_W)
 
 
 def gram_vjp(kernel: Kernel, X: Any, Z: Any, G: Any) -> KernelGradients:
@@ -101,12 +107,21 @@ def gram_vjp(kernel: Kernel, X: Any, Z: Any, G: Any) -> KernelGradients:
     >>> rf.gram_vjp(3 * rf.Linear(), [[2.0]], [[5.0]], [[1.0]]).d_parameters
     array([-60.,  30.])
     """
+    return gram_gradients(kernel, X, Z, G, _ALL)
+
+
+def gram_gradients(kernel: Kernel, X: Any, Z: Any, G: Any, wrt: Container[str]) -> KernelGradients:
+    """`gram_vjp`, with None for the gradients that are not in `wrt`."""
     X, Z = _both_points(kernel, X, X if Z is None else Z, "gram_vjp")
     G = _as_adjoint(G, (len(X), len(Z)), "the Gram matrix")
-    sums = kernel._columns(Z).contract(X, G, ("rows", "centers", "parameters"))
-    dtype = arrays.precision(X, Z, G)
-    d_X, d_Z = (a.astype(dtype, copy=False) for a in (sums.d_rows, sums.d_centers))
-    return KernelGradients(d_X, d_Z, None, sums.d_parameters)
+    return _rounded(arrays.precision(X, Z, G), kernel._columns(Z).contract(X, G, wrt), None)
+
+
+def _rounded(dtype: np.dtype[Any], sums: LossSums, d_W: Any) -> KernelGradients:
+    d_X, d_Z, d_W = (
+        a if a is None else a.astype(dtype, copy=False) for a in (sums.d_rows, sums.d_centers, d_W)
+    )
+    return KernelGradients(d_X, d_Z, d_W, sums.d_parameters)
 
 
 def diagonal_gradient(kernel: Kernel, X: Points, weights: Array) -> Array:

@@ -1,0 +1,197 @@
+"""``gram`` and ``matvec`` for PyTorch's CPU tensors, with gradients."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import _tensors
+from .kernels import Kernel
+
+__all__ = ["gram", "matvec"]
+
+
+def gram(kernel: Kernel, X: Any, Z: Any = None, parameters: Any = None) -> Tensor:
+    """:func:`rkhs_fast.gram`, differentiable once in X, Z and the parameters.
+
+    Parameters
+    ----------
+    kernel : Kernel
+        Built in, or nested from those.
+    X : tensor of shape (m, d)
+    Z : tensor of shape (n, d), optional
+        By default X.
+    parameters : tensor, optional
+        Replaces ``kernel.parameters``.
+
+    Returns
+    -------
+    tensor of shape (m, n)
+        float64 if X or Z is, or holds integers; else float32.
+    """
+    return _apply(kernel, parameters, X, Z, None)
+
+
+def matvec(kernel: Kernel, X: Any, Z: Any, W: Any, parameters: Any = None) -> Tensor:
+    """``gram(kernel, X, Z, parameters) @ W``, for W of shape (n,) or (n, k).
+
+    It is differentiable in W too, and neither pass stores the Gram matrix.
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf
+    >>> X = torch.tensor([[2.0]], requires_grad=True)
+    >>> matvec(rf.Linear(), X, torch.tensor([[3.0]]), torch.tensor([5.0])).sum().backward()
+    >>> X.grad
+    tensor([[15.]])
+    """
+    if W is None:
+        raise TypeError("W must hold numbers, got None")
+    return _apply(kernel, parameters, X, Z, W)
+
+
+def _apply(kernel: Kernel, parameters: Any, X: Any, Z: Any, W: Any) -> Tensor:
+    text, count = _described(kernel) or _described_eagerly(kernel)
+    parameters, X, Z, W = map(_as_tensor, (parameters, X, Z, W), ("parameters", "X", "Z", "W"))
+    _tensors.check_shapes(count, parameters, X, Z, W)
+    vector = W is not None and W.ndim == 1
+    # torch.compile cannot trace a function that is given one tensor twice.
+    Z, W = None if Z is X else Z, W if W is None else W[:, None] if vector else W[:]
+    out: Tensor = _Forward.apply(text, parameters, X, Z, W)
+    return out[:, 0] if vector else out
+
+
+@torch.compiler.assume_constant_result
+def _described(kernel: Kernel) -> tuple[str, int] | None:
+    """None for a kernel that torch.compile is still making, whose fields it has not yet set."""
+    if isinstance(kernel, Kernel) and not vars(kernel):
+        return None
+    return _description(kernel)
+
+
+def _description(kernel: Kernel) -> tuple[str, int]:
+    return _tensors.described(kernel), len(kernel.parameters)
+
+
+_described_eagerly = torch.compiler.disable(_description)
+
+
+def _as_tensor(value: Any, name: str) -> Tensor | None:
+    if value is None:
+        return None
+    tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+    if tensor.device.type != "cpu":
+        raise ValueError(
+            f"{name} is on the device {tensor.device}, but rkhs_fast computes on the CPU; pass "
+            f"{name}.cpu()"
+        )
+    if tensor.is_complex() or tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be real and dense, got {tensor.dtype} in {tensor.layout}")
+    single = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(torch.float32 if single else torch.float64)
+
+
+def _views(*tensors: Tensor | None) -> list[Any]:
+    return [None if tensor is None else tensor.numpy(force=True) for tensor in tensors]
+
+
+def _batch(X: Tensor, *others: Tensor | None) -> tuple[int, ...]:
+    return tuple(
+        torch.broadcast_shapes(*(t.shape[: X.ndim - 2] for t in (X, *others) if t is not None))
+    )
+
+
+@torch.library.custom_op("rkhs_fast::forward", mutates_args=())
+def _forward(
+    text: str, parameters: Tensor | None, X: Tensor, Z: Tensor | None, W: Tensor | None
+) -> Tensor:
+    out = _empty_result(text, parameters, X, Z, W)
+    _tensors.forward(text, *_views(out, parameters, X, Z, W))
+    return out
+
+
+def _empty_result(text: str, parameters: Any, X: Tensor, Z: Any, W: Any) -> Tensor:
+    width = W.shape[-1] if W is not None else (X if Z is None else Z).shape[-2]
+    single = all(t is None or t.dtype == torch.float32 for t in (X, Z, W))
+    shape = *_batch(X, parameters, Z, W), X.shape[-2], width
+    return X.new_empty(shape, dtype=torch.float32 if single else torch.float64)
+
+
+@torch.library.custom_op("rkhs_fast::backward", mutates_args=())
+def _backward(
+    text: str,
+    wanted: str,
+    G: Tensor,
+    parameters: Tensor | None,
+    X: Tensor,
+    Z: Tensor | None,
+    W: Tensor | None,
+) -> list[Tensor]:
+    found = _empty_gradients(text, wanted, G, parameters, X, Z, W)
+    outs = _views(*_spread(found, wanted))
+    _tensors.backward(text, outs, *_views(G, parameters, X, Z, W))
+    return found
+
+
+def _empty_gradients(text: str, wanted: str, G: Tensor, *inputs: Any) -> list[Tensor]:
+    batch = _batch(G, *inputs)
+    chosen = (tensor for tensor, flag in zip(inputs, wanted, strict=True) if flag == "1")
+    return [t.new_empty((*batch, *t.shape[len(batch) :])) for t in chosen]
+
+
+def _spread(found: Any, wanted: str) -> list[Any]:
+    """`wanted` has a "1" for each input whose gradient was found."""
+    return [found[wanted[:i].count("1")] if flag == "1" else None for i, flag in enumerate(wanted)]
+
+
+def _in_front(axes: Any, arguments: Any) -> list[Any]:
+    """Each tensor with vmap's axis first, or a new one of length 1."""
+    return [
+        (a[None] if axis is None else a.movedim(axis, 0)) if isinstance(a, Tensor) else a
+        for axis, a in zip(axes, arguments, strict=True)
+    ]
+
+
+_forward.register_fake(_empty_result)
+_backward.register_fake(_empty_gradients)
+_forward.register_vmap(lambda _, axes, *arguments: (_forward(*_in_front(axes, arguments)), 0))
+_backward.register_vmap(lambda _, axes, *arguments: (_backward(*_in_front(axes, arguments)), 0))
+
+
+class _Forward(torch.autograd.Function):
+    """torch.func's transforms take this, but not an operator's own rule for gradients."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(text: str, parameters: Any, X: Tensor, Z: Any, W: Any) -> Any:
+        return _forward(text, parameters, X, Z, W)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.text = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, G: Tensor) -> Any:  # type: ignore[override]
+        wanted = "".join(["1" if flag else "0" for flag in ctx.needs_input_grad[1:]])
+        find = _Backward.apply if torch.is_grad_enabled() else _backward
+        found = find(ctx.text, wanted, G, *ctx.saved_tensors)
+        return None, *_spread(found, wanted)
+
+
+class _Backward(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return tuple(_backward(*arguments))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Nothing is needed."""
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise NotImplementedError(_tensors.SECOND_DERIVATIVE)
