@@ -203,3 +203,15 @@ MODEL = rf.KernelModel(rf.Gaussian(), [[0.0]], [1.0])
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_float32_warns_only_of_accuracy_that_matters(rng):
+    X, y = reference.make_data(rng, 200, 2)
+    for rows, reg in (X, 1e-10), (X + 1e6, 1e-3):
+        model = rf.fit_exact(rows, y, rf.Gaussian(), reg=reg)
+        with pytest.warns(rf.AccuracyWarning, match="float32 changes the predictions"):
+            single = model.astype("float32")
+        assert abs(single.predict(rows.astype(np.float32)) - model.predict(rows)).max() > 1e-3
+        single.astype("float32").astype("float64")
+    for targets in y, 1e4 + y, 0 * y, 3 + 0 * y:
+        rf.fit_exact(X, targets, rf.Gaussian(), reg=1e-4, intercept=True).astype("float32")

@@ -75,7 +75,7 @@ def certify(
     }
     purpose = f"effort={effort!r}" if effort in ("low", "high") else None
     problem = as_problem(
-        X, y, model.kernel, sample_weight=sample_weight, needs_all=purpose, **stated
+        model._ordered(X), y, model.kernel, sample_weight=sample_weight, needs_all=purpose, **stated
     )
     problem.loss._require_dual("a certificate")
     start = as_start(model, problem, "model")

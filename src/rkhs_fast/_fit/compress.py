@@ -46,4 +46,4 @@ def compress(model: KernelModel, n_units: int) -> KernelModel:
             history=(),
             **unknown,  # type: ignore[arg-type]
         )
-    return KernelModel(kernel, found.centers, weights, model.intercept, info=info)
+    return model._but(centers=found.centers, weights=weights, info=info)

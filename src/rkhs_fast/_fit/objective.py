@@ -14,6 +14,7 @@ from .._problem.levels import levelled
 from .._problem.sums import objective
 from .._problem.targets import check_labels, moments
 from .._runtime import arrays
+from .._runtime.frames import names_of
 from .._runtime.scalars import as_choice, as_flag, as_number
 from .._weights.solve import solve_weights
 from ..kernels import Kernel
@@ -91,7 +92,7 @@ class UnitObjective:
         weighted = sample_weight is not None
         self._problem = Problem(
             source, kernel, loss, reg, False, None, outputs, weighted, moments(source)
-        )
+        ).but(feature_names=names_of(X))
 
     def value(
         self,

@@ -18,6 +18,7 @@ from .._runtime.alerts import AccuracyWarning, ConvergenceWarning, warn
 from .._runtime.arrays import FLOAT64, as_matrix, check_features
 from .._runtime.blas_limit import serial_blas
 from .._runtime.clock import Clock
+from .._runtime.frames import by_name, places
 from .._runtime.scalars import as_count, as_flag, as_generator, as_number
 from ..losses import _as_loss, _short_form
 
@@ -43,7 +44,7 @@ def check_penalised(problem: Problem) -> None:
 
 def as_centers(centers: Any, problem: Problem, *, fitting: bool = False) -> Points:
     """Centres in the problem's space. A fit gets its own copy, and needs at least one."""
-    points = problem.kernel._points(centers, "centers")
+    points = problem.kernel._points(by_name(centers, problem.feature_names, "centers"), "centers")
     check_features(points, "centers", problem.rows.shape[1], "X")
     if not fitting:
         return points
@@ -62,6 +63,8 @@ def as_start(init: Any, problem: Problem, name: str = "init") -> Solution | None
     check_features(centers, name, problem.rows.shape[1], "X")
     if (k := as_matrix(model.weights).shape[1]) != problem.k:
         raise ValueError(f"{name} has {k} outputs, but y has {problem.k}")
+    if order := places(model.feature_names, problem.feature_names):
+        model = model._but(centers=centers[:, order], feature_names=problem.feature_names)
     return problem.start_from(model)
 
 

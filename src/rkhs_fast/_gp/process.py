@@ -1,6 +1,6 @@
 """A fitted Gaussian process."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -116,7 +116,7 @@ class GaussianProcess:
         noise : float or array-like of shape (k,), optional
             By default that of the other rows, if it is one number.
         """
-        X = self.kernel._points(X_more, "X_more")
+        X = self.kernel._points(self.model._ordered(X_more, "X_more"), "X_more")
         arrays.check_features(X, "X_more", self.model.centers.shape[1], "the process")
         y = arrays.as_columns(y_more, "y_more", count := X.shape[0], "X_more")
         if y.shape[1:] != (outputs := np.shape(self.output_scales)):
@@ -127,7 +127,11 @@ class GaussianProcess:
         with serial_blas():
             posterior = self._posterior.extended(X, arrays.clean(arrays.as_matrix(y)), more)
             info = cast(FitInfo, self.model.info)
-            return process(posterior, joint, self.output_scales, info.stop_reason, info.n_iter)
+            found = process(posterior, joint, self.output_scales, info.stop_reason, info.n_iter)
+        return found._named(self.model.feature_names)
+
+    def _named(self, names: tuple[str, ...] | None) -> "GaussianProcess":
+        return self if names is None else replace(self, model=self.model._but(feature_names=names))
 
     def save(self, path: archive.File) -> None:
         """Write a file that :func:`load` reads, as :meth:`KernelModel.save` does.

@@ -9,15 +9,24 @@ from numpy.typing import DTypeLike
 
 from .._linalg.dense import dot, magnitudes
 from .._native.types import Array, Points
-from .._runtime import arrays, memory
+from .._runtime import arrays, frames, memory
+from .._runtime.alerts import AccuracyWarning, warn
 from .._runtime.arrays import FLOAT32, FLOAT64
 from .._runtime.caching import cached_property
+from .._runtime.deferred import imported
+from .._runtime.frames import Names
 from ..kernels import Kernel
 from ..kernels._base import MARGIN, as_kernel, indefinite
 from ..kernels._columns import Columns
 from ..kernels._products import by_chunks
 from . import archive
 from .info import FitInfo
+
+#: A float32 model is compared with its original at up to this many centres.
+_COMPARED = 256
+#: An error matters above this share of the predictions' spread. Predictions that hardly vary are
+#: taken to spread over the second share of their size, which is far above float32's last digit.
+_MATTERS, _LEAST_SPREAD = 1e-3, 1e-2
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -34,6 +43,9 @@ class KernelModel:
     intercept : float or array-like of shape (k,)
     info : FitInfo, optional
         The record of the fit that made the model.
+    feature_names : sequence of str, optional
+        The names by which a data frame's columns are taken. By default those of ``centers``, if
+        that is a frame. A fit sets them from X.
 
     Examples
     --------
@@ -50,6 +62,7 @@ class KernelModel:
     weights: Array
     intercept: Any
     info: FitInfo | None
+    feature_names: Names
 
     def __init__(
         self,
@@ -59,8 +72,14 @@ class KernelModel:
         intercept: Any = 0.0,
         *,
         info: FitInfo | None = None,
+        feature_names: Any = None,
     ) -> None:
-        centers = as_kernel(kernel)._points(centers, "centers")
+        names = (
+            frames.names_of(centers) if feature_names is None else frames.as_names(feature_names)
+        )
+        centers = as_kernel(kernel)._points(frames.by_name(centers, names, "centers"), "centers")
+        if names is not None:
+            arrays.check_features(centers, "centers", len(names), "feature_names")
         weights = arrays.as_columns(weights, "weights", centers.shape[0], "centers")
         offsets = as_intercept(intercept, weights.shape[1:])
         dtype = arrays.precision(centers, weights)
@@ -70,6 +89,7 @@ class KernelModel:
             weights=arrays.frozen(weights, dtype),
             intercept=arrays.frozen(offsets, dtype) if weights.ndim == 2 else float(offsets[0]),
             info=info,
+            feature_names=names,
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -88,10 +108,11 @@ class KernelModel:
     def predict(self, X: Any) -> Array:
         """The function's values, of shape (q,) or (q, k); float32 if the model and X are.
 
-        A Dask X gives a lazy Dask array.
+        A data frame's columns are taken by ``feature_names``, if the model has those. A Dask X
+        gives a lazy Dask array.
         """
         if arrays.is_lazy(X):
-            return by_chunks(self.kernel, self.predict, X)
+            return by_chunks(self.kernel, self.predict, self._ordered(X))
         X = self._queries(X)
         columns, W = self._prepared(arrays.precision(X, self.weights))
         f = columns.product(X, W)
@@ -101,11 +122,11 @@ class KernelModel:
     def predict_gradient(self, X: Any) -> Array:
         """The function's gradient in each row of X, of shape (q, d) or (q, k, d).
 
-        A kernel's cusp contributes zero to the gradient at its tip. A Dask X gives a lazy Dask
-        array.
+        A kernel's cusp contributes zero to the gradient at its tip. The last axis has the model's
+        own order of features. A Dask X gives a lazy Dask array.
         """
         if arrays.is_lazy(X):
-            return by_chunks(self.kernel, self.predict_gradient, X)
+            return by_chunks(self.kernel, self.predict_gradient, self._ordered(X))
         X = self._queries(X)
         self.kernel._require_gradient("predict_gradient", self.centers, X)
         columns, W = self._prepared(FLOAT64)
@@ -142,7 +163,11 @@ class KernelModel:
     def astype(self, dtype: DTypeLike) -> "KernelModel":
         """The model in float32 or float64.
 
-        Large weights that cancel lose their digits in float32: compare the predictions.
+        Warns
+        -----
+        AccuracyWarning
+            If float32 changes the predictions at the centres by more than a thousandth of their
+            spread. Large weights that cancel do that, and so do centres far from the origin.
         """
         if np.dtype(dtype) not in (FLOAT32, FLOAT64):
             raise ValueError(f"dtype must be float32 or float64, got {np.dtype(dtype)}")
@@ -150,12 +175,27 @@ class KernelModel:
         try:
             with np.errstate(over="raise"):
                 centers = centers.astype(dtype) if centers.dtype.kind == "f" else centers
-                weights = self.weights.astype(dtype)
-                return KernelModel(self.kernel, centers, weights, self.intercept, info=self.info)
+                model = self._but(centers=centers, weights=self.weights.astype(dtype))
         except FloatingPointError:
             raise ValueError(
                 "the centres, weights or intercept are too large for float32"
             ) from None
+        if model.weights.itemsize < self.weights.itemsize and self.n_units:
+            _check_rounding(self, model)
+        return model
+
+    def to_onnx(self) -> Any:
+        """The model as an ``onnx.ModelProto``, which needs the ``onnx`` extra.
+
+        Its input "X" has shape (batch, d), and its output "f" that of :meth:`predict`. Both are
+        float64 unless the model is float32. ``feature_names`` are in its metadata, as JSON.
+
+        Raises
+        ------
+        TypeError
+            If the kernel has a ``CustomKernel`` among its parts.
+        """
+        return imported("rkhs_fast._model.export").exported(self)
 
     def save(self, path: archive.File) -> None:
         """Write the model and its ``info`` to a file that :func:`load` reads.
@@ -184,10 +224,18 @@ class KernelModel:
     @classmethod
     def _loaded(cls, file: archive.Fields) -> "KernelModel":
         parts = file.kernel("kernel"), file.points("centers"), file["weights"], file["intercept"]
-        return cls(*parts, info=FitInfo._loaded(file.part("info")) if "info" in file else None)
+        info = FitInfo._loaded(file.part("info")) if "info" in file else None
+        names = file.value("feature_names", np.str_, (1,)) if "feature_names" in file else None
+        return cls(*parts, info=info, feature_names=names)
+
+    def _ordered(self, X: Any, name: str = "X") -> Any:
+        return X if type(X) is np.ndarray else frames.by_name(X, self.feature_names, name)
+
+    def _but(self, **changes: Any) -> "KernelModel":
+        return KernelModel(**self.__getstate__() | changes)
 
     def _queries(self, X: Any) -> Points:
-        X = self.kernel._points(X, "X")
+        X = self.kernel._points(self._ordered(X), "X")
         arrays.check_features(X, "X", self.centers.shape[1], "the model")
         return X
 
@@ -207,6 +255,10 @@ class KernelModel:
         if other.kernel != self.kernel:
             raise ValueError(f"other has the kernel {other.kernel}, not {self.kernel}")
         arrays.check_features(other.centers, "other", self.centers.shape[1], "the model")
+        if len({self.feature_names, other.feature_names} - {None}) > 1:
+            raise ValueError(
+                f"other has the features {other.feature_names}, not {self.feature_names}"
+            )
         if other.weights.shape[1:] != self.weights.shape[1:]:
             raise ValueError(
                 f"other has different outputs: weights of shape {other.weights.shape} "
@@ -228,6 +280,21 @@ def as_intercept(intercept: Any, outputs: tuple[int, ...]) -> Array:
             f"intercept must be a number or one per output, shape {outputs}, got {values.shape}"
         )
     return np.full(outputs or 1, values, FLOAT64)
+
+
+def _check_rounding(double: KernelModel, single: KernelModel) -> None:
+    rows = slice(None, None, -(-double.n_units // _COMPARED))
+    right, rounded = (arrays.as_matrix(m.predict(m.centers[rows])) for m in (double, single))
+    spread = np.maximum(right.std(axis=0), _LEAST_SPREAD * abs(right).mean(axis=0))
+    errors = np.nan_to_num(abs(rounded - right).max(axis=0), nan=np.inf)
+    if (wrong := errors > _MATTERS * spread).any():
+        warn(
+            f"float32 changes the predictions by {errors[wrong][0]:.2g}, where they vary by "
+            f"{spread[wrong][0]:.2g}, because weights of up to {abs(double.weights).max():.2g} "
+            "cancel or the centres are far from the origin. Keep float64, or fit again with a "
+            "larger reg and centred features.",
+            AccuracyWarning,
+        )
 
 
 def _norm(kernel: Kernel, columns: Columns, W: Array) -> float:

@@ -6,6 +6,7 @@ import numpy as np
 
 from .._native.types import Array
 from .._runtime.arrays import FLOAT64, as_columns, as_matrix, is_lazy
+from .._runtime.frames import names_of
 from .._runtime.scalars import as_flag, as_number
 from ..kernels import Kernel
 from ..kernels._base import as_kernel
@@ -81,7 +82,7 @@ def as_problem(
     problem = Problem(
         source, kernel, loss, reg, intercept, max_norm, outputs, weighted, moments(source), counted
     )
-    return levelled(problem)
+    return levelled(problem.but(feature_names=names_of(X)))
 
 
 def _without_idle_rows(rows: Rows) -> tuple[Rows, Array | None]:

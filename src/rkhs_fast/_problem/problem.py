@@ -10,6 +10,7 @@ import numpy as np
 from .._model import FitInfo, KernelModel
 from .._native.types import Array, Points
 from .._runtime.arrays import FLOAT64, as_matrix, clean
+from .._runtime.frames import Names
 from ..kernels import Kernel
 from ..kernels._columns import LossSums
 from ..losses import Loss, _short_form
@@ -85,6 +86,7 @@ class Problem:
     counted: Array | None = None
     #: What the caller's E exceeds the solvers' by; see levels.py.
     floor: float = 0.0
+    feature_names: Names = None
 
     def but(self, **changes: Any) -> "Problem":
         return replace(self, **changes)
@@ -170,7 +172,8 @@ class Problem:
             excess=s.excess,
         )
         intercept = s.intercept.reshape(self.outputs)
-        return KernelModel(s.kernel, s.centers, self._shaped(s.weights), intercept, info=info)
+        weights, names = self._shaped(s.weights), self.feature_names
+        return KernelModel(s.kernel, s.centers, weights, intercept, info=info, feature_names=names)
 
     def _in_callers_rows(self, solution: Solution) -> Solution:
         if isinstance(rule := solution.multipliers, Multipliers):

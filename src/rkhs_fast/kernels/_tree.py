@@ -8,7 +8,7 @@ import numpy as np
 from .._native.types import Points
 from .._runtime.arrays import is_dense
 from ._columns import Columns, CombinedColumns, NestedColumns
-from ._columns.formula import Views, pop
+from ._columns.formula import Step, Views, pop
 
 if TYPE_CHECKING:
     from ._base import Kernel
@@ -45,8 +45,8 @@ def paths(root: "Kernel", start: str, separator: str) -> list[tuple[Any, str]]:
     return walk(root, start, lambda _, name, path: f"{path}{name}{separator}")
 
 
-def nested_columns(root: "Kernel", Z: Points, dtype: np.dtype[Any]) -> Columns:
-    """The columns of any kernel that is more than one profile of its plain inputs."""
+def formula(root: "Kernel", Z: Points, dtype: np.dtype[Any]) -> tuple[list[Step], Views]:
+    """The kernel laid flat, with its centres as each part sees them."""
     views = Views(Z)
 
     def inside(kernel: "Kernel", view: int) -> int:
@@ -54,6 +54,10 @@ def nested_columns(root: "Kernel", Z: Points, dtype: np.dtype[Any]) -> Columns:
         return view if function is None else views.add(view, function)
 
     order = walk(root, inside(root, 0), lambda whole, name, v: inside(getattr(whole, name), v))
-    steps = [step for k, v in order for step in k._steps(v, views.centers[v], dtype)]
+    return [step for k, v in order for step in k._steps(v, views.centers[v], dtype)], views
+
+
+def nested_columns(root: "Kernel", Z: Points, dtype: np.dtype[Any]) -> Columns:
+    """The columns of any kernel that is more than one profile of its plain inputs."""
     tiled = root._differentiable and is_dense(Z)
-    return (NestedColumns if tiled else CombinedColumns)(steps, views, dtype)
+    return (NestedColumns if tiled else CombinedColumns)(*formula(root, Z, dtype), dtype)

@@ -116,7 +116,7 @@ class DenseColumns(TiledColumns):
         kind, offset, _ = profile
         d = Z.shape[1]
         super().__init__(Z, dtype, d * (_L1_COST if kind == "laplacian_l1" else 1) + _PROFILE_COST)
-        self._n_scales = len(scales)
+        self.profile, self.scales, self._n_scales = profile, scales, len(scales)
         self._n_shapes = 2 if kind == "inverse_multiquadric" else int(offset > 0)
         self.packed = tiles.Centers(profile, scales, Z)
 

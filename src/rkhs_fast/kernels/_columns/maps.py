@@ -40,40 +40,40 @@ class Map(ABC):
 
 class Selection(Map):
     def __init__(self, features: tuple[int, ...]) -> None:
-        self._features = np.array(features)
+        self.features = np.array(features)
 
     def __call__(self, X: Points) -> Points:
         if is_dense(X):
-            return X.take(self._features, axis=1)
-        return X[:, self._features].sorted_indices()
+            return X.take(self.features, axis=1)
+        return X[:, self.features].sorted_indices()
 
     def pull(self, images: Array, G: Array, d_rows: Array) -> None:
-        np.add.at(d_rows.T, self._features, G.T)
+        np.add.at(d_rows.T, self.features, G.T)
 
 
 class Projection(Map):
     """(x - origin) @ matrix. An origin near the points keeps the digits of their differences."""
 
     def __init__(self, matrix: Array, origin: Array | None) -> None:
-        self._matrix, self._origin, self.n_parameters = matrix, origin, matrix.size
+        self.matrix, self.origin, self.n_parameters = matrix, origin, matrix.size
         # A linear kernel's Gram block is this product. BLAS would round by a row's place.
         self._packed = tiles.Centers(("polynomial", 0, 1), (1.0,), clean(matrix.T))
         if origin is not None:
             self._packed.measure_rows_from(origin)
 
     def __call__(self, X: Points) -> Points:
-        if not is_dense(X) and self._origin is None:
-            return X @ self._matrix
-        images = np.empty((X.shape[0], self._matrix.shape[1]))
+        if not is_dense(X) and self.origin is None:
+            return X @ self.matrix
+        images = np.empty((X.shape[0], self.matrix.shape[1]))
         rows = clean(X if is_dense(X) else X.toarray())
         self._packed.gram([rows], images, 0, images.shape[1])
         return images
 
     def pull(self, images: Array, G: Array, d_rows: Array) -> None:
-        dense.matmul(G, self._matrix.T, add_to=d_rows)
+        dense.matmul(G, self.matrix.T, add_to=d_rows)
 
     def d_parameters(self, X: Array, images: Array, G: Array) -> Array:
-        centred = clean(X) if self._origin is None else clean(X) - self._origin
+        centred = clean(X) if self.origin is None else clean(X) - self.origin
         return dense.matmul(centred.T, G).ravel()
 
 
@@ -81,12 +81,12 @@ class Circle(Map):
     """cos(a) - 1 and then sin(a), for the angles a = 2 pi x / period. Zeros stay zeros."""
 
     def __init__(self, period: Array, origin: Array | None) -> None:
-        self._period, self._origin, self.n_parameters = period, origin, period.size
+        self.period, self.origin, self.n_parameters = period, origin, period.size
 
     def __call__(self, X: Points) -> Points:
         if is_dense(X):
-            return np.hstack(_on_circle(clean(X), self._period))
-        from_period = self._period[X.indices] if self._period.ndim else self._period
+            return np.hstack(_on_circle(clean(X), self.period))
+        from_period = self.period[X.indices] if self.period.ndim else self.period
         halves = [
             type(X)((values, X.indices, X.indptr), X.shape)
             for values in _on_circle(clean(X.data), from_period)
@@ -96,15 +96,15 @@ class Circle(Map):
     def _slopes(self, images: Array, G: Array) -> Array:
         d = images.shape[1] // 2
         by_angle = G[:, d:] * (images[:, :d] + 1) - G[:, :d] * images[:, d:]
-        return np.asarray(by_angle * (math.tau / self._period))
+        return np.asarray(by_angle * (math.tau / self.period))
 
     def pull(self, images: Array, G: Array, d_rows: Array) -> None:
         d_rows += self._slopes(images, G)
 
     def d_parameters(self, X: Array, images: Array, G: Array) -> Array:
         # Moving rows and centres together changes nothing, so any origin gives the same sum.
-        each = -dense.column_dots(clean(X) - self._origin, self._slopes(images, G))
-        return each if self._period.ndim else each.sum(keepdims=True)
+        each = -dense.column_dots(clean(X) - self.origin, self._slopes(images, G))
+        return each if self.period.ndim else each.sum(keepdims=True)
 
 
 def _on_circle(x: Array, period: Array) -> tuple[Any, Any]:
