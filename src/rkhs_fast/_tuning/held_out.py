@@ -28,8 +28,6 @@ _PARTS = 5
 LEAST_ROWS = 2 * _PARTS
 #: Held-out errors that differ by less than this share count as equal, however many rows there are.
 _LEAST_SLACK = 0.002
-#: A gain of this many standard errors is not chance, though it is the best of many steps.
-_SURE = 3.0
 #: Where each reg costs a solve: the places on the grid between trials, and the solves' tolerance.
 _STRIDE, _ROUGH = 3, 1e-3
 
@@ -56,15 +54,15 @@ class HeldOut(Judge):
     def score(self, solution: Solution) -> float:
         return data_term(self._problem.but(rows=self._held), solution)
 
-    def shows_signal(self, solution: Solution) -> bool:
-        """Whether it beats the best constant by more than chance would."""
+    def signal(self, solution: Solution) -> float:
+        """By how many standard errors it beats the best constant."""
         held, evaluate = self._held, self._problem.loss._pointwise().evaluate
         level = np.tile(best_constant(self.kept, solution).intercept, (self.n_rows, 1))
         gains = (
             evaluate(level, held.y)[0] - evaluate(solution.function().predict(held.X), held.y)[0]
         )
         mean = dot(held.p, gains)
-        return bool(mean > _SURE * np.hypot.reduce(held.p * (gains - mean)))
+        return float(mean / (np.hypot.reduce(held.p * (gains - mean)) or np.inf))
 
     def compares(self, first: Solution, second: Solution) -> bool:
         return True

@@ -27,6 +27,9 @@ _NOISE_GAIN = 3.0
 #: While no trial has found a signal, another starts at each of these shares of the usual widths. A
 #: kernel that is too wide cannot see a product of several features, and learns the noise instead.
 _NARROWER = (1 / 2, 1 / 3, 1, 1 / 2)
+#: A gain of this many standard errors is not chance, though it is the best of many steps. A further
+#: start needs the second number, being also the best of many starts.
+_SURE, _SURER = 3.0, 5.0
 #: Trials take up to this many rows, or the second number for each coordinate.
 _TRIAL_ROWS, _TRIAL_ROWS_PER_COORDINATE = 1 << 16, 10
 #: In a race every form takes this many steps, and those within the factor of the best then go on.
@@ -112,13 +115,13 @@ def _judged(
         problem, settings, int(max(_TRIAL_ROWS, _TRIAL_ROWS_PER_COORDINATE * coordinates))
     )
     trial = _best_trial(judge, forms, settings, start)
-    for share in _NARROWER if plan.learn and not judge.shows_signal(trial.loop.best) else ():
+    for share in _NARROWER if plan.learn and judge.signal(trial.loop.best) < _SURE else ():
         if settings.monitor.stopped or settings.clock.is_up():
             break
         fresh = [
             (each.but(kernel=from_data(each, its, settings, share)), its) for each, its in forms
         ]
-        if judge.shows_signal((again := _best_trial(judge, fresh, settings, start)).loop.best):
+        if judge.signal((again := _best_trial(judge, fresh, settings, start)).loop.best) > _SURER:
             trial = again
             break
     (problem, plan), loop = (trial.problem, trial.plan), trial.loop
