@@ -51,10 +51,13 @@ def test_blas_refuses_what_it_cannot_address():
 
 
 @pytest.mark.parametrize(("m", "n"), [(3, 1), (9000, 5), (40, 1100)])
-def test_add_squares_and_mirror(rng, m, n):
-    A, out = rng.normal(size=(m, n)), np.eye(n)
-    dense.add_squares(A, out)
-    np.testing.assert_allclose(dense.mirror(out), np.eye(n) + A.T @ A, atol=1e-9)
+@pytest.mark.parametrize(("dtype", "error"), [("f8", 1e-9), ("f4", 2e-2)])
+def test_add_squares_and_mirror(rng, simd, m, n, dtype, error):
+    A, out = rng.normal(size=(m, n + 3)).astype(dtype)[:, :n], np.eye(n, dtype=dtype)
+    dense.add_squares(A, out, -0.5)
+    assert not np.triu(out, 1).any()
+    expected = np.eye(n) - 0.5 * A.T.astype(float) @ A
+    np.testing.assert_allclose(dense.mirror(out), expected, atol=error)
 
 
 @pytest.mark.parametrize("n", [0, 1, 30, 250])

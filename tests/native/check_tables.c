@@ -212,6 +212,21 @@ static int check_formula(const rk_table *table, size_t itemsize, example *e,
     return wrong;
 }
 
+/* X'X, whose lower triangle must be all that is touched. */
+static int check_squares(const rk_table *table, size_t itemsize, const example *e, const void *X)
+{
+    const ptrdiff_t m = e->size.m, d = e->size.d;
+    double *expected = doubles(d * d);
+    for (ptrdiff_t i = 0; i < m; i++)
+        for (ptrdiff_t a = 0; a < d; a++)
+            for (ptrdiff_t b = 0; b <= a; b++) expected[a * d + b] += e->X[i * d + a] * e->X[i * d + b];
+    rk_squares task = {X, X, m, d, d, d, zeros(d * d, itemsize), d, 1};
+    if (table->squares(&task)) abort();
+    int wrong = differs("squares", task.out, expected, d * d, itemsize);
+    free(expected);
+    return wrong;
+}
+
 /* The number of wrong results. */
 static int check(const rk_table *table, size_t itemsize, example *e)
 {
@@ -233,7 +248,7 @@ static int check(const rk_table *table, size_t itemsize, example *e)
         wrong += differs("d_centers", out.d_centers, e->d_centers, n * s.d, 8);
         wrong += differs("d_log_scale", out.d_log_scale, e->d_log_scale, s.d, 8);
     }
-    wrong += check_formula(table, itemsize, e, &centers, X, W);
+    wrong += check_formula(table, itemsize, e, &centers, X, W) + check_squares(table, itemsize, e, X);
     if (wrong) printf("  for kind %d with %td rows in float%zu\n", e->profile.kind, s.m, 8 * itemsize);
     free(X), free(Z), free(W), free(centers.memory);
     return wrong;

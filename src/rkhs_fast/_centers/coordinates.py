@@ -41,9 +41,6 @@ class Coordinates:
     of where the function matters.
     """
 
-    #: Whether the parameters scale the centres with the rows, or else move the rows alone.
-    stretches = True
-
     def __init__(
         self, start: Solution, points: Array, origin: Kernel, learn: str | None, move: bool
     ) -> None:
@@ -51,6 +48,7 @@ class Coordinates:
         self._inner, matrix = self._origin._unmapped()
         self._mean, self._spread = (f(points, axis=0, dtype=np.float64) for f in (np.mean, np.std))
         self._base, self._last = self._origin.parameters, (b"", self._origin)
+        self._lengths: tuple[Kernel | None, Array] = None, np.empty(0)
         self._learned = self._origin._is_scale & (learn == "scales")
         # A unit of the vector, in the parameter's own.
         self._unit, self._reach = np.ones(self._learned.sum()), _REACH
@@ -97,7 +95,8 @@ class Coordinates:
 
     def gradient(self, x: Array, solution: Solution) -> Array:
         assert solution.sums is not None
-        d_centers = solution.sums.d_centers.ravel() * self._move
+        d_centers = solution.sums.d_centers.ravel()
+        d_centers = d_centers if self._move else np.zeros(self._size)
         if not self.count:
             return np.asarray(d_centers)
         free = abs(x[self._size :]) < self._reach
@@ -113,18 +112,20 @@ class Coordinates:
 
     def lengths(self, x: Array) -> Array:
         """The `scales`, or less if the data are narrower than the kernel."""
-        scales = self.scales(x)
-        share = min(1.0, self._radius(x, scales) / _NARROW or 1.0)
-        return np.where(scales < np.inf, scales * share, 1.0)
+        if (kernel := self.kernel(x)) is not self._lengths[0]:
+            scales = self.scales(x)
+            share = min(1.0, self._radius(x, scales) / _NARROW or 1.0)
+            self._lengths = kernel, np.where(scales < np.inf, scales * share, 1.0)
+        return self._lengths[1]
 
     def seen(self, x: Array, X: Array) -> tuple[Array, Array]:
         """Some rows and the centres, as a radial kernel's profile sees them."""
         scales = self.scales(x)
         return (clean(X) - self._mean) / scales, (self.units(x) - self._mean) / scales
 
-    def chain(self, X: Array, G: Array) -> Array:
-        """Each row's gradient in the parameters, from that which `jacobian.fill` returns."""
-        return G if self.count > 1 else G.sum(axis=1, keepdims=True)
+    def inputs(self, X: Array) -> Array | None:
+        """If a matrix is learned: what its coordinates multiply, to give the rows as `seen`."""
+        return None
 
     def diagonal(self, x: Array, per_unit: Array, per_scale: float) -> Array:
         """Factors that turn a gradient into a step, given them for lengths of 1."""
@@ -165,8 +166,6 @@ class Mapped(Coordinates):
     They then have r coordinates each, in which a unit is round. Of the points of the input space
     that have those, a centre is the one nearest to the data's mean.
     """
-
-    stretches = False
 
     def __init__(
         self, start: Solution, points: Array, origin: Kernel, learn: str | None, move: bool
@@ -210,6 +209,7 @@ class Mapped(Coordinates):
     def seen(self, x: Array, X: Array) -> tuple[Array, Array]:
         return self._forth(self.kernel(x), X), self.units(x)
 
-    def chain(self, X: Array, G: Array) -> Array:
-        rates = self._unit.reshape(-1, self.shape[1])[:, 0] / self._widths[0]
-        return np.asarray(((X - self._mean) * rates)[:, :, None] * G[:, None]).reshape(len(G), -1)
+    def inputs(self, X: Array) -> Array | None:
+        if not self.count:
+            return None
+        return clean((X - self._mean) * (self._unit[:: self.shape[1]] / self._widths[0]))

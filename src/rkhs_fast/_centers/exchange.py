@@ -30,7 +30,7 @@ def exchange(
     """The centres, with these `units` chosen anew by `method`."""
     rest = np.delete(solution.centers, units, axis=0)
     without = solve_weights(problem, rest, settings, solution) if len(rest) else None
-    found = select(problem, method, len(units), settings, without).X
+    found = select(problem, method, len(units), settings, without, rough=True).X
     centers = np.array(solution.centers)
     centers[units[: len(found)]] = found
     return centers

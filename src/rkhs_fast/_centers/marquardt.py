@@ -49,6 +49,7 @@ class Marquardt:
 
     def __init__(self, problem: Problem, settings: Settings) -> None:
         self._problem, self._settings, self._damping = problem, settings, _FIRST
+        self._batches: dict[int, Iterator[Rows]] = {}
 
     def _shape(self, space: Coordinates) -> tuple[int, int, float]:
         """The order of J'J, the rows that it takes, and its work in float64 multiply-adds."""
@@ -97,57 +98,47 @@ class Marquardt:
 
     def _curvature(self, space: Coordinates, point: Point[Solution], size: int) -> "_Curvature":
         solution, height = point.detail, point.detail.kernel._height
-        rows, bends = self._sample(solution, size)
-        U, Z = space.seen(point.x, rows.X)
+        X, bends = self._sample(solution, size)
+        U, Z = space.seen(point.x, X)
         # Both are brought near 1, so that float32 holds the products whatever the units of y.
         weight, bend = height * abs(solution.weights).max() or 1.0, bends.sum() or 1.0
         W = np.ascontiguousarray(solution.weights.T * (height / weight))
         assert space.radial is not None
-        units = Units(space.radial, np.ascontiguousarray(Z.T), W, space.count, space.stretches)
-        directions = np.eye(len(W))[:, None] * np.sqrt(bends / bend)
+        units = Units(space.radial, np.ascontiguousarray(Z.T), W, space.count)
         reg = 2 * solution.penalty / (height * bend)
-        H = units.squares(U, directions, lambda part, G: space.chain(rows.X[part], G), reg)
-        return _Curvature(H, weight * np.sqrt(bend), space, point.x)
+        H = units.squares(U, np.sqrt(bends / bend), space.inputs(X), reg)
+        return _Curvature(H, weight * bend**0.5, space, point.x)
 
-    def _sample(self, solution: Solution, size: int) -> tuple[Rows, Array]:
+    def _sample(self, solution: Solution, size: int) -> tuple[Array, Array]:
         """Rows that stand for all, drawn in proportion to p V'', and each one's share of that."""
         problem, rng = self._problem, self._settings.rng
         pool = self._settings.sample(problem.rows, _POOL * size)
         if problem.loss._quadratic:
-            rows = pool.sample(size, rng).rows if size < len(pool.y) else pool
-            return rows, np.repeat(2 * rows.p[:, None], problem.k, axis=1)
+            if size not in self._batches:
+                self._batches[size] = pool.batches(size, rng)
+            rows = next(self._batches[size])
+            return rows.X, np.repeat(2 * rows.p[:, None], problem.k, axis=1)
         h = problem.loss._pointwise().evaluate(solution.function().predict(pool.X), pool.y)[2]
         importance = pool.p * (total := h.sum(axis=1))
         if not importance.any():
-            return pool[:1], np.zeros((1, problem.k))
+            return pool.X[:1], np.zeros((1, problem.k))
         shares = h / np.where(total > 0, total, 1)[:, None]
         rows = Rows.normalised(pool.X, shares, importance).sample(size, rng).rows
-        return rows, clean(rows.y * (rows.p * importance.sum())[:, None])
+        return rows.X, clean(rows.y * (rows.p * importance.sum())[:, None])
 
 
 class _Curvature:
     """size^2 H stands for E's Hessian in the unknowns of `Units`."""
 
     def __init__(self, H: Array, size: float, space: Coordinates, x: Array) -> None:
-        (n, r), self._H, self._free = space.shape, H, len(x)
+        n, scales = space.shape[0], space.scales(x)
+        self._damped = jacobian.Damped(H, n, scales, space.count, size, _LIGHT, _WEIGHTS)
         self._space = np.empty_like(H)
         self._L = Triangle.of(self._space)
-        # Where each unknown is in a vector of the coordinates, and the size of its unit there.
-        self._order = np.append(np.arange(n * r).reshape(n, r).T, np.arange(n * r, len(x)))
-        self._unit = np.append(space.scales(x).repeat(n), np.ones(space.count)) / size
-        held = H.diagonal().astype(np.float64)
-        held[: n * r] += _LIGHT * np.sort(held[: n * r])[n * r // 2]
-        held[self._free :] *= _WEIGHTS
-        self._held = np.maximum(held, 1e-12 * held.max() or 1.0)
 
     def factor(self, damping: float) -> bool:
-        self._scaling = jacobian.damped(self._H, damping * self._held, self._space)
+        self._damped.write(damping, self._space)
         return self._L.factor()
 
     def solve(self, gradient: Array, _: object = None) -> Array:
-        """The inverse Hessian times a gradient, with the weights eliminated."""
-        side, unit = np.zeros((len(self._H), 1)), self._unit * self._scaling[: self._free]
-        side[: self._free, 0] = gradient[self._order] * unit
-        step = np.empty(self._free)
-        step[self._order] = self._L.solve(side)[: self._free, 0] * unit
-        return step
+        return self._damped.solve(self._L, gradient)

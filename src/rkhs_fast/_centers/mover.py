@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from .._native.types import Array
 from .._problem import Problem, Settings, Solution
 from .._problem.robust import ordinary_share, smoothed
+from .._weights.small import SmallRidge
 from .._weights.solve import solve_weights, solve_work
 from ..kernels import Kernel
 from .coordinates import Coordinates, coordinates
@@ -40,6 +41,8 @@ class Mover:
         self._settings, self._posed = settings, self.problem
         self._tol = _SQUARE_TOLERANCE if problem.loss._quadratic else _OTHER_TOLERANCE * share
         self._price = solve_work(problem.at(near), near.centers, len(near.weights))
+        plain = problem.loss._quadratic and problem.max_norm is None
+        self._small = SmallRidge.of(problem.at(near), near.centers, self._tol) if plain else None
         self.descent = Descent({"lbfgs": quasi_newton})
         self._second = Marquardt(self.problem, self.quiet)
 
@@ -53,6 +56,10 @@ class Mover:
     ) -> Solution:
         """At the reg of `near`."""
         self.clock.check()
+        if self._small and (
+            found := self._small.solve(kernel, centers, near.reg, near.whitened, wrt)
+        ):
+            return found
         if self._posed.kernel is not kernel or self._posed.reg != near.reg:
             self._posed = self.problem.but(reg=near.reg, kernel=kernel)
         return solve_weights(self._posed, centers, self.quiet, near, wrt)

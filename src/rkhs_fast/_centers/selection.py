@@ -27,6 +27,8 @@ _MOST_GREEDY = 1024
 _JUDGES, _ROUGH_JUDGES = (32768, 16), (4096, 12)
 #: The pool's spare candidates for each centre, and the fewest in all.
 _SPARE_EACH, _FEWEST_SPARE = 3, 256
+#: The fewest for centres that will move, which need only start near a good place.
+_FEWEST_ROUGH = 96
 #: The cost is the pool's square, so past the first number there is one spare for each centre, and
 #: there are never more than the second.
 _USUAL_SPARE, _MOST_SPARE = 1536, 4096
@@ -50,7 +52,7 @@ def select(
 ) -> Candidates:
     """`count` new centres, or as many distinct rows as are not the start's centres already.
 
-    Centres that will move need only be `rough`: judged on fewer rows.
+    Centres that will move need only be `rough`: from fewer candidates, judged on fewer rows.
     """
     taken = None if start is None else start.centers
     found = draw_candidates(problem.rows, count, taken, settings.rng)
@@ -61,6 +63,8 @@ def select(
     size = _greedy_rows(total, rough)
     if problem.rows.shape[0] > size and method in ("auto", "greedy"):
         problem = problem.but(rows=settings.sample(problem.rows, size))
+    if rough and method in ("auto", "greedy"):
+        found = found.take(np.sort(found.drawn(_rough_pool(count), settings.rng)))
     chosen = METHODS[method](problem, start, found, count, settings)
     if len(chosen) < count:  # the method sees no gain in the other rows, or cannot afford them
         others = found.drawn(len(found.p), settings.rng)
@@ -73,12 +77,16 @@ def _greedy_rows(n: int, rough: bool) -> int:
     return max(fewest, each * n)
 
 
+def _rough_pool(count: int) -> int:
+    return count + max(_SPARE_EACH * count, _FEWEST_ROUGH)
+
+
 def selection_work(method: str, m: int, n: int, entry: float, *, rough: bool) -> float:
     """About the multiply-adds of `select`, where an entry of K costs `entry`."""
     if method not in ("auto", "greedy"):
         return 0 if method == "uniform" else min(m, 16 * n + 8192) * n * (n + entry)
     count = min(n, _MOST_GREEDY) if method == "auto" else n
-    pool = _pool_size(count, m)
+    pool = _pool_size(count, min(m, _rough_pool(count)) if rough else m)
     return min(m, _greedy_rows(count, rough)) * pool * (pool / 2 + entry) + pool**2 * count
 
 

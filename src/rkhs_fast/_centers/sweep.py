@@ -13,6 +13,7 @@ import numpy as np
 from .._linalg.dense import dot
 from .._problem import Problem, Rows, Solution
 from .._weights.ridge import solve_ridge
+from ..kernels import Kernel
 from ..losses import Square
 from .mover import Mover
 
@@ -37,6 +38,7 @@ _POOL = 1 << 18
 _MEAN_DAMPING = 2.0
 #: Where a few rows hold all the curvature, this share of theirs keeps them from overshooting.
 _PEAK_DAMPING = 0.5
+_SQUARE = Square()
 
 
 def _batch_size(m: int, n: int) -> int:
@@ -72,7 +74,9 @@ class _Steps:
         self._mover, self._noise, self._most_reg = mover, noise, most_reg
         self._space = space = mover.space(start)
         self.size = _batch_size(mover.problem.rows.shape[0], len(start.weights))
-        self._pool = mover.quiet.sample(mover.problem.rows, max(_POOL, 4 * self.size))
+        self._settings = settings = mover.quiet.inner(mover.problem, _TOLERANCE)
+        pool = settings.sample(mover.problem.rows, max(_POOL, 4 * self.size))
+        self._batches = pool.batches(self.size, settings.rng)
         self._x, self.whole, self.taken = space.start, start, 0
         self._momentum, self._squares = np.zeros_like(space.start), np.zeros(len(start.weights) + 1)
 
@@ -88,13 +92,9 @@ class _Steps:
         return self.whole
 
     def _step(self, current: Solution, reg: float, share: float) -> Solution:
-        space, x, settings = self._space, self._x, self._mover.quiet
-        batch = self._pool.sample(self.size, settings.rng).rows
-        problem = self._mover.problem.but(kernel=space.kernel(x), reg=reg)
-        working = _working_problem(problem, batch, current)
-        current = solve_ridge(
-            working, space.centers(x), settings.inner(working, _TOLERANCE), current, space.wrt
-        )
+        space, x, settings = self._space, self._x, self._settings
+        working = _working(self._mover.problem, next(self._batches), current, space.kernel(x), reg)
+        current = solve_ridge(working, space.centers(x), settings, current, space.wrt)
         gradient, self.taken = space.gradient(x, current), self.taken + 1
         sizes = space.sizes(gradient, space.lengths(x))
         self._momentum += (1 - _MOMENTUM) * (gradient - self._momentum)
@@ -108,9 +108,12 @@ class _Steps:
         return current
 
 
-def _working_problem(problem: Problem, batch: Rows, current: Solution) -> Problem:
+def _working(
+    problem: Problem, batch: Rows, current: Solution, kernel: Kernel, reg: float
+) -> Problem:
     """Least squares towards a damped gradient step, which has E's stationary points."""
-    f = current.function().predict(batch.X)
+    columns = current.kernel._columns(current.centers)
+    f = columns.product(batch.X, current.weights) + current.intercept
     _, slopes, h = problem.loss._pointwise().evaluate(f, batch.y)
     weighted = batch.p[:, None] * h
     mean = float(weighted.sum()) / problem.k
@@ -118,4 +121,4 @@ def _working_problem(problem: Problem, batch: Rows, current: Solution) -> Proble
     if mean > 0:
         damping = max(_MEAN_DAMPING * mean, _PEAK_DAMPING * dot(weighted, h) / (problem.k * mean))
     rows = Rows(batch.X, f - slopes / damping, batch.weight, batch.unit)
-    return problem.but(rows=rows, loss=Square(), reg=2 * problem.reg / damping, max_norm=None)
+    return problem.but(rows=rows, kernel=kernel, loss=_SQUARE, reg=2 * reg / damping, max_norm=None)

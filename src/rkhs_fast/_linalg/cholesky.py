@@ -105,6 +105,8 @@ class Triangle:
 
     def factor(self) -> bool:
         """Overwrite the matrix with L. False means that it is not positive definite."""
+        if len(self.bands) == 1:
+            return blas.potrf(self.bands[0])
 
         def work(task: _Task) -> None:
             i, j, k = task
@@ -176,6 +178,9 @@ class Triangle:
 
         For L x = b, the first entries of each x may be `known`.
         """
+        if len(self.bands) == len(B) == 1:
+            blas.solve_rows(self.bands[0], B, transposed)
+            return B
         steps = list(zip(self.spans, self.bands, strict=True))
         if known is not None:
             steps = [(span, band) for span, band in steps if span.stop > known.shape[1]]

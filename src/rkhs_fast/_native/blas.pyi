@@ -15,6 +15,14 @@ class Ridge:
     sound: bool
     solution: Array
     def __init__(
-        self, A: Array, K: Array, y: Array, p: Array, reg: float, whiten: bool, least: float
+        self,
+        rows: Array,
+        K: Array,
+        y: Array,
+        roots: Array | None,
+        unit: float,
+        reg: float,
+        whiten: bool,
+        least: float,
     ) -> None: ...
     def excess(self, d_weights: Array, d_intercept: Array) -> float: ...

@@ -14,6 +14,8 @@ from .core cimport rk_flush_subnormals, rk_restore_subnormals
 import numpy as np
 from scipy.linalg import cython_blas, cython_lapack
 
+from .tiles import add_squares
+
 # scipy builds differ in the width of their integers. The routines are therefore looked up at
 # import, and take this union, which reads the same at both widths on little-endian machines.
 ctypedef union integer:
@@ -327,7 +329,8 @@ cdef bint factor(View A, double least) noexcept nogil:
 cdef class Ridge:
     """The normal equations of a small weighted ridge problem, formed and factored in one call.
 
-    A is K(X, Z), with one more column if there is an intercept, and is lost. So is K = K(Z, Z).
+    A starts with K(X, Z), and has room for a column of ones if there is an intercept, and for y. It
+    is lost, and so is K = K(Z, Z). The rows' weights are `unit` times the squares of any `roots`.
     With `whiten`, the unknowns are the coefficients of orthonormal features.
     """
 
@@ -338,45 +341,42 @@ cdef class Ridge:
     cdef readonly bint sound
     cdef readonly object solution
 
-    def __init__(self, double[:, ::1] A, double[:, ::1] K, const double[:, ::1] y,
-                 const double[::1] p, double reg, bint whiten, double least):
-        cdef Py_ssize_t i, j, m = A.shape[0], size = A.shape[1], n = K.shape[0], k = y.shape[1]
-        if not (0 < n == K.shape[1] and n <= size <= n + 1 and 0 < m == y.shape[0] == p.shape[0]):
+    def __init__(self, rows, double[:, ::1] K, const double[:, ::1] y, const double[::1] roots,
+                 double unit, double reg, bint whiten, double least):
+        cdef double[:, ::1] A = rows
+        cdef Py_ssize_t i, j, m = A.shape[0], n = K.shape[0], k = y.shape[1], size = A.shape[1] - k
+        cdef bint weighted = roots is not None
+        if not (0 < n == K.shape[1] and n <= size <= n + 1 and 0 < m == y.shape[0]
+                and (not weighted or roots.shape[0] == m)):
             raise ValueError("the matrices of a ridge problem do not fit each other")
-        cdef double[:, ::1] H = np.zeros((size, size)), T = np.empty((m, k))
-        cdef double[:, ::1] B = np.empty((k, size))
-        cdef View a = view_of[double](A, True), b = view_of[double](B, True)
-        cdef View t = view_of[double](T, True)
-        cdef integer rows = count(m), order = count(size)
-        cdef double one = 1, root
+        squares = np.zeros((size + k, size + k))
+        cdef double[:, ::1] H = squares
+        cdef View a = view_of[double](A, True), whole = view_of[double](H, True)
         cdef unsigned mode
-        self.H, self.L = view_of[double](H, True), view_of[double](K, True)
+        self.H, self.L = part(whole, 0, size, 0, size), view_of[double](K, True)
         self.arrays, self.whiten = (H, K), whiten
         with nogil:
             mode = rk_flush_subnormals()
-            for i in range(m):
-                root = p[i] ** 0.5
-                for j in range(n):
-                    A[i, j] *= root
-                for j in range(n, size):
-                    A[i, j] = root
-                for j in range(k):
-                    T[i, j] = root * y[i, j]
             for i in range(n):
                 for j in range(i + 1):
                     H[i, j] = reg * ((1.0 if i == j else 0.0) if whiten else K[i, j])
             self.sound = not whiten or factor(self.L, least)
-            if self.sound:
-                if whiten:
-                    substitute(self.L, part(a, 0, m, 0, n), False)
-                doubles.syrk(b"U", b"N", &order, &rows, &one, a.data, &order, &one, self.H.data,
-                             &order)
-                self.sound = factor(self.H, least)
-            if self.sound:
-                multiply(flip(t), a, b, 1, 0)
-                self.finish(b)
+            if self.sound and whiten:
+                substitute(self.L, part(a, 0, m, 0, n), False)
+            for i in range(m):
+                for j in range(n, size):
+                    A[i, j] = 1
+                for j in range(k):
+                    A[i, size + j] = y[i, j]
+                for j in range(size + k if weighted else 0):
+                    A[i, j] *= roots[i]
             rk_restore_subnormals(mode)
-        self.solution = np.ascontiguousarray(B.T)
+        if self.sound:
+            add_squares(rows, slice(0, size + k), slice(0, size + k), squares, unit)
+            self.sound = factor(self.H, least)
+        if self.sound:
+            self.finish(part(whole, size, k, 0, size))
+        self.solution = squares[size:, :size].T.copy()
 
     cdef void finish(self, View B) noexcept nogil:
         substitute(self.H, B, False)

@@ -1,7 +1,7 @@
 """Training rows, wherever they are held."""
 
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
@@ -112,6 +112,19 @@ class Rows:
         priorities = None if self.weight is None else self.priorities
         indices, floor = draw(len(self.y), priorities, count, rng)
         return Sample(self[indices].standing_for_all(floor), indices)
+
+    def batches(self, count: int, rng: np.random.Generator) -> Iterator["Rows"]:
+        """One sample after another. With equal weights, each pass over the rows repeats none."""
+        while True:
+            if count >= len(self.y):
+                yield self
+            elif self.weight is not None:
+                yield self.sample(count, rng).rows
+            else:
+                order = rng.permutation(len(self.y))
+                for start in range(0, len(order) - count + 1, count):
+                    chosen = order[start : start + count]
+                    yield Rows(self.X.take(chosen, 0), self.y.take(chosen, 0), None, 1 / count)
 
     def standing_for_all(self, floor: float | None) -> "Rows":
         """These rows, reweighted as the sample that `draw` chose them for."""

@@ -13,16 +13,14 @@ import numpy as np
 
 from .._linalg.cg import conjugate_gradients
 from .._linalg.dense import column_dots, dot
-from .._native import blas, pointwise
 from .._native.types import Array, Points
-from .._problem import Problem, Rows, Settings, Solution
+from .._problem import Problem, Settings, Solution
 from .._problem.sums import add_penalty, loss_sums, objective
-from .._runtime import memory
-from .._runtime.arrays import clean
 from ..kernels._columns import LossSums
 from .basis import NEARLY_SINGULAR, least_eigenvalue
 from .hessian import Hessian
 from .products import Anchor
+from .small import SmallRidge
 from .theta import stacked_gradient, to_solution
 
 _TOLERANCE = 1e-14
@@ -33,13 +31,6 @@ _ACCEPTABLE = 1e-10
 _WELL_APART = 1e-3
 #: With fewer centres, float32 cannot repay a look at those eigenvalues at every step of a descent.
 _SINGLE_PAYS = 800
-#: Up to this many multiply-adds, one thread solves a problem before Python could share it out.
-_SMALL = 4e7
-#: The least cost of a kernel entry, in the same units.
-_ENTRY = 16
-#: An unpivoted factor is trusted while its squared pivots keep this share of their entries.
-_LEAST_PIVOT = 1e-10
-_SQUARE = pointwise.Square()
 
 
 class _Method(NamedTuple):
@@ -58,9 +49,11 @@ def solve_ridge(
     wrt: Collection[str] = (),
 ) -> Solution:
     """The solution's `sums` hold the gradients named in `wrt`."""
-    if (quick := _at_once(problem, centers, settings, start, wrt)) is not None:
-        settings.monitor.record(quick)
-        return quick
+    if small := SmallRidge.of(problem, centers, settings.tolerance(_TOLERANCE)):
+        whitened = start is not None and start.whitened
+        if quick := small.solve(problem.kernel, centers, problem.reg, whitened, wrt):
+            settings.monitor.record(quick)
+            return quick
     for method in _methods(problem, centers, settings, start):
         solution, error = _refine(problem, centers, method, settings, {"weights", *wrt})
         accurate = error <= _ACCEPTABLE * problem.spread.sum()
@@ -74,40 +67,6 @@ def solve_ridge(
         if not accurate:
             return solution.but(caveat=_too_singular(problem, f"E may be {error:.1e} too high"))
     return solution
-
-
-def _at_once(
-    problem: Problem,
-    centers: Points,
-    settings: Settings,
-    start: Solution | None,
-    wrt: Collection[str],
-) -> Solution | None:
-    """A small problem's solution from one native call, if its true gradient confirms it."""
-    rows, n, intercept = problem.rows, centers.shape[0], problem.intercept
-    if not isinstance(rows, Rows) or len(rows.y) * n * (n / 2 + _ENTRY) > _SMALL:
-        return None
-    columns, wrt, offset = problem.kernel._columns(centers), {"weights", *wrt}, problem.offset
-    y, p, tol = clean(rows.y - offset), rows.p, settings.tolerance(_TOLERANCE)
-    if len(y) * n * columns.cost > _SMALL or not memory.fits(8 * (len(y) + 2 * n) * (n + 1)):
-        return None
-    for whiten in (True,) if start is not None and start.whitened else (False, True):
-        A, K = np.empty((len(y), n + intercept)), np.empty((n, n))
-        columns.block(rows.X, columns.whole, A[:, :n])
-        columns.lower_block(columns.whole, K)
-        if not (ridge := blas.Ridge(A, K, y, p, problem.reg, whiten, _LEAST_PIVOT)).sound:
-            continue
-        W, b = ridge.solution[:n], offset + ridge.solution[n] if intercept else offset
-        sums = columns.block_sums(
-            rows.X, columns.whole, rows.targets.cut(slice(None)), W, b, _SQUARE, wrt
-        )
-        sums = add_penalty(sums, columns, W, problem.reg, wrt)
-        if ridge.excess(sums.d_weights, sums.d_intercept) <= tol * sums.value:
-            name, reg = "features" if whiten else "cholesky", problem.reg
-            return Solution(
-                problem.kernel, centers, W, b, sums.value, reg, name, whitened=whiten, sums=sums
-            )
-    return None
 
 
 def _too_singular(problem: Problem, outcome: str) -> str:

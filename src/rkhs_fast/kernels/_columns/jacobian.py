@@ -1,12 +1,11 @@
 """Gauss and Newton's matrix for the units of a radial kernel: J'J, a block of rows at a time."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from ..._linalg import dense
-from ..._native import jacobian, tiles
+from ..._native import jacobian
 from ..._native.types import Array, Profile
 from ..._runtime import threads
 
@@ -19,64 +18,39 @@ _OWN = 640
 
 
 class Units(NamedTuple):
-    """f(u) = sum_j W[:, j] phi(|u - Z[:, j]|^2) / phi(0).
-
-    `extra` parameters move u; or with `stretch`, they scale u and Z together.
-    """
+    """f(u) = sum_j W[:, j] phi(|u - Z[:, j]|^2) / phi(0), with `extra` parameters of the kernel."""
 
     profile: Profile
     Z: Array
     W: Array
     extra: int
-    stretch: bool
 
-    @property
-    def size(self) -> int:
-        """The order of J'J. `_native/jacobian.pyx` gives the order of its unknowns."""
-        return self.Z.size + self.extra + self.W.size + len(self.W)
-
-    def derivatives(self, U: Array, count: int) -> Array:
-        """phi and its first `count` - 1 derivatives, for each row and centre."""
-        phi = jacobian.arguments(U, self.Z, count)
-        t, height = phi[0].copy(), np.zeros((1, 1))
-        tiles.apply_profile(self.profile, height)
-        tiles.apply_profile(self.profile, phi.reshape(-1, phi.shape[2]))
-        jacobian.differences(phi, t, height[0, 0])
-        return phi
-
-    def squares(
-        self, U: Array, directions: Array, chain: Callable[[slice, Array], Array], reg: float
-    ) -> Array:
+    def squares(self, U: Array, roots: Array, inputs: Array | None, reg: float) -> Array:
         """The lower triangle of J'J plus the penalty's part, in float32.
 
-        J has a row for each row i of U and s in `directions[:, i]`: the gradient of s . f(u_i).
-        `chain` turns that in some rows of U into the gradient in the extra parameters.
+        `jacobian.fill` says what the rows of J are, and gives the order of its unknowns.
         """
-        size, count, (_, Z, W, extra, stretch) = self.size, len(directions), self
+        (profile, Z, W, extra), k = self, len(self.W)
+        size, height = Z.size + extra + W.size + k, max(1, HEIGHT // k)
+        block = max(_BLOCK, _BLOCK**2 // Z.shape[1])
 
         def term(task: slice) -> Array:
             total = np.zeros((size, size), np.float32)
-            space = np.empty((min(task.stop - task.start, height), count, size), np.float32)
+            space = np.empty(k * min(task.stop - task.start, height) * size, np.float32)
             for start in range(task.start, task.stop, height):
-                J = space.reshape(-1)[: min(height, task.stop - start) * count * size]
-                J = J.reshape(count, -1, size)
+                J = space[: k * min(height, task.stop - start) * size].reshape(k, -1, size)
 
                 def fill(part: slice, J: Array = J, start: int = start) -> None:
                     rows = slice(start + part.start, start + part.stop)
-                    phi = self.derivatives(U[rows], 2)
-                    for out, S in zip(J[:, part], directions[:, rows], strict=True):
-                        G = jacobian.fill(out, phi, U[rows], Z, W, S, extra, stretch)
-                        if extra:
-                            out[:, Z.size : Z.size + extra] = chain(rows, G)
+                    own = None if inputs is None else inputs[rows]
+                    jacobian.fill(J[:, part], profile, U[rows], Z, W, roots[rows], own, extra)
 
-                block = max(_BLOCK, _BLOCK**2 // Z.shape[1])
                 threads.run(fill, threads.slices(J.shape[1], block), parallel=size > _OWN)
                 dense.add_squares(J.reshape(-1, size), total)
             return total
 
-        height = max(1, HEIGHT // count)
-        tasks = threads.split(len(U), count * size**2 / 4, least=size)
-        H = threads.add_up(term, tasks if size <= _OWN else [slice(0, len(U))])
-        phi = self.derivatives(np.ascontiguousarray(Z.T), 3)
-        jacobian.add_penalty(H, phi, Z, W, reg, extra)
+        shared = [slice(0, len(U))]
+        tasks = threads.split(len(U), k * size**2 / 4, least=size) if size <= _OWN else shared
+        H = threads.add_up(term, tasks)
+        jacobian.add_penalty(H, profile, Z, W, reg, extra)
         return H
