@@ -53,6 +53,10 @@ class Units(_Cost):
     params = _tracked(GROUPS["units"])
 
 
+class Learned(_Cost):
+    params = _tracked(GROUPS["learned"])
+
+
 class Losses(_Cost):
     params = _tracked(GROUPS["losses"])
 

@@ -1,4 +1,4 @@
-"""Test error against units and against fit time, for Gaussian units with one length scale."""
+"""Test error against the time to fit and the time to predict, for models of growing size."""
 
 from functools import partial
 from importlib.util import find_spec
@@ -9,27 +9,30 @@ import numpy as np
 import rkhs_fast as rf
 
 from .inputs import Unavailable, size
-from .measure import timed
-from .rivals import nystroem_ridge, sgpr, uniform_centers, warm_up_sgpr
+from .measure import Race, timed
+from .rivals import MLP_RATES, mlp, nystroem_ridge, sgpr, uniform_centers, warm_up_sgpr
+from .rows import learned
 
 REG = 1e-6
-FIXED = size((16, 32, 64, 128, 256, 512, 1024, 2048), (2, 4, 8, 16))
-FREE = size((16, 32, 64, 128, 256, 512), (2, 4, 8))
+FIXED = size((64, 256, 1024, 2048), (4, 16))
+FREE = size((16, 32, 64, 128, 256), (4,))
 #: SGPR takes minutes beyond this many units.
 QUICK_SGPR = size(128, 4)
 STYLES = {
-    "rkhs_fast, free centres": {"color": "#0072B2", "marker": "o", "linewidth": 2.2},
-    "rkhs_fast, fixed centres": {"color": "#56B4E9", "marker": "s"},
+    "rkhs_fast, learned matrix": {"color": "#0072B2", "marker": "o", "linewidth": 2.2},
     "scikit-learn, Nystroem + Ridge": {"color": "#E69F00", "marker": "^"},
     "GPyTorch, SGPR": {"color": "#CC79A7", "marker": "D"},
+    "PyTorch, MLP of the same size": {"color": "#009E73", "marker": "s"},
 }
-_FREE, _FIXED, _NYSTROEM, _SGPR = STYLES
+_MATRIX, _NYSTROEM, _SGPR, _MLP = STYLES
 
 
 class Point(NamedTuple):
     method: str
     n_units: int
     seconds: float
+    #: To predict one of the test rows, when they are given together.
+    microseconds: float
     rmse: float
 
 
@@ -44,52 +47,59 @@ def best_gamma(data, centers):
     return min(2.0 ** np.arange(-3, 2) / data.X.shape[1], key=error)
 
 
-def measure(data, long):
-    """A Point for each method and size. Fixed centres get their best width; the rest learn it."""
-    X, y = data.X, data.y
-    if y.ndim > 1 or y.dtype.kind != "f":
-        raise Unavailable("the curves are for regression with one output")
-    if with_sgpr := find_spec("gpytorch"):
-        warm_up_sgpr()
-
-    def ours(gamma, **options):
-        return rf.fit_units(X, y, rf.Gaussian.from_gamma(gamma), reg=REG, **options).predict
-
+def _fits(data, long):
+    """Each method and size. What a peer is tuned by is found on the test rows, and is not timed."""
+    X, y, d = data.X, data.y, data.X.shape[1]
+    for n in FREE:
+        yield _MATRIX, n, lambda n=n: learned.fit(X, y, n, "matrix").predict
     for n in FIXED:
-        centers = uniform_centers(X, n)
-        gamma = best_gamma(data, centers)
-        fits = {_FIXED: partial(ours, gamma, n_units=n, move_centers=False)}
-        if n in FREE:
-            fits[_FREE] = partial(ours, 1 / X.shape[1], n_units=n, learn_scale=True)
-        fits[_NYSTROEM] = partial(nystroem_ridge, X, y, centers, REG, gamma=gamma)
-        if n in FREE and with_sgpr and (long or n <= QUICK_SGPR):
-            fits[_SGPR] = partial(sgpr, X, y, centers)
-        for method, fit in fits.items():
-            seconds, predict = timed(fit)
-            yield Point(method, n, seconds, data.rmse(predict(data.X_test)))
+        gamma = best_gamma(data, centers := uniform_centers(X, n))
+        yield _NYSTROEM, n, partial(nystroem_ridge, X, y, centers, REG, gamma=gamma)
+    if not find_spec("gpytorch"):
+        return
+    warm_up_sgpr()
+    networks = {n: partial(mlp, X, y, n * (d + 1) + d * d + 1) for n in FREE}
+    middle = networks[FREE[len(FREE) // 2]]
+    rate = min(MLP_RATES, key=lambda rate: data.rmse(middle(rate)(data.X_test)))
+    for n in FREE:
+        yield _MLP, n, partial(networks[n], rate)
+    for n in FREE:
+        if long or n <= QUICK_SGPR:
+            yield _SGPR, n, partial(sgpr, X, y, uniform_centers(X, n), scales=d)
+
+
+def measure(data, long):
+    if data.y.ndim > 1 or data.y.dtype.kind != "f":
+        raise Unavailable("the curves are for regression with one output")
+    for method, n, fit in _fits(data, long):
+        seconds, predict = timed(fit)
+        race = Race(partial(predict, data.X_test))
+        each = 1e6 * race.seconds(rounds=1)[0] / len(data.X_test)
+        yield Point(method, n, seconds, each, data.rmse(race.results[0]))
 
 
 def draw(points, title):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 4.5), layout="constrained")
-    by_units, by_time = figure.subplots(1, 2, sharey=True)
+    panels = figure.subplots(1, 2, sharey=True)
     for method, style in STYLES.items():
         if not (own := [point[1:] for point in points if point.method == method]):
             continue
-        units, seconds, errors = zip(*own, strict=True)
-        by_units.plot(units, errors, label=method, markersize=5, **style)
-        by_time.plot(seconds, errors, markersize=5, **style)
-        for end in (0, -1):
-            place = seconds[end], errors[end]
-            by_time.annotate(units[end], place, (5, 3), textcoords="offset points", fontsize=8)
-    by_time.margins(0.08)
-    by_units.set_xscale("log", base=2)
-    worst = max(point.rmse for point in points)
-    by_units.set(xlabel="units", ylabel="test RMSE", ylim=(0, 1.08 * worst), xticks=FIXED)
-    by_time.set(xscale="log", xlabel="fit time in seconds (the numbers are units)")
-    for axes in (by_units, by_time):
+        units, *costs, errors = zip(*own, strict=True)
+        for axes, cost, label in zip(panels, costs, (method, None), strict=True):
+            axes.plot(cost, errors, label=label, markersize=5, **style)
+            for end in (0, -1):
+                place = cost[end], errors[end]
+                axes.annotate(units[end], place, (5, 3), textcoords="offset points", fontsize=8)
+    panels[0].set(xlabel="seconds to fit (the numbers are units)", ylabel="test RMSE", yscale="log")
+    panels[1].set(xlabel="microseconds to predict a row")
+    for axes in panels:
+        axes.set(xscale="log", yticks=[0.05, 0.1, 0.2, 0.5, 1])
         axes.xaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.minorticks_off()
+        axes.margins(x=0.08)
         axes.grid(alpha=0.3)
     figure.legend(frameon=False, loc="outside lower center", ncols=len(STYLES))
     figure.suptitle(title)

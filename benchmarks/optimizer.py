@@ -1,6 +1,6 @@
 """What the choices of `fit_units` buy, and its test error beside other libraries' n-unit models.
 
-"centers" and "search" print tables of E. "curves" prints test errors, and draws them.
+"centers" and "search" print tables of E. "shapes" and "curves" print test errors; the last draws.
 """
 
 import argparse
@@ -20,6 +20,8 @@ from benchmarks.measure import duration, timed
 
 SELECTIONS = ("uniform", "kmeans", "pivoted", "greedy", "auto")
 SEARCHES = ("restarts", "noisy", "anneal", "genetic")
+SHAPES = ("number", "vector", "matrix", "auto")
+SMALL_SETS = ("concrete", "energy", "airfoil", "wine", "gas", "skillcraft")
 #: A search's E is also read off at these multiples of the plain fit's time.
 MULTIPLES = (2, 5, 10)
 
@@ -70,13 +72,29 @@ def search(name, arguments):
         table.line(name, method, duration(seconds), f"{value:.4g}", *(f"{s:.3f}" for s in shares))
 
 
+def shapes(name, arguments):
+    """Each form of a learned kernel, and "auto". A small set has the mean of five splits."""
+    count = size(5, 1) if len(real(name).y) < 1500 else 1
+    for n in arguments.units:
+        errors = np.zeros(4)
+        for data in (real(name, arguments.rows, seed=seed) for seed in range(count)):
+            d = data.X.shape[1]
+            fit = partial(rf.fit_units, data.X, data.y, reg="auto", intercept=True)
+            one, each = rf.Gaussian(d**0.5), rf.Gaussian(np.full(d, d**0.5))
+            forms = (one, True), (each, True), (each, "matrix"), (each, "auto")
+            models = (fit(kernel, n_units=size(n, 4), learn_scale=how) for kernel, how in forms)
+            errors += [data.rmse(model.predict(data.X_test)) / count for model in models]
+        table.line(name, n, *(f"{e:.4f}" for e in errors), f"{errors[3] / errors[:3].min():.3f}")
+
+
 def error_curves(name, arguments):
     """The picture is redrawn after each fit, so that a run cut short still leaves one."""
     points = []
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for point in curves.measure(real(name), arguments.long):
         points.append(point)
-        table.line(name, point.method, point.n_units, duration(point.seconds), f"{point.rmse:.4f}")
+        times = duration(point.seconds), duration(point.microseconds / 1e6)
+        table.line(name, point.method, point.n_units, *times, f"{point.rmse:.4f}")
         curves.draw(points, name).savefig(arguments.folder / f"error-{name}.png", dpi=130)
 
 
@@ -88,14 +106,17 @@ PARTS = {
         ("kin40k", "pol", "magic"),
         ["search", "time", "E", "E / plain", *(f"at {k}x the plain time" for k in MULTIPLES)],
     ),
-    "curves": (error_curves, ("kin40k",), ["method", "units", "fit time", "test RMSE"]),
+    "shapes": (shapes, SMALL_SETS + REGRESSION, ["units", *SHAPES, "auto / best"]),
+    "curves": (error_curves, ("kin40k",), ["method", "units", "fit", "predict a row", "test RMSE"]),
 }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"by default all: {', '.join(PARTS)}")
-    parser.add_argument("--data", nargs="+", choices=REGRESSION + CLASSIFICATION)
+    parser.add_argument("--data", nargs="+", choices=SMALL_SETS + REGRESSION + CLASSIFICATION)
+    parser.add_argument("--units", type=int, nargs="+", default=[32, 128], help="for the shapes")
+    parser.add_argument("--rows", type=int, help="the most training rows for the shapes")
     parser.add_argument("--seeds", type=int, default=1, help="how many fits each E is a mean of")
     parser.add_argument("--long", action="store_true", help="draw SGPR at every size")
     parser.add_argument("--folder", type=Path, default=Path("build"), help="for the pictures")

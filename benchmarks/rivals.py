@@ -7,6 +7,7 @@ from sklearn.linear_model import Ridge
 from .inputs import size, synthetic
 
 ADAM_STEPS = size(100, 3)
+MLP_RATES, _MLP_STEPS, _MLP_BATCH = (0.01, 0.03, 0.1), size(8000, 3), 512
 
 
 def uniform_centers(X, n):
@@ -21,7 +22,7 @@ def nystroem_ridge(X, y, centers, reg, **kernel):
     return lambda X_new: ridge.predict(features.transform(X_new))
 
 
-def sgpr(X, y, centers, steps=ADAM_STEPS):
+def sgpr(X, y, centers, steps=ADAM_STEPS, scales=None):
     """GPyTorch's SGPR: an RBF kernel in float32, whose centres and scales Adam learns."""
     import gpytorch
     import torch
@@ -32,7 +33,7 @@ def sgpr(X, y, centers, steps=ADAM_STEPS):
     class Model(gpytorch.models.ExactGP):
         def __init__(self):
             super().__init__(X, y, gpytorch.likelihoods.GaussianLikelihood())
-            rbf = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel())
+            rbf = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel(ard_num_dims=scales))
             self.mean = gpytorch.means.ConstantMean()
             self.kernel = gpytorch.kernels.InducingPointKernel(
                 rbf, tensor(centers), self.likelihood
@@ -54,6 +55,31 @@ def sgpr(X, y, centers, steps=ADAM_STEPS):
     def predict(X_new):
         with torch.no_grad(), gpytorch.settings.skip_posterior_variances():
             return model.eval()(tensor(X_new)).mean.numpy()
+
+    return predict
+
+
+def mlp(X, y, parameters, rate):
+    """Two hidden layers of SiLU in float32, as wide as that many parameters allow."""
+    import torch
+
+    torch.manual_seed(0)
+    d, nn = X.shape[1], torch.nn
+    width = int(np.roots([1, d + 3, 1 - parameters]).max())
+    layers = nn.Linear(d, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, 1)
+    network = nn.Sequential(*layers, nn.Flatten(0))
+    X, y = (torch.tensor(values, dtype=torch.float32) for values in (X, y))
+    adam = torch.optim.Adam(network.parameters(), fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(adam, rate, total_steps=_MLP_STEPS)
+    for batch in torch.randint(len(X), (_MLP_STEPS, _MLP_BATCH)):
+        adam.zero_grad()
+        nn.functional.mse_loss(network(X[batch]), y[batch]).backward()
+        adam.step()
+        schedule.step()
+
+    def predict(X_new):
+        with torch.inference_mode():
+            return network(torch.tensor(X_new, dtype=torch.float32)).numpy()
 
     return predict
 

@@ -1,4 +1,4 @@
-"""Fit an exact kernel model and a few small ones, and compare their errors and their speeds.
+"""Fit an exact kernel model and two small ones, and compare their errors and their speeds.
 
 Usage: python examples/quickstart.py [DATA.npz]
 """
@@ -20,7 +20,7 @@ arguments = parser.parse_args()
 rng = np.random.default_rng(0)
 if arguments.data is None:
     X = rng.uniform(-2, 2, size=(12500, 5))
-    y = np.sin(2 * X[:, 0]) * np.cos(X[:, 1]) + np.tanh(X[:, 2] * X[:, 3]) + X[:, 4] ** 2 / 4
+    y = np.sin(2 * X[:, 0] + X[:, 1]) * np.cos(X[:, 2] - X[:, 3]) + X[:, 4] ** 2 / 4
     y += 0.1 * rng.normal(size=len(X))
 else:
     if not zipfile.is_zipfile(arguments.data):
@@ -40,10 +40,10 @@ X, y, X_test, y_test = X[train], y[train], X[test], y[test]
 
 kernel, reg = rf.Gaussian(length_scale=0.7 * np.sqrt(X.shape[1])), 1e-6
 fits = {"exact": partial(rf.fit_exact, X, y, kernel, reg=reg)}
-for n in (16, 64, 256):
-    # A callback that returns True ends the fit, here after five seconds.
+for n in (16, 64):
+    # These learn a linear map of the features along with their centres.
     fits[f"n = {n}"] = partial(
-        rf.fit_units, X, y, kernel, reg=reg, n_units=n, callback=lambda state: state.elapsed > 5
+        rf.fit_units, X, y, kernel, reg="auto", n_units=n, learn_scale="matrix", max_time=5
     )
 
 print(f"{len(X)} training rows, {len(X_test)} test rows, {X.shape[1]} features")

@@ -1,4 +1,4 @@
-"""fit_units with a learned matrix, a form of kernel or a reg that is left to it, or a time limit."""
+"""fit_units with a learned matrix, with its kernel's form or reg left to it, or a time limit."""
 
 import itertools
 import tracemalloc

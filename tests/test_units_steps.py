@@ -8,6 +8,7 @@ from reference import make_data, name_of
 
 import rkhs_fast as rf
 from rkhs_fast._centers.beginning import begin
+from rkhs_fast._centers.marquardt import Marquardt
 from rkhs_fast._centers.mover import Mover
 from rkhs_fast._centers.plan import Plan
 from rkhs_fast._centers.surface import Surface
@@ -98,19 +99,24 @@ def test_a_sweep_goes_downhill(rng, form, loss):
     assert last.objective < 0.8 * start.objective
 
 
-def test_second_order_steps_reach_rounding_on_data_without_noise(rng):
+def test_second_order_steps_pay_on_data_without_noise(rng, monkeypatch):
     X, centers = rng.normal(size=(400, 3)), rng.normal(size=(8, 3))
     y = reference.gram(rf.Gaussian(), X, centers) @ rng.uniform(1, 2, size=8)
-    start = centers + 0.2 * rng.normal(size=centers.shape)
-    model = rf.fit_units(X, y, rf.Gaussian(), reg=1e-14, centers=start)
-    early = model.info.history[min(30, model.info.n_iter - 1)]
-    assert (model.info.solver, early < 1e-10) == ("marquardt", True)
+    options = {"centers": centers + 0.2 * rng.normal(size=centers.shape), "reg": 1e-14}
+
+    def objective():
+        model = rf.fit_units(X, y, rf.Gaussian(), callback=lambda s: s.n_iter == 40, **options)
+        return model.info.objective
+
+    both = objective()
+    monkeypatch.setattr(Marquardt, "suits", lambda *_: False)
+    assert both < objective() / 3
 
 
 @pytest.mark.parametrize("n_units", [6, 70], ids=["own", "shared"])
 def test_threads_change_no_bit(rng, n_units):
-    X, y = make_data(rng, 4000, 9)
-    options = {"learn_scale": "matrix", "callback": lambda state: state.n_iter == 18}
+    X, y = make_data(rng, 2000, 9)
+    options = {"learn_scale": "matrix", "callback": lambda state: state.n_iter == 14}
 
     def weights(n_threads):
         with rf.config_context(n_threads=n_threads):

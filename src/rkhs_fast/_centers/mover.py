@@ -1,6 +1,5 @@
 """What the steppers ask of a problem: the best weights, wherever the units go."""
 
-import math
 from collections.abc import Collection, Iterator
 
 from .._native.types import Array
@@ -19,6 +18,8 @@ from .surface import Surface
 #: An inner solve's error in E, as a share of it. The gradient in the centres errs by about its
 #: square root, so it is small; but other losses pay a Newton step for each further few digits.
 _SQUARE_TOLERANCE, _OTHER_TOLERANCE = 1e-9, 1e-6
+#: A solve that needs no gradient may err this many times as much.
+_ROUGHER = 1e3
 #: A new choice of reg is worth starting the descent again for if it differs by this factor.
 _REG_CHANGE = 3.0
 #: Units are moved elsewhere only to gain this share of E, which an inner solve's error cannot.
@@ -64,12 +65,18 @@ class Mover:
             self._posed = self.problem.but(reg=near.reg, kernel=kernel)
         return solve_weights(self._posed, centers, self.quiet, near, wrt)
 
-    def refit(
-        self, kernel: Kernel, centers: Array, near: Solution, most: float = math.inf
-    ) -> Solution:
-        """As `solve`, but reg is chosen again if the plan says so, up to `most`."""
-        reg = min(self._reg(kernel, centers, near), most)
-        return self.solve(kernel, centers, near.but(reg=reg))
+    def refit(self, kernel: Kernel, centers: Array, near: Solution) -> Solution:
+        """As `solve`, but reg is chosen again if the plan says so."""
+        return self.solve(kernel, centers, near.but(reg=self._reg(kernel, centers, near)))
+
+    def roughly(self, kernel: Kernel, centers: Array, near: Solution, most: float) -> Solution:
+        """Amid a sweep. Only the square loss can afford to choose reg there, up to `most`."""
+        if self.problem.loss._quadratic:
+            reg = min(self._reg(kernel, centers, near), most)
+            return self.solve(kernel, centers, near.but(reg=reg))
+        self.clock.check()
+        posed, tol = self.problem.but(reg=near.reg, kernel=kernel), self._tol * _ROUGHER
+        return solve_weights(posed, centers, self._settings.inner(posed, tol), near)
 
     def space(self, start: Solution) -> Coordinates:
         points = self._settings.sample(self.problem.rows, _SPREAD_ROWS).X

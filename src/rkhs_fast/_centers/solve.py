@@ -73,11 +73,12 @@ def _explored(loop: Loop, mover: Mover, start: Solution) -> Solution:
         if plan.learn and plan.choose_reg:
             # Until the kernel has found the signal, the best reg leaves none of it to follow.
             most = middling_reg(mover.problem, mover.quiet)
-        start = mover.solve(start.kernel, start.centers, start.but(reg=min(start.reg, most)))
+        if start.reg > most or mover.problem.loss._unsmoothed is not mover.problem.loss:
+            start = mover.solve(start.kernel, start.centers, start.but(reg=min(start.reg, most)))
         loop.run(sweep(mover, start, most_reg=most))
         if loop.reason:
             return loop.last
-        if (swept := loop.last).reg == most:
+        if (swept := loop.last).reg == most or not mover.problem.loss._quadratic:
             swept = mover.refit(swept.kernel, swept.centers, swept)
         if swept.reg != start.reg:
             start = mover.solve(start.kernel, start.centers, start.but(reg=swept.reg))

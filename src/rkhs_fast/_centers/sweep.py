@@ -88,7 +88,7 @@ class _Steps:
             current = self._step(current, reg, rate)
         near = current.but(reg=self.whole.reg, effective_reg=reg)
         kernel, centers = space.kernel(self._x), space.centers(self._x)
-        self.whole = self._mover.refit(kernel, centers, near, self._most_reg)
+        self.whole = self._mover.roughly(kernel, centers, near, self._most_reg)
         return self.whole
 
     def _step(self, current: Solution, reg: float, share: float) -> Solution:

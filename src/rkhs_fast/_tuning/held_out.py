@@ -110,7 +110,10 @@ class Trial:
         self._kept = judge.kept.but(kernel=problem.kernel)
         chooser = judge.choose_reg if problem.reg_is_open else None
         self._plan = replace(plan, choose_reg=chooser, explore=True)
-        first = begin(self._kept, self._plan, settings.inner(problem, _ROUGH**2), start)
+        kept, opening = self._kept, self._plan
+        if chooser and plan.descends and not problem.loss._quadratic:  # the descent will choose
+            kept, opening = kept.but(reg=middling_reg(kept, settings)), plan
+        first = begin(kept, opening, settings.inner(problem, _ROUGH**2), start)
         self.loop = Loop(first, judge, settings.monitor)
         self.solver, self._settings = first.solver, settings
 

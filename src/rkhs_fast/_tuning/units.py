@@ -33,7 +33,7 @@ _SURE, _SURER = 3.0, 5.0
 #: Trials take up to this many rows, or the second number for each coordinate.
 _TRIAL_ROWS, _TRIAL_ROWS_PER_COORDINATE = 1 << 16, 10
 #: In a race every form takes this many steps, and those within the factor of the best then go on.
-_HEAT, _CONTENDING = 30, 1.3
+_HEAT, _CONTENDING = 12, 1.25
 #: A held-out error that has risen by this factor from its least shows overfitting.
 _RISEN = 1.01
 #: The share of the time left for the trials' first round, and then for their second.
