@@ -49,6 +49,10 @@ class Exact(_Cost):
     params = _tracked(GROUPS["exact"])
 
 
+class Processes(_Cost):
+    params = _tracked(GROUPS["gp"])
+
+
 class Units(_Cost):
     params = _tracked(GROUPS["units"])
 

@@ -12,7 +12,7 @@ def sklearn_kernel(scales, noise):
     return 1.0 * kernels.Matern(scales, nu=2.5) + kernels.WhiteKernel(noise)
 
 
-def _gpytorch(X, y, scales, noise, centers=None):
+def _gpytorch(X, y, scales, noise, centers=None, amplitude=1.0):
     """A function that sets the gradient of minus the likelihood, and returns the likelihood."""
     import gpytorch
     import torch
@@ -25,7 +25,7 @@ def _gpytorch(X, y, scales, noise, centers=None):
         2.5, ard_num_dims=len(scales), lengthscale_constraint=positive
     )
     scaled = gpytorch.kernels.ScaleKernel(matern, outputscale_constraint=positive).double()
-    matern.lengthscale, scaled.outputscale = torch.tensor(scales), 1.0
+    matern.lengthscale, scaled.outputscale = torch.tensor(scales), torch.tensor(np.float64(amplitude))
     likelihood.noise = torch.tensor(noise, dtype=torch.float64)
     parameters = [matern.raw_lengthscale, scaled.raw_outputscale, likelihood.raw_noise]
     kernel = scaled
@@ -79,22 +79,15 @@ def tinygp_likelihood(X, y, scales, noise):
     return lambda: np.hstack(likelihood(*arguments))
 
 
-def sgpr(X, y, scales, noise, centers, evaluations, optimizer):
-    """GPyTorch's SGPR, by "adam" or "lbfgs". Returns its best bound, and the parameters there."""
+def bound(X, y, scales, amplitude, noise, centers):
+    """Titsias's bound, as GPyTorch's SGPR computes it."""
+    return _gpytorch(X, y, scales, noise, centers, amplitude)[0]()
+
+
+def sgpr(X, y, scales, noise, centers, steps):
+    """The best bound that GPyTorch's SGPR sees in so many steps of Adam."""
     import torch
 
     evaluate, parameters = _gpytorch(X, y, scales, noise, centers)
-    seen = []
-
-    def closure():
-        seen.append((evaluate(), [p.detach().numpy().copy() for p in parameters]))
-        return -seen[-1][0] / len(y)
-
-    if optimizer == "adam":
-        adam = torch.optim.Adam(parameters, lr=0.1)
-        for _ in range(evaluations):
-            adam.step(closure)
-    else:
-        limits = {"max_iter": evaluations, "max_eval": evaluations}
-        torch.optim.LBFGS(parameters, line_search_fn="strong_wolfe", **limits).step(closure)
-    return max(seen, key=lambda trial: trial[0])
+    adam = torch.optim.Adam(parameters, lr=0.1)
+    return max(adam.step(evaluate) for _ in range(steps))

@@ -47,10 +47,10 @@ def path_of(name):
     return path
 
 
-def real(name, rows=None):
+def real(name, rows=None, **split):
     """The standard split of a data set, with the first `rows` of its training rows."""
     path_of(name)
-    X, y, X_test, y_test = datasets.load(name)
+    X, y, X_test, y_test = datasets.load(name, **split)
     train, test = slice(size(rows, 250)), slice(size(None, 100))
     return Split(X[train].copy(), y[train].copy(), X_test[test].copy(), y_test[test].copy())
 

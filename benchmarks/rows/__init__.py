@@ -1,11 +1,12 @@
 """The work that has a target, by topic. `peers.py` and the asv suites both run these rows."""
 
-from . import core, estimators, exact, guarantees, learned, losses, nested, overhead, units
+from . import core, estimators, exact, gp, guarantees, learned, losses, nested, overhead, units
 
 GROUPS = {
     "core": core.ROWS,
     "nested": nested.ROWS,
     "exact": exact.ROWS,
+    "gp": gp.ROWS,
     "units": units.ROWS,
     "learned": learned.ROWS,
     "losses": losses.ROWS,
