@@ -97,6 +97,12 @@ def factorize(kernel, X, y, centers):
     return factor.solve(y), factor.logdet(), factor.variance(centers)
 
 
+def process(kernel, X, y, intercept):
+    gp = rf.fit_gp(X, y, kernel, noise=0.25, learn=False, intercept=intercept)
+    rows = gp.model.centers[:5]
+    return gp.log_likelihood, np.ptp(gp.predict(rows), axis=0), gp.std(rows), gp.covariance(rows)
+
+
 def objective(kernel, X, y, centers, weights, reg, loss, sample_weight):
     E = rf.UnitObjective(X, y, kernel, reg=reg, loss=loss, sample_weight=sample_weight)
     custom = isinstance(kernel, rf.CustomKernel)
@@ -231,7 +237,7 @@ CALLS = (
     EVALUATIONS
     | FITS
     | _plain(matvec_vjp)
-    | _plain(rkhs_norm, compress, factorize, loo_error)
+    | _plain(rkhs_norm, compress, factorize, process, loo_error)
     | _by_loss("objective", objective, ["square", "hinge"])
     | _by_loss("certify", certify, ["square", "logistic", "hinge"])
     | _by_loss("rate", rate, ["square", "hinge"])

@@ -1,6 +1,8 @@
 """`fit_gp`: exact and variational posteriors, and the search for their prior."""
 
+import json
 import pickle
+from pathlib import Path
 
 import dask.array as da
 import numpy as np
@@ -107,6 +109,16 @@ def test_a_kernel_in_the_wrong_units_is_only_one_start(rng, kernel):
     plain, scaled = rf.fit_gp(X, y, kernel), rf.fit_gp(1e8 * X, 1e-8 * y, kernel)
     assert scaled.log_likelihood + 80 * np.log(1e-8) == pytest.approx(plain.log_likelihood, abs=0.1)
     assert 0.005 < plain.noise < 0.02
+
+
+@pytest.mark.parametrize("sample", [800, 80], ids=["whole", "from a sample"])
+def test_a_signal_that_no_start_sees_is_not_taken_for_noise(monkeypatch, sample):
+    rng = np.random.default_rng(0)
+    X = rng.random((80 if sample > 80 else 170, 10))
+    y = np.sin(14 * X[:, 0]) + 0.1 * rng.normal(size=len(X))
+    monkeypatch.setattr("rkhs_fast._gp.search._SAMPLE", sample)
+    X_new = rng.random((50, 10))
+    assert np.std(rf.fit_gp(X, y).predict(X_new) - np.sin(14 * X_new[:, 0])) < 0.15
 
 
 def test_a_period_is_refined_from_the_one_given(rng):
@@ -252,6 +264,18 @@ def test_saving_and_pickling(rng, tmp_path, n_units, k):
         assert (repr(again), again.log_likelihood) == (repr(gp), gp.log_likelihood)
         for a, b in [(again, gp), [g.updated(X[:3] + 1, y[:3], noise=0.2) for g in (again, gp)]]:
             assert_array_equal([a.predict(X), a.std(X)], [b.predict(X), b.std(X)])
+
+
+@pytest.mark.parametrize("name", ["gp_exact", "gp_units"])
+def test_files_and_pickles_of_version_2_open(name):
+    folder = Path(__file__).parent / "fixtures" / "v2"
+    expected = json.loads((folder / "processes.json").read_text())
+    unpickled = pickle.loads((folder / "processes.pickle").read_bytes())[name]
+    for gp in (rf.load(folder / f"{name}.npz"), unpickled):
+        more = gp.updated(X := expected["X"], expected["y"], noise=0.1)
+        found = [gp.predict(X), gp.std(X), more.predict(X), more.std(X)]
+        assert_allclose(found, expected[name]["predictions"], rtol=1e-9)
+        assert more.log_likelihood == pytest.approx(expected[name]["log_likelihood"], rel=1e-9)
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,8 @@ class TestAvailable:
 
 
 #: The calls that cannot avoid an m x m, m x n or n x n matrix.
-QUADRATIC = [*GIVEN, *CHOSEN, *MOVING, "gram", "compress", "factorize", "loo_error", "exact_path"]
+QUADRATIC = [*GIVEN, *CHOSEN, *MOVING, "gram", "compress", "loo_error", "exact_path"]
+QUADRATIC += ["factorize", "process"]
 
 
 @each({name: CALLS[name] for name in QUADRATIC})

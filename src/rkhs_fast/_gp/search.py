@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import cast
 
@@ -26,6 +27,10 @@ from .space import Prior, Space
 TOL, ROUGH_TOL = 1e-6, 5e-4
 #: Starts are tried at these multiples of the data's radius, and these ratios of noise to signal.
 _STRETCHES, _RATIOS = (1.0, 1 / 3, 1 / 10, 1 / 30), (0.3, 0.01)
+#: A signal that no start sees looks like noise, so the shortest scales score best, and there K is
+#: diagonal and has no slope. A search that leaves over this share of y's variance is therefore
+#: tried again from these stretches and ratios, at which K still couples the rows.
+_UNEXPLAINED, _RETRIES = 0.25, ((1 / 3, 1.0), (1.0, 1.0), (1 / 3, 0.01))
 #: A problem with over twice this many rows is first searched on this many.
 _SAMPLE = 800
 #: A sample may miss a feature, and send its scale to where no gradient leads back. So no scale
@@ -69,7 +74,11 @@ def _staged(whole: Evidence, settings: Settings, given: bool, n_units: int | Non
     problem, noise = whole.problem, whole.noise
     if n_units is None and problem.rows.shape[0] <= 2 * _SAMPLE:
         starts = _starts(whole, given)
-        return _climb(whole, _race(whole, starts, settings) if starts[1:] else starts[0], settings)
+        start = _race(whole, starts, settings).prior if starts[1:] else starts[0]
+        found = _climb(whole, start, settings)
+        if settings.exhausted or (other := _retried(whole, found, settings)) is found:
+            return found
+        return _climb(whole, other.prior, settings.but(max_iter=_steps_left(settings)))
     rough = _from_sample(whole, settings, given)
     if n_units is None:
         return _climb(whole, max([rough, *_starts(whole, given)], key=whole), settings)
@@ -90,7 +99,25 @@ def _from_sample(whole: Evidence, settings: Settings, given: bool) -> Prior:
     if not varying(small.problem).any():  # as with rare events
         kernel = suited(problem.kernel, whole.typical) if whole.learned or not given else None
         return Prior(_to_height(whole, kernel) if kernel else problem.kernel, _RATIOS[0])
-    return _retracted(small, _race(small, _starts(small, given), settings))
+    found = _race(small, _starts(small, given), settings)
+    return _retracted(small, _retried(small, found, settings).prior)
+
+
+def _retried(evidence: Evidence, found: Found, settings: Settings) -> Found:
+    """`found`, or a better end of a rough search from another start."""
+    tries = {(s, ratio if evidence.noise is None else 1.0): None for s, ratio in _RETRIES}
+    for stretch, ratio in tries if evidence.learned else ():
+        if found.objective <= _UNEXPLAINED:
+            break
+        kernel = _to_height(evidence, suited(evidence.problem.kernel, evidence.typical, stretch))
+        with suppress(ValueError):  # a start that cannot be computed
+            other = _race(evidence, [Prior(kernel, ratio)], settings)
+            found = other if other.objective < found.objective else found
+    return found
+
+
+def _steps_left(settings: Settings) -> int | None:
+    return settings.max_iter and settings.max_iter - len(settings.monitor.history)
 
 
 def _starts(evidence: Evidence, given: bool) -> list[Prior]:
@@ -117,10 +144,10 @@ def _to_height(evidence: Evidence, kernel: Kernel) -> Kernel:
     return amplified(kernel, math.exp(evidence.log_spread) / height)
 
 
-def _race(evidence: Evidence, starts: list[Prior], settings: Settings) -> Prior:
+def _race(evidence: Evidence, starts: list[Prior], settings: Settings) -> Found:
     """The best end of a rough search from each start."""
     ends = (_climb(evidence, s, settings.inner(evidence.problem, ROUGH_TOL)) for s in starts)
-    return min(ends, key=lambda end: end.objective).prior
+    return min(ends, key=lambda end: end.objective)
 
 
 def _retracted(evidence: Evidence, prior: Prior) -> Prior:
