@@ -229,3 +229,12 @@ def test_extended_by_rows_that_need_jitter(rng):
         M = M.extended(X[4:])
     assert M.jitter <= 1e-12
     assert M.covariance(X).diagonal().min() >= 0
+
+
+@pytest.mark.parametrize(("noise", "inverted"), [(0.05, True), (1e-11, False)])
+def test_the_variances_of_many_rows_are_those_of_few(rng, noise, inverted):
+    X, X_new = rng.normal(size=(700, 3)), rng.normal(size=(600, 3))
+    M = rf.factorize(X, rf.Gaussian(2.0), noise=noise)
+    assert (0 in M._factor.block_inverses()) == inverted
+    few = np.hstack([M.variance(part) for part in np.split(X_new, 3)])
+    np.testing.assert_allclose(M.variance(X_new), few, rtol=1e-4 * (not inverted), atol=2e-14)

@@ -27,13 +27,14 @@ def variance(
     found = kernel._diagonal(X)
 
     def adjust(rows: slice) -> None:
-        features = factor.solve_rows(columns.gram(X[rows]))
+        features = factor.solve_rows(columns.gram(X[rows]), inverses=inverses)
         found[rows] -= dense.row_dots(features, features)
         if doubts is not None:
             found[rows] += dense.row_dots(more := doubts(features), more)
 
     tasks = threads.slices(X.shape[0], int(np.clip(_TASK / factor.n**2, *_TASK_ROWS)))
     with serial_blas():
+        inverses = factor.block_inverses() if X.shape[0] > 2 * factor.height else None
         threads.run(adjust, tasks, parallel=columns.parallel)
     return np.maximum(found, 0)
 

@@ -14,6 +14,9 @@ _HEIGHTS = ((14000, 1152), (7000, 768), (2500, 384), (640, 256))
 _SIDES = 128
 #: Bands of added rows are merged up to this height. Each merger copies them, so it is low.
 _MERGED = 128
+#: A product with a block's inverse has up to its condition number times the error of substitution.
+#: Below this, that leaves twelve digits.
+_INVERTIBLE = 1e4
 
 
 def _bands(n: int) -> list[slice]:
@@ -66,6 +69,11 @@ class Triangle:
     @staticmethod
     def entries(n: int) -> int:
         return sum((span.stop - span.start) * span.stop for span in _bands(n))
+
+    @property
+    def height(self) -> int:
+        """That of the tallest band."""
+        return max(map(len, self.bands), default=0)
 
     def diagonal(self) -> Array:
         parts = [band.diagonal(band.shape[1] - len(band)) for band in self.bands]
@@ -171,12 +179,35 @@ class Triangle:
                 blas.gemm(self._tile(k, i).T, self._tile(k, j), block, 1.0, 1.0)
         return block
 
+    def block_inverses(self) -> dict[int, Array]:
+        """Those of L's well-conditioned diagonal blocks, by their first rows, for `solve_rows`.
+
+        BLAS multiplies by a triangle three times as fast as it substitutes. An inverse costs about
+        as much as substituting a third of its order of rows.
+        """
+        inverses = {}
+
+        def invert(i: int) -> None:
+            inverse = np.tril(self._tile(i, i))
+            norm = np.abs(inverse).sum(axis=1).max()
+            blas.trtri(inverse)
+            if norm * np.abs(inverse).sum(axis=1).max() < _INVERTIBLE:
+                inverses[self.spans[i].start] = inverse
+
+        threads.run(invert, range(len(self.bands)))
+        return inverses
+
     def solve_rows(
-        self, B: Array, *, transposed: bool = False, known: Array | None = None
+        self,
+        B: Array,
+        *,
+        transposed: bool = False,
+        known: Array | None = None,
+        inverses: dict[int, Array] | None = None,
     ) -> Array:
         """Overwrite each row b of B with the x that solves L x = b, or L' x = b.
 
-        For L x = b, the first entries of each x may be `known`.
+        For L x = b, the first entries of each x may be `known`, and `block_inverses` saves time.
         """
         if len(self.bands) == len(B) == 1:
             blas.solve_rows(self.bands[0], B, transposed)
@@ -193,8 +224,11 @@ class Triangle:
                 if transposed:
                     blas.solve_rows(band[:, span], here, True)
                     _subtract(here, left, before)
+                    continue
+                _subtract(before, left.T, here)
+                if inverses and span.start in inverses:
+                    blas.trmm(inverses[span.start], here, left=False, transposed=True)
                 else:
-                    _subtract(before, left.T, here)
                     blas.solve_rows(band[:, span], here)
 
         threads.run(substitute, threads.split(len(B), self.n**2 / 2, multiple=_SIDES, least=_SIDES))
