@@ -118,6 +118,47 @@ class Path(_Sweep):
         return rf.reg_path(self.X, self.y, self.kernel, np.logspace(-8, -1, 30))
 
 
+class Likelihood(_Sweep):
+    params, stated = _shapes(5000), {"m": (3, 2)}
+
+    def factorize(self):
+        d = self.X.shape[1]
+        return rf.factorize(self.X, 1.0 * rf.Matern(np.full(d, d**0.5), nu=2.5), noise=0.05)
+
+    def call(self):
+        return self.factorize().log_likelihood_and_grad(self.y)
+
+
+class Extension(Likelihood):
+    """One more row."""
+
+    params, stated = _shapes(5000), {"m": (2, 1)}
+
+    def setup(self, shape):
+        super().setup(shape)
+        self.factor = self.factorize()
+
+    def call(self):
+        return self.factor.extended(self.Z)
+
+
+class Variance(Extension):
+    """Of 2000 rows."""
+
+    def call(self):
+        return self.factor.variance(np.repeat(self.Z, size(2000, 20), axis=0))
+
+
+class Variational(_Sweep):
+    """Five iterations of a Gaussian process with n units."""
+
+    params, stated = _shapes(40000, 300, (32,)), {"m": (1, 0), "n": (2, 2)}
+
+    def call(self):
+        with warnings.catch_warnings(action="ignore", category=rf.ConvergenceWarning):
+            return rf.fit_gp(self.X, self.y, n_units=len(self.Z), max_iter=5)
+
+
 class FixedCenters(_Sweep):
     params, stated = _shapes(40000, 1500), {"m": (1, 0), "n": (2, 2)}
 

@@ -25,7 +25,10 @@ def _gpytorch(X, y, scales, noise, centers=None, amplitude=1.0):
         2.5, ard_num_dims=len(scales), lengthscale_constraint=positive
     )
     scaled = gpytorch.kernels.ScaleKernel(matern, outputscale_constraint=positive).double()
-    matern.lengthscale, scaled.outputscale = torch.tensor(scales), torch.tensor(np.float64(amplitude))
+    matern.lengthscale, scaled.outputscale = (
+        torch.tensor(scales),
+        torch.tensor(np.float64(amplitude)),
+    )
     likelihood.noise = torch.tensor(noise, dtype=torch.float64)
     parameters = [matern.raw_lengthscale, scaled.raw_outputscale, likelihood.raw_noise]
     kernel = scaled
@@ -46,7 +49,8 @@ def _gpytorch(X, y, scales, noise, centers=None, amplitude=1.0):
 
     def evaluate():
         model.zero_grad()
-        with gpytorch.settings.fast_computations(False, False, False):
+        # SGPR's fast route is Woodbury's identity, which is exact.
+        with gpytorch.settings.fast_computations(False, centers is not None, False):
             (loss := -mean_likelihood(model(X), y)).backward()
         return -loss.item() * len(y)
 
@@ -79,15 +83,21 @@ def tinygp_likelihood(X, y, scales, noise):
     return lambda: np.hstack(likelihood(*arguments))
 
 
-def bound(X, y, scales, amplitude, noise, centers):
+def _sgpr(X, y, gp):
+    """At the parameters and centres of one of our processes."""
+    scales = np.array(gp.kernel.kernel.length_scale)
+    return _gpytorch(X, y, scales, gp.noise, gp.model.centers, gp.kernel.amplitude)
+
+
+def bound(X, y, gp):
     """Titsias's bound, as GPyTorch's SGPR computes it."""
-    return _gpytorch(X, y, scales, noise, centers, amplitude)[0]()
+    return _sgpr(X, y, gp)[0]()
 
 
-def sgpr(X, y, scales, noise, centers, steps):
+def sgpr(X, y, start, steps):
     """The best bound that GPyTorch's SGPR sees in so many steps of Adam."""
     import torch
 
-    evaluate, parameters = _gpytorch(X, y, scales, noise, centers)
+    evaluate, parameters = _sgpr(X, y, start)
     adam = torch.optim.Adam(parameters, lr=0.1)
     return max(adam.step(evaluate) for _ in range(steps))

@@ -15,7 +15,7 @@ from benchmarks import peers
 
 row = peers.ROWS["gram-8"]
 row.ours = lambda right=row.ours: right() + 1e-9
-groups = ["core", "nested", "exact", "losses", "guarantees", "fixed-*"]
+groups = ["core", "nested", "exact", "gp", "losses", "guarantees", "fixed-*"]
 for name in peers.select(groups, long=False):
     if not peers.ROWS[name].needs:
         with contextlib.suppress(SystemExit):

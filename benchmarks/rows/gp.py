@@ -158,10 +158,13 @@ class DropIn(Row):
 
 
 class Variational(Row):
-    """SGPR takes 100 steps of Adam. We are timed on the first of ever longer fits that beats it."""
+    """SGPR is given the result of our first step, at no charge in time, and goes on by Adam.
+
+    We are timed on the first of ever longer fits that passes its bound.
+    """
 
     needs, long = "gpytorch", True
-    n_units, steps = size(512, 16), size(100, 5)
+    n_units, steps = size(512, 16), size(25, 5)
 
     def setup(self):
         self.data = real("kin40k")
@@ -172,16 +175,14 @@ class Variational(Row):
             return rf.fit_gp(self.data.X, self.data.y, **options)
 
     def figures(self):
-        X, y, ones = self.data.X, self.data.y, np.ones(8)
-        gp_rivals.sgpr(X[:200], y[:200], ones, NOISE, X[:10], 2)  # loads its code
-        peer = timed(lambda: gp_rivals.sgpr(X, y, ones, NOISE, X[: self.n_units], self.steps))
-        for max_iter in (4, 8, 12, 18, 27, 40, 60, None):
+        X, y, start = self.data.X, self.data.y, self.ours(1)
+        theirs = gp_rivals.bound(X, y, start)  # which also loads its code
+        yield _relative(start.log_likelihood, theirs, 1e-7, "the bound")
+        peer = timed(lambda: gp_rivals.sgpr(X, y, start, self.steps))
+        for max_iter in (10, 15, 22, 33, 50, None):
             seconds, gp = timed(lambda max_iter=max_iter: self.ours(max_iter))
             if gp.log_likelihood >= peer.result:
                 break
-        scales, amplitude = np.array(gp.kernel.kernel.length_scale), gp.kernel.amplitude
-        theirs = gp_rivals.bound(X, y, scales, amplitude, gp.noise, gp.model.centers)
-        yield agreement(gp.log_likelihood / len(y), theirs / len(y), 1e-5, "difference for each row")
         details = f"{gp.log_likelihood:.6g} in {gp.model.info.n_iter} steps, and {peer.result:.6g}"
         lead = gp.log_likelihood - peer.result
         yield Figure("our bound - SGPR's", lead, at_least(0), details=details, check=True)
@@ -225,7 +226,9 @@ class Intervals(Row):
         details = f"{density:.4f} against {their_density:.4f}"
         lead = density - their_density
         yield Figure("test log density - scikit-learn's", lead, at_least(0), details=details)
-        yield Figure("share within 95% intervals", cover, details=f"scikit-learn: {their_cover:.3f}")
+        yield Figure(
+            "share within 95% intervals", cover, details=f"scikit-learn: {their_cover:.3f}"
+        )
         yield speedup("scikit-learn", ours.seconds, theirs.seconds)
 
 
@@ -233,7 +236,11 @@ ROWS = {
     **{f"likelihood-{m}": Likelihood(m) for m in (200, 1000, 4000)},
     "likelihood-26": Likelihood(1000, 26, floor=18, aim=30),
     "likelihood-memory": LikelihoodMemory(4000),
-    **{f"{peer}-{m}": Autodiff(m, needs=peer) for peer in ("gpytorch", "tinygp") for m in (1000, 4000)},
+    **{
+        f"{peer}-{m}": Autodiff(m, needs=peer)
+        for peer in ("gpytorch", "tinygp")
+        for m in (1000, 4000)
+    },
     "gp-drop-in": DropIn(),
     "extended-2000": Extension(2000),
     "updated-2000": Update(2000),
