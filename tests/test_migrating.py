@@ -61,10 +61,10 @@ def process(gpytorch, torch, inducing=None):
 def test_an_exact_process(libraries):
     gpytorch, torch = libraries
     posterior = process(gpytorch, torch)(torch.tensor(QUERIES))
-    model = rf.fit_exact(X, Y - MEAN, rf.Gaussian(1.5), reg=NOISE / (SIGNAL * 40))
-    factor = rf.factorize(X, rf.Gaussian(1.5), noise=NOISE / SIGNAL)
-    assert_allclose(MEAN + model.predict(QUERIES), posterior.mean, atol=1e-6)
-    assert_allclose(SIGNAL * factor.variance(QUERIES), posterior.variance, atol=1e-6)
+    kernel = SIGNAL * rf.Gaussian(1.5)
+    gp = rf.fit_gp(X, Y - MEAN, kernel, noise=NOISE, learn=False, intercept=False)
+    assert_allclose(MEAN + gp.predict(QUERIES), posterior.mean, atol=1e-6)
+    assert_allclose(gp.std(QUERIES) ** 2, posterior.variance, atol=1e-6)
 
 
 def test_inducing_points(libraries):
@@ -72,6 +72,6 @@ def test_inducing_points(libraries):
     with gpytorch.settings.sgpr_diagonal_correction(False):
         posterior = process(gpytorch, torch, X[:6])(torch.tensor(QUERIES))
     model = rf.fit_units(
-        X, Y - MEAN, rf.Gaussian(1.5), reg=NOISE / (SIGNAL * 40), centers=X[:6], move_centers=False
+        X, Y - MEAN, SIGNAL * rf.Gaussian(1.5), reg=NOISE / 40, centers=X[:6], move_centers=False
     )
     assert_allclose(MEAN + model.predict(QUERIES), posterior.mean, atol=1e-6)

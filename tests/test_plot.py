@@ -96,6 +96,22 @@ def test_fit_in_one_dimension(rng):
     np.testing.assert_array_equal(ax.collections[0].get_offsets(), np.column_stack([X, y[:, 1]]))
 
 
+@pytest.mark.parametrize(("n_units", "noise"), [(None, "auto"), (5, np.linspace(0.1, 1, 30))])
+def test_the_bands_of_a_gaussian_process(rng, n_units, noise):
+    X, y = reference.make_data(rng, 30, 1, k=2)
+    gp = rf.fit_gp(X, y * [1, 3], n_units=n_units, noise=noise)
+    ax = plot.fit(gp, output=1)
+    assert ("centres" in curves(ax)) == bool(n_units)
+    bands = {band.get_label(): band.get_paths()[0].vertices for band in ax.collections}
+    noises = {"95% of f": 0} | ({} if n_units else {"95% of y": gp.noise})
+    assert bands.keys() == noises.keys()
+    for label, edge in bands.items():
+        mean, std = gp.predict(edge[:, :1])[:, 1], gp.std(edge[:, :1])[:, 1]
+        z = (edge[:, 1] - mean) / np.sqrt(std**2 + gp.output_scales[1] ** 2 * noises[label])
+        np.testing.assert_allclose(np.abs(z), 1.96, atol=1e-3)
+        assert z.min() < 0 < z.max()
+
+
 def test_fit_in_two_dimensions(rng):
     X, y = reference.make_data(rng, 30, 2, "logistic")
     model = rf.fit_exact(X * [1, 3], y, KERNEL, reg=0.01, loss="logistic")

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 
 from . import bounds, certify
+from ._gp.process import GaussianProcess
 from ._model import FitInfo, KernelModel, as_model
 from ._native.types import Array
 from ._runtime import arrays
@@ -31,6 +32,8 @@ _BOUND_STYLES: dict[str, Any] = {
 _BOUND_POINTS, _CURVE_POINTS, _MAP_POINTS = 60, 600, 160
 #: The margin around the points, over their extent; and its size if they have no extent.
 _MARGIN, _LONE_MARGIN = 0.06, 3.0
+#: A Gaussian has 95% of its mass within this many standard deviations.
+_BAND = 1.959964
 
 
 def excess(
@@ -184,13 +187,21 @@ def leave_one_out(path: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def fit(
-    model: KernelModel, X: Any = None, y: Any = None, *, output: int = 0, ax: Axes | None = None
+    model: KernelModel | GaussianProcess,
+    X: Any = None,
+    y: Any = None,
+    *,
+    output: int = 0,
+    ax: Axes | None = None,
 ) -> Axes:
     """Plot a model of one feature as a curve, or of two as a map, with its centres.
 
+    A Gaussian process's curve is its mean, with 95% bands for the function and, if the noise is one
+    number, for a new observation. Its map is of the mean alone.
+
     Parameters
     ----------
-    model : KernelModel
+    model : KernelModel or GaussianProcess
     X : array-like or sparse matrix of shape (m, 1) or (m, 2), optional
         Points to show. The plot covers them and the centres.
     y : array-like of shape (m,) or (m, k), optional
@@ -206,6 +217,7 @@ def fit(
     >>> rf.plot.fit(model).get_ylabel()
     'f(x)'
     """
+    gp, model = (model, model.model) if isinstance(model, GaussianProcess) else (None, model)
     centers = _coordinates(as_model(model, "model").centers, "the model's centres")
     if (d := centers.shape[1]) > 2:
         raise ValueError(f"only models of one or two features can be drawn, but this one has {d}")
@@ -221,23 +233,43 @@ def fit(
         y = y[:, output].astype(np.float64)
     ticks = _ticks(np.vstack([centers, points]), _CURVE_POINTS if d == 1 else _MAP_POINTS)
     ax = _axes(ax)
-    (_curve if d == 1 else _map)(ax, model, output, ticks, centers, points, y)
-    ax.legend(fontsize="small", loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
+    if d == 2:
+        _map(ax, model, output, ticks, centers, points, y)
+    else:
+        ticks = np.sort(np.vstack([ticks, centers]), axis=0)  # a narrow peak sits at a centre
+        marked = centers if gp is None or model.n_units < gp._posterior.m else centers[:0]
+        color = _curve(ax, model, output, ticks, marked, points, y)
+        if gp is not None:
+            _bands(ax, gp, output, ticks, color)
+    ax.legend(fontsize="small", loc="lower left", bbox_to_anchor=(0, 1), ncols=5, frameon=False)
     return ax
 
 
 def _curve(
     ax: Axes, model: KernelModel, output: int, ticks: Array, centers: Array, X: Array, y: Any
-) -> None:
+) -> Any:
+    """Returns the curve's colour."""
     if y is not None:
         ax.scatter(X[:, 0], y, s=9, c="0.65", lw=0, label="data")
     elif len(X):
         ax.plot(X[:, 0], np.full(len(X), 0.02), "|", c="0.65", transform=ax.get_xaxis_transform())
-    ticks = np.sort(np.vstack([ticks, centers]), axis=0)  # a narrow peak sits at a centre
-    (line,) = ax.plot(ticks[:, 0], _values(model, ticks, output), label="model")
-    heights = _values(model, centers, output)
-    ax.plot(centers[:, 0], heights, "o", c=line.get_color(), mfc="white", mew=1.5, label="centres")
+    color = ax.plot(ticks[:, 0], _values(model, ticks, output), label="model")[0].get_color()
+    if len(centers):
+        heights = _values(model, centers, output)
+        ax.plot(centers[:, 0], heights, "o", c=color, mfc="white", mew=1.5, label="centres")
     ax.set(xlabel="x", ylabel="f(x)")
+    return color
+
+
+def _bands(ax: Axes, gp: GaussianProcess, output: int, ticks: Array, color: Any) -> None:
+    mean, std = _values(gp.model, ticks, output), arrays.as_matrix(gp.std(ticks))[:, output]
+    bands = {"95% of f": std}
+    if not np.ndim(gp.noise):
+        noise = np.atleast_1d(gp.output_scales)[output] ** 2 * gp.noise
+        bands["95% of y"] = np.sqrt(std**2 + noise)
+    for (label, spread), alpha in zip(bands.items(), (0.3, 0.12), strict=False):
+        low, high = mean - _BAND * spread, mean + _BAND * spread
+        ax.fill_between(ticks[:, 0], low, high, fc=color, alpha=alpha, label=label, zorder=0.9)
 
 
 def _map(
