@@ -69,6 +69,10 @@ class Guarantees(_Cost):
     params = _tracked(GROUPS["guarantees"])
 
 
+class Backend(_Cost):
+    params = _tracked(GROUPS["backend"])
+
+
 class Overhead(_Cost):
     """The time is that of 1000 calls."""
 

@@ -2,7 +2,7 @@
 
 import ast
 import doctest
-import importlib
+import importlib.util
 import pkgutil
 import re
 import textwrap
@@ -15,6 +15,14 @@ import rkhs_fast
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^( *)```python *\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+
+
+#: What the test extra may lack, and the words by which a module's name or a block shows the need.
+OPTIONAL = {"torch": "torch", "jax": "jax", "onnx": r"onnx|_model\.export"}
+
+
+def has(text):
+    return all(importlib.util.find_spec(m) for m, word in OPTIONAL.items() if re.search(word, text))
 
 
 def python_blocks(page):
@@ -48,6 +56,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES = [rkhs_fast] + [
     importlib.import_module(found.name)
     for found in pkgutil.walk_packages(rkhs_fast.__path__, "rkhs_fast.")
+    if has(found.name)
 ]
 DOCTESTS = [test for module in MODULES for test in docstring_examples(module) if test.examples]
 
@@ -69,7 +78,7 @@ def test_the_examples_are_found():
 @pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
 def test_page(page):
     namespace = {"__name__": "__main__"}
-    for block in python_blocks(page):
+    for block in filter(has, python_blocks(page)):
         exec(compile(block, str(page), "exec"), namespace)
 
 

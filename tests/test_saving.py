@@ -93,13 +93,17 @@ MODELS |= {
         [0.1, -0.2],
         info=FULL,
     ),
+    "named": rf.KernelModel(
+        rf.Gaussian(2.0), Z, W[:, 0], info=record("poisson"), feature_names=["a", "b", "größe"]
+    ),
+    "custom_loss": rf.KernelModel(rf.Gaussian(2.0), Z, W[:, 0], info=record("custom")),
 }
 each_model = pytest.mark.parametrize("name", MODELS)
 
 
 def assert_same(model, original):
     assert type(model) is rf.KernelModel
-    assert model.kernel == original.kernel
+    assert (model.kernel, model.feature_names) == (original.kernel, original.feature_names)
     assert sparse.issparse(model.centers) == sparse.issparse(original.centers)
     for name in ("centers", "weights", "intercept"):
         assert_same_value(getattr(model, name), getattr(original, name))

@@ -1,6 +1,18 @@
 """The work that has a target, by topic. `peers.py` and the asv suites both run these rows."""
 
-from . import core, estimators, exact, gp, guarantees, learned, losses, nested, overhead, units
+from . import (
+    backend,
+    core,
+    estimators,
+    exact,
+    gp,
+    guarantees,
+    learned,
+    losses,
+    nested,
+    overhead,
+    units,
+)
 
 GROUPS = {
     "core": core.ROWS,
@@ -11,6 +23,7 @@ GROUPS = {
     "learned": learned.ROWS,
     "losses": losses.ROWS,
     "guarantees": guarantees.ROWS,
+    "backend": backend.ROWS,
     "overhead": overhead.ROWS,
     "estimators": estimators.ROWS,
 }

@@ -90,6 +90,11 @@ def speedup(peer, ours, theirs, target=None, aim=None):
     return Figure(f"speed / {peer}", theirs / ours, target, aim, details)
 
 
+def slowdown(label, ours, other, most):
+    details = f"{duration(ours)} against {duration(other)}"
+    return Figure(f"time / {label}", ours / other, at_most(most), details=details)
+
+
 def against_dgemm(seconds, flops, label, target):
     rate, best = flops / seconds, dgemm_rate()
     details = f"{duration(seconds)}: {rate / 1e9:.3g} against {best / 1e9:.3g} GFLOP/s"

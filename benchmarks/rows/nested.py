@@ -9,16 +9,11 @@ from sklearn.gaussian_process import kernels as gp
 import rkhs_fast as rf
 
 from ..inputs import size, synthetic
-from ..measure import Race, duration
-from .base import Figure, Row, agreement, at_least, at_most, speedup
+from ..measure import Race
+from .base import Row, agreement, at_least, slowdown, speedup
 
 GAUSSIAN, MATERN = rf.Gaussian(2.0), rf.Matern(3.0, nu=2.5)
 MATRIX = np.random.default_rng(0).normal(size=(8, 8)) / 8**0.5
-
-
-def _slowdown(label, ours, other, most):
-    details = f"{duration(ours)} against {duration(other)}"
-    return Figure(f"time / {label}", ours / other, at_most(most), details=details)
 
 
 @dataclass
@@ -45,7 +40,7 @@ class Pair(_Nested):
         K = self.operation(*(part(self.X[:1000], self.Z) for part in parts))
         yield agreement(race.results[0][:1000], K @ self.w, 1e-11)
         ours, *each = race.seconds()
-        yield _slowdown("its parts together", ours, sum(each), 1.2)
+        yield slowdown("its parts together", ours, sum(each), 1.2)
 
 
 class Mapped(_Nested):
@@ -53,7 +48,7 @@ class Mapped(_Nested):
         X, Z = self.X @ self.kernel.matrix, self.Z @ self.kernel.matrix
         race = Race(self.ours, partial(rf.matvec, self.kernel.kernel, X, Z, self.w))
         yield agreement(*race.results, 1e-11)
-        yield _slowdown("its inner kernel", *race.seconds(), 1.1)
+        yield slowdown("its inner kernel", *race.seconds(), 1.1)
 
 
 class Vjp(_Nested):
@@ -78,7 +73,7 @@ class Vjp(_Nested):
         terms = [np.sum(g * v) for g, v in zip(gradients, directions, strict=True)]
         error = (sum(terms) - self.slope(directions)) / np.abs(terms).sum()
         yield agreement(error, 0.0, 1e-4, "relative difference from a finite difference")
-        yield _slowdown("matvec", *race.seconds(), 3)
+        yield slowdown("matvec", *race.seconds(), 3)
 
 
 @dataclass

@@ -174,7 +174,7 @@ class _Forward(torch.autograd.Function):
         ctx.save_for_backward(*inputs[1:])
 
     @staticmethod
-    def backward(ctx: Any, G: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, G: Tensor) -> Any:
         wanted = "".join(["1" if flag else "0" for flag in ctx.needs_input_grad[1:]])
         find = _Backward.apply if torch.is_grad_enabled() else _backward
         found = find(ctx.text, wanted, G, *ctx.saved_tensors)
