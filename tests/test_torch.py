@@ -44,7 +44,7 @@ def test_values_and_pytorchs_check_of_the_gradients(rng, kernel):
     def outputs(X, Z, W, p):
         return matvec(kernel, X, Z, W, p), gram(kernel, X, Z, p), gram(kernel, X, None, p)
 
-    assert torch.autograd.gradcheck(outputs, tensors, fast_mode=True)
+    assert torch.autograd.gradcheck(outputs, tensors, fast_mode=True, check_batched_grad=True)
 
 
 def test_each_input_alone_and_batches_of_gradients(rng):

@@ -127,22 +127,24 @@ def _backward(
     X: Tensor,
     Z: Tensor | None,
     W: Tensor | None,
-) -> list[Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     found = _empty_gradients(text, wanted, G, parameters, X, Z, W)
-    outs = _views(*_spread(found, wanted))
+    outs = _views(*_only(found, wanted))
     _tensors.backward(text, outs, *_views(G, parameters, X, Z, W))
     return found
 
 
-def _empty_gradients(text: str, wanted: str, G: Tensor, *inputs: Any) -> list[Tensor]:
+def _empty_gradients(text: str, wanted: str, G: Tensor, *inputs: Any) -> Any:
+    """`wanted` has a "1" for each input that needs a gradient. The others' have no entries."""
     batch = _batch(G, *inputs)
-    chosen = (tensor for tensor, flag in zip(inputs, wanted, strict=True) if flag == "1")
-    return [t.new_empty((*batch, *t.shape[len(batch) :])) for t in chosen]
+    return tuple(
+        G.new_empty((*batch, 0)) if t is None else t.new_empty(batch + t.shape[len(batch) :])
+        for t in _only(inputs, wanted)
+    )
 
 
-def _spread(found: Any, wanted: str) -> list[Any]:
-    """`wanted` has a "1" for each input whose gradient was found."""
-    return [found[wanted[:i].count("1")] if flag == "1" else None for i, flag in enumerate(wanted)]
+def _only(tensors: Any, wanted: str) -> list[Any]:
+    return [t if wanted[index] == "1" else None for index, t in enumerate(tensors)]
 
 
 def _in_front(axes: Any, arguments: Any) -> list[Any]:
@@ -178,7 +180,7 @@ class _Forward(torch.autograd.Function):
         wanted = "".join(["1" if flag else "0" for flag in ctx.needs_input_grad[1:]])
         find = _Backward.apply if torch.is_grad_enabled() else _backward
         found = find(ctx.text, wanted, G, *ctx.saved_tensors)
-        return None, *_spread(found, wanted)
+        return None, *_only(found, wanted)
 
 
 class _Backward(torch.autograd.Function):
@@ -186,7 +188,7 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> Any:
-        return tuple(_backward(*arguments))
+        return _backward(*arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
