@@ -86,7 +86,9 @@ def xrfm(X, y, labels):
 
     features, targets = StandardScaler().fit(X), StandardScaler().fit(y.reshape(len(y), -1))
     A, b = features.transform(X), targets.transform(y.reshape(len(y), -1))
-    A, A_held, b, b_held = train_test_split(np.float32(A), np.float32(b), test_size=0.2, random_state=0)
+    A, A_held, b, b_held = train_test_split(
+        np.float32(A), np.float32(b), test_size=0.2, random_state=0
+    )
     machine = xrfm.xRFM(device="cpu", tuning_metric="mse", random_state=0, verbose=False)
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         machine.fit(A, b, A_held, b_held)

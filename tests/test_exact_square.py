@@ -449,9 +449,10 @@ class TestAutomaticReg:
         model = rf.fit_exact(X, y, GAUSSIAN, reg="auto", intercept=intercept)
         assert_optimal(model, X, y, model.info.reg, intercept=intercept)
 
-    def test_too_many_rows_points_to_centres(self):
-        with pytest.raises(MemoryError, match="centers="):
-            rf.fit_exact(np.zeros((50_000, 1)), np.zeros(50_000), GAUSSIAN, reg="auto")
+    def test_a_sample_serves_many_rows(self):
+        X = np.arange(50_000)[:, None] % 5
+        model = rf.fit_exact(X, X[:, 0] ** 2, GAUSSIAN, reg="auto")
+        assert np.abs(model.predict(X[:5]) - [0, 1, 4, 9, 16]).max() < 1e-4
 
 
 class TestMemory:

@@ -119,12 +119,10 @@ def test_every_loss_classifies(loss, options, labels):
     assert predicted.dtype == labels.dtype
     best = (scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)
     assert_array_equal(fitted.classes_[best], predicted)
-    assert hasattr(fitted, "predict_proba") == (loss in ("logistic", "softmax"))
-    if hasattr(fitted, "predict_proba"):
-        probabilities = fitted.predict_proba(QUERIES)
-        assert_array_equal(probabilities.argmax(axis=1), best)
-        assert_allclose(probabilities.sum(axis=1), 1)
-        assert_allclose(np.exp(fitted.predict_log_proba(QUERIES)), probabilities)
+    probabilities = fitted.predict_proba(QUERIES)
+    assert_array_equal(probabilities.argmax(axis=1), best)
+    assert_allclose(probabilities.sum(axis=1), 1)
+    assert_allclose(np.exp(fitted.predict_log_proba(QUERIES)), probabilities)
 
 
 @pytest.mark.parametrize("loss", FOR_CLASSES)
@@ -201,7 +199,7 @@ class TestDefaults:
         assert_allclose(thrice.predict(QUERIES), once.predict(QUERIES), atol=1e-7)
 
     def test_a_sample_serves_many_rows_without_noise(self, rng, monkeypatch):
-        monkeypatch.setattr("rkhs_fast._tuning.defaults.SAMPLE_ROWS", 100)
+        monkeypatch.setattr("rkhs_fast._tuning.search.SAMPLE_ROWS", 100)
         A = rng.uniform(-4, 4, size=(1200, 2))
         fitted = KernelRegressor().fit(A, np.sin(A).sum(axis=1), rng.random(1200))
         assert_allclose(fitted.predict(QUERIES), np.sin(QUERIES).sum(axis=1), atol=1e-3)

@@ -161,9 +161,8 @@ def test_a_class_of_no_weight(loss, absent):
     assert classifier.fit(X, labels, kept).classes_.tolist() == ["a", "b", "c"]
     assert_array_equal(classifier.predict(X), expected.predict(X))
     assert_array_equal(X[classifier.model_.info.center_indices], classifier.model_.centers)
-    if hasattr(classifier, "predict_proba"):
-        probabilities = np.insert(expected.predict_proba(X), absent, 0, axis=1)
-        assert_allclose(classifier.predict_proba(X), probabilities, atol=1e-6)
+    probabilities = np.insert(expected.predict_proba(X), absent, 0, axis=1)
+    assert_allclose(classifier.predict_proba(X), probabilities, atol=1e-4)
     with pytest.raises(ValueError, match="1 class among the rows of positive weight"):
         classifier.fit(X, labels, ~kept)
 

@@ -255,7 +255,6 @@ class TestSelection:
         ({"search": "anneal"}, ValueError, "these are fixed"),
         ({"search": "all"}, ValueError, "search"),
         ({"reg": -1}, ValueError, "reg"),
-        ({"reg": "auto", "loss": "absolute"}, ValueError, "needs the square loss"),
         ({"tol": -1}, ValueError, "tol"),
         ({"callback": 1}, TypeError, "callback"),
         ({"init": rf.KernelModel(GAUSSIAN, [[0, 0]], [[1, 2]])}, ValueError, "init has 2 outputs"),

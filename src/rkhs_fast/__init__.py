@@ -75,6 +75,8 @@ __all__ = [
     "State",
     "Sum",
     "Transformed",
+    "Trial",
+    "Tuning",
     "UnitObjective",
     "bounds",
     "certify",
@@ -94,4 +96,5 @@ __all__ = [
     "reg_path",
     "show_config",
     "theory",
+    "tune",
 ]

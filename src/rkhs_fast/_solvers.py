@@ -11,10 +11,12 @@ from ._fit.exact import fit_exact
 from ._fit.gp import fit_gp
 from ._fit.objective import Evaluation, UnitObjective
 from ._fit.path import RegPath, reg_path
+from ._fit.tune import tune
 from ._fit.units import fit_units
 from ._gp.process import GaussianProcess
 from ._problem import State
 from ._runtime.report import show_config
+from ._tuning.trials import Trial, Tuning
 
 __version__ = version("rkhs_fast")
 
@@ -26,6 +28,8 @@ __all__ = [
     "Likelihood",
     "RegPath",
     "State",
+    "Trial",
+    "Tuning",
     "UnitObjective",
     "__version__",
     "certify",
@@ -36,4 +40,5 @@ __all__ = [
     "fit_units",
     "reg_path",
     "show_config",
+    "tune",
 ]

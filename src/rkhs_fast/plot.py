@@ -19,7 +19,7 @@ from ._native.types import Array
 from ._runtime import arrays
 from ._runtime.scalars import as_count
 
-__all__ = ["excess", "fit", "leave_one_out"]
+__all__ = ["excess", "feature_importances", "fit", "leave_one_out"]
 
 _BOUND_STYLES: dict[str, Any] = {
     "outputs": {"color": "0.65", "linestyle": ":"},
@@ -116,12 +116,14 @@ def _info(model: KernelModel) -> FitInfo:
 def _shared_info(models: Sequence[KernelModel]) -> FitInfo:
     """The last model's record, once all are known to solve one problem."""
     names = ("loss", "reg", "intercept", "max_norm", "weighted")
+    others: list[dict[str, Any]]
+    last: dict[str, Any]
     *others, last = (
         {"kernel": m.kernel} | {n: getattr(_info(m), n) for n in names} for m in models
     )
     for problem in others:
         for name, value in problem.items():
-            if value != last[name]:
+            if not (np.array_equal(value, last[name]) if name == "reg" else value == last[name]):
                 raise ValueError(
                     f"the models must solve one problem, but their {name} differs: {value} and "
                     f"{last[name]}"
@@ -137,6 +139,8 @@ def _rates(
     def rate(method: str) -> bounds.Rate:
         if info.max_norm is not None:
             raise bounds.HypothesisError("the a-priori bounds need a problem without max_norm")
+        if np.ndim(info.reg):
+            raise bounds.HypothesisError("the a-priori bounds need one reg for all the outputs")
         return bounds.rate(
             X,
             y,
@@ -183,6 +187,41 @@ def leave_one_out(path: Any, *, ax: Axes | None = None) -> Axes:
     ax.set(xscale="log", xlabel="reg", ylabel="leave-one-out mean square error")
     ax.set_yscale("log" if (errors > 0).all() else "linear")
     ax.legend(fontsize="small")
+    return ax
+
+
+def feature_importances(
+    model: KernelModel, X: Any, *, most: int = 20, ax: Axes | None = None
+) -> Axes:
+    """Plot ``model.feature_importances(X)`` as bars, with the largest at the top.
+
+    Parameters
+    ----------
+    model : KernelModel
+    X : array-like of shape (m, d)
+        The bars bear the model's ``feature_names``, or else the names of a data frame's columns.
+    most : int
+        The most features to show.
+    ax : matplotlib.axes.Axes, optional
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf, rkhs_fast.plot
+    >>> model = rf.KernelModel(rf.Linear(), [[1.0, 3.0]], [1.0])
+    >>> ax = rf.plot.feature_importances(model, [[0.0, 0.0], [1.0, 1.0]])
+    >>> [label.get_text() for label in ax.get_yticklabels()]
+    ['x0', 'x1']
+    """
+    most, shares = as_count(most, "most"), as_model(model, "model").feature_importances(X)
+    names = (
+        model.feature_names
+        or list(getattr(X, "columns", ()))
+        or [f"x{j}" for j in range(len(shares))]
+    )
+    shown = np.argsort(-shares, kind="stable")[:most][::-1]
+    ax = _axes(ax)
+    ax.barh(range(len(shown)), shares[shown], tick_label=[str(names[j]) for j in shown])
+    ax.set(xlabel="share of the function's changes")
     return ax
 
 

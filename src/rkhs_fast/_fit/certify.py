@@ -1,16 +1,20 @@
 """certify."""
 
+import dataclasses
+import math
 from typing import Any
 
 import numpy as np
 
 from .._certificate.bound import EFFORTS, Certificate, certificate
 from .._model import KernelModel, as_intercept, as_model
-from .._problem import Monitor, Rows, Settings
+from .._problem import Monitor, Problem, Rows, Settings, Solution
 from .._problem.arguments import as_problem
+from .._problem.problem import OPEN
 from .._runtime.blas_limit import serial_blas
 from .._runtime.scalars import as_choice
 from ..losses import Loss
+from .outputs import as_regs, parts, restricted
 from .running import as_start
 
 
@@ -19,7 +23,7 @@ def certify(
     X: Any,
     y: Any,
     *,
-    reg: float | None = None,
+    reg: Any = None,
     loss: str | Loss | None = None,
     sample_weight: Any = None,
     intercept: bool | None = None,
@@ -73,9 +77,16 @@ def certify(
         name: getattr(info, name, usual.get(name)) if value is None else value
         for name, value in given.items()
     }
+    reg = stated.pop("reg")
     purpose = f"effort={effort!r}" if effort in ("low", "high") else None
     problem = as_problem(
-        model._ordered(X), y, model.kernel, sample_weight=sample_weight, needs_all=purpose, **stated
+        model._ordered(X),
+        y,
+        model.kernel,
+        reg=OPEN if np.ndim(reg) else reg,
+        sample_weight=sample_weight,
+        needs_all=purpose,
+        **stated,
     )
     problem.loss._require_dual("a certificate")
     start = as_start(model, problem, "model")
@@ -84,6 +95,14 @@ def certify(
     start = start.but(intercept=as_intercept(model.intercept, model.weights.shape[1:]))
     if effort == "auto" and not isinstance(problem.rows, Rows):
         effort = "none"
-    with serial_blas():
+
+    def proved(problem: Problem, start: Solution) -> Certificate:
         settings = Settings(np.random.default_rng(0), Monitor(problem))
-        return certificate(problem, start, settings, effort)
+        return certificate(problem, start.but(reg=problem.reg), settings, effort)
+
+    with serial_blas():
+        if (regs := as_regs(reg, problem)) is None:
+            return proved(problem, start)
+        found = [proved(part, restricted(start, own)) for own, part in parts(problem, regs)]
+    excess, distance, apart, value, least = zip(*map(dataclasses.astuple, found), strict=True)
+    return Certificate(sum(excess), math.hypot(*distance), max(apart), sum(value), sum(least))

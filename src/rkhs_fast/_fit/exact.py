@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._exact.path import ExactPath
-from .._exact.solve import solve_exact, solvers_for
+from .._exact.solve import solvers_for
 from .._model import KernelModel
-from .._problem import Problem, Settings, Solution, State
+from .._problem import Problem, Solution, State
 from .._problem.arguments import as_problem
+from .._runtime.clock import Clock
 from .._runtime.scalars import as_choice
-from .._tuning.reg import best_reg
+from .._tuning.exact import tuned_exact
 from ..kernels import Kernel
 from ..losses import Loss
-from .running import as_start, check_penalised, open_if_auto, run
+from .outputs import as_regs, each_output, one_reg
+from .running import as_clock, as_start, check_penalised, run
 
 
 def fit_exact(
@@ -20,7 +21,7 @@ def fit_exact(
     y: Any,
     kernel: Kernel,
     *,
-    reg: float | str,
+    reg: Any,
     loss: str | Loss = "square",
     sample_weight: Any = None,
     intercept: bool = False,
@@ -29,6 +30,7 @@ def fit_exact(
     init: KernelModel | None = None,
     tol: float | None = None,
     max_iter: int | None = None,
+    max_time: float | None = None,
     random_state: Any = 0,
     callback: Callable[[State], Any] | None = None,
     progress: bool = False,
@@ -42,9 +44,9 @@ def fit_exact(
     X : array-like or sparse matrix of shape (m, d)
     y : array-like of shape (m,) or (m, k)
     kernel : Kernel
-    reg : float or "auto"
-        "auto" minimises the leave-one-out error; see :func:`reg_path`. Only the square loss
-        takes it, or takes 0 without ``max_norm``.
+    reg : float, "auto" or array-like of shape (k,)
+        "auto" is one number, chosen as :func:`tune` does. Outputs with a reg of their own are
+        solved, and shown to a callback, in turn. Only the square loss takes 0 without ``max_norm``.
     loss : str or Loss
         V; see :mod:`rkhs_fast.losses`.
     sample_weight : array-like of shape (m,), optional
@@ -63,8 +65,11 @@ def fit_exact(
         The relative residual for the square loss (by default 1e-11). For the other losses, the
         duality gap relative to E (1e-12 if smooth, 1e-5 with kinks).
     max_iter : int, optional
+    max_time : float, optional
+        Seconds. If the exact model would be late, the result has fewer units, and its
+        ``stop_reason`` is "time".
     random_state : int, numpy.random.Generator or None
-        Seeds the preconditioner of "cg".
+        Seeds the preconditioner of "cg", and the sample of ``reg="auto"``.
     callback : callable, optional
         Called with a :class:`State` after each iteration. A true result stops the fit.
     progress : bool
@@ -89,11 +94,12 @@ def fit_exact(
     >>> model.predict([[1.0], [2.0]]).round(4)
     array([1., 4.])
     """
+    clock = as_clock(max_time)
     problem = as_problem(
         X,
         y,
         kernel,
-        reg=open_if_auto(reg, loss),
+        reg=one_reg(reg),
         loss=loss,
         sample_weight=sample_weight,
         intercept=intercept,
@@ -102,19 +108,21 @@ def fit_exact(
     )
     check_penalised(problem)
     as_choice(solver, "solver", solvers_for(problem.loss))
-    start = as_start(init, problem)
+    start, regs = as_start(init, problem), as_regs(reg, problem)
 
-    def solve(problem: Problem, settings: Settings) -> Solution:
-        chosen = problem.but(reg=best_reg(ExactPath(problem))) if problem.reg_is_open else problem
-        return solve_exact(chosen, settings, solver, start)
+    def fit(problem: Problem, start: Solution | None, clock: Clock) -> KernelModel:
+        return run(
+            problem,
+            lambda problem, settings: tuned_exact(problem, settings, solver, start),
+            rival=start,
+            tol=tol,
+            max_iter=max_iter,
+            random_state=random_state,
+            callback=callback,
+            progress=progress,
+            clock=clock,
+        )
 
-    return run(
-        problem,
-        solve,
-        rival=start,
-        tol=tol,
-        max_iter=max_iter,
-        random_state=random_state,
-        callback=callback,
-        progress=progress,
-    )
+    if regs is None:
+        return fit(problem, start, clock)
+    return each_output(problem, regs, fit, start, clock)

@@ -20,18 +20,19 @@ from .._runtime.blas_limit import serial_blas
 from .._runtime.clock import Clock
 from .._runtime.frames import by_name, places
 from .._runtime.scalars import as_count, as_flag, as_generator, as_number
-from ..losses import _as_loss, _short_form
+from ..losses import _short_form
 
 
-def open_if_auto(reg: Any, loss: Any = None) -> Any:
-    """A fit that can choose reg only under the square loss passes its `loss`."""
+def open_if_auto(reg: Any) -> Any:
     if not isinstance(reg, str):
         return reg
     if reg != "auto":
         raise ValueError(f'reg must be a number or "auto", got {reg!r}')
-    if loss is not None and not _as_loss(loss)._quadratic:
-        raise ValueError(f'reg="auto" needs the square loss, got {loss!r}; pass a number')
     return OPEN
+
+
+def as_clock(max_time: Any) -> Clock:
+    return Clock(None if max_time is None else as_number(max_time, "max_time", above=0))
 
 
 def check_penalised(problem: Problem) -> None:

@@ -21,7 +21,8 @@ from .._runtime.scalars import as_choice, as_count, as_flag, as_number
 from .._tuning.budget import timed_units
 from ..kernels import Kernel
 from ..losses import Loss
-from .running import as_centers, as_start, check_penalised, open_if_auto, run
+from .outputs import as_regs, on_shared_centers, one_reg
+from .running import as_centers, as_clock, as_start, check_penalised, run
 
 
 def fit_units(
@@ -29,7 +30,7 @@ def fit_units(
     y: Any,
     kernel: Kernel,
     *,
-    reg: float | str,
+    reg: Any,
     n_units: int | None = None,
     loss: str | Loss = "square",
     sample_weight: Any = None,
@@ -58,7 +59,8 @@ def fit_units(
     X : array-like, sparse matrix, memory map or Dask array of shape (m, d)
     y : array-like of shape (m,) or (m, k)
     kernel : Kernel
-    reg : float or "auto"
+    reg : float, "auto" or array-like of shape (k,)
+        With one for each output, centres are placed at a mean reg and each gets its own weights.
         "auto" chooses it, and again as the centres move: by the leave-one-out error under the
         square loss, and otherwise on held-out rows. Only the square loss takes 0 without
         ``max_norm``.
@@ -129,12 +131,12 @@ def fit_units(
     >>> rf.fit_units(X, y, rf.Gaussian(), reg=1e-9, n_units=1).centers.round(4)
     array([[0.3]])
     """
-    clock = Clock(None if max_time is None else as_number(max_time, "max_time", above=0))
+    clock = as_clock(max_time)
     problem = as_problem(
         X,
         y,
         kernel,
-        reg=open_if_auto(reg),
+        reg=one_reg(reg),
         loss=loss,
         sample_weight=sample_weight,
         intercept=intercept,
@@ -142,8 +144,11 @@ def fit_units(
         needs_all=None if max_excess is None else "max_excess",
     )
     check_penalised(problem)
+    regs = as_regs(reg, problem)
     if max_excess is not None:
         problem.loss._require_dual("max_excess, which is a certificate,")
+        if regs is not None:
+            raise ValueError("max_excess ties the outputs together, so reg must be one number")
         max_excess = as_number(max_excess, "max_excess", above=0)
     start = _start(problem, centers, init)
     plan = Plan(
@@ -166,18 +171,21 @@ def fit_units(
             return timed_units(problem, plan, settings, start)
         return grow_until_certified(timed_units, problem, plan, settings, start, max_excess)
 
-    return run(
-        problem,
-        solve,
-        rival=None if init is None or plan.learn or problem.reg_is_open else start,
-        moving=plan.descends,
-        tol=None if plan.descends else tol,
-        max_iter=max_iter,
-        random_state=random_state,
-        callback=callback,
-        progress=progress,
-        clock=clock,
-    )
+    def fit(problem: Problem, clock: Clock) -> KernelModel:
+        return run(
+            problem,
+            solve,
+            rival=None if init is None or plan.learn or problem.reg_is_open else start,
+            moving=plan.descends,
+            tol=None if plan.descends else tol,
+            max_iter=max_iter,
+            random_state=random_state,
+            callback=callback,
+            progress=progress,
+            clock=clock,
+        )
+
+    return fit(problem, clock) if regs is None else on_shared_centers(problem, regs, fit, clock)
 
 
 def _learned(choice: Any) -> str | None:

@@ -43,9 +43,9 @@ class FitInfo:
     ----------
     loss : str or Loss
         The name, for a loss that has one. A ``CustomLoss`` comes back from a file as "custom".
-    reg : float
-        The penalty in E. After ``reg="auto"``, the value chosen.
-    effective_reg : float
+    reg : float or ndarray of shape (k,)
+        The penalty in E, or that of each output. After ``reg="auto"``, the value chosen.
+    effective_reg : float or ndarray of shape (k,)
         The penalty that gives this model without a constraint: ``reg`` plus the multiplier of
         ``max_norm``.
     intercept, weighted : bool
@@ -83,8 +83,8 @@ class FitInfo:
     __module__ = "rkhs_fast"  # pickles hold this name, which outlasts the private layout
 
     loss: str | Loss
-    reg: float
-    effective_reg: float
+    reg: Any
+    effective_reg: Any
     intercept: bool
     max_norm: float | None
     weighted: bool
@@ -103,8 +103,8 @@ class FitInfo:
     excess: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("center_indices", "multipliers"):
-            if (array := getattr(self, name)) is not None:
+        for name in ("reg", "effective_reg", "center_indices", "multipliers"):
+            if np.ndim(array := getattr(self, name)):
                 object.__setattr__(self, name, frozen(array))
 
     def __setstate__(self, state: dict[str, Any]) -> None:

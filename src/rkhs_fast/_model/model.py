@@ -20,6 +20,7 @@ from ..kernels._base import MARGIN, as_kernel, indefinite
 from ..kernels._columns import Columns
 from ..kernels._products import by_chunks
 from . import archive
+from .importances import importances
 from .info import FitInfo
 
 #: A float32 model is compared with its original at up to this many centres.
@@ -139,6 +140,28 @@ class KernelModel:
             ).d_rows
         gradient = gradient.astype(arrays.precision(X, self.weights), copy=False)
         return gradient if self.weights.ndim == 2 else gradient[:, 0]
+
+    def feature_importances(self, X: Any) -> Array:
+        """Each feature's share of the function's changes among the rows of X, of shape (d,).
+
+        It is the root mean square of the gradient along the feature, times the feature's standard
+        deviation without extreme rows, so no units matter. The shares sum to 1, or are all 0 if
+        nothing changes. Several outputs count equally.
+
+        Examples
+        --------
+        >>> import rkhs_fast as rf
+        >>> model = rf.KernelModel(rf.Linear(), [[3.0, 1.0, 0.0]], [1.0])
+        >>> model.feature_importances([[0.0, 0.0, 0.0], [1.0, 1.0, 1.0]])
+        array([0.75, 0.25, 0.  ])
+        """
+        X = self._queries(X)
+        self.kernel._require_gradient("feature_importances", self.centers, X)
+        if not len(X):
+            raise ValueError("X has no rows")
+        return importances(
+            self.predict_gradient, X, np.full(len(X), 1 / len(X)), np.size(self.intercept)
+        )
 
     def rkhs_norm(self) -> float:
         """The norm without the intercept; with several outputs, the root of the sum of squares."""

@@ -48,6 +48,8 @@ class _Reader:
     #: What the weights are divided by; None if they are all equal.
     divisor: float | None = 1.0
     unit: float = 1.0
+    #: The columns of y that are kept, if not all.
+    outputs: Array | None = None
     #: The ends to which y is clipped.
     ends: tuple[Array, Array] | None = None
 
@@ -62,6 +64,7 @@ class _Reader:
         if weight is not None and self.divisor != 1:
             weight = None if self.divisor is None else weight / self.divisor
         rows = Rows(X, arrays.as_matrix(y), weight, self.unit, place.first)
+        rows = rows if self.outputs is None else rows.picked(self.outputs)
         return rows if self.ends is None else rows.clipped(*self.ends)
 
 
@@ -145,8 +148,11 @@ class DaskRows:
     def clipped(self, low: Array, high: Array) -> "DaskRows":
         return replace(self, reader=replace(self.reader, ends=(low, high)))
 
+    def picked(self, outputs: Array) -> "DaskRows":
+        return replace(self, reader=replace(self.reader, outputs=outputs))
+
     def scatter(self) -> Scatter:
-        if self.reader.ends is not None:
+        if self.reader.ends is not None or self.reader.outputs is not None:
             return self.sum(Rows.scatter)
         largest = max(survey.largest for survey in self.surveys)
         total = _add([s.scatter.reweighted(s.largest / largest) for s in self.surveys])
@@ -194,7 +200,7 @@ def as_dask_rows(
     X: Any, y: Any, kernel: Kernel, sample_weight: Any, *, keep: bool
 ) -> tuple[DaskRows, tuple[int, ...]]:
     """The rows, validated in one pass, and y's shape beyond its first axis."""
-    columns = _aligned(X, y, kernel, sample_weight, keep)
+    columns = aligned(X, y, kernel, sample_weight, keep)
     chunks = Chunks(columns, thread_safe=kernel._thread_safe)
     spans = zip(accumulate(chunks.heights, initial=0), chunks.heights, strict=False)
     places = tuple(_Place(i, first, height) for i, (first, height) in enumerate(spans) if height)
@@ -210,7 +216,7 @@ def as_dask_rows(
     return DaskRows(chunks, replace(reader, validated=True), places, tuple(found)), reader.widths[1]
 
 
-def _aligned(X: Any, y: Any, kernel: Kernel, sample_weight: Any, keep: bool) -> list[Any]:
+def aligned(X: Any, y: Any, kernel: Kernel, sample_weight: Any, keep: bool) -> list[Any]:
     """Dask arrays with matching shapes and chunks."""
     weighted = {} if sample_weight is None else {"sample_weight": sample_weight}
     columns = inputs.as_arrays({"X": X, "y": y} | weighted)

@@ -47,6 +47,9 @@ class Source(Protocol):
     def clipped(self, low: Array, high: Array) -> "Source":
         """The same rows, with each column of y clipped."""
 
+    def picked(self, outputs: Array) -> "Source":
+        """The same rows, with only these columns of y."""
+
     def in_memory(self, purpose: str) -> "Rows":
         """All the rows, or an error which says that `purpose` needs them."""
 
@@ -154,6 +157,9 @@ class Rows:
 
     def clipped(self, low: Array, high: Array) -> "Rows":
         return replace(self, y=np.clip(self.y, low, high))
+
+    def picked(self, outputs: Array) -> "Rows":
+        return replace(self, y=self.y.take(outputs, axis=1))
 
     def in_memory(self, purpose: str) -> "Rows":
         return self

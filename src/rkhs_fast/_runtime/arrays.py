@@ -154,6 +154,18 @@ def narrowed(X: Points) -> tuple[Array, Points]:
     return features, sparse.csr_array((X.data, places, X.indptr), (X.shape[0], len(features)))
 
 
+def taken(X: Points, features: Any) -> Points:
+    """Some columns. SciPy's indexing would take memory for every feature of a wide sparse X."""
+    if is_dense(X):
+        return X.take(features, axis=1)
+    used, X = narrowed(X)
+    places = np.searchsorted(used, features).clip(max=len(used) - 1)
+    X = X[:, places]
+    X.data[(used[places] != features)[X.indices]] = 0
+    X.eliminate_zeros()
+    return X.sorted_indices()
+
+
 def distinct_rows(X: Points) -> tuple[Array, Array]:
     """The first index of each distinct row, ascending, and each row's place in that list."""
     if is_dense(X) and not X.dtype.hasobject:

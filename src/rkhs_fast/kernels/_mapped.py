@@ -42,7 +42,7 @@ class Restricted(Nested):
             raise ValueError(
                 f"features holds the column {last}, but {name} has {X.shape[1]} features"
             )
-        return X[:, self.features]
+        return arrays.taken(X, self.features)
 
     def _map(self, Z: Points) -> Map:
         return Selection(self.features)

@@ -17,6 +17,7 @@ from .._problem.sample_weight import as_sample_weight
 from .._runtime.arrays import as_array, as_points, as_real, check_unmasked, is_lazy
 from ..kernels import Gaussian, Kernel
 from ..losses import Loss
+from ._frames import complaint
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -75,7 +76,12 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         dtype = "numeric" if getattr(self.kernel, "_trusted", True) else None
         try:
             return validate_data(self, X, y, accept_sparse=("csr", "csc"), dtype=dtype, **options)
-        except ValueError:
+        except (TypeError, ValueError) as error:
+            is_frame = dtype and hasattr(X, "columns")
+            if is_frame and (message := complaint(X, type(self).__name__)):
+                raise ValueError(message) from None
+            if isinstance(error, TypeError):
+                raise
             # If NaN or infinity is the cause, our own checks give its place.
             if sparse.issparse(X):
                 as_points(X, "X")

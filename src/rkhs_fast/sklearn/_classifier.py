@@ -1,25 +1,30 @@
 """KernelClassifier."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import combinations
 from typing import Any, Self
 
 import numpy as np
 from scipy import special
 from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.multiclass import check_classification_targets
 
+from .._fit.running import as_clock
 from .._model import KernelModel
 from .._native.types import Array, Points
 from .._runtime import threads
+from .._runtime.clock import Clock
 from .._runtime.scalars import as_choice
+from .._tuning.odds import calibrated
 from ..kernels import Kernel
 from ..losses import Hinge, Logistic, Loss, Softmax, _as_loss
-from ._base import all_or_nothing, as_labels, as_weights
+from ._base import all_or_nothing, as_labels
 from ._combine import Part, combine
-from ._learner import Learner, iterations
+from ._labels import labels_of
+from ._learner import FITTING, Learner, in_memory, iterations
 
 #: A class without weight scores this far below the others, which makes its probability 0.
 _ABSENT = 1000.0
@@ -29,10 +34,15 @@ _BLOCK = 1 << 21
 _FEWEST_ROWS = 32
 
 
+def _is_log_odds(loss: Any) -> bool:
+    return loss in ("logistic", "softmax", Logistic(), Softmax())
+
+
 def _gives_probabilities(classifier: "KernelClassifier") -> bool:
-    if classifier.loss not in ("logistic", "softmax", Logistic(), Softmax()):
+    old = classifier.__sklearn_is_fitted__() and classifier._slope is None
+    if old and not _is_log_odds(classifier.loss):
         raise AttributeError(
-            f'the loss {classifier.loss!r} gives no probabilities; use "logistic" or "softmax"'
+            f"an earlier release kept no probabilities for the loss {classifier.loss!r}; fit again"
         )
     return True
 
@@ -45,8 +55,8 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
     kernel, reg, n_units, fit_intercept
         As in :class:`KernelRegressor`.
     loss : str or Loss
-        "square" (a least-squares SVM), "hinge" (an SVM), "logistic" or "softmax". The last two
-        give ``predict_proba``. Any other loss is fitted, as "square" is, to -1 and +1.
+        "square" (a least-squares SVM), "hinge" (an SVM), "logistic" or "softmax". Any other
+        loss is fitted, as "square" is, to -1 and +1.
     multi_class : "auto", "ovr" or "ovo"
         One against the rest, or one against one, which needs an exact fit. "auto" is "ovo" for an
         exact fit with the hinge loss. "softmax" fits all classes at once, and takes only "auto".
@@ -54,7 +64,7 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
         Multiplies ``sample_weight``. "balanced" gives every class the same total weight.
     centers, move_centers, learn_scale, search, max_norm, max_excess
         As in :class:`KernelRegressor`.
-    solver, tol, max_iter, random_state
+    solver, tol, max_iter, max_time, random_state
         As in :class:`KernelRegressor`.
 
     Attributes
@@ -65,7 +75,7 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
         Over the classes that have weight. For two it has one output, positive for the second.
         For more, or for "softmax", it has one per class; or with "ovo" one per pair (0, 1),
         (0, 2), ..., positive for the second, and then no ``info``.
-    kernel_, reg_, n_iter_, n_features_in_, feature_names_in_
+    kernel_, reg_, feature_importances_, n_iter_, n_features_in_, feature_names_in_
         As in :class:`KernelRegressor`.
 
     Examples
@@ -76,12 +86,14 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
     """
 
     __module__ = "rkhs_fast.sklearn"  # pickles hold this name, which outlasts the private layout
+    #: The probabilities are the softmax of this times the margins. Pickles of version 0.1 lack it.
+    _slope: float | None = None
 
     def __init__(
         self,
         kernel: Kernel | None = None,
         *,
-        reg: float | str = "auto",
+        reg: Any = "auto",
         loss: str | Loss = "square",
         n_units: int | None = None,
         multi_class: str = "auto",
@@ -89,13 +101,14 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
         fit_intercept: bool = True,
         centers: Any = "auto",
         move_centers: bool | str = "auto",
-        learn_scale: bool = False,
+        learn_scale: bool | str = False,
         search: str | None = None,
         max_norm: float | None = None,
         max_excess: float | None = None,
         solver: str = "auto",
         tol: float | None = None,
         max_iter: int | None = None,
+        max_time: float | None = None,
         random_state: Any = 0,
     ) -> None:
         super().__init__(
@@ -113,6 +126,7 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
             solver=solver,
             tol=tol,
             max_iter=max_iter,
+            max_time=max_time,
             random_state=random_state,
         )
         self.multi_class = multi_class
@@ -121,7 +135,7 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
     @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to labels of any type. Only the ratios of the weights matter."""
-        loss = _as_loss(self.loss)
+        clock, loss = as_clock(self.max_time), _as_loss(self.loss)
         scheme = as_choice(self.multi_class, "multi_class", ("auto", "ovr", "ovo"))
         if loss._coupled and scheme != "auto":
             raise ValueError(
@@ -130,36 +144,48 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
         units = self._unit_options()
         if scheme == "ovo" and units is not None:
             raise ValueError('multi_class="ovo" needs an exact fit; n units are shared by "ovr"')
-        X, y = self._validated(X, y)
-        check_classification_targets(y)
-        classes, labels = np.unique(y, return_inverse=True)
-        weight = self._weights(classes, labels, as_weights(sample_weight, len(y)))
-        present = np.flatnonzero(np.bincount(labels, weight))
+        X, y, weight = self._data(X, y, sample_weight, units)
+        labels = labels_of(y, weight)
+        factors = self._factors(labels.classes, labels.totals)
+        if self.class_weight is not None:
+            weight = labels.each_row(factors) * (1 if weight is None else weight)
+        present = np.flatnonzero(labels.totals * factors)
         if len(present) < 2:
             raise ValueError(
                 f"y has {len(present)} class among the rows of positive weight; at least 2 are "
                 "needed"
             )
         # A row of an absent class has no weight, so any label will do for it.
-        labels = np.minimum(np.searchsorted(present, labels), len(present) - 1)
+        places = np.minimum(np.searchsorted(present, np.arange(len(factors))), len(present) - 1)
         like_svc = scheme == "auto" and loss == Hinge() and units is None
         pairwise = len(present) > 2 and (scheme == "ovo" or like_svc)
+        if np.ndim(self.reg) and pairwise:
+            raise ValueError("reg must be one number for a fit of one class against one")
 
-        targets = _targets(labels, len(present), loss)
-        kernel, reg = self._choose(X, targets, weight, loss)
+        targets = labels.each_row(_targets(places, len(present), loss))
+        problem = self._problem(X, targets, weight)
+        kernel, reg = self._choose(problem, clock, own_regs=False)
         if pairwise:
-            model, n_iter = self._solve_pairs(X, labels, len(present), weight, kernel, reg)
+            model, n_iter = self._solve_pairs(
+                X, labels.each_row(places), weight, kernel, reg, clock
+            )
         else:
-            model = self._solve(X, targets, weight, kernel, reg, units)
+            model = self._solve(X, targets, weight, kernel, reg, units, FITTING * clock.left)
             n_iter = iterations(model)
-        self.classes_, self._present = classes, present
+        self.classes_, self._present = labels.classes, present
         self._pairs = None if not pairwise else "odds" if loss == Logistic() else "votes"
-        self._keep(model, reg, n_iter)
+        self._keep(model, reg, n_iter, problem)
+        self._slope = 1.0
+        if not _is_log_odds(loss):
+            left = self._unseen(problem, clock, _pairing(len(present)) if pairwise else None)
+            margins = _margins(left.f, len(present)) if pairwise else left.f
+            self._slope = calibrated(margins, left.y > 0, left.p).slope
         return self
 
-    def _weights(self, classes: Array, labels: Array, weight: Array | None) -> Array | None:
+    def _factors(self, classes: Array, totals: Array) -> Array:
+        """What `class_weight` multiplies each class's weights by."""
         if self.class_weight is None:
-            return weight
+            return np.ones(len(classes))
         if isinstance(self.class_weight, dict):
             factors = compute_class_weight(self.class_weight, classes=classes, y=classes)
             if not (np.isfinite(factors) & (factors >= 0)).all():
@@ -168,16 +194,22 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
                 )
         else:
             as_choice(self.class_weight, "class_weight, if not a dict or None,", ["balanced"])
-            totals = np.bincount(labels, weight)
             factors = totals.mean() / np.where(totals > 0, totals, np.inf)
-        return np.asarray(factors[labels] * (1 if weight is None else weight))
+        return np.asarray(factors)
 
     def _solve_pairs(
-        self, X: Points, labels: Array, k: int, weight: Array | None, kernel: Kernel, reg: float
+        self,
+        X: Points,
+        labels: Array,
+        weight: Array | None,
+        kernel: Kernel,
+        reg: float,
+        clock: Clock,
     ) -> tuple[KernelModel, int]:
         """Each pair's loss keeps its share of the whole, so all pairs have the same C."""
         totals, parts, n_iter = np.bincount(labels, weight), [], 0
-        for output, (first, second) in enumerate(combinations(range(k), 2)):
+        pairs, fitting = list(combinations(range(len(totals)), 2)), clock.part(FITTING)
+        for output, (first, second) in enumerate(pairs):
             rows = np.flatnonzero((labels == first) | (labels == second))
             model = self._solve(
                 X[rows],
@@ -186,52 +218,80 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
                 kernel,
                 reg * (totals.sum() / (totals[first] + totals[second])),
                 None,
+                fitting.left / (len(pairs) - output),
             )
+            clock.cut_short |= bool(model.info and model.info.stop_reason == "time")
             parts.append(Part.of(model, [output], rows))
             n_iter = max(n_iter, iterations(model))
         return combine(kernel, X, parts, len(parts)), n_iter
 
     def decision_function(self, X: Any) -> Array:
         """A score for each class, of shape (q, classes); for two, the second's less the first's."""
-        return self._from_scores(X, lambda s: s[:, 1] - s[:, 0] if s.shape[1] == 2 else s)
+        return self._by_blocks(self._decisions, X)
 
     def predict(self, X: Any) -> Array:
-        """The label with the highest score."""
-        return self._from_scores(X, lambda s: self.classes_[s.argmax(axis=1)])
+        """The label with the highest score. A Dask X gives a lazy Dask array, as in all methods."""
+        return self._by_blocks(self._labels, X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The weighted share of the rows whose label is predicted."""
-        return float(super().score(X, as_labels(y), sample_weight))
+        y, predicted, weight = in_memory(y, self.predict(X), sample_weight)
+        return float(accuracy_score(as_labels(y), predicted, sample_weight=weight))
 
     @available_if(_gives_probabilities)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> Array:
-        """The softmax of the scores, of shape (q, classes)."""
-        return self._from_scores(X, lambda s: special.softmax(s, axis=1))
+        """Of shape (q, classes). The largest in each row is that of the predicted label.
+
+        Under "logistic" and "softmax" they are the softmax of the scores. Under another loss the
+        scores are first multiplied by one number, which is fitted to left-out scores.
+        """
+        return self._by_blocks(partial(self._chances, special.softmax), X)
 
     @available_if(_gives_probabilities)  # type: ignore[untyped-decorator]
     def predict_log_proba(self, X: Any) -> Array:
         """The logarithm of ``predict_proba``, accurate where that is tiny."""
-        return self._from_scores(X, lambda s: special.log_softmax(s, axis=1))
+        return self._by_blocks(partial(self._chances, special.log_softmax), X)
 
-    def _from_scores(self, X: Any, finish: Callable[[Array], Array]) -> Array:
+    def _by_blocks(self, finish: Callable[[Array], Array], X: Any) -> Array:
+        return self._by_chunks(partial(self._finished, finish), X)
+
+    def _finished(self, finish: Callable[[Array], Array], X: Points) -> Array:
         """By blocks of rows, because one output per pair of classes can dwarf the result."""
-        X = self._queries(X)
         step = max(_FEWEST_ROWS, _BLOCK // max(np.size(self.model_.intercept), len(self.classes_)))
         if X.shape[0] <= step:
-            return finish(self._scores(X))
+            return finish(self.model_.predict(X))
         X = self.model_._queries(X)  # whole, so that an error names the caller's row
-        empty = finish(self._scores(X[:0]))
+        empty = finish(self.model_.predict(X[:0]))
         result = np.empty((X.shape[0], *empty.shape[1:]), empty.dtype)
         for rows in threads.slices(X.shape[0], step):
-            result[rows] = finish(self._scores(X[rows]))
+            result[rows] = finish(self.model_.predict(X[rows]))
         return result
 
-    def _scores(self, X: Points) -> Array:
-        scores: Array = self.model_.predict(X)
-        if scores.ndim == 1:
-            scores = np.column_stack([np.zeros_like(scores), scores])
-        elif self._pairs:
-            scores = _from_pairs(scores, len(self._present), self._pairs)
+    def _decisions(self, f: Array) -> Array:
+        scores = self._with_absent(self._scores(f))
+        return scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores
+
+    def _labels(self, f: Array) -> Array:
+        return np.asarray(self.classes_[self._present[self._scores(f).argmax(axis=1)]])
+
+    def _chances(self, softmax: Callable[..., Array], f: Array) -> Array:
+        scores = self._scores(f)
+        rows, best = np.arange(len(f)), scores.argmax(axis=1)
+        if self._pairs == "votes":
+            scores = _margins(f, len(self._present))
+            scores[rows, best] = scores.max(axis=1)  # where the votes go round in a circle
+        chances = softmax(self._with_absent((self._slope or 1.0) * scores), axis=1)
+        tied = np.flatnonzero(chances.argmax(axis=1) != (best := self._present[best]))
+        chances[tied, best[tied]] = np.nextafter(chances[tied].max(axis=1), 1)
+        return chances
+
+    def _scores(self, f: Array) -> Array:
+        """For each class that has weight, from the model's outputs."""
+        if f.ndim == 1:
+            return np.column_stack([np.zeros_like(f), f])
+        return _from_pairs(f, len(self._present), self._pairs) if self._pairs else f
+
+    def _with_absent(self, scores: Array) -> Array:
         if len(self._present) == len(self.classes_):
             return scores
         everyone: Array = np.tile(scores.min(axis=1, keepdims=True) - _ABSENT, len(self.classes_))
@@ -246,16 +306,31 @@ def _targets(labels: Array, k: int, loss: Loss) -> Array:
     return np.where(chosen if k > 2 else chosen[:, 1], 1.0, -1.0)
 
 
+def _pairing(k: int) -> Array:
+    """The matrix that turns the signs of one class against the rest into those of the pairs."""
+    first, second = np.triu_indices(k, 1)
+    return np.asarray((np.eye(k)[:, second] - np.eye(k)[:, first]) / 2)
+
+
+def _contests(f: Array, k: int) -> Iterator[Array]:
+    """For each class in turn, its margins over the others."""
+    first, second = np.triu_indices(k, 1)
+    return (np.hstack([f[:, second == label], -f[:, first == label]]) for label in range(k))
+
+
+def _margins(f: Array, k: int) -> Array:
+    """Each class's worst margin. Only one that beats all the others has a positive one."""
+    return np.column_stack([margins.min(axis=1) for margins in _contests(f, k)])
+
+
 def _from_pairs(f: Array, k: int, rule: str) -> Array:
     """Log-odds coupled as p_i = 1 / sum_j (p_j / p_i), or votes.
 
     The first of the classes with most votes wins, as in LIBSVM and kernlab. The margins only
     order the rows within a class, for ROC curves.
     """
-    first, second = np.triu_indices(k, 1)
     scores = np.empty((len(f), k))
-    for label in range(k):
-        margins = np.hstack([f[:, second == label], -f[:, first == label]])
+    for label, margins in enumerate(_contests(f, k)):
         if rule == "odds":
             scores[:, label] = -np.logaddexp(0, special.logsumexp(-margins, axis=1))
         else:

@@ -10,7 +10,7 @@ from .._fit.running import as_centers
 from .._linalg import dense
 from .._model import KernelModel
 from .._native.types import Array, Points
-from .._problem import Monitor, Settings
+from .._problem import Monitor, Rows, Settings
 from .._problem.arguments import as_problem
 from .._runtime import arrays, memory
 from .._runtime.blas_limit import serial_blas
@@ -99,8 +99,8 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
             y = np.zeros(X.shape[0])
         weight = as_weights(sample_weight, len(y))
         if self.kernel is None:
-            sample = draw(arrays.as_points(X, "X"), np.zeros(len(y)), weight, _SAMPLE_ROWS, rng)
-            kernel: Kernel = Gaussian(radius(sample) / np.sqrt(2))
+            rows = Rows.normalised(arrays.as_points(X, "X"), np.zeros((len(y), 1)), weight)
+            kernel: Kernel = Gaussian(radius(draw(rows, _SAMPLE_ROWS, rng)) / np.sqrt(2))
         else:
             kernel = as_kernel(self.kernel)
         problem = as_problem(X, y, kernel, reg=0.0, sample_weight=weight, intercept=True)

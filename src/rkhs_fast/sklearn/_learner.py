@@ -1,22 +1,36 @@
 """What the regressor and the classifier share: from their parameters to a fit."""
 
+import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._fit.exact import fit_exact
+from .._fit.outputs import as_regs, one_reg
 from .._fit.units import fit_units
 from .._model import KernelModel
-from .._native.types import Array, Points
-from .._runtime.arrays import as_points
+from .._model.importances import importances
+from .._native.types import Array
+from .._problem import Problem
+from .._problem.arguments import as_problem
+from .._runtime.arrays import is_dense, is_lazy
+from .._runtime.clock import Clock
 from .._runtime.scalars import as_flag, as_generator, as_number
-from .._tuning import defaults
-from .._tuning.groups import draw
-from ..kernels import Kernel
-from ..kernels._base import as_kernel
+from .._tuning.exact import TUNING
+from .._tuning.search import search
+from .._tuning.trials import Log, Request
+from .._tuning.unseen import Unseen, unseen
+from ..kernels import Gaussian, Kernel
+from ..kernels._products import by_chunks
 from ..losses import Loss
-from ._base import Estimator
+from ._base import Estimator, as_weights
 
+#: The share of the time left that the fit gets. Error bars or probabilities follow it.
+FITTING = 0.85
+#: Importances take about this many kernel values, on rows that number between the other two.
+_GRADIENT_WORK, _FEWEST_ROWS, _MOST_ROWS = 1 << 23, 32, 1024
 _UNIT_DEFAULTS = {
     "n_units": None,
     "centers": "auto",
@@ -28,23 +42,26 @@ _UNIT_DEFAULTS = {
 
 
 class Learner(Estimator):
+    max_time: float | None = None  # pickles of version 0.1 lack it
+
     def __init__(
         self,
         kernel: Kernel | None = None,
         *,
-        reg: float | str = "auto",
+        reg: Any = "auto",
         loss: str | Loss = "square",
         n_units: int | None = None,
         fit_intercept: bool = True,
         centers: Any = "auto",
         move_centers: bool | str = "auto",
-        learn_scale: bool = False,
+        learn_scale: bool | str = False,
         search: str | None = None,
         max_norm: float | None = None,
         max_excess: float | None = None,
         solver: str = "auto",
         tol: float | None = None,
         max_iter: int | None = None,
+        max_time: float | None = None,
         random_state: Any = 0,
     ) -> None:
         self.kernel = kernel
@@ -61,6 +78,7 @@ class Learner(Estimator):
         self.solver = solver
         self.tol = tol
         self.max_iter = max_iter
+        self.max_time = max_time
         self.random_state = random_state
 
     def _unit_options(self) -> dict[str, Any] | None:
@@ -75,23 +93,80 @@ class Learner(Estimator):
             raise ValueError(f"solver={self.solver!r} is for exact fits; leave it as 'auto'")
         return options
 
-    def _choose(
-        self, X: Points, y: Array, weight: Array | None, loss: Loss
-    ) -> tuple[Kernel, float]:
+    def _data(
+        self, X: Any, y: Any, weight: Any, units: Any, **options: Any
+    ) -> tuple[Any, Any, Any]:
+        """Validated arrays, or Dask arrays with the same chunks."""
+        if not is_lazy(X):
+            X, y = self._validated(X, y, **options)
+            return X, y, as_weights(weight, X.shape[0])
+        from .._problem.dask_rows import aligned  # Dask is optional
+
+        if units is None:
+            raise TypeError(
+                "X is a Dask collection, but an exact fit needs all the rows in memory. Set "
+                "n_units, or pass X.compute() and y.compute()."
+            )
+        weight = None if isinstance(weight, numbers.Real) and as_weights(weight, 1) else weight
+        columns = aligned(X, y, self._first_kernel(), weight, keep=False)
+        self._check_columns(X, reset=True)
+        return columns[0], columns[1], None if weight is None else columns[2]
+
+    def _check_columns(self, X: Any, *, reset: bool) -> None:
+        """Their number and names, from an empty array or frame like a Dask collection's chunks."""
+        empty = X._meta if hasattr(X, "columns") else np.empty((0, *X.shape[1:]))
+        validate_data(self, empty, reset=reset, skip_check_array=True)
+
+    def _by_chunks(self, function: Callable[[Any], Array], X: Any) -> Array:
+        """A function of validated rows. A Dask X gives a lazy Dask array."""
+        if not is_lazy(X):
+            return function(self._queries(X))
+        check_is_fitted(self)
+        self._check_columns(X, reset=False)
+        return by_chunks(self.kernel_, function, X)
+
+    def _first_kernel(self) -> Kernel:
+        return Gaussian() if self.kernel is None else self.kernel
+
+    def _problem(self, X: Any, y: Any, weight: Any) -> Problem:
+        if isinstance(self.reg, str) and self.reg != "auto":
+            as_number(self.reg, 'reg, if not "auto",')
+        return as_problem(
+            X,
+            y,
+            self._first_kernel(),
+            reg=one_reg(self.reg),
+            loss=self.loss,
+            sample_weight=weight,
+            intercept=as_flag(self.fit_intercept, "fit_intercept"),
+            max_norm=self.max_norm,
+        )
+
+    def _choose(self, problem: Problem, clock: Clock, *, own_regs: bool) -> tuple[Kernel, Any]:
         """The kernel and reg, from the data where the parameters leave them open."""
-        intercept = as_flag(self.fit_intercept, "fit_intercept")
-        kernel = None if self.kernel is None else as_kernel(self.kernel)
-        reg = None
-        if not _is(self.reg, "auto"):
-            reg = as_number(self.reg, 'reg, if not "auto",', at_least=0)
-        if kernel is not None and reg is not None:
-            return kernel, reg
-        X = as_points(X, "X", numeric=kernel is None)
-        sample = draw(X, y, weight, defaults.SAMPLE_ROWS, as_generator(self.random_state))
-        return defaults.choose(sample, kernel, reg, loss, intercept)
+        reg: Any = as_regs(self.reg, problem)
+        reg = reg if problem.reg_is_open else problem.reg
+        learns = not _is(self.learn_scale, False)
+        if self.kernel is not None and (reg is not None or learns):
+            return self.kernel, "auto" if reg is None else reg
+        n_units = self.n_units if isinstance(self.n_units, numbers.Integral) else None
+        if n_units is None and self._unit_options() is not None:
+            n_units = problem.rows.shape[0]
+        request = Request.of(
+            problem,
+            self.kernel,
+            reg,
+            n_units=n_units and max(int(n_units), 1),
+            matrix=not learns,
+            own_regs=own_regs and self.max_norm is None and self.max_excess is None and not learns,
+        )
+        log = Log(Clock(TUNING * clock.left))
+        best = search(problem.rows, request, as_generator(self.random_state), log)
+        # As the kernel changes, so does the reg that suits it.
+        return best.kernel, "auto" if learns and reg is None else best.reg
 
     def _solve(
-        self, X: Points, y: Array, weight: Array | None, kernel: Kernel, reg: float, units: Any
+        self, X: Any, y: Any, weight: Any, kernel: Kernel, reg: Any, units: Any, seconds: float
     ) -> KernelModel:
         options = {
             "reg": reg,
@@ -101,15 +176,37 @@ class Learner(Estimator):
             "max_norm": self.max_norm,
             "tol": self.tol,
             "max_iter": self.max_iter,
+            "max_time": None if self.max_time is None else max(seconds, 1e-9),
             "random_state": self.random_state,
         }
         if units is None:
             return fit_exact(X, y, kernel, solver=self.solver, **options)
         return fit_units(X, y, kernel, **units, **options)
 
-    def _keep(self, model: KernelModel, reg: float, n_iter: int) -> None:
-        self.model_, self.kernel_, self.reg_ = model, model.kernel, reg
-        self.n_iter_ = max(n_iter, 1)
+    def _keep(self, model: KernelModel, reg: Any, n_iter: int, problem: Problem) -> None:
+        if len(set(names := vars(self).get("feature_names_in_", ()))) == problem.rows.shape[1]:
+            model = model._but(feature_names=tuple(names))
+        self.model_, self.kernel_, self.n_iter_ = model, model.kernel, max(n_iter, 1)
+        self.reg_ = model.info.reg if model.info else reg
+        self.__dict__.pop("feature_importances_", None)
+        if model.kernel._differentiable and is_dense(model.centers):
+            k = np.size(model.intercept)
+            count = np.clip(_GRADIENT_WORK // (k * model.n_units + 1), _FEWEST_ROWS, _MOST_ROWS)
+            rows = problem.rows.sample(int(count), np.random.default_rng(0)).rows
+            if is_dense(rows.X):
+                self.feature_importances_ = importances(model.predict_gradient, rows.X, rows.p, k)
+
+    def _unseen(self, problem: Problem, clock: Clock, mixing: Array | None = None) -> Unseen:
+        """What the fitted model would have predicted for some rows, had it not seen them."""
+        info = self.model_.info
+        late = info.stop_reason == "time" if info else clock.cut_short
+        regs = np.full(np.size(self.model_.intercept), info.effective_reg if info else self.reg_)
+        exact = self._unit_options() is None and not late
+        return unseen(self.model_, problem, regs, exact=exact, hurried=late, mixing=mixing)
+
+
+def in_memory(*columns: Any) -> tuple[Any, ...]:
+    return tuple(column.compute() if is_lazy(column) else column for column in columns)
 
 
 def iterations(model: KernelModel) -> int:

@@ -1,14 +1,21 @@
 """KernelRegressor."""
 
+from functools import partial
 from typing import Any, Self
 
+import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.metrics import r2_score
 
+from .._fit.outputs import rescaled
+from .._fit.running import as_clock
 from .._native.types import Array
-from .._runtime.arrays import as_real
-from ..losses import _as_loss
-from ._base import all_or_nothing, as_weights
-from ._learner import Learner, iterations
+from .._runtime.arrays import as_real, is_lazy
+from .._runtime.scalars import as_flag
+from .._tuning.error_bars import deviations_at, fitted_bars
+from ..losses import _UNSAVED, _as_loss
+from ._base import all_or_nothing
+from ._learner import FITTING, Learner, in_memory, iterations
 
 
 class KernelRegressor(MultiOutputMixin, RegressorMixin, Learner):  # type: ignore[misc]
@@ -17,13 +24,15 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Learner):  # type: ignor
     Parameters
     ----------
     kernel : Kernel, optional
-        By default chosen, with its length scale, by leave-one-out error on a sample of the rows.
-    reg : float or "auto"
-        The penalty beside the *mean* loss. "auto" cross-validates it on the same sample.
+        By default :func:`rkhs_fast.tune` chooses it, for the features in their own units.
+    reg : float, "auto" or array-like of shape (k,)
+        The penalty beside the *mean* loss. "auto" is chosen in the same way.
     loss : str or Loss
-        "square", "absolute", ``Huber``, ``EpsilonInsensitive`` or ``Quantile``.
+        Any loss of :mod:`rkhs_fast.losses` that is not for classes. Under "poisson", ``predict``
+        gives the mean, whose logarithm is ``model_``.
     n_units : int, optional
-        By default the model is exact. With a number, time is linear in the rows.
+        By default the model is exact. With a number, time is linear in the rows, and X may be a
+        Dask collection.
     fit_intercept : bool
     centers, move_centers, learn_scale, search, max_excess
         As in :func:`rkhs_fast.fit_units`. An array of centres, or ``max_excess``, gives an n-unit
@@ -32,12 +41,17 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Learner):  # type: ignor
         As in :func:`rkhs_fast.fit_exact`.
     max_norm, tol, max_iter, random_state
         As in both.
+    max_time : float, optional
+        Seconds for the whole of ``fit``, which keeps the best model that it has by then.
 
     Attributes
     ----------
     model_ : KernelModel
     kernel_ : Kernel
-    reg_ : float
+    reg_ : float or ndarray of shape (k,)
+    feature_importances_ : ndarray of shape (d,)
+        ``model_.feature_importances`` on a sample of the rows. Only for dense X and a built-in
+        kernel.
     n_iter_ : int
     n_features_in_ : int
     feature_names_in_ : ndarray
@@ -53,20 +67,54 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Learner):  # type: ignor
 
     __module__ = "rkhs_fast.sklearn"  # pickles hold this name, which outlasts the private layout
 
+    #: What `return_std` needs, as `fitted_bars` gives it. Pickles of version 0.1 lack it.
+    _bars: dict[str, Array] | None = None
+
     @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to y of shape (m,) or (m, k). Only the ratios of the weights matter."""
-        if (loss := _as_loss(self.loss))._targets != "values":
+        clock, loss = as_clock(self.max_time), _as_loss(self.loss)
+        if loss._targets in ("signs", "probabilities"):
             raise ValueError(f"the loss {self.loss!r} is for classes; use KernelClassifier")
-        X, y = self._validated(X, y, multi_output=True, y_numeric=True)
-        y, weight = as_real(y, "y"), as_weights(sample_weight, X.shape[0])
         units = self._unit_options()
-        kernel, reg = self._choose(X, y, weight, loss)
-        model = self._solve(X, y, weight, kernel, reg, units)
-        self._keep(model, reg, iterations(model))
+        X, y, weight = self._data(X, y, sample_weight, units, multi_output=True, y_numeric=True)
+        problem = self._problem(X, y := y if is_lazy(y) else as_real(y, "y"), weight)
+        kernel, reg = self._choose(problem, clock, own_regs=True)
+        unbounded = self.max_norm is None and self.max_excess is None
+        if units and self.kernel is None and problem.k > 1 and loss._quadratic and unbounded:
+            # The outputs share the centres, so none may count for more by its units.
+            sizes = np.sqrt(np.where(problem.spread > 0, problem.spread, 1))
+            model = self._solve(X, y / sizes, weight, kernel, reg, units, FITTING * clock.left)
+            model = rescaled(model, problem, sizes)
+        else:
+            model = self._solve(X, y, weight, kernel, reg, units, FITTING * clock.left)
+        self._keep(model, reg, iterations(model), problem)
+        self._bars = (
+            fitted_bars(model, self._unseen(problem, clock), problem) if loss._quadratic else None
+        )
         return self
 
-    def predict(self, X: Any) -> Array:
-        """The predictions, of shape (q,) or (q, k) as y was."""
-        X = self._queries(X)
-        return self.model_.predict(X)
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The predictions, of shape (q,) or (q, k) as y was. A Dask X gives lazy Dask arrays.
+
+        Under the square loss, ``return_std`` adds the standard deviation of a new y about each
+        prediction. It includes the noise, and grows away from the data.
+        """
+        f = self._by_chunks(self._values, X)
+        if return_std is False or not as_flag(return_std, "return_std"):
+            return f
+        if self._bars is None:
+            raise ValueError(
+                'return_std needs a fit with loss="square" by this release. For intervals under '
+                "another loss, fit two losses.Quantile."
+            )
+        return f, self._by_chunks(partial(deviations_at, self.model_, self._bars), X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The weighted R^2, as a mean over the outputs."""
+        y, predicted, weight = in_memory(y, self.predict(X), sample_weight)
+        return float(r2_score(y, predicted, sample_weight=weight))
+
+    def _values(self, X: Any) -> Array:
+        f, info = self.model_.predict(X), self.model_.info
+        return f if info is None or info.loss == _UNSAVED else _as_loss(info.loss)._mean(f)

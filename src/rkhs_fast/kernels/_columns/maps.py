@@ -13,7 +13,7 @@ import numpy as np
 from ..._linalg import dense
 from ..._native import tiles
 from ..._native.types import Array, Points
-from ..._runtime.arrays import clean, is_dense
+from ..._runtime.arrays import clean, is_dense, taken
 from ..._runtime.deferred import sparse
 
 #: The origin is a median of at most twice this many centres, so one far centre does not move it.
@@ -43,9 +43,7 @@ class Selection(Map):
         self.features = np.array(features)
 
     def __call__(self, X: Points) -> Points:
-        if is_dense(X):
-            return X.take(self.features, axis=1)
-        return X[:, self.features].sorted_indices()
+        return taken(X, self.features)
 
     def pull(self, images: Array, G: Array, d_rows: Array) -> None:
         np.add.at(d_rows.T, self.features, G.T)

@@ -1,0 +1,162 @@
+"""One reg for each output. E is then a sum of problems, each with the outputs that share a reg."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from .._model import FitInfo, KernelModel
+from .._native.types import Array
+from .._problem import Problem, Settings, Solution
+from .._problem.levels import levelled
+from .._problem.problem import OPEN
+from .._problem.sums import objective
+from .._problem.targets import moments
+from .._runtime import arrays
+from .._runtime.blas_limit import serial_blas
+from .._runtime.clock import Clock
+from .._weights.solve import solve_weights
+from .running import check_penalised, open_if_auto, run
+
+#: The share of the time for placing centres, before each reg gets its weights.
+_PLACING = 0.7
+
+
+def one_reg(reg: Any) -> Any:
+    """The reg for `as_problem`, which is open if it is "auto" or there is one for each output."""
+    return OPEN if np.ndim(reg) else open_if_auto(reg)
+
+
+def as_regs(reg: Any, problem: Problem) -> Array | None:
+    """None unless there is one for each output."""
+    if not np.ndim(reg):
+        return None
+    regs = arrays.frozen(arrays.as_real(reg, "reg"), np.float64)
+    if regs.shape != problem.outputs:
+        raise ValueError(
+            f"reg must be a number or one per output, shape {problem.outputs}, got {regs.shape}"
+        )
+    if regs.min() < 0:
+        raise ValueError(f"reg must be at least 0, but reg[{regs.argmin()}] is {regs.min():g}")
+    if problem.loss._coupled or problem.max_norm is not None:
+        cause = "the loss" if problem.loss._coupled else "max_norm"
+        raise ValueError(f"{cause} ties the outputs together, so reg must be one number")
+    check_penalised(problem.but(reg=float(regs.min())))
+    return regs
+
+
+def parts(problem: Problem, regs: Array) -> Iterator[tuple[Array, Problem]]:
+    """The outputs of each distinct reg, and their problem."""
+    for reg in np.unique(regs):
+        rows = problem.rows.picked(outputs := np.flatnonzero(regs == reg))
+        own = problem.but(rows=rows, reg=float(reg), outputs=outputs.shape, moments=moments(rows))
+        yield outputs, levelled(own.but(loss=problem.loss._stated))
+
+
+def restricted(solution: Solution, outputs: Array) -> Solution:
+    weights = solution.weights.take(outputs, axis=1)
+    return solution.but(weights=weights, intercept=solution.intercept[outputs])
+
+
+def each_output(
+    problem: Problem,
+    regs: Array,
+    fit: Callable[[Problem, Solution | None, Clock], KernelModel],
+    start: Solution | None,
+    clock: Clock,
+) -> KernelModel:
+    """Fit each part, in an equal share of the time."""
+    problems, models = list(parts(problem, regs)), []
+    for done, (outputs, part) in enumerate(problems):
+        own = Clock(clock.left / (len(problems) - done))
+        models.append(fit(part, start and restricted(start, outputs).but(reg=part.reg), own))
+    return _joined(models, [outputs for outputs, _ in problems], regs)
+
+
+def on_shared_centers(
+    problem: Problem, regs: Array, place: Callable[[Problem, Clock], KernelModel], clock: Clock
+) -> KernelModel:
+    """Centres are placed at one reg, in which an output counts as it does in E."""
+    if regs.min() == regs.max():
+        return _with_info(
+            place(problem.but(reg=float(regs[0])), clock), reg=regs, effective_reg=regs
+        )
+    sizes = problem.spread * (regs > 0) if problem.spread[regs > 0].any() else 1.0 * (regs > 0)
+    typical = math.exp(np.average(np.log(np.where(regs > 0, regs, 1)), weights=sizes))
+    first = place(problem.but(reg=typical), Clock(_PLACING * clock.left))
+
+    def solve(part: Problem, settings: Settings) -> Solution:
+        return solve_weights(part, first.centers, settings)
+
+    placed = problem.but(kernel=first.kernel)
+    model = each_output(placed, regs, lambda part, *_: run(part, solve), None, clock)
+    assert first.info is not None
+    unfinished = {"converged": False, "stop_reason": first.info.stop_reason}
+    changes: dict[str, Any] = {} if first.info.converged else unfinished
+    return _with_info(model, center_indices=first.info.center_indices, **changes)
+
+
+def rescaled(model: KernelModel, problem: Problem, units: Array) -> KernelModel:
+    """The square-loss model of y, from that of y / units. Its weights are as good as they were."""
+    assert model.info is not None
+    W, b, value = model.weights * units, model.intercept * units, 0.0
+    with serial_blas():
+        for outputs, part in parts(
+            problem.but(kernel=model.kernel), np.full(len(b), model.info.reg)
+        ):
+            value += objective(part, model.centers, W.take(outputs, axis=1), b[outputs]).value
+    info = dataclasses.replace(model.info, objective=value, history=())
+    return model._but(weights=W, intercept=b, info=info)
+
+
+def _with_info(model: KernelModel, **changes: Any) -> KernelModel:
+    assert model.info is not None
+    return model._but(info=dataclasses.replace(model.info, **changes))
+
+
+def _joined(models: Sequence[KernelModel], outputs: Sequence[Array], regs: Array) -> KernelModel:
+    """One model, in which a centre that the parts share is evaluated once."""
+    infos = [model.info for model in models if model.info is not None]
+    centers = reduce(arrays.stack, (model.centers for model in models))
+    indices = [info.center_indices for info in infos if info.center_indices is not None]
+    if len(indices) == len(models):
+        rows, first, place = np.unique(
+            np.concatenate(indices), return_index=True, return_inverse=True
+        )
+    else:
+        rows, (first, place) = None, arrays.distinct_rows(centers)
+    weights, intercept = np.zeros((len(first), len(regs))), np.zeros(len(regs))
+    places = np.split(place, np.cumsum([model.n_units for model in models]))
+    for model, own, units in zip(models, outputs, places, strict=False):
+        np.add.at(weights, np.ix_(units, own), model.weights)
+        intercept[own] = model.intercept
+    info = _joined_info(infos, outputs, regs, rows)
+    return models[0]._but(centers=centers[first], weights=weights, intercept=intercept, info=info)
+
+
+def _joined_info(
+    infos: Sequence[FitInfo], outputs: Sequence[Array], regs: Array, rows: Array | None
+) -> FitInfo:
+    """The history of each part in turn, with the others at their last E."""
+
+    def merged(name: str, merge: Callable[[list[Any]], Any]) -> Any:
+        values = [getattr(info, name) for info in infos]
+        return None if any(value is None for value in values) else merge(values)
+
+    total, order = merged("objective", sum), np.argsort(np.concatenate(outputs))
+    return dataclasses.replace(
+        next((info for info in infos if not info.converged), infos[0]),
+        reg=regs,
+        effective_reg=regs,
+        objective=total,
+        n_iter=merged("n_iter", sum),
+        rank=merged("rank", max),
+        history=tuple(value + total - info.objective for info in infos for value in info.history),
+        center_indices=rows,
+        residual=merged("residual", max),
+        gap=merged("gap", sum),
+        multipliers=merged("multipliers", lambda found: np.hstack(found)[:, order]),
+    )

@@ -1,0 +1,75 @@
+"""Cutting a sample into blocks of neighbours.
+
+A row is predicted mostly from its neighbours. So the blocks' likelihoods and left-out errors stand
+for those of all the rows, at their full density, in time that is linear in their number.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from .._linalg.dense import matmul
+from .._linalg.spreads import tamed
+from .._native.types import Array, Points
+from .._runtime import threads
+from .._runtime.arrays import clean, is_dense
+from ..kernels import Kernel
+from .groups import Groups
+
+Result = TypeVar("Result")
+
+#: Steps of the power method. A cut needs only a direction of wide spread, not the widest.
+_POWERS = 6
+#: Positions along that direction are rounded to this share of its extent, so that ties stay ties
+#: whatever the features' units.
+_RESOLUTION = 2.0**-20
+#: Rows without coordinates are placed by the kernel's values at this many of them.
+_ANCHORS = 16
+
+
+def images_of(kernel: Kernel, X: Points, p: Array) -> Array:
+    """The rows, in coordinates where distance is about the kernel's."""
+    if not (kernel._differentiable and is_dense(X)):
+        return kernel._columns(X[:: -(-len(p) // _ANCHORS)]).gram(X)
+    inner, matrix = kernel._unmapped()
+    images = tamed(X, p) if matrix is None else matmul(tamed(X, p), matrix)
+    return clean(images / inner._lengths(images.shape[1]))
+
+
+def neighbours(images: Array, size: int) -> list[Array]:
+    """The rows of each block: equally many, and at most `size`. Distances are those of `images`."""
+
+    def cut(rows: Array, count: int) -> list[Array]:
+        if count == 1:
+            return [rows]
+        ordered = rows[np.argsort(_positions(images[rows]), kind="stable")]
+        first = len(rows) * (count // 2) // count
+        return cut(ordered[:first], count // 2) + cut(ordered[first:], count - count // 2)
+
+    return cut(np.arange(len(images)), -(-len(images) // size))
+
+
+def _positions(images: Array) -> Array:
+    images = images - images.mean(axis=0)
+    along = matmul(images, np.sqrt(1.0 + np.arange(images.shape[1]))[:, None])
+    for _ in range(_POWERS):
+        along = matmul(images, matmul(images.T, along))
+        along /= np.abs(along).max() or 1.0
+    return np.asarray(np.round(along[:, 0] / _RESOLUTION))
+
+
+def some_blocks(sample: Groups, kernel: Kernel, size: int, most: int) -> list[Array]:
+    """The rows of blocks from all over the sample, about `most` in all."""
+    if len(sample.p) <= size:
+        return [np.arange(len(sample.p))]
+    blocks = neighbours(images_of(kernel, sample.X, sample.p), size)
+    count = min(len(blocks), -(-most * len(blocks) // len(sample.p)))
+    return [blocks[index * len(blocks) // count] for index in range(count)]
+
+
+def each(function: Callable[[int], Result], count: int, parallel: bool = True) -> list[Result]:
+    """The result for each block's number, with the blocks shared among threads."""
+    found: dict[int, Result] = {}
+    threads.run(lambda i: found.update({i: function(i)}), range(count), parallel=parallel)
+    return [found[i] for i in range(count)]
