@@ -83,21 +83,21 @@ def tinygp_likelihood(X, y, scales, noise):
     return lambda: np.hstack(likelihood(*arguments))
 
 
-def _sgpr(X, y, gp):
-    """At the parameters and centres of one of our processes."""
+def _sgpr(X, y, gp, centers):
+    """At the parameters of one of our processes."""
     scales = np.array(gp.kernel.kernel.length_scale)
-    return _gpytorch(X, y, scales, gp.noise, gp.model.centers, gp.kernel.amplitude)
+    return _gpytorch(X, y, scales, gp.noise, centers, gp.kernel.amplitude)
 
 
 def bound(X, y, gp):
     """Titsias's bound, as GPyTorch's SGPR computes it."""
-    return _sgpr(X, y, gp)[0]()
+    return _sgpr(X, y, gp, gp.model.centers)[0]()
 
 
-def sgpr(X, y, start, steps):
+def sgpr(X, y, start, centers, steps):
     """The best bound that GPyTorch's SGPR sees in so many steps of Adam."""
     import torch
 
-    evaluate, parameters = _sgpr(X, y, start)
+    evaluate, parameters = _sgpr(X, y, start, centers)
     adam = torch.optim.Adam(parameters, lr=0.1)
     return max(adam.step(evaluate) for _ in range(steps))

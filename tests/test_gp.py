@@ -14,7 +14,7 @@ from scipy import optimize, sparse
 from test_vjp import assert_slopes
 
 import rkhs_fast as rf
-from rkhs_fast._gp import evidence, space, variational
+from rkhs_fast._gp import evidence, space, sweep, variational
 from rkhs_fast._problem.arguments import as_problem
 from rkhs_fast.kernels._starts import amplified, suited
 
@@ -216,6 +216,34 @@ def test_the_bound_rises_to_the_likelihood(rng):
     assert (few.model.n_units, all_.model.n_units) == (6, 200)
     assert more.log_likelihood > exact.log_likelihood - 1
     assert_allclose(all_.predict(X), exact.predict(X), atol=1e-3)
+
+
+@pytest.mark.parametrize("each", [False, True])
+def test_a_sweep_of_batches_gains_on_all_the_rows_or_is_dropped(rng, monkeypatch, each):
+    X = rng.normal(size=(3100, 4))
+    y = np.sin(X[:, 0] * X[:, 1]) + X[:, 2] * X[:, 3] + 0.1 * rng.normal(size=3100)
+    noise = rng.uniform(0.1, 0.3, 3100) if each else "auto"
+
+    def bound():
+        with pytest.warns(rf.ConvergenceWarning):
+            return rf.fit_gp(X, y, noise=noise, n_units=16, max_iter=1).log_likelihood
+
+    monkeypatch.setattr("rkhs_fast._gp.search._SAMPLE", 100)
+    swept = bound()
+    monkeypatch.setattr(sweep, "_RATE", 1e4)
+    failed = bound()
+    monkeypatch.setattr(sweep, "_FEWEST_BATCHES", 99)
+    assert swept - 500 > failed == bound()
+
+
+def test_a_batch_stands_for_all_the_rows(rng):
+    X, y = wave(rng, 30)
+    thrice = as_problem(np.tile(X, (3, 1)), np.tile(y, 3), KERNEL, reg=0, intercept=True)
+    steps = space.Space(space.Prior(KERNEL, 0.1, X[:4]), True, X)
+    batches = None, as_problem(X, y, KERNEL, reg=0).rows
+    x = np.zeros(steps.size)
+    whole, part = (evidence.Evidence(thrice, True, None, X, b).point(steps, x) for b in batches)
+    assert_allclose(part.gradient, whole.gradient, atol=1e-7)
 
 
 def test_intervals_cover_draws_from_the_prior(rng):

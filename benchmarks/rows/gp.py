@@ -158,7 +158,7 @@ class DropIn(Row):
 
 
 class Variational(Row):
-    """SGPR is given the result of our first step, at no charge in time, and goes on by Adam.
+    """SGPR takes steps of Adam from parameters that suit a sample, which it gets at no charge.
 
     We are timed on the first of ever longer fits that passes its bound.
     """
@@ -175,14 +175,15 @@ class Variational(Row):
             return rf.fit_gp(self.data.X, self.data.y, **options)
 
     def figures(self):
-        X, y, start = self.data.X, self.data.y, self.ours(1)
-        theirs = gp_rivals.bound(X, y, start)  # which also loads its code
-        yield _relative(start.log_likelihood, theirs, 1e-7, "the bound")
-        peer = timed(lambda: gp_rivals.sgpr(X, y, start, self.steps))
-        for max_iter in (10, 15, 22, 33, 50, None):
+        X, y = self.data.X, self.data.y
+        start = rf.fit_gp(X[:800], y[:800], noise=0.1, intercept=False)
+        gp_rivals.sgpr(X[:100], y[:100], start, X[:10], 2)  # loads its code
+        peer = timed(lambda: gp_rivals.sgpr(X, y, start, X[: self.n_units], self.steps))
+        for max_iter in (6, 12, 24, 48):
             seconds, gp = timed(lambda max_iter=max_iter: self.ours(max_iter))
             if gp.log_likelihood >= peer.result:
                 break
+        yield _relative(gp.log_likelihood, gp_rivals.bound(X, y, gp), 1e-7, "the bound")
         details = f"{gp.log_likelihood:.6g} in {gp.model.info.n_iter} steps, and {peer.result:.6g}"
         lead = gp.log_likelihood - peer.result
         yield Figure("our bound - SGPR's", lead, at_least(0), details=details, check=True)

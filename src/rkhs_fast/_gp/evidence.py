@@ -7,7 +7,7 @@ import numpy as np
 
 from .._native.lbfgs import Point
 from .._native.types import Array, Points
-from .._problem import Problem, Solution
+from .._problem import Problem, Rows, Solution
 from .._problem.sums import kernel_height
 from .._runtime.arrays import clean
 from ..kernels._gradients import diagonal_gradient
@@ -45,13 +45,15 @@ class Evidence:
     """`typical` are some of the rows. Only the outputs that vary count, and there must be one.
 
     `noise` is None if it is learned. A fixed one is one number, or one for each row. A bound takes
-    only the number, and its rows' noise is that over m p_i.
+    only the number, and its rows' noise is that over m p_i. With a `batch`, a bound's sums are
+    estimated from those rows, which serves for its gradient.
     """
 
     problem: Problem
     learned: bool  # whether the kernel's parameters are
     noise: Array | None
     typical: Points
+    batch: Rows | None = None
 
     @property
     def mass(self) -> int:
@@ -80,7 +82,7 @@ class Evidence:
     def _posterior(self, prior: Prior, noise: Array) -> Posterior:
         if prior.centers is not None:
             problem = self.problem.but(kernel=prior.kernel)
-            return condition(problem, prior.centers, float(noise), rough=True)
+            return condition(problem, prior.centers, float(noise), rough=True, batch=self.batch)
         rows = self.problem.rows.in_memory("")
         return ExactPosterior(prior.kernel, rows.X, clean(rows.y), noise, self.problem.intercept)
 

@@ -21,6 +21,7 @@ from ..kernels._starts import amplified, suited
 from .evidence import Evidence, Found, varying
 from .posterior import harmonic_mean
 from .space import Prior, Space
+from .sweep import swept
 
 #: By default a search ends when a window of steps gains less than this for each target. The second
 #: is for a start, and for a bound, whose centres could creep on for thousands of steps.
@@ -36,6 +37,9 @@ _SAMPLE = 800
 #: A sample may miss a feature, and send its scale to where no gradient leads back. So no scale
 #: leaves that search longer than this multiple of the data's radius, as a logarithm.
 _SAMPLE_REACH = 3.0
+#: The first trial's largest entry, if centres move. They move together, which bends the bound more
+#: than any one's slope suggests.
+_FIRST_MOVE = 0.02
 #: The rows that show K's height and the features' spreads.
 _TYPICAL = 2048
 
@@ -85,10 +89,12 @@ def _staged(whole: Evidence, settings: Settings, given: bool, n_units: int | Non
     centers = select(problem.but(kernel=rough.kernel), "pivoted", n_units, settings).X
     rough = rough._replace(centers=rough.kernel._own(centers, FLOAT64))
     if noise is not None:
-        return _climb(replace(whole, noise=np.asarray(harmonic_mean(noise))), rough, settings)
-    # The bound counts what the centres cannot explain as noise, so it may want much more of that.
-    starts = [rough] + [rough._replace(ratio=ratio) for ratio in _RATIOS if ratio > rough.ratio]
-    return _climb(whole, max(starts, key=whole), settings)
+        whole = replace(whole, noise=np.asarray(harmonic_mean(noise)))
+    elif more := [rough._replace(ratio=ratio) for ratio in _RATIOS if ratio > rough.ratio]:
+        # The bound counts what the centres cannot explain as noise, so it may want much more.
+        rough = max(rough, *more, key=whole)
+    start, bends = swept(whole, rough, settings)
+    return _climb(whole, start, settings, bends)
 
 
 def _from_sample(whole: Evidence, settings: Settings, given: bool) -> Prior:
@@ -159,19 +165,22 @@ def _retracted(evidence: Evidence, prior: Prior) -> Prior:
     return prior._replace(kernel=kernel.with_parameters(parameters))
 
 
-def _climb(evidence: Evidence, start: Prior, settings: Settings) -> Found:
+def _climb(
+    evidence: Evidence, start: Prior, settings: Settings, bends: Array | float = 1.0
+) -> Found:
+    """`bends` is a multiple of the curvature in each entry of the space."""
     space = Space(start, evidence.learned, evidence.typical)
     tol = settings.tolerance(TOL if start.centers is None else ROUGH_TOL)
     first = evidence.point(space, np.zeros(space.size))
     loop = Loop(first.detail, _AnyNoise(), settings.monitor, max_steps=settings.cap(MAX_STEPS))
     # Each centre's slope is small long before they have all arrived.
     flat = evidence.mass * (tol if start.centers is None else min(tol, TOL))
-    loop.run(_steps(evidence, space, first, flat), 2 * tol)
+    loop.run(_steps(evidence, space, first, flat, bends), 2 * tol)
     return cast(Found, loop.best.but(stop_reason=loop.reason or loop.last.stop_reason))
 
 
 def _steps(
-    evidence: Evidence, space: Space, first: Point[Found], flat: float
+    evidence: Evidence, space: Space, first: Point[Found], flat: float, bends: Array | float
 ) -> Iterator[Solution]:
     """Until no slope is over `flat`, or no step gains."""
 
@@ -181,8 +190,9 @@ def _steps(
         except (ValueError, OverflowError):  # the line search draws back
             return Point(x, math.inf, np.zeros_like(x), near.detail)
 
-    point, steepest = first, float(np.abs(first.gradient).max())
-    steps = lbfgs(evaluate, lambda gradient, _: gradient / max(steepest, 1.0), first)
+    point, steepest = first, float(np.abs(first.gradient / bends).max())
+    rate = (_FIRST_MOVE if "centers" in space.wrt else 1.0) / max(steepest, 1.0)
+    steps = lbfgs(evaluate, lambda gradient, _: rate * gradient / bends, first)
     while np.abs(point.gradient).max() > flat:
         if (found := next(steps, None)) is None:
             yield point.detail.but(stop_reason="rounding")

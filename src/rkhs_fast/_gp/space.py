@@ -63,6 +63,13 @@ class Space:
         moved = np.empty(0) if d_centers is None else (self._lengths * d_centers).ravel()
         return np.concatenate([self._steps * d_parameters, [d_log_ratio], moved])
 
+    def rates(self, parameter: float, center: float) -> Array:
+        """For each entry, this many of a parameter's steps, or of a centre's lengths."""
+        rates = np.full(self.size, parameter)
+        if self._lengths.size:
+            rates[len(self._low) :] = center / (_CENTER_STEP * len(self._lengths) ** 0.5)
+        return rates
+
     def barrier(self, x: Array) -> tuple[float, Array]:
         """A price for each target of leaving the bounds, and its gradient.
 

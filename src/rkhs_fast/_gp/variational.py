@@ -165,10 +165,19 @@ def require_noise(noise: Array) -> None:
 
 
 def condition(
-    problem: Problem, centers: Points, noise: float, *, rough: bool = False
+    problem: Problem,
+    centers: Points,
+    noise: float,
+    *,
+    rough: bool = False,
+    batch: Rows | None = None,
 ) -> VariationalPosterior:
-    """The posterior for w = m p. A `rough` one has the bound's gradient, but a less exact mean."""
-    rows, kernel, offset = problem.rows, problem.kernel, problem.offset
+    """The posterior for w = m p. A `rough` one has the bound's gradient, but a less exact mean.
+
+    A `batch` stands for all m rows.
+    """
+    rows: Source = problem.rows if batch is None else batch
+    m, kernel, offset = problem.rows.shape[0], problem.kernel, problem.offset
     K = kernel._columns(centers).symmetric_gram()
     n, height = len(K), float(K.diagonal().mean())
     K[range(n), range(n)] += NUGGET * height
@@ -178,7 +187,7 @@ def condition(
         W = _inverse(L)
         plain = sys.float_info.epsilon * height**2 * dense.dot(W, W) < _PLAIN_ERROR * noise
     whitening = None if plain else Triangle.of(L)
-    sums = rows.sum(_row_sums, kernel, centers, whitening, offset, rows.shape[0])
+    sums = rows.sum(_row_sums, kernel, centers, whitening, offset, m)._replace(m=m)
     if plain:
         sums.targets[:n] = dense.matmul(W, sums.targets[:n])
         sums.squares[:n] = dense.matmul(W, sums.squares[:n])
