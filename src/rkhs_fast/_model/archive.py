@@ -207,7 +207,8 @@ def read(path: File, builders: Mapping[str, Callable[[Fields], Result]]) -> Resu
             return builders[kind](fields)
     raise ValueError(
         f"{name} is of the kind {kind!r}, but this function opens only "
-        f"{' and '.join(map(repr, builders))}"
+        f"{' and '.join(map(repr, builders))}. rkhs_fast.load opens models and Gaussian processes, "
+        "and rkhs_fast.sklearn.load opens estimators."
     )
 
 

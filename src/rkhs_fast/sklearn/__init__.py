@@ -1,5 +1,7 @@
 """scikit-learn estimators. They need scikit-learn 1.6 or later."""
 
+from contextlib import suppress as _suppress
+
 try:
     from sklearn.utils.validation import validate_data as _validate_data  # noqa: F401
 except ImportError as error:
@@ -14,6 +16,10 @@ from ._gp import GaussianProcessRegressor
 from ._named import PairwiseKernel as PairwiseKernel  # for pickles
 from ._regressor import KernelRegressor
 from ._ridge import KernelRidge
+from ._saving import load
+
+with _suppress(ImportError):  # skl2onnx is optional, and knows only the converters it is told of
+    from . import _onnx  # noqa: F401
 
 __all__ = [
     "GaussianProcessRegressor",
@@ -22,4 +28,5 @@ __all__ = [
     "KernelRegressor",
     "KernelRidge",
     "from_estimator",
+    "load",
 ]

@@ -18,11 +18,12 @@ from .._runtime.arrays import as_array, as_points, as_real, check_unmasked, is_l
 from ..kernels import Gaussian, Kernel
 from ..losses import Loss
 from ._frames import complaint
+from ._saving import Saved
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-class Estimator(BaseEstimator):  # type: ignore[misc]
+class Estimator(Saved, BaseEstimator):  # type: ignore[misc]
     """The fields of a kernel or a loss are parameters too, as in ``kernel__length_scale``.
 
     So are those of a kernel's parts, as in ``kernel__k1__length_scale``.

@@ -20,9 +20,10 @@ from .._runtime.arrays import FLOAT64
 from .._runtime.blas_limit import serial_blas
 from ._base import all_or_nothing
 from ._gp_kernels import Translation, translate
+from ._saving import Saved
 
 
-class GaussianProcessRegressor(gaussian_process.GaussianProcessRegressor):  # type: ignore[misc]
+class GaussianProcessRegressor(Saved, gaussian_process.GaussianProcessRegressor):  # type: ignore[misc]
     """A drop-in for :class:`sklearn.gaussian_process.GaussianProcessRegressor`.
 
     It has the same parameters, kernels, optimizer and attributes. The likelihood, its gradient and

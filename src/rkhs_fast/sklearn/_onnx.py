@@ -1,0 +1,131 @@
+"""The estimators' converters for skl2onnx. Each computes in float64, whatever its input's type."""
+
+from typing import Any
+
+import numpy as np
+from onnx import helper
+from skl2onnx import update_registered_converter
+from skl2onnx._parse import _parse_sklearn_classifier, _parse_sklearn_simple_model
+from skl2onnx.common.data_types import DoubleTensorType, guess_tensor_type
+from skl2onnx.common.shape_calculator import calculate_linear_classifier_output_shapes
+
+from .._model import KernelModel
+from .._model.export import Graph, predictions
+from .._runtime.arrays import FLOAT32, FLOAT64, as_matrix
+from ..losses import Poisson, _short_form
+from ._classifier import KernelClassifier
+from ._features import KernelFeatures
+from ._gp import GaussianProcessRegressor
+from ._gp_kernels import translate
+from ._regressor import KernelRegressor
+from ._ridge import KernelRidge
+
+#: From the first opset `Unsqueeze` takes its axes as an input, and from the second all reductions.
+_LEAST_OPSET, _AXES_AS_INPUT = 13, 18
+
+
+def _model_of(estimator: Any) -> KernelModel:
+    if not isinstance(estimator, GaussianProcessRegressor):
+        model = estimator.model_
+    elif (ours := translate(estimator.kernel_, estimator.X_train_)) is None:
+        model = None
+    else:
+        W = as_matrix(estimator.alpha_) * np.ravel(estimator._y_train_std)
+        level = np.broadcast_to(np.ravel(estimator._y_train_mean), W.shape[1])
+        model = KernelModel(ours.kernel, estimator.X_train_, W, level)
+    if not isinstance(model, KernelModel):
+        raise TypeError(f"the kernel {estimator.kernel!r} cannot be exported: it is not built in")
+    return model
+
+
+def _output_shape(operator: Any) -> None:
+    rows, k = operator.inputs[0], np.size(_model_of(operator.raw_operator).intercept)
+    operator.outputs[0].type = type(guess_tensor_type(rows.type))([rows.get_first_dimension(), k])
+
+
+def _outputs(scope: Any, classifier: Any, inputs: Any, custom_parsers: Any = None) -> Any:
+    """ONNX's ZipMap takes only float32, so float64 probabilities stay a matrix."""
+    zipped = scope.get_options(classifier, {"zipmap": True})["zipmap"] is True
+    plain = zipped and isinstance(inputs[0].type, DoubleTensorType)
+    parse = _parse_sklearn_simple_model if plain else _parse_sklearn_classifier
+    return parse(scope, classifier, inputs, custom_parsers=custom_parsers)
+
+
+def _convert(scope: Any, operator: Any, container: Any) -> None:
+    if container.target_opset < _LEAST_OPSET:
+        raise ValueError(
+            f"target_opset must be at least {_LEAST_OPSET}, got {container.target_opset}"
+        )
+    if len(operator.inputs) != 1:
+        raise ValueError(
+            f"the estimator takes one matrix, but got {len(operator.inputs)} inputs; join a "
+            "frame's columns with a ColumnTransformer"
+        )
+    estimator, graph = operator.raw_operator, Graph(FLOAT64, f"{operator.full_name}_")
+    model = _model_of(estimator)
+    f = predictions(graph, model, graph.cast(operator.inputs[0].full_name, FLOAT64))
+    if isinstance(estimator, KernelClassifier):
+        *results, f = _classified(graph, estimator, f, container.target_opset)
+    else:
+        counts = model.info is not None and model.info.loss == _short_form(Poisson())
+        results, f = [], graph("Exp", f) if counts else f
+    double = isinstance(operator.outputs[-1].type, DoubleTensorType)
+    results.append(graph.cast(f, FLOAT64 if double else FLOAT32))
+    container.initializers += graph.constants
+    for node in graph.nodes:
+        attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        container.add_node(
+            node.op_type, [*node.input], [*node.output], name=node.name, **attributes
+        )
+    for result, output in zip(results, operator.outputs, strict=True):
+        container.add_node("Identity", result, output.full_name, name=graph.name())
+
+
+def _classified(graph: Graph, classifier: Any, f: str, opset: int) -> tuple[str, str]:
+    """The labels and the probabilities, as the classifier works them out from f."""
+    if not hasattr(classifier, "predict_proba"):
+        raise ValueError("an earlier release kept no probabilities for this classifier; fit again")
+    k = len(present := classifier._present)
+
+    def reduced(operator: str, values: str, keepdims: int = 0) -> str:
+        if opset < _AXES_AS_INPUT and operator != "ReduceSum":
+            return graph(operator, values, axes=[-1], keepdims=keepdims)
+        return graph(operator, values, graph.constant([-1], np.int64), keepdims=keepdims)
+
+    scores = margins = graph("MatMul", f, [[0, 1]]) if classifier.model_.weights.ndim == 1 else f
+    if classifier._pairs:
+        pair = np.zeros((k, k), np.int64)
+        pair[np.triu_indices(k, 1)] = np.arange(k * (k - 1) // 2)
+        # Each class's margins over all the classes, with 0 over itself.
+        contests = graph("Gather", f, graph.constant(pair + pair.T, np.int64), axis=1)
+        contests = graph("Mul", contests, np.tri(k) - np.tri(k).T)
+    if classifier._pairs == "odds":
+        scores = margins = graph("Neg", reduced("ReduceLogSumExp", graph("Neg", contests)))
+    elif classifier._pairs == "votes":  # the first of the classes with most votes wins
+        scores = reduced("ReduceSum", graph.cast(graph("Greater", contests, 0), FLOAT64))
+        margins = reduced("ReduceMin", graph("Add", contests, np.diag(np.full(k, np.inf))))
+    best = graph("ArgMax", scores, axis=1, keepdims=1)
+    if classifier._pairs == "votes":
+        wins = graph("Equal", best, graph.constant(np.arange(k), np.int64))
+        margins = graph("Where", wins, reduced("ReduceMax", margins, keepdims=1), margins)
+    chances = graph("Softmax", graph("Mul", margins, classifier._slope or 1.0), axis=1)
+    classes = classifier.classes_[present]
+    labels = graph.constant(classes.tolist(), object if isinstance(classes[0], str) else np.int64)
+    everyone = present[:, None] == np.arange(len(classifier.classes_))
+    return graph("Gather", labels, graph.reshaped(best, -1)), graph("MatMul", chances, everyone)
+
+
+for _kind in KernelRegressor, KernelRidge, KernelFeatures, GaussianProcessRegressor:
+    update_registered_converter(_kind, f"RkhsFast{_kind.__name__}", _output_shape, _convert)
+update_registered_converter(
+    KernelClassifier,
+    "RkhsFastKernelClassifier",
+    calculate_linear_classifier_output_shapes,
+    _convert,
+    parser=_outputs,
+    options={
+        "zipmap": [True, False, "columns"],
+        "output_class_labels": [False, True],
+        "nocl": [False],
+    },
+)

@@ -1,0 +1,161 @@
+"""An estimator's file: its parameters and what it has learned, without a pickle.
+
+The plain values are one JSON text. Arrays, kernels and the like are members of their own, which
+the text names.
+"""
+
+import importlib
+import json
+from typing import Any
+
+import numpy as np
+from sklearn.gaussian_process import kernels as gp_kernels
+from sklearn.utils.validation import check_is_fitted
+
+from .._model import KernelModel, archive
+from .._runtime.deferred import is_sparse, sparse
+from ..kernels import Kernel
+from ..losses import _UNSAVED, Loss
+
+_GENERATORS = "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"
+
+
+class Saved:
+    def save(self, path: archive.File) -> None:
+        """Write the fitted estimator to a file that :func:`rkhs_fast.sklearn.load` reads.
+
+        It holds no pickle. ``path`` is a path or a binary file, as in
+        :meth:`rkhs_fast.KernelModel.save`.
+
+        Raises
+        ------
+        TypeError
+            If the estimator is of a subclass, or has a kernel or parameter that is a function.
+        """
+        check_is_fitted(self)
+        if _public(name := type(self).__name__) is not type(self):
+            raise TypeError(
+                f"a {name} cannot be saved, because it is a subclass; pickle it instead"
+            )
+        # Requests for metadata belong to the pipeline that the estimator was fitted in.
+        state = {key: value for key, value in vars(self).items() if key != "_metadata_request"}
+        members: dict[str, Any] = {}
+        text = json.dumps({key: _encoded(value, key, members) for key, value in state.items()})
+        archive.write(path, "estimator", {"estimator": name, "state": text, "members": members})
+
+
+def load(path: archive.File) -> Any:
+    """Read an estimator that its ``save`` wrote. Nothing in the file is unpickled or run.
+
+    Parameters
+    ----------
+    path : str, path-like or binary file
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, is not a saved estimator, or has a newer format.
+
+    Examples
+    --------
+    >>> import io
+    >>> from rkhs_fast.sklearn import KernelClassifier
+    >>> KernelClassifier().fit([[0], [1], [8], [9]], list("aabb")).save(file := io.BytesIO())
+    >>> load(io.BytesIO(file.getvalue())).predict([[8.5]]).tolist()
+    ['b']
+    """
+    return archive.read(path, {"estimator": _loaded})
+
+
+def _public(name: str) -> Any:
+    package = importlib.import_module("rkhs_fast.sklearn")
+    found = getattr(package, name) if name in package.__all__ else None
+    return found if isinstance(found, type) and issubclass(found, Saved) else None
+
+
+def _loaded(file: archive.Fields) -> Any:
+    if (cls := _public(name := file.value("estimator", np.str_))) is None:
+        raise ValueError(f"its estimator is the unknown {name!r}")
+    estimator, members = cls(), file.part("members")
+    for key, value in json.loads(file.value("state", np.str_)).items():
+        if key.startswith("__") or callable(getattr(cls, key, None)):
+            raise ValueError(f"its state has the unknown entry {key!r}")
+        vars(estimator)[key] = _decoded(value, members)
+    check_is_fitted(estimator)
+    return estimator
+
+
+def _encoded(value: Any, name: str, members: dict[str, Any]) -> Any:
+    """A plain value as it is, and anything else as a list that begins with its kind."""
+
+    def each(values: Any) -> list[Any]:
+        return [_encoded(inner, name, members) for inner in values]
+
+    def member(kind: str, field: Any) -> list[str]:
+        members[key := f"{name}_{len(members)}"] = field
+        return [kind, key]
+
+    match value:
+        case np.ndarray() if value.dtype.hasobject:
+            return ["objects", value.shape, *each(value.ravel())]
+        case np.ndarray() | np.generic():
+            return member("array" if isinstance(value, np.ndarray) else "scalar", value)
+        case None | bool() | int() | float() | str():
+            return value
+        case list() | tuple():
+            return ["list" if isinstance(value, list) else "tuple", *each(value)]
+        case dict():
+            return ["dict", *each(value.items())]
+        case KernelModel():
+            return member("model", value._saved())
+        case Kernel():
+            return member("kernel", value)
+        case Loss():
+            return _UNSAVED if value._stored() is None else member("loss", value)
+        case np.random.RandomState():
+            return ["RandomState", *each(value.get_state())]
+        case np.random.Generator():
+            return ["Generator", *each([value.bit_generator.state])]
+        case gp_kernels.Kernel() if getattr(gp_kernels, type(value).__name__, None) is type(value):
+            return ["gp_kernel", type(value).__name__, *each([value.get_params(deep=False)])]
+    if is_sparse(value):
+        return member("sparse", sparse.csr_array(value))
+    if hasattr(value, "__array__"):
+        return _encoded(np.asarray(value), name, members)
+    raise TypeError(
+        f"the estimator cannot be saved, because its {name} holds a {type(value).__name__}, which "
+        "only a pickle can store"
+    )
+
+
+def _decoded(value: Any, members: archive.Fields) -> Any:
+    if not isinstance(value, list):
+        return value
+
+    def each(values: list[Any]) -> list[Any]:
+        return [_decoded(inner, members) for inner in values]
+
+    match value:
+        case ["objects", shape, *entries]:
+            return np.fromiter(each(entries), object).reshape(shape)
+        case ["array" | "scalar" as kind, key]:
+            return members[key][()] if kind == "scalar" else members[key]
+        case ["list" | "tuple" | "dict" as kind, *entries]:
+            return {"list": list, "tuple": tuple, "dict": dict}[kind](each(entries))
+        case ["model", key]:
+            return KernelModel._loaded(members.part(key))
+        case ["kernel" | "loss" as kind, key]:
+            return members.kernel(key) if kind == "kernel" else members.loss(key)
+        case ["sparse", key]:
+            return members.points(key)
+        case ["RandomState", *state]:
+            (legacy := np.random.RandomState()).set_state(tuple(each(state)))
+            return legacy
+        case ["Generator", state]:
+            if (state := _decoded(state, members))["bit_generator"] in _GENERATORS:
+                (bits := getattr(np.random, state["bit_generator"])()).state = state
+                return np.random.Generator(bits)
+        case ["gp_kernel", name, parameters]:
+            if issubclass(cls := getattr(gp_kernels, name), gp_kernels.Kernel):
+                return cls(**_decoded(parameters, members))
+    raise ValueError(f"its state has a value of the unknown form {value[:2]}")
