@@ -34,7 +34,7 @@ if _TYPE_CHECKING:
     from ._solvers import *  # noqa: F403
 else:
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         """What a prediction does not need is imported on first use."""
         if name in ("bounds", "theory"):
             return _imported(f"{__name__}.{name}")
@@ -42,7 +42,7 @@ else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return globals().setdefault(name, getattr(_imported(f"{__name__}._solvers"), name))
 
-    def __dir__():
+    def __dir__() -> list[str]:
         return sorted({*globals(), *__all__, "__version__"})
 
 

@@ -131,7 +131,7 @@ def _backward(
     found = _empty_gradients(text, wanted, G, parameters, X, Z, W)
     outs = _views(*_only(found, wanted))
     _tensors.backward(text, outs, *_views(G, parameters, X, Z, W))
-    return found
+    return found[0], found[1], found[2], found[3]
 
 
 def _empty_gradients(text: str, wanted: str, G: Tensor, *inputs: Any) -> Any:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from .._model import KernelModel
 from .._native.types import Array
 from ..losses import Loss
@@ -19,5 +21,5 @@ class Multipliers(NamedTuple):
         f = self.function.predict(rows.X) if f is None else f
         _, slopes, curvatures = self.loss._pointwise().evaluate(f, rows.y)
         if self.step is None:
-            return -slopes
+            return np.asarray(-slopes)
         return self.loss._feasible(-slopes - curvatures * self.step.predict(rows.X), rows.y)

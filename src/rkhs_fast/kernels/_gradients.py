@@ -118,10 +118,11 @@ def gram_gradients(kernel: Kernel, X: Any, Z: Any, G: Any, wrt: Container[str]) 
 
 
 def _rounded(dtype: np.dtype[Any], sums: LossSums, d_W: Any) -> KernelGradients:
-    d_X, d_Z, d_W = (
-        a if a is None else a.astype(dtype, copy=False) for a in (sums.d_rows, sums.d_centers, d_W)
-    )
-    return KernelGradients(d_X, d_Z, d_W, sums.d_parameters)
+    def rounded(gradient: Any) -> Any:
+        return None if gradient is None else gradient.astype(dtype, copy=False)
+
+    d_X, d_Z = rounded(sums.d_rows), rounded(sums.d_centers)
+    return KernelGradients(d_X, d_Z, rounded(d_W), sums.d_parameters)
 
 
 def diagonal_gradient(kernel: Kernel, X: Points, weights: Array) -> Array:
