@@ -185,6 +185,13 @@ def test_repeated_rows_are_warned_of_only_if_jitter_changes_the_mean(rng):
     assert learned.noise == pytest.approx(0.02, rel=0.5)
 
 
+def test_copies_of_records_do_not_make_noisy_data_exact(rng):
+    for noise, least, most in [(0.3, 5e-6, 2e-5), (0, 0, 1e-9)]:
+        X, y = wave(rng, 50, noise)
+        gp = rf.fit_gp(np.r_[X, X], np.r_[y, y])
+        assert least < gp.noise / gp.kernel.amplitude < most
+
+
 def test_a_failed_trial_does_not_end_the_search(rng, monkeypatch):
     X, y = wave(rng)
     best, point, calls = rf.fit_gp(X, y), evidence.Evidence.point, iter(range(9999))

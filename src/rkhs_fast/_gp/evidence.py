@@ -54,6 +54,7 @@ class Evidence:
     noise: Array | None
     typical: Points
     batch: Rows | None = None
+    quietest: float = NUGGET  # the least ratio of a learned noise to K(x, x)
 
     @property
     def mass(self) -> int:

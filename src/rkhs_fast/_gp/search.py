@@ -15,7 +15,7 @@ from .._native.types import Array, Points
 from .._problem import Problem, Settings, Solution
 from .._problem.sums import kernel_height
 from .._problem.targets import moments
-from .._runtime.arrays import FLOAT64
+from .._runtime.arrays import FLOAT64, distinct_rows
 from ..kernels import Kernel
 from ..kernels._starts import amplified, suited
 from .evidence import Evidence, Found, varying
@@ -32,6 +32,9 @@ _STRETCHES, _RATIOS = (1.0, 1 / 3, 1 / 10, 1 / 30), (0.3, 0.01)
 #: diagonal and has no slope. A search that leaves over this share of y's variance is therefore
 #: tried again from these stretches and ratios, at which K still couples the rows.
 _UNEXPLAINED, _RETRIES = 0.25, ((1 / 3, 1.0), (1.0, 1.0), (1 / 3, 0.01))
+#: Rows that are equal in both x and y raise the likelihood without bound as the noise falls, though
+#: they may be mere copies of a record. They cannot take the noise below this share of K(x, x).
+_COPIED = 1e-5
 #: A problem with over twice this many rows is first searched on this many.
 _SAMPLE = 800
 #: A sample may miss a feature, and send its scale to where no gradient leads back. So no scale
@@ -67,7 +70,16 @@ def best_prior(
     """
     whole = Evidence(problem, learn, noise, typical_rows(problem, settings))
     with np.errstate(all="ignore"):  # a trial that overflows is seen to have failed
-        return _staged(whole, settings, given, n_units)
+        found = _staged(whole, settings, given, n_units)
+        if (
+            noise is not None
+            or n_units
+            or settings.exhausted
+            or not _owed_to_copies(whole, found, settings)
+        ):
+            return found
+        start, left = found.prior._replace(ratio=_COPIED), _steps_left(settings)
+        return _climb(replace(whole, quietest=_COPIED), start, settings.but(max_iter=left))
 
 
 def typical_rows(problem: Problem, settings: Settings) -> Points:
@@ -122,6 +134,19 @@ def _retried(evidence: Evidence, found: Found, settings: Settings) -> Found:
     return found
 
 
+def _owed_to_copies(evidence: Evidence, found: Found, settings: Settings) -> bool:
+    """Whether the noise is below `_COPIED`, and would not be if equal records counted once."""
+    if found.prior.ratio >= _COPIED:
+        return False
+    rows = evidence.problem.rows.in_memory("")
+    first, _ = distinct_rows(np.c_[distinct_rows(rows.X)[1], rows.y])
+    if len(first) == len(rows.y):
+        return False
+    rows = rows[first].standing_for_all(None)
+    once = replace(evidence, problem=evidence.problem.but(rows=rows, moments=moments(rows)))
+    return _race(once, [found.prior._replace(ratio=_RATIOS[-1])], settings).prior.ratio > _COPIED
+
+
 def _steps_left(settings: Settings) -> int | None:
     return settings.max_iter and settings.max_iter - len(settings.monitor.history)
 
@@ -169,7 +194,7 @@ def _climb(
     evidence: Evidence, start: Prior, settings: Settings, bends: Array | float = 1.0
 ) -> Found:
     """`bends` is a multiple of the curvature in each entry of the space."""
-    space = Space(start, evidence.learned, evidence.typical)
+    space = Space(start, evidence.learned, evidence.typical, evidence.quietest)
     tol = settings.tolerance(TOL if start.centers is None else ROUGH_TOL)
     first = evidence.point(space, np.zeros(space.size))
     loop = Loop(first.detail, _AnyNoise(), settings.monitor, max_steps=settings.cap(MAX_STEPS))

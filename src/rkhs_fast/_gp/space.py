@@ -33,17 +33,19 @@ class Prior(NamedTuple):
 class Space:
     """The parameters if they are `learned`, the ratio's logarithm, and any centres that can move.
 
-    The start is 0. `points` are typical rows.
+    The start is 0. `points` are typical rows, and `quietest` is the least ratio.
     """
 
-    def __init__(self, start: Prior, learned: bool, points: Points) -> None:
+    def __init__(
+        self, start: Prior, learned: bool, points: Points, quietest: float = NUGGET
+    ) -> None:
         self._start, (kernel, ratio, centers) = start, start
         self._origin, self.wrt = kernel.parameters, ["parameters"] * learned
         self._steps = reach = self._lengths = np.empty(0)
         if learned:
             self._steps = natural_steps(kernel, points)
             reach = _REACH / np.where(kernel._is_scale, self._steps, 1)  # a period's are small
-        self._low = np.append(-reach, math.log(NUGGET / ratio))
+        self._low = np.append(-reach, math.log(quietest / ratio))
         self._high = np.append(reach, math.log(_LOUDEST / ratio))
         if kernel._differentiable and isinstance(centers, np.ndarray):
             lengths = np.minimum(kernel._lengths(centers.shape[1]), _LONGEST * spreads(points))
