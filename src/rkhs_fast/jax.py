@@ -1,5 +1,7 @@
 """``gram`` and ``matvec`` for JAX's CPU arrays, with gradients."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

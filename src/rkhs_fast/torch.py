@@ -1,5 +1,7 @@
 """``gram`` and ``matvec`` for PyTorch's CPU tensors, with gradients."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
