@@ -7,12 +7,14 @@ remember earlier batches, and one least-squares step serves every loss.
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import numpy as np
 
 from .._linalg.dense import dot
 from .._problem import Problem, Rows, Solution
 from .._weights.ridge import solve_ridge
+from .._weights.solve import solve_work
 from ..kernels import Kernel
 from ..losses import Square
 from .mover import Mover
@@ -22,14 +24,14 @@ _ROWS_PER_UNIT, _LEAST_BATCH, _BATCHES = 6, 1024, 24
 #: A batch's weights need be no nearer its optimum than this share of E, being noisy anyway.
 _TOLERANCE = 1e-6
 #: The rate holds for at least two stages of this many steps. Each later stage doubles their number,
-#: if the last lowered E by the share `_WORTH` and that keeps them within `_EPOCHS` of the rows.
-_STAGE, _WORTH, _EPOCHS = 40, 0.1, 32
+#: if the last lowered E by the share `_WORTH` and they cost no more than `_SOLVES` of all the rows.
+_STAGE, _WORTH, _SOLVES = 40, 0.03, 64
 #: The rate then falls, over as many steps again, to this share of itself.
 _LAST_RATE = 0.02
 #: The share of the time left that a sweep may take. Early on, nothing gains more for its time.
 _SHARE = 0.8
 #: The largest step of a centre, in length scales, and of a length scale's logarithm.
-_RATE, _SCALE_RATE = 0.3, 0.08
+_RATE, _SCALE_RATE = 0.33, 0.08
 #: Adam's rates of decay, which are quicker than usual because a sweep is short.
 _MOMENTUM, _MEMORY = 0.85, 0.95
 #: Batches are drawn from this many rows, which are read once.
@@ -58,7 +60,8 @@ def sweep(
     `noise` adds a random move of that many lengths to each step, falling with the rate.
     """
     clock, steps = mover.clock.part(_SHARE / 2), _Steps(mover, start, noise, most_reg)
-    longest = 0 if noise else _EPOCHS * mover.problem.rows.shape[0] / steps.size
+    work = partial(solve_work, mover.problem.but(loss=_SQUARE), start.centers, len(start.weights))
+    longest = 0 if noise else _SOLVES * work() / work(steps.size)
     while True:
         before, count = steps.whole, max(steps.taken, _STAGE)
         yield steps.stage(1.0 for _ in range(count) if clock.left)

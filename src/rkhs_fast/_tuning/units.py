@@ -32,8 +32,9 @@ _NARROWER = (1 / 2, 1 / 3, 1, 1 / 2)
 _SURE, _SURER = 3.0, 5.0
 #: Trials take up to this many rows, or the second number for each coordinate.
 _TRIAL_ROWS, _TRIAL_ROWS_PER_COORDINATE = 1 << 16, 10
-#: In a race every form takes this many steps, and those within the factor of the best then go on.
-_HEAT, _CONTENDING = 12, 1.25
+#: In a race every form takes this many steps. It goes on if its error is within the first factor of
+#: the best, and the second of every richer form's, since it is the richer that gain from more steps.
+_HEAT, _CONTENDING, _OUTDONE = 12, 1.25, 1.05
 #: A held-out error that has risen by this factor from its least shows overfitting.
 _RISEN = 1.01
 #: The share of the time left for the trials' first round, and then for their second.
@@ -160,8 +161,12 @@ def _best_trial(
         trials.append(Trial(judge, problem, plan, own, _under(problem, start)))
         if plan.descends and not settings.monitor.stopped:
             trials[-1].run(own.clock, min(_HEAT, cap) if raced else cap)
-    bar = _CONTENDING * min(trial.loop.best_score for trial in trials)
-    trials = [trial for trial in trials if trial.loop.best_score <= bar]
+    scores = [trial.loop.best_score for trial in trials]
+    trials = [
+        trial
+        for at, trial in enumerate(trials)
+        if scores[at] <= min(_CONTENDING * min(scores), _OUTDONE * min(scores[at:]))
+    ]
     if raced and (len(trials) > 1 or _freedom(trials[0].problem, trials[0].plan) >= 1):
         clock = settings.clock.part(_TRIAL_SHARE)
         for done, trial in enumerate(trials):
