@@ -2,7 +2,7 @@
 
 The matrix J'J of Gauss and Newton comes from a sample of the rows, in float32. It only shapes a
 step: the gradient is exact, and the weights are solved again at every point. Once factored, it also
-preconditions as many steps of L-BFGS as it cost to make, which supply the curvature that it lacks.
+preconditions steps of L-BFGS, for twice what it cost to make, which supply the curvature that it lacks.
 """
 
 from collections.abc import Iterator
@@ -22,22 +22,23 @@ from .coordinates import Coordinates
 from .surface import Surface
 
 #: J has this many rows for each unknown. Fewer leave directions unseen, and more gain little.
-_ROWS_PER_UNKNOWN = 5
+_ROWS_PER_UNKNOWN = 3
 #: They are drawn afresh each time from this many times as many, which are read once.
 _POOL = 8
 #: Damping is a multiple of J'J's diagonal. The weights get this share of it, since they are solved
 #: again anyway; and a light unit is held by the second share of the median centre's entry.
-_WEIGHTS, _LIGHT = 0.01, 0.3
-#: Its first value, and its range: from float32's rounding to where steps are mere gradients.
-_FIRST, _LEAST, _MOST = 0.1, 1e-5, 1e4
+_WEIGHTS, _LIGHT = 0.01, 0.15
+#: Its first value, low since a bad step costs less than a timid matrix; and its range, from
+#: float32's rounding to where steps are mere gradients.
+_FIRST, _LEAST, _MOST = 3e-3, 1e-5, 1e4
 #: The factors by which it falls after a good step and rises after a bad one.
 _EASED, _TIGHTENED = 2.5, 4.0
 #: A step is good if E falls by this share of what the gradient promised.
 _GOOD = 0.25
 #: A matrix that costs more than this many evaluations of E cannot repay them.
 _MOST_COST = 100
-#: The work of the steps of L-BFGS after each matrix, as a share of its own.
-_REUSE = 1.0
+#: The work of the steps of L-BFGS after each matrix, as a multiple of its own.
+_REUSE = 2.0
 #: An entry of J costs this many multiply-adds.
 _ENTRY = 8
 #: A matrix is made only if it takes less than this share of the time left.
