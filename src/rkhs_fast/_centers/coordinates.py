@@ -72,7 +72,9 @@ class Coordinates:
 
     def _standardised(self, kernel: Kernel) -> Array:
         """A kernel's matrix, from features of unit spread to units of the inner length scales."""
-        return np.asarray(self._spread[:, None] * kernel._unmapped()[1] / self._widths)
+        _, matrix = kernel._unmapped()
+        assert matrix is not None
+        return np.asarray(self._spread[:, None] * matrix / self._widths)
 
     def _placed(self, start: Solution) -> Array:
         return np.asarray(start.centers)

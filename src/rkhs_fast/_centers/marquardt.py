@@ -2,7 +2,7 @@
 
 The matrix J'J of Gauss and Newton comes from a sample of the rows, in float32. It only shapes a
 step: the gradient is exact, and the weights are solved again at every point. Once factored, it also
-preconditions steps of L-BFGS, for twice what it cost to make, which supply the curvature that it lacks.
+preconditions some steps of L-BFGS, which supply the curvature that it lacks.
 """
 
 from collections.abc import Iterator
@@ -71,7 +71,7 @@ class Marquardt:
         _, size, work = self._shape(surface.space)
         reuse = int(_REUSE * work / surface.price)
         while self._settings.clock.allows(work + surface.price, _MOST_SHARE):
-            surface.spend(work)
+            surface.spend(work / (reuse + 1))  # shared by its steps, so that turns compare fairly
             curvature = None  # the last one's memory is free before the next is made
             before, curvature = point, self._curvature(surface.space, point, size)
             while point is before:
@@ -81,6 +81,7 @@ class Marquardt:
                     return
             yield point
             for found in islice(lbfgs(surface.at, curvature.solve, point, before=before), reuse):
+                surface.spend(work / (reuse + 1))
                 yield (point := found)
 
     def _attempt(

@@ -24,14 +24,16 @@ _ROWS_PER_UNIT, _LEAST_BATCH, _BATCHES = 6, 1024, 24
 #: A batch's weights need be no nearer its optimum than this share of E, being noisy anyway.
 _TOLERANCE = 1e-6
 #: The rate holds for at least two stages of this many steps. Each later stage doubles their number,
-#: if the last lowered E by the share `_WORTH` and they cost no more than `_SOLVES` of all the rows.
-_STAGE, _WORTH, _SOLVES = 40, 0.03, 64
+#: if they then cost no more than this many solves on all the rows, and the last lowered E enough.
+_STAGE, _SOLVES = 40, 64
+#: That is this share of it, or the second if the kernel is learned too, which gains for longer.
+_WORTH, _WORTH_LEARNING = 0.1, 0.03
 #: The rate then falls, over as many steps again, to this share of itself.
 _LAST_RATE = 0.02
 #: The share of the time left that a sweep may take. Early on, nothing gains more for its time.
 _SHARE = 0.8
 #: The largest step of a centre, in length scales, and of a length scale's logarithm.
-_RATE, _SCALE_RATE = 0.33, 0.08
+_RATE, _SCALE_RATE = 0.38, 0.08
 #: Adam's rates of decay, which are quicker than usual because a sweep is short.
 _MOMENTUM, _MEMORY = 0.85, 0.95
 #: Batches are drawn from this many rows, which are read once.
@@ -62,10 +64,11 @@ def sweep(
     clock, steps = mover.clock.part(_SHARE / 2), _Steps(mover, start, noise, most_reg)
     work = partial(solve_work, mover.problem.but(loss=_SQUARE), start.centers, len(start.weights))
     longest = 0 if noise else _SOLVES * work() / work(steps.size)
+    worth = _WORTH_LEARNING if mover.plan.learn else _WORTH
     while True:
         before, count = steps.whole, max(steps.taken, _STAGE)
         yield steps.stage(1.0 for _ in range(count) if clock.left)
-        gains = steps.whole.objective < (1 - _WORTH) * before.objective
+        gains = steps.whole.objective < (1 - worth) * before.objective
         if not clock.left or not (steps.taken == _STAGE or (gains and 2 * steps.taken <= longest)):
             break
     for rates in np.array_split(np.linspace(1, _LAST_RATE, steps.taken), 2):

@@ -19,8 +19,10 @@ from .shapes import from_data, shapes, well_started
 
 #: Centres can fit the noise if there are at most this many rows for each of their coordinates.
 _ROWS_PER_COORDINATE = 5
+#: An entry of a matrix moves every unit, and counts as this many.
+_ENTRY = 3
 #: Leave-one-out error does not see what the centres have fitted. At that number of rows, the
-#: largest reg within this share of the least error is taken. It falls with the rows' square.
+#: largest reg within this share of the least error is taken. It falls quickly with more rows.
 _EQUALLY_WELL = 0.005
 #: Coordinates that chase noise gain up to this many times their share of the rows.
 _NOISE_GAIN = 3.0
@@ -33,7 +35,7 @@ _SURE, _SURER = 3.0, 5.0
 #: Trials take up to this many rows, or the second number for each coordinate.
 _TRIAL_ROWS, _TRIAL_ROWS_PER_COORDINATE = 1 << 16, 10
 #: In a race every form takes this many steps. It goes on if its error is within the first factor of
-#: the best, and the second of every richer form's, since it is the richer that gain from more steps.
+#: the best, and the second of every richer form's, since the richer gain most from more steps.
 _HEAT, _CONTENDING, _OUTDONE = 12, 1.25, 1.05
 #: A held-out error that has risen by this factor from its least shows overfitting.
 _RISEN = 1.01
@@ -69,7 +71,7 @@ def _freedom(problem: Problem, plan: Plan) -> float:
     """How many coordinates are optimised, as a share of those that could fit the noise."""
     (m, d), (_, matrix) = problem.rows.shape, problem.kernel._unmapped()
     width = d if matrix is None else min(matrix.shape)
-    count = plan.n_units * width * plan.descends + d * width * (plan.learn == "matrix")
+    count = plan.n_units * width * plan.descends + _ENTRY * d * width * (plan.learn == "matrix")
     return _ROWS_PER_COORDINATE * count / m
 
 
@@ -91,7 +93,7 @@ def _unguarded(
 ) -> Solution:
     if not problem.reg_is_open:
         return solve_units(problem, plan, settings, start)
-    slack = _EQUALLY_WELL * min(_freedom(problem, plan), 1) ** 2
+    slack = _EQUALLY_WELL * min(_freedom(problem, plan), 1) ** 4
     solution = solve_units(
         problem, replace(plan, choose_reg=partial(_left_out_reg, slack=slack)), settings, start
     )

@@ -27,8 +27,8 @@ class SmallRidge:
     def __init__(self, rows: Rows, offset: Array, intercept: bool, tol: float) -> None:
         self._X, self._targets = rows.X, rows.targets.cut(slice(None))
         self._y, self._offset, self._intercept = clean(rows.y - offset), offset, intercept
-        equal = rows.weight is None
-        self._weights = (None, rows.unit) if equal else (np.sqrt(rows.p), 1.0)
+        self._roots = None if rows.weight is None else np.sqrt(rows.p)
+        self._unit = rows.unit if rows.weight is None else 1.0
         self._tol = tol
 
     @classmethod
@@ -52,7 +52,7 @@ class SmallRidge:
             A, K = np.empty((m, n + self._intercept + k)), np.empty((n, n))
             columns.block(self._X, whole, A[:, :n])
             columns.lower_block(whole, K)
-            ridge = blas.Ridge(A, K, self._y, *self._weights, reg, whiten, _LEAST_PIVOT)
+            ridge = blas.Ridge(A, K, self._y, self._roots, self._unit, reg, whiten, _LEAST_PIVOT)
             if not ridge.sound:
                 continue
             W = ridge.solution[:n]
