@@ -1,5 +1,7 @@
 """One reg for each output."""
 
+from pathlib import Path
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -56,6 +58,13 @@ def test_equal_regs_are_one_reg():
 def test_a_file_keeps_them(tmp_path):
     KernelRegressor(KERNEL, reg=REGS).fit(X, Y).model_.save(tmp_path / "model")
     assert_array_equal(rf.load(tmp_path / "model").info.reg, REGS)
+
+
+def test_a_file_of_version_2_with_them_opens():
+    model, x = rf.load(Path(__file__).parent / "fixtures/v2/own_regs.npz"), np.arange(6.0)[:, None]
+    again = rf.fit_exact(x, np.c_[np.sin(x), x], rf.Gaussian(), reg=[0.01, 0.1], intercept=True)
+    assert_array_equal(model.info.reg, [0.01, 0.1])
+    assert_allclose(model.predict(x + 0.5), again.predict(x + 0.5), atol=1e-9)
 
 
 def test_outputs_that_were_scaled_to_share_centres_keep_a_true_record():

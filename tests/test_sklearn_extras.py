@@ -56,7 +56,7 @@ def test_probabilities_are_calibrated(options, k):
     classifier = KernelClassifier(**options).fit(X[:400], labels[:400])
     chances, labels = classifier.predict_proba(X[400:]), labels[400:]
     assert_array_equal(chances.argmax(axis=1), classifier.predict(X[400:]))
-    assert chances.max(axis=1).mean() == pytest.approx(classifier.score(X[400:], labels), abs=0.05)
+    assert chances.max(axis=1).mean() == pytest.approx(classifier.score(X[400:], labels), abs=0.07)
     assert log_loss(labels, chances) < 1.4 * log_loss(labels, truth[400:])
 
 

@@ -277,7 +277,7 @@ class TestChoices:
         errors = [
             rmse(fitted(A, y, groups=g).predict(QUERIES), QUERIES[:, 0]) for g in (groups, None)
         ]
-        assert errors[0] < errors[1]
+        assert errors[0] < 0.7 * errors[1]
 
     def test_few_units_get_a_kernel_without_a_cusp(self, rng):
         A = rng.normal(size=(200, 2))

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from .._linalg.dense import matmul
+from .._linalg.dense import matmul, quantiles
 from .._linalg.spreads import tamed
 from .._native.types import Array, Points
 from .._runtime import threads
@@ -24,6 +24,8 @@ _POWERS = 6
 #: Positions along that direction are rounded to this share of its extent, so that ties stay ties
 #: whatever the features' units.
 _RESOLUTION = 2.0**-20
+#: About this many rows show which entries are extreme, and in which direction to cut.
+_EXAMINED = 256
 #: Rows without coordinates are placed by the kernel's values at this many of them.
 _ANCHORS = 16
 
@@ -32,9 +34,15 @@ def images_of(kernel: Kernel, X: Points, p: Array) -> Array:
     """The rows, in coordinates where distance is about the kernel's."""
     if not (kernel._differentiable and is_dense(X)):
         return kernel._columns(X[:: -(-len(p) // _ANCHORS)]).gram(X)
-    inner, matrix = kernel._unmapped()
-    images = tamed(X, p) if matrix is None else matmul(tamed(X, p), matrix)
+    some, (inner, matrix) = _spaced(len(p)), kernel._unmapped()
+    tame = tamed(X[some], p[some])
+    images = (clean(X) - quantiles(clean(X[some]), p[some], 0.5)).clip(tame.min(0), tame.max(0))
+    images = images if matrix is None else matmul(images, matrix)
     return clean(images / inner._lengths(images.shape[1]))
+
+
+def _spaced(m: int) -> slice:
+    return slice(None, None, -(-m // _EXAMINED))
 
 
 def neighbours(images: Array, size: int) -> list[Array]:
@@ -51,12 +59,14 @@ def neighbours(images: Array, size: int) -> list[Array]:
 
 
 def _positions(images: Array) -> Array:
-    images = images - images.mean(axis=0)
-    along = matmul(images, np.sqrt(1.0 + np.arange(images.shape[1]))[:, None])
+    some = images[_spaced(len(images))]
+    some = some - (middle := some.mean(axis=0))
+    direction = np.sqrt(1.0 + np.arange(images.shape[1]))
     for _ in range(_POWERS):
-        along = matmul(images, matmul(images.T, along))
-        along /= np.abs(along).max() or 1.0
-    return np.asarray(np.round(along[:, 0] / _RESOLUTION))
+        direction = np.einsum("i,ij", np.einsum("ij,j", some, direction), some)
+        direction /= np.abs(direction).max() or 1.0
+    along = np.einsum("ij,j", images - middle, direction)
+    return np.asarray(np.round(along / (np.abs(along).max() or 1.0) / _RESOLUTION))
 
 
 def some_blocks(sample: Groups, kernel: Kernel, size: int, most: int) -> list[Array]:

@@ -20,22 +20,25 @@ from .trials import Log
 
 #: The rows in a block and in all the blocks: for the first scales, for the race among families,
 #: for its winner, and for a matrix, which has the most parameters.
-_FIRST, _RACE, _FINAL, _MATRIX = (128, 768), (128, 2048), (256, 3072), (256, 6144)
-#: The most steps of a climb: from afar, and from the end of another.
-_STEPS, _FEW_STEPS = 20, 6
+_FIRST, _RACE, _FINAL, _MATRIX = (128, 768), (128, 2048), (256, 3072), (192, 4032)
+#: The most steps of a climb: from afar, from the end of another, and in a matrix.
+_STEPS, _FEW_STEPS, _MATRIX_STEPS = 20, 6, 15
 #: Widths are scanned from this multiple of the data's radius down to the spacing of the rows, in
 #: this ratio, at each of these ratios of noise to signal.
 _WIDEST, _NARROWER, _RATIOS = 2.0, 3.0, (0.3, 0.003)
-#: Rough kernels are not tried if the Gaussian's cost is this far below the Matérn's.
-_SMOOTH = 0.05
+#: A lead in cost that is clear. If the Gaussian has it, rough kernels are not tried.
+_CLEAR = 0.05
 #: No feature counts for less than this share of the most relevant one, so scales stay finite.
 _LEAST_RELEVANCE = 1e-3
 #: The most columns of a matrix, and the targets for each of its entries that a climb needs.
 _MOST_RANK, _TARGETS_PER_ENTRY = 32, 5
 #: Beyond this many features no matrix is sought, since that takes time with their cube.
 _MOST_FEATURES = 1000
-#: With fewer rows than this, a matrix is climbed only if its first guess already leads.
-_MANY_ROWS = 1500
+#: With fewer rows than this, the first stage has seen most of them, and a matrix is climbed only
+#: if its first guess already leads.
+MANY_ROWS = 1500
+#: With no more than this many, the race has seen enough, and its winner stays as it is.
+_FEW_ROWS = 600
 #: The rows in a fit whose gradients are taken, and in all such fits.
 _GRADIENTS = (384, 2048)
 
@@ -89,63 +92,58 @@ class Proposer:
         alike, *others = (guess._replace(reg=guess.reg * factors) for guess in self.widths())
         shaped = blocks.climb(alike, _STEPS)
         for other in others[:1]:
-            shaped = min(shaped, blocks.climb(other, _STEPS, rival=shaped.cost), key=_cost)
+            shaped = min(shaped, blocks.climb(other, _STEPS, shaped.cost), key=_cost)
         return alike, shaped
 
     def others(self, start: Guess, *, tied: bool, smooth: bool, matrix: bool) -> list[Guess]:
         """The likeliest kernel and its nearest rivals, from a Matérn kernel's scales.
 
-        With `smooth`, only kernels of one term without a cusp, whose centres move well.
+        With `smooth`, only kernels of one term without a cusp, whose centres move well. If `tied`,
+        the likelihood is not trusted with the scales.
         """
-        blocks, d = self._blocks(start.kernel, _RACE), self._d
-        unseen = len(self.sample.p) > _MANY_ROWS or tied
-        found = [
-            middle := blocks.climb(start, _FEW_STEPS, tied=tied) if unseen else blocks.priced(start)
-        ]
-        lengths = middle.kernel._lengths(d)
+        blocks, m = self._blocks(start.kernel, _RACE), len(self.sample.p)
+
+        def climbed(guess: Guess, steps: int, rival: float = math.inf) -> Guess:
+            return blocks.priced(guess) if tied or not steps else blocks.climb(guess, steps, rival)
 
         def enter(kernel: Kernel, steps: int) -> Guess:
-            guess, rival = Guess(kernel, middle.reg), min(map(_cost, found))
-            found.append(blocks.climb(guess, steps, tied=tied, rival=rival))
+            found.append(climbed(Guess(kernel, middle.reg), steps, min(map(_cost, found))))
             return found[-1]
 
-        soft = enter(Gaussian(lengths / 2), _STEPS)
+        found = [middle := climbed(start, _FEW_STEPS * (m > MANY_ROWS))]
+        soft = enter(Gaussian((lengths := middle.kernel._scale) / 2), _STEPS)
         single = min(found, key=_cost)
-        if not smooth and middle.cost < soft.cost + _SMOOTH:
+        if not smooth and middle.cost < soft.cost + _CLEAR:
             if middle.cost < soft.cost:
                 enter(Exponential(2 * lengths), _FEW_STEPS)
             # At long scales the second term is a sum of one function of each feature.
-            enter(single.kernel + 0.5 * LaplacianL1(2 * math.sqrt(d) * lengths), _STEPS)
-        turned = (
-            self._turned(single)
-            if matrix and 1 < d <= _MOST_FEATURES and not self._log.late
-            else None
-        )
-        if turned is not None:
+            if m > MANY_ROWS and not tied:  # the first scales may lie in a poor local minimum
+                enter(Matern(self._radius / 2) + LaplacianL1(2 * self._radius**2), _STEPS)
+            else:
+                enter(single.kernel + 0.5 * LaplacianL1(2 * self._radius * lengths), _STEPS)
+        wanted = matrix and 1 < self._d <= _MOST_FEATURES and not self._log.late
+        if turned := self._turned(single) if wanted else None:
             found.append(turned := blocks.priced(turned))
-        found.sort(key=blocks.fair)
-        best, rival = found[:2]
-        if turned is not None and self._can_climb(turned, leads=best is turned):
-            best = rival if best is turned else best
-            blocks = self._blocks(single.kernel, _MATRIX)
-            start = turned if turned.cost < single.cost else self._diagonal(single)
-            bar = blocks.priced(best).cost
-            rival = blocks.climb(start, _STEPS, rival=bar)
-            if blocks.fair(rival) < bar - _SMOOTH:
+        best, rival = sorted(found, key=blocks.fair)[:2]
+        if turned and self._can_climb(turned, leads=best is turned):
+            best, blocks = rival if best is turned else best, self._blocks(single.kernel, _MATRIX)
+            start, bar = min(turned, self._diagonal(single), key=_cost), blocks.priced(best).cost
+            if blocks.fair(rival := blocks.climb(start, _MATRIX_STEPS, bar)) < bar - _CLEAR:
                 return [rival]
-        if len(self.sample.p) > _RACE[0] and best.steps is None:
-            best = self._blocks(best.kernel, _FINAL).climb(best, _FEW_STEPS, tied=tied)
+        if m > _FEW_ROWS and best.steps is None and not tied:
+            steps = _STEPS if m > MANY_ROWS else _FEW_STEPS
+            best = self._blocks(best.kernel, _FINAL).climb(best, steps)
         return [best, rival]
 
     def _can_climb(self, turned: Guess, *, leads: bool) -> bool:
         enough = _TARGETS_PER_ENTRY * len(turned.kernel.parameters) <= self.sample.y.size
-        return enough and (leads or len(self.sample.p) > _MANY_ROWS) and not self._log.late
+        return enough and (leads or len(self.sample.p) > MANY_ROWS) and not self._log.late
 
     def _diagonal(self, shaped: Guess) -> Guess:
         """The same kernel with a matrix, or as near as its strongest features come."""
         inverse = 1 / shaped.kernel._scale
         strongest = np.sort(np.argsort(-inverse, kind="stable")[:_MOST_RANK])
-        return _mapped(shaped, np.diag(inverse)[:, strongest], 0.0)
+        return _mapped(shaped, np.diag(inverse)[:, strongest], 0.0)._replace(cost=shaped.cost)
 
     def by_relevance(self, guess: Guess) -> Guess:
         """With each feature's scale inverse to the fit's slope along it, at the same radius."""
@@ -182,6 +180,15 @@ class Proposer:
         # Each direction that counts was fitted to the rows, in as many ways as there are features.
         directions = 1 / ((sizes / sizes.sum()) ** 2).sum()
         return _mapped(shaped, root, self._d * directions / 2)
+
+
+def halfway(alike: Guess, shaped: Guess) -> Guess:
+    """The first kernel, with half of what the second has learned of the features."""
+    logs = np.log(shaped.kernel._scale)
+    factors = np.exp((logs.mean() - logs) / 2)
+    lengths = alike.kernel._scale * np.sqrt(np.mean(factors**2)) / factors
+    # Freedom is counted by the squares of the moves.
+    return Guess(alike.kernel._rescaled(lengths), alike.reg, math.inf, shaped.freedom / 4)
 
 
 def _mapped(shaped: Guess, matrix: Array, freedom: float) -> Guess:

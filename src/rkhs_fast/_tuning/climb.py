@@ -19,10 +19,7 @@ from .groups import Groups
 from .prior import Prior
 from .trials import Log
 
-#: A climb ends when two steps gain less than this for each target. A gain of g lowers the error
-#: of a prediction by about the share g.
-_GAIN = 5e-3
-#: It is given up if this many times that gain would still leave it behind a rival.
+#: A climb is given up if this many times the gain of two steps would leave it behind a rival.
 _HOPE = 3.0
 #: No parameter goes further than this many steps in a trial, and the end is rounded to this share
 #: of a step, so that rounding in the data does not move it.
@@ -56,6 +53,9 @@ class Terms(NamedTuple):
     least: float
     #: Whether the outputs are on one scale, as the signs of classes are.
     pooled: bool
+    #: A climb ends when two steps gain less than this for each target. A gain of g lowers the error
+    #: of a prediction by about the share g.
+    gain: float
 
 
 class Blocks:
@@ -127,13 +127,8 @@ class Blocks:
         slopes = -np.sum(each(term, len(factors)), axis=0) / (self.m * self.k)
         return cost, slopes[:-1], slopes[-1]
 
-    def climb(
-        self, start: Guess, max_steps: int, *, tied: bool = False, rival: float = math.inf
-    ) -> Guess:
-        """The most probable parameters near a start, unless they cannot reach a rival's cost.
-
-        If `tied`, the features' scales keep their ratios.
-        """
+    def climb(self, start: Guess, max_steps: int, rival: float = math.inf) -> Guess:
+        """The most probable parameters near a start, unless they cannot reach a rival's cost."""
         if self._log.late:
             return start._replace(cost=math.inf)
         whole, sharing = self._whole(start.kernel), self._sharing(start.reg)
@@ -158,13 +153,10 @@ class Blocks:
                 slopes[place] = found[2] * math.exp(at[place] - log)
             price, pull = prior.price(x)
             slopes = prior.steps * slopes + pull / targets
-            return Point(
-                x, cost + price / targets, prior.levelled(slopes) if tied else slopes, cost
-            )
+            return Point(x, cost + price / targets, slopes, cost)
 
         def precondition(slopes: Array, point: Point[float]) -> Array:
-            curvatures = prior.curvatures(point.x)
-            step = slopes / (prior.levelled(curvatures) if tied else curvatures)
+            step = slopes / prior.curvatures(point.x)
             return step if len(points) > 1 else step / max(np.abs(step).max() / _FIRST_STEP, 1)
 
         points = [evaluate(np.zeros(len(origin)))]
@@ -172,7 +164,11 @@ class Blocks:
             for point in lbfgs(evaluate, precondition, points[0]):
                 points.append(point)
                 gain = points[-3].value - point.value if len(points) > 2 else math.inf
-                if gain < _GAIN or point.detail - _HOPE * gain > rival or len(points) > max_steps:
+                if (
+                    gain < self._terms.gain
+                    or point.detail - _HOPE * gain > rival
+                    or len(points) > max_steps
+                ):
                     break
         x = np.round(points[-1].x / _GRID) * _GRID
         end = origin + prior.steps * x

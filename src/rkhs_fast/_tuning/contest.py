@@ -12,7 +12,7 @@ from .._problem import Monitor, Settings
 from .._runtime.arrays import is_dense
 from .._weights.spectrum import Spectrum
 from ..kernels import Exponential, Gaussian, Kernel, Matern
-from .candidates import Proposer
+from .candidates import MANY_ROWS, Proposer, halfway
 from .climb import Guess, Terms
 from .judge import Judge, Verdict
 from .reg import walk
@@ -25,6 +25,8 @@ _UNLIKE = 50.0
 #: The likelihood's least ratio of noise to signal with several outputs or few units, and with
 #: unlike outputs. One without noise would widen the kernel without end, which suits no other.
 _MODEST, _HUMBLE = 1e-6, 1e-3
+#: Two steps of a climb must gain this much log likelihood in all the rows, or the second in each.
+_GAIN, _MOST_GAIN = 8.0, 0.01
 #: Outliers spoil the first kernel, which then spoils their neighbours, so they are sought again.
 _DISCOUNTS = 2
 #: The most rounds in which scales follow the gradients of a fit.
@@ -45,6 +47,9 @@ class Contest:
 
     def __init__(self, judge: Judge, request: Request, fixed: float | None, log: Log) -> None:
         self._judge, self._request, self._fixed, self._log = judge, request, fixed, log
+        #: Whether the likelihood may be a poor guide to the width.
+        self._misled = judge.pooled or judge.robust or len(judge.merged.p) > MANY_ROWS
+        self._misled |= judge.merged.is_grouped
         self._k = len(judge.unit)
         self._least = _MODEST * (self._k > 1 or request.n_units is not None)
 
@@ -52,7 +57,8 @@ class Contest:
     def _proposer(self) -> Proposer:
         judge = self._judge
         least = max(judge.least, self._least * float(judge.merged.mass.mean()))
-        return Proposer(judge.merged, Terms(self._fixed, least, judge.pooled), self._log)
+        gain = min(_GAIN / len(judge.merged.p), _MOST_GAIN)
+        return Proposer(judge.merged, Terms(self._fixed, least, judge.pooled, gain), self._log)
 
     def finalists(self) -> list[Verdict]:
         """The best, and perhaps the next."""
@@ -62,7 +68,7 @@ class Contest:
             self._judge.arrange((plain := self._proposer.plain()).kernel)
             return [self._judged(plain)]
         first, *rest = sorted(self._of_dense() if dense else self._of_sparse(), key=self._fair)
-        first = self._polished(first)
+        first = self._polished(first) if self._misled else self._at_best_reg(first)
         if n_units is not None and n_units < min(len(merged.p), _FEW_UNITS):
             return [self._judged(self._widened(first, n_units))]
         return [self._judged(guess) for guess in (first, *rest[:1])]
@@ -80,9 +86,14 @@ class Contest:
             return [shaped]
         # Labels, rows that nearly repeat, or a y that is flat in places mislead the likelihood.
         tied = self._fair(shaped) > _HOPELESS * self._fair(alike)
+        self._misled |= tied or self._least == _HUMBLE
         found = [alike := self._polished(alike) if tied or pooled else alike]
+        if self._judge.merged.is_grouped:  # a narrow kernel can pass for the groups' own effects
+            found.append(self._proposer.plain())
         if pooled and not self._log.late:
             found.append(self._polished(self._proposer.widths(Gaussian)[0]))
+        if pooled and len(self._judge.merged.p) <= MANY_ROWS and not self._log.late:
+            found.append(self._polished(halfway(min(found, key=self._fair), shaped)))
         if tied or pooled:
             found += self._by_relevance(min(found, key=self._fair))
         if not self._log.late:

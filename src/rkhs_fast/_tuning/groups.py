@@ -13,8 +13,8 @@ from .._problem.problem import OPEN
 from .._runtime.arrays import clean, distinct_rows, is_dense, narrowed
 from ..kernels import Kernel
 
-#: Repeats are looked for among at most this many rows, and this many entries of X.
-_SCANNED_ROWS, _SCANNED_ENTRIES = 1 << 17, 1 << 25
+#: Repeats are looked for among this many times the rows that are kept, within these entries of X.
+_SCANNED, _SCANNED_ENTRIES = 16, 1 << 25
 #: With this many rows for each distinct point, the features are discrete. Repeats are then
 #: separate observations, and new rows will repeat the same points too.
 _DISCRETE = 8
@@ -89,7 +89,7 @@ def draw(
     m, scanned = source.shape[0], count
     if isinstance(source, Rows):
         width = source.shape[1] if is_dense(source.X) else max(1, source.X.nnz // m)
-        scanned = max(count, min(_SCANNED_ROWS, _SCANNED_ENTRIES // width))
+        scanned = max(count, min(_SCANNED * count, _SCANNED_ENTRIES // width))
         m = m if source.weight is None else int(np.count_nonzero(source.weight))
     whole = isinstance(source, Rows) and m <= scanned
     rows, indices = source.in_memory("").positive() if whole else source.sample(scanned, rng)

@@ -22,7 +22,7 @@ from .trials import Log, Trial
 
 #: So many rows are one block, whose errors are exact. Of more, blocks of the second size are
 #: judged, with the third number of rows in all.
-_WHOLE, _BLOCK, _JUDGED = 1100, 560, 4400
+_WHOLE, _BLOCK, _JUDGED = 700, 512, 4000
 #: Outputs get their own reg if that brings some output's error below this share.
 _OWN_REG = 0.9
 #: A residual is an outlier's if it is extreme beside this share of them.
@@ -36,6 +36,8 @@ _STEEPER, _FURTHER = 3.0, 10.0
 #: The least ratio of noise to signal for a loss other than the square, below which its solver
 #: crawls: C = 5000.
 LEAST_NOISE = 1e-4
+#: Ratios of a group's noise to the signal that are tried.
+_SHARED = np.array([0.01, 0.3])
 #: No error counts as less than this share of its output's variance, where rounding begins.
 _ROUNDING = 1e-24
 #: A loss may be 0 for many kernels. This share of the square error then decides.
@@ -124,10 +126,11 @@ class Judge:
         self._y = rounded((y - self._level) / self.unit * self._varies)
         self.merged = self.sample._replace(y=self._y).merged()
 
-    def arrange(self, kernel: Kernel, most: int = _JUDGED) -> None:
+    def arrange(self, kernel: Kernel, *, every: bool = False) -> None:
         """Choose the rows that are judged, in blocks that are neighbours under this kernel."""
         merged = self.merged
         size = len(merged.p) if len(merged.p) <= _WHOLE or merged.is_grouped else _BLOCK
+        most = len(merged.p) if every else size if self._log.late else _JUDGED
         blocks = some_blocks(merged, kernel, size, most)
         self._blocks = [merged.take(rows) for rows in blocks]
         places = np.full(len(merged.p), -1)
@@ -145,7 +148,7 @@ class Judge:
 
     def discount_outliers(self, kernel: Kernel, reg: float) -> bool:
         """Pull any y that is far from its left-out prediction near it. False if none was."""
-        self.arrange(kernel, len(self.merged.p))
+        self.arrange(kernel, every=True)
         f, variances = self._predicted(kernel, reg)
         f, doubt = self._level + self.unit * f, np.sqrt(variances)[:, None]
         near = f + doubt * pulled_in((self.sample.y - f) / doubt, self.sample.p, _TYPICAL)
@@ -195,6 +198,7 @@ class Judge:
 
     def at_best_reg(self, kernel: Kernel, start: Any, stride: int = 2) -> Verdict:
         """Outputs that share a reg keep sharing one. Two places on the grid are a factor of 3."""
+        start = self.on_grid(kernel, start).reg if self.merged.is_grouped else start
         if not np.ndim(start):
             return self(kernel, self._walked(kernel, start, None, stride))
         regs = np.empty(len(start))
@@ -217,9 +221,14 @@ class Judge:
         return float(regs[walk(error, first, low, len(regs) - 1, stride)])
 
     def on_grid(self, kernel: Kernel, reg: Any) -> Verdict:
-        regs = default_regs(scale := height(self.merged, kernel))
-        places = [nearest(max(own, self.least * scale), scale) for own in np.ravel(reg)]
-        return self(kernel, regs[places].reshape(np.shape(reg)))
+        """Near a reg that suits single rows, or above it, since what a group shares is noise."""
+        regs, merged = default_regs(scale := height(self.merged, kernel)), self.merged
+        shared = _SHARED * merged.share / merged.n_groups if merged.is_grouped else []
+        verdicts = []
+        for least in (self.least, *shared):
+            places = [nearest(max(own, least * scale), scale) for own in np.ravel(reg)]
+            verdicts.append(self(kernel, regs[places].reshape(np.shape(reg))))
+        return min(verdicts, key=lambda verdict: verdict.error)
 
     def each_output(self, start: Verdict) -> Verdict:
         """With its own reg for each output that this clearly helps."""

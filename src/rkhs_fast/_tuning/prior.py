@@ -58,11 +58,6 @@ class Prior:
         found[self._scales] = _FLAT + _SHARP * shares / shares.sum(axis=1, keepdims=True)
         return found
 
-    def levelled(self, values: Array) -> Array:
-        """With one value for all the scales of each part."""
-        values[self._scales] = values[self._scales].mean(axis=1, keepdims=True)
-        return values
-
     def freedom(self, x: Array) -> float:
         """About how many parameters were fitted to the rows."""
         moves = _LEARNED * x / self._deviations / _MOVED

@@ -19,6 +19,8 @@ from .trials import Log, Request, Trial, Tuning
 
 #: The most rows and entries of X in the sample, and its rows if they cannot be cut into blocks.
 SAMPLE_ROWS, _SAMPLE_ENTRIES, _UNCUT_ROWS = 8192, 1 << 22, 1500
+#: Under a time limit, no more rows are drawn than this a second: that step cannot be cut off.
+_ROWS_PER_SECOND = 10_000
 #: One decomposition of this many rows tries every reg.
 _PATH_ROWS = 400
 
@@ -33,7 +35,8 @@ def search(
 ) -> Tuning:
     """`groups` holds a whole number for each row."""
     count = max(_SAMPLE_ENTRIES // source.shape[1], _UNCUT_ROWS) if groups is None else _UNCUT_ROWS
-    sample = draw(source, min(count, SAMPLE_ROWS), rng, groups)
+    count = int(min(count, SAMPLE_ROWS, max(_ROWS_PER_SECOND * log.clock.left, _PATH_ROWS)))
+    sample = draw(source, count, rng, groups)
     if request.kernel is not None:
         best = _best_trial(sample, request, rng, log)
         return Tuning(best.kernel, best.reg, best.score, tuple(log.trials))
