@@ -53,6 +53,14 @@ def test_every_case_of_the_sweeps_agrees_with_scikit_learn():
     assert len(lines) > 100
 
 
+def test_the_table_of_defaults_keeps_its_results(dataset, tmp_path):
+    command = "-m", "benchmarks.tables", "energy", "--keep", str(tmp_path), "--sides"
+    status, lines = python(*command, "ours")
+    assert status == 0
+    assert lines[2][0] == "energy" and float(lines[2][1]) < 0.06
+    assert python(*command)[1] == lines
+
+
 def test_exponents_recover_known_powers(tmp_path):
     shapes = [(100, 50, 8), (300, 50, 8), (1000, 50, 8), (1000, 5, 8), (100, 50, 64)]
     params = [[repr(shape) for shape in shapes]]

@@ -230,7 +230,7 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
         return self._by_blocks(self._decisions, X)
 
     def predict(self, X: Any) -> Array:
-        """The label with the highest score. A Dask X gives a lazy Dask array, as in all methods."""
+        """The label with the highest score. With ``n_units``, every method is lazy for a Dask X."""
         return self._by_blocks(self._labels, X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

@@ -46,12 +46,13 @@ class GaussianProcessRegressor(Saved, gaussian_process.GaussianProcessRegressor)
     @all_or_nothing
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to y of shape (m,) or (m, k)."""
-        super().fit(X, y)
+        super().fit(arrays.as_array(X, "X") if arrays.is_lazy(X) else X, y)  # which refuses Dask
         self.L_: Array = arrays.clean(self.L_)  # by rows, as the solves of `predict` take it
         return self
 
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
         """The posterior mean, and if asked its standard deviation or covariance."""
+        X = arrays.as_array(X, "X") if arrays.is_lazy(X) else X
         ours = translate(self.kernel_, self.X_train_) if hasattr(self, "L_") else None
         if ours is None or (return_std and return_cov):
             return super().predict(X, return_std, return_cov)

@@ -105,7 +105,7 @@ class Learner(Estimator):
         if units is None:
             raise TypeError(
                 "X is a Dask collection, but an exact fit needs all the rows in memory. Set "
-                "n_units, or pass X.compute() and y.compute()."
+                "n_units, so that fit_units reads a chunk at a time, or pass X.compute()."
             )
         weight = None if isinstance(weight, numbers.Real) and as_weights(weight, 1) else weight
         columns = aligned(X, y, self._first_kernel(), weight, keep=False)
@@ -118,8 +118,8 @@ class Learner(Estimator):
         validate_data(self, empty, reset=reset, skip_check_array=True)
 
     def _by_chunks(self, function: Callable[[Any], Array], X: Any) -> Array:
-        """A function of validated rows. A Dask X gives a lazy Dask array."""
-        if not is_lazy(X):
+        """A function of validated rows. With n units, a Dask X gives a lazy Dask array."""
+        if not is_lazy(X) or self._unit_options() is None:
             return function(self._queries(X))
         check_is_fitted(self)
         self._check_columns(X, reset=False)

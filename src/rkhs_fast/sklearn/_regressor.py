@@ -95,7 +95,9 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Learner):  # type: ignor
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The predictions, of shape (q,) or (q, k) as y was. A Dask X gives lazy Dask arrays.
+        """The predictions, of shape (q,) or (q, k) as y was.
+
+        With ``n_units``, a Dask X gives lazy Dask arrays.
 
         Under the square loss, ``return_std`` adds the standard deviation of a new y about each
         prediction. It includes the noise, and grows away from the data.
