@@ -35,8 +35,8 @@ _FIRST, _LEAST, _MOST = 3e-3, 1e-5, 1e4
 _EASED, _TIGHTENED = 2.5, 4.0
 #: A step is good if E falls by this share of what the gradient promised.
 _GOOD = 0.25
-#: A matrix that costs more than this many evaluations of E cannot repay them.
-_MOST_COST = 100
+#: A matrix that costs more than this many evaluations of E gains less than L-BFGS would with them.
+_MOST_COST = 15
 #: The work of the steps of L-BFGS after each matrix, as a multiple of its own.
 _REUSE = 2.0
 #: An entry of J costs this many multiply-adds.
