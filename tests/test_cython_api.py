@@ -114,7 +114,7 @@ def test_objective(probe, rng, kernel, loss):
         scaled = dataclasses.replace(kernel, length_scale=scale)
         problem = as_problem(X, y, scaled, reg=reg, loss=loss, sample_weight=weight)
         sums = objective(problem, Z, W, b, ("weights", "centers", "parameters"))
-        expected = [sums.value, sums.d_weights, sums.d_centers, sums.d_intercept]
+        expected = [sums.value + problem.floor, sums.d_weights, sums.d_centers, sums.d_intercept]
         native = probe.Objective(X, y, kernel, reg, loss, weight)
         found = evaluate(native, W, Z, b, scale)
         for a, e in zip(found, [*expected, sums.d_parameters[:4] / scale], strict=True):

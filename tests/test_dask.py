@@ -186,7 +186,8 @@ def test_the_objective_and_its_gradients():
     y[:] = 0
     at = {"wrt": ("weights", "centers", "intercept", "length_scale"), "length_scale": [1, 2, 3]}
     found, expected = (e.value_and_grad(MODEL.weights, CENTERS, **at) for e in (E, reference))
-    for name, value in vars(expected).items():
+    for name in ("value", *(f"d_{name}" for name in at["wrt"])):
+        value = getattr(expected, name)
         np.testing.assert_allclose(getattr(found, name), value, rtol=1e-11, atol=1e-14)
     assert_same(E.solve(CENTERS), reference.solve(CENTERS))
 

@@ -46,7 +46,8 @@ class Coordinates:
     ) -> None:
         self._move, self._origin = move, origin
         self._inner, matrix = self._origin._unmapped()
-        self._mean, self._spread = (f(points, axis=0, dtype=np.float64) for f in (np.mean, np.std))
+        self._mean: Array = np.asarray(points.mean(axis=0, dtype=np.float64))
+        self._spread: Array = np.asarray(points.std(axis=0, dtype=np.float64))
         self._base, self._last = self._origin.parameters, (b"", self._origin)
         self._lengths: tuple[Kernel | None, Array] = None, np.empty(0)
         self._learned = self._origin._is_scale & (learn == "scales")

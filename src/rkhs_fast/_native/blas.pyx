@@ -269,7 +269,7 @@ cdef View square_view(L) except *:
 
 
 def trtri(L):
-    """Replace the lower triangle L, whose diagonal has no zero, by its inverse, with zeros above."""
+    """Replace the lower triangle L, whose diagonal has no zero, by its inverse and zeros above."""
     cdef View factor = square_view(L)
     cdef Py_ssize_t i
     cdef unsigned mode
