@@ -17,6 +17,7 @@ from rkhs_fast.sklearn._gp_kernels import translate
 pytestmark = pytest.mark.filterwarnings(
     "ignore::sklearn.exceptions.ConvergenceWarning",
     "ignore:invalid value encountered in log",  # a test of theirs has a bound of minus infinity
+    "ignore:Predicted variances smaller than 0",  # and another a kernel with a false diagonal
 )
 
 # scikit-learn's own tests, which the fixture below points at our class.

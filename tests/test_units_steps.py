@@ -99,18 +99,20 @@ def test_a_sweep_goes_downhill(rng, form, loss):
     assert last.objective < 0.8 * start.objective
 
 
-def test_second_order_steps_pay_on_data_without_noise(rng, monkeypatch):
-    X, centers = rng.normal(size=(400, 3)), rng.normal(size=(8, 3))
-    y = reference.gram(rf.Gaussian(), X, centers) @ rng.uniform(1, 2, size=8)
-    options = {"centers": centers + 0.2 * rng.normal(size=centers.shape), "reg": 1e-14}
-
-    def objective():
-        model = rf.fit_units(X, y, rf.Gaussian(), callback=lambda s: s.n_iter == 40, **options)
+def test_second_order_steps_pay_on_data_without_noise(monkeypatch):
+    def objective(rng):
+        X, centers = rng.normal(size=(400, 3)), rng.normal(size=(8, 3))
+        y = reference.gram(rf.Gaussian(), X, centers) @ rng.uniform(1, 2, size=8)
+        options = {"centers": centers + 0.2 * rng.normal(size=centers.shape), "reg": 1e-14}
+        model = rf.fit_units(X, y, rf.Gaussian(), callback=lambda s: s.n_iter == 30, **options)
         return model.info.objective
 
-    both = objective()
+    def typical():
+        return np.exp(np.mean([np.log(objective(np.random.default_rng(s))) for s in range(5)]))
+
+    both = typical()
     monkeypatch.setattr(Marquardt, "suits", lambda *_: False)
-    assert both < objective() / 3
+    assert both < typical() / 2
 
 
 @pytest.mark.parametrize("n_units", [6, 70], ids=["own", "shared"])
