@@ -1,8 +1,11 @@
 """Other libraries' n-unit models. Each function fits one and returns its `predict`."""
 
 import numpy as np
+from scipy.linalg import blas, cholesky, lapack, solve_triangular
 from sklearn.kernel_approximation import Nystroem
 from sklearn.linear_model import Ridge
+
+import rkhs_fast as rf
 
 from .inputs import size, synthetic
 
@@ -20,6 +23,37 @@ def nystroem_ridge(X, y, centers, reg, **kernel):
     ridge = Ridge(reg * len(y), fit_intercept=False, solver="cholesky", copy_X=False)
     ridge.fit(features.transform(X), y)
     return lambda X_new: ridge.predict(features.transform(X_new))
+
+
+def falkon(X, y, centers, reg, kernel, steps=20):
+    """The method of Rudi, Carratino and Rosasco (2017), with K stored and scipy's BLAS alone."""
+    m, n, Y = len(X), len(centers), y.reshape(len(y), -1)
+    Kt, inner = rf.gram(kernel, X, centers).T, rf.gram(kernel, centers).T  # in Fortran's order
+    inner.flat[:: n + 1] += 1e-13 * n
+    T = cholesky(inner, overwrite_a=True, check_finite=False)
+    outer = lapack.dlauum(T)[0] / n
+    outer.flat[:: n + 1] += reg
+    A = cholesky(outer, overwrite_a=True, check_finite=False)
+
+    def solve(U, B, transposed=0):
+        return solve_triangular(U, B, trans=transposed, check_finite=False)
+
+    def times(B, transposed=0):
+        if B.shape[1] == 1:
+            return blas.dgemv(1.0, Kt, B[:, 0], trans=transposed)[:, None]
+        return blas.dgemm(1.0, Kt, B, trans_a=transposed)
+
+    residual = direction = solve(A, solve(T, times(Y) / m, 1), 1)
+    beta, energy = np.zeros_like(residual), (residual**2).sum(axis=0)
+    for _ in range(steps):
+        v = solve(A, direction)
+        image = solve(A, solve(T, times(times(solve(T, v), 1)) / m, 1) + reg * v, 1)
+        length = energy / (direction * image).sum(axis=0)
+        beta, residual = beta + length * direction, residual - length * image
+        previous, energy = energy, (residual**2).sum(axis=0)
+        direction = residual + energy / previous * direction
+    weights = solve(T, solve(A, beta)).reshape(n, *y.shape[1:])
+    return lambda X_new: rf.matvec(kernel, X_new, centers, weights)
 
 
 def sgpr(X, y, centers, steps=ADAM_STEPS, scales=None):
