@@ -110,6 +110,7 @@ def test_objective(probe, rng, kernel, loss):
         X, y = reference.make_data(rng, 110, 4, loss, k)
         weight = rng.integers(4, size=110) if weighted else None
         W, Z, b = rng.normal(size=(n, k)), rng.normal(size=(n, 4)), rng.normal(size=k)
+        W /= 100 if loss == "poisson" else 1  # or exp overflows
         scale = rng.uniform(1, 2, 4)
         scaled = dataclasses.replace(kernel, length_scale=scale)
         problem = as_problem(X, y, scaled, reg=reg, loss=loss, sample_weight=weight)
