@@ -177,6 +177,25 @@ static void subtract_targets(void *context, ptrdiff_t first, ptrdiff_t count, do
     for (ptrdiff_t i = 0; i < count * e->size.k; i++) f[i] -= e->Y[first * e->size.k + i];
 }
 
+/* K'Y, and the rows of K folded with Y's first entries as factors. */
+static int check_folds(const rk_table *table, size_t itemsize, const example *e, const rk_block *block)
+{
+    const ptrdiff_t m = e->size.m, n = e->size.n - e->size.start, k = e->size.k, period = 5;
+    double *back = doubles(n * k), *folded = doubles(period * n);
+    for (ptrdiff_t at = 0; at < m * n; at++) {
+        folded[at % (period * n)] += e->Y[at / n] * e->K[at];
+        for (ptrdiff_t o = 0; o < k; o++) back[at % n * k + o] += e->K[at] * e->Y[at / n * k + o];
+    }
+    void *Y = converted(e->Y, m * k, itemsize);
+    const rk_products wanted = {.k = k, .T = Y, .back = zeros(n * k, itemsize), .factors = Y,
+                                .folded = zeros(period * n, itemsize), .period = period, .stride = n};
+    if (table->block_product(block, &wanted)) abort();
+    int wrong = differs("back", wanted.back, back, n * k, itemsize);
+    wrong += differs("folded", wanted.folded, folded, period * n, itemsize);
+    free(back), free(folded), free(Y);
+    return wrong;
+}
+
 /* The formula 0.25 K + K * 0.75 is K again, and each leaf has its share of every gradient. */
 static int check_formula(const rk_table *table, size_t itemsize, example *e,
                          const rk_centers *centers, const void *X, const void *W)
@@ -188,9 +207,11 @@ static int check_formula(const rk_table *table, size_t itemsize, example *e,
                              {RK_MULTIPLY, 1, NULL},    {RK_ADD, 1, NULL}};
     const rk_block block = {nodes, (const void *[6]){X, NULL, X}, 6, s.m, s.start, s.n};
     void *K = zeros(s.m * n, itemsize), *f = zeros(s.m * s.k, itemsize);
-    if (table->block_gram(&block, K, n) || table->block_product(&block, W, s.k, f)) abort();
+    if (table->block_gram(&block, K, n)) abort();
+    if (table->block_product(&block, &(rk_products){.k = s.k, .W = W, .ahead = f})) abort();
     int wrong = differs("nested gram", K, e->K, s.m * n, itemsize);
     wrong += differs("nested product", f, e->f, s.m * s.k, itemsize);
+    wrong += check_folds(table, itemsize, e, &block);
     if (itemsize != 8) return wrong;
     double *d_rows = doubles(s.m * s.d), *d_centers = doubles(n * s.d), total = 0;
     const rk_node_gradients out[6] = {[0] = {.d_rows = d_rows},

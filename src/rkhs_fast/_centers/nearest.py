@@ -41,7 +41,7 @@ def nearest(kernel: Kernel, centers: Points, W: Array, n: int) -> Solution:
         _: Kernel, new: Points, near: Solution | None, wrt: Collection[str] = ()
     ) -> Solution:
         basis = Basis.of(kernel, new)
-        weights = basis.to_weights(basis.to_features(columns.product(new, W)), new.shape[0])
+        weights = basis.to_weights(basis.to_features(columns.product(new, W)))
         # |f - g|^2 = |g|^2 - 2 <f, g> + |f|^2
         sums = (own := kernel._columns(new)).pairing(centers, -2 * W, weights, wrt)
         sums = add_penalty(sums, own, weights, 1.0, wrt)

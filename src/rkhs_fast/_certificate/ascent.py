@@ -70,7 +70,8 @@ def _conjugate_ascent(
     c = balanced_weights(problem, rows, start)
     c, residual = (np.zeros_like(y), y) if c is None else (c, y - system.apply(c))
     values: list[float] = []
-    for c, left, energy in conjugate_gradients(system.apply, inverse, c, residual):  # noqa: B020
+    iterates = conjugate_gradients(system.apply, inverse, c, residual, system.rough)
+    for c, left, energy, _ in iterates:
         values.append(reg * dot(c, y + left))
         remaining = min(reg * float(energy.sum()), _extrapolated_gain(values))
         if remaining <= slack(values[-1]) or len(values) > cap:

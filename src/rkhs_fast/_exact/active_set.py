@@ -5,7 +5,9 @@ import math
 
 import numpy as np
 
-from .._linalg.cg import conjugate_gradients
+from .._linalg import dense
+from .._linalg.cg import Operator, conjugate_gradients
+from .._linalg.cholesky import Triangle
 from .._native.types import Array
 from .._runtime import memory
 from .._runtime.arrays import FLOAT32, FLOAT64
@@ -19,6 +21,8 @@ READY = 0.15
 _RIDGE = 1e-11
 #: The relative residual to which a float32 solve is refined, and the most steps that may take.
 _RESIDUAL, _REFINEMENTS = 1e-7, 6
+#: A factor is amended, not made again, while at most this share of its rows differ.
+_AMENDED = 0.15
 #: It gives up after two steps that bring no fewer changes, or one that brings this many times more.
 _SURGE = 4
 
@@ -67,6 +71,7 @@ class _Solver:
 
     def __init__(self, K: KernelRows) -> None:
         self._K, self._single = K, True
+        self._last: tuple[Array, Triangle] | None = None  # the rows last factored, and their factor
 
     def __call__(self, rows: Array, pull: Array) -> Array | None:
         """K[rows, rows]^-1 [pull, 1], if that can be had."""
@@ -76,19 +81,58 @@ class _Solver:
             return None
         B = np.column_stack([pull, np.ones(len(rows))])
         if self._single and system.float32_saves(_REFINEMENTS):
-            if (x := _refined(system, B)) is not None:
+            if (x := _refined(system, self._amended(rows), B)) is not None:
                 return x
-            self._single = False
+            self._last = None
+            if (factor := system.cholesky(FLOAT32)) is not None:
+                self._last = rows, factor
+                if (x := _refined(system, factor.solve, B)) is not None:
+                    return x
+            self._single, self._last = False, None
         factor = system.cholesky()
         return None if factor is None else factor.solve(B)
 
+    def _amended(self, rows: Array) -> Operator | None:
+        """The inverse for these rows from the last factor, if few have come or gone."""
+        if self._last is None:
+            return None
+        (old, L), X, kernel = self._last, self._K.X, self._K.kernel
+        come, gone = np.setdiff1d(rows, old), np.flatnonzero(~np.isin(old, rows))
+        if len(come) + len(gone) > _AMENDED * len(old):
+            return None
+        if len(come):
+            below = L.solve_rows(kernel._columns(X[old]).gram(X[come]).astype(FLOAT32))
+            corner = kernel._columns(X[come]).symmetric_gram().astype(FLOAT32)
+            dense.add_squares(below.T, corner, -1.0)
+            if not (last := Triangle.of(corner)).factor():
+                return None
+            L = L.extended(below, last)
+        # Multipliers hold the weights that have gone at zero, which is a projection after L^-1.
+        V = np.zeros((len(gone), L.n), FLOAT32)
+        V[np.arange(len(gone)), gone] = 1
+        held = np.zeros((len(gone), len(gone)), FLOAT32)
+        dense.add_squares(L.solve_rows(V).T, held)
+        if len(gone) and not Triangle.of(held).factor():
+            return None
+        V = Triangle.of(held).solve_rows(np.ascontiguousarray(V.T))
+        order = np.argsort(every := np.concatenate([old, come]))
+        places = order[np.searchsorted(every, rows, sorter=order)]
 
-def _refined(system: System, B: Array) -> Array | None:
-    if (factor := system.cholesky(FLOAT32)) is None:
+        def solve(B: Array) -> Array:
+            unit, z = dense.magnitudes(B), np.zeros((B.shape[1], L.n), FLOAT32)
+            z[:, places] = (B / unit).T
+            dense.matmul(dense.matmul(L.solve_rows(z), V), V.T, add_to=z, factor=-1.0)
+            return np.asarray(L.solve_rows(z, transposed=True).T[places] * unit)
+
+        return solve
+
+
+def _refined(system: System, inverse: Operator | None, B: Array) -> Array | None:
+    if inverse is None:
         return None
-    iterates = conjugate_gradients(system.apply, factor.solve, np.zeros_like(B), B)
+    iterates = conjugate_gradients(system.apply, inverse, np.zeros_like(B), B)
     goal = _RESIDUAL * abs(B).max(axis=0)
-    for x, residual, _ in itertools.islice(iterates, 1 + _REFINEMENTS):
+    for x, residual, *_ in itertools.islice(iterates, 1 + _REFINEMENTS):
         if (abs(residual) <= goal).all():
             return x
     return None

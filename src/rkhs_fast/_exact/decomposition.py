@@ -8,9 +8,9 @@ import numpy as np
 from .._linalg.dense import dot
 from .._native.types import Array
 from .._runtime import memory
+from ..kernels._columns import WORTH_KEEPING
 from .active_set import READY, by_active_set
 from .kernel_rows import KernelRows
-from .system import WORTH_KEEPING
 from .working_set import Dual, by_interior_point, by_pairs, padded
 
 #: The rows in a working set, and the working sets between two looks at all the rows.

@@ -62,7 +62,7 @@ class Factorization:
         size = np.maximum(dense.column_dots(B, B), 1e-300)
         with serial_blas():
             steps = conjugate_gradients(self._system.apply, self._factor.solve, 0 * B, B)
-            *_, (x, residual, _) = itertools.islice(steps, 2)
+            *_, (x, residual, *_) = itertools.islice(steps, 2)
         error = np.sqrt(dense.column_dots(residual, residual) / size).max()
         if error > _ACCEPTABLE:
             warn(

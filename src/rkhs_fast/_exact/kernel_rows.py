@@ -6,7 +6,7 @@ from scipy import sparse
 from .._native.types import Array, Points
 from .._runtime import config, memory
 from ..kernels import Kernel
-from .system import WORTH_KEEPING
+from ..kernels._columns import WORTH_KEEPING
 
 #: Unless `max_memory` offers more, the cache takes at most this many bytes.
 _CACHE_BYTES = 2e9

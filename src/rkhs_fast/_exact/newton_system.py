@@ -82,7 +82,7 @@ class NewtonSystem:
 
         rest = reduced(targets - first).reshape(-1, 1)
         iterates = conjugate_gradients(apply, precondition, np.zeros_like(rest), rest)
-        for count, (x, left, energy) in enumerate(iterates):
+        for count, (x, left, energy, _) in enumerate(iterates):
             s, error = x.reshape(noise.shape), reduced(left.reshape(noise.shape) - b)
             if count == 0:
                 floor = _LEAST_ENERGY * energy

@@ -156,12 +156,14 @@ def _iterate(
     system, monitor = ridge.system, settings.monitor
     inverse = summing_to_zero(ridge.problem, method.inverse, ridge.p)
     c, residual = ridge.first(weights)
+    rough = system.rough if method.low_rank else None
     tol, checked = settings.tolerance(_TOLERANCE), math.inf
     last = len(monitor.history) + method.steps
     last = min(last, settings.cap(last))
     while True:
         steps, capped = 0, False
-        for steps, state in enumerate(conjugate_gradients(system.apply, inverse, c, residual)):
+        iterates = conjugate_gradients(system.apply, inverse, c, residual, rough)
+        for steps, state in enumerate(iterates):
             solution, relative = ridge.solution(method, state.x, state.residual)
             if steps and monitor.record(solution):
                 return solution.but(stop_reason="callback"), relative
@@ -169,13 +171,13 @@ def _iterate(
                 break
         # One step from a true residual gives a true residual; more may drift from it.
         c = state.x
-        residual = ridge.y - system.apply(c) if steps > 1 else state.residual
+        residual = ridge.y - system.apply(c) if steps > (not rough) else state.residual
         solution, relative = ridge.solution(method, c, residual)
-        if relative <= tol or capped or not relative < checked / 2:
+        if relative <= tol or capped or not (rough or relative < checked / 2):
             reason = "tolerance" if relative <= tol else "max_iter" if capped else "rounding"
             fitted = (ridge.y - residual - system.noise[:, None] * c) * ridge.unit
             return solution.but(stop_reason=reason, fitted=fitted), relative
-        checked = relative
+        checked, rough = relative, None  # the few steps that are left
 
 
 def summing_to_zero(problem: Problem, inverse: Operator, p: Array) -> Operator:

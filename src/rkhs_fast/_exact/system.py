@@ -7,20 +7,16 @@ import numpy as np
 
 from .._linalg.cg import Operator
 from .._linalg.cholesky import Triangle
-from .._linalg.dense import matmul
+from .._linalg.dense import column_dots, magnitudes, matmul
 from .._native.tiles import ALIGN
 from .._native.types import Array, Points
-from .._runtime import config, memory, threads
+from .._runtime import memory, threads
 from .._runtime.arrays import FLOAT32, FLOAT64
 from .._runtime.caching import cached_property
 from .._weights.lowrank import LowRank, woodbury
 from ..kernels import Kernel
-from ..kernels._columns import Columns
+from ..kernels._columns import WORTH_KEEPING, Columns, TiledColumns
 
-#: An entry that takes fewer multiply-adds than this is as quick to compute as to fetch.
-WORTH_KEEPING = 100
-#: Unless `max_memory` offers more, a low-rank factor or a stored K takes at most this many bytes.
-_FACTOR_BYTES = 3e9
 #: The steps that conjugate gradients usually need with the default rank.
 USUAL_STEPS = 80
 #: Costs in a product: of a computed entry over `Columns.cost`, of a stored one, and of each output.
@@ -39,6 +35,9 @@ _LEAST_NOISE = 1e-11
 _FLOAT32_CONDITION, _FLOAT32_PRODUCTS = 2e7, 8
 #: Noise between this and its inverse is well within float32's range.
 _FLOAT32_RANGE = 1e20
+#: From this many rows on, conjugate gradients may run in float32. That takes this share of the time
+#: of a product, and needs its error in this many rows to be below the last share of the noise.
+_ROUGH_ROWS, _ROUGH_TIME, _PROBED, _ROUGH_ERROR = 4096, 0.55, 64, 0.01
 #: Dividing by less noise than this could overflow.
 _NO_NOISE = 1e-200
 #: Fewer rows than this are not worth sharing between threads.
@@ -54,7 +53,9 @@ class System:
         self._kept: Array | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "columns"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("columns", "rough")
+        }
 
     @cached_property
     def columns(self) -> Columns:
@@ -78,19 +79,56 @@ class System:
 
     def float32_saves(self, products: float) -> bool:
         """Whether M is within float32's range, and factoring it so repays this many products."""
-        in_range = 1 / _FLOAT32_RANGE < self.noise.min() <= self.noise.max() < _FLOAT32_RANGE
-        return bool(in_range and products * self.product_cost < self.cholesky_cost(FLOAT32))
+        return self._within_float32 and products * self.product_cost < self.cholesky_cost(FLOAT32)
+
+    @property
+    def _within_float32(self) -> bool:
+        return bool(1 / _FLOAT32_RANGE < self.noise.min() <= self.noise.max() < _FLOAT32_RANGE)
 
     def keep_if_dear(self) -> None:
         """Store K, if its entries take longer to compute than to fetch and memory is ample."""
-        size = 8 * self.m**2
-        small = size <= (config.max_memory() or _FACTOR_BYTES)
-        if self.columns.cost > WORTH_KEEPING and small and memory.fits(3 * size):
+        if self.columns.cost > WORTH_KEEPING and memory.spare(8 * self.m**2):
             self._kept = self.columns.symmetric_gram()
 
     def apply(self, C: Array) -> Array:
         KC = self.columns.symmetric_product(C) if self._kept is None else matmul(self._kept, C)
         return np.asarray(KC + self.noise[:, None] * C)
+
+    @cached_property
+    def rough(self) -> Operator | None:
+        """`apply` in float32, if that is quicker and its error is small beside the noise."""
+        if not self._iterates_in_float32 or not isinstance(self.columns, TiledColumns):
+            return None
+        some, roots = slice(None, None, self.m // _PROBED), np.sqrt(self.noise[:, None])
+        probe = np.sin(np.arange(1.0, self.m + 1) ** 2)[:, None] / roots
+        with np.errstate(all="ignore"):  # whatever is out of range fails the probe
+            single = self.kernel._columns(self.X, FLOAT32)
+            errors = single.product(self.X[some], probe.astype(FLOAT32)) / roots[some]
+            errors -= self.columns.product(self.X[some], probe) / roots[some]
+            if not column_dots(errors, errors)[0] <= _ROUGH_ERROR**2 * len(errors) / 2:
+                return None
+        noise = self.noise[:, None]
+
+        def apply(C: Array) -> Array:
+            unit = magnitudes(C)
+            return np.asarray(
+                unit * single.symmetric_product((C / unit).astype(FLOAT32)) + noise * C
+            )
+
+        return apply if self._kept is None else None
+
+    @property
+    def _iterates_in_float32(self) -> bool:
+        return (
+            self.m >= _ROUGH_ROWS
+            and self._within_float32
+            and self.condition_bound < _FLOAT32_CONDITION
+        )
+
+    @property
+    def _factor_type(self) -> np.dtype[Any]:
+        """That of a low-rank factor."""
+        return FLOAT32 if self._iterates_in_float32 and self.kernel._trusted else FLOAT64
 
     @property
     def product_cost(self) -> float:
@@ -138,7 +176,8 @@ class System:
         return 8 * self.m * (12 * self.k + 8)
 
     def low_rank_bytes(self, rank: int) -> float:
-        return 8 * rank * (self.m + 2 * rank + min(self.m, 2048)) + self._vector_bytes
+        columns = self._factor_type.itemsize * (self.m + min(self.m, 2048))
+        return float(rank * (columns + 16 * rank) + self._vector_bytes)
 
     @property
     def useful_rank(self) -> int:
@@ -147,7 +186,7 @@ class System:
 
     def affordable_rank(self, share: float = 1.0) -> int:
         """The useful rank, or what fits in this share of the memory."""
-        rank, cap = self.useful_rank, config.max_memory() or _FACTOR_BYTES
+        rank, cap = self.useful_rank, memory.optional()
         if (wanted := self.low_rank_bytes(rank) / share) <= cap and memory.fits(
             wanted / _MEMORY_SHARE
         ):
@@ -160,9 +199,14 @@ class System:
     def low_rank_cost(self, rank: int, steps: int = USUAL_STEPS) -> float:
         """Of building the factor, and then taking steps of conjugate gradients."""
         step = self.product_cost + _APPLYING * self.m * rank
-        return _BUILDING * self.m * rank**2 + steps * step
+        share = _ROUGH_TIME if self._factor_type == FLOAT32 else 1
+        return share * (_BUILDING * self.m * rank**2 + steps * step)
 
     def low_rank_inverse(self, rank: int, rng: np.random.Generator) -> Operator:
         noise = np.maximum(self.noise, _LEAST_NOISE * (self.diagonal.sum() or 1))
-        factor = LowRank(self.kernel, self.X, rank, 1 / noise).grow(rng, trace=_TRACE)
+        factor = LowRank(self.kernel, self.X, rank, 1 / noise, self._factor_type)
+        if factor.grow(rng, trace=_TRACE).rank < rank // 2 and factor.F.dtype == FLOAT32:
+            # K is so near a low rank that float32's rounding is most of what is left.
+            del factor
+            factor = LowRank(self.kernel, self.X, rank // 2, 1 / noise).grow(rng, trace=_TRACE)
         return woodbury(factor.F, noise)

@@ -12,6 +12,8 @@ from .._runtime.deferred import blas
 _HEIGHTS = ((14000, 1152), (7000, 768), (2500, 384), (640, 256))
 #: Right-hand sides are shared between threads in multiples of this, so that gemm stays efficient.
 _SIDES = 128
+#: Up to this many go one by one from this order on, because gemm would copy the triangle.
+_SINGLY, _SINGLY_FROM = 4, 1000
 #: Bands of added rows are merged up to this height. Each merger copies them, so it is low.
 _MERGED = 128
 #: A product with a block's inverse has up to its condition number times the error of substitution.
@@ -92,9 +94,9 @@ class Triangle:
                 out[start - first : stop - first, :stop] = rows
         return out
 
-    def copy(self) -> "Triangle":
+    def copy(self, dtype: DTypeLike | None = None) -> "Triangle":
         """In the bands that `empty` gives."""
-        new = Triangle.empty(self.n, self.bands[0].dtype)
+        new = Triangle.empty(self.n, dtype or self.bands[0].dtype)
         threads.run(self._copy_rows, new.bands[::-1])
         return new
 
@@ -106,7 +108,7 @@ class Triangle:
         bands, height = whole.bands[:-1], len(whole.bands[-1])
         while bands and len(bands[-1]) <= min(height, _MERGED - height):
             height += len(bands.pop())
-        return Triangle([*bands, whole._copy_rows(np.zeros((height, whole.n)))])
+        return Triangle([*bands, whole._copy_rows(np.zeros((height, whole.n), below.dtype))])
 
     def _tile(self, i: int, j: int) -> Array:
         return self.bands[i][:, self.spans[j]]
@@ -179,7 +181,7 @@ class Triangle:
                 blas.gemm(self._tile(k, i).T, self._tile(k, j), block, 1.0, 1.0)
         return block
 
-    def block_inverses(self) -> dict[int, Array]:
+    def block_inverses(self, condition: float = _INVERTIBLE) -> dict[int, Array]:
         """Those of L's well-conditioned diagonal blocks, by their first rows, for `solve_rows`.
 
         BLAS multiplies by a triangle three times as fast as it substitutes. An inverse costs about
@@ -191,7 +193,7 @@ class Triangle:
             inverse = np.tril(self._tile(i, i))
             norm = np.abs(inverse).sum(axis=1).max()
             blas.trtri(inverse)
-            if norm * np.abs(inverse).sum(axis=1).max() < _INVERTIBLE:
+            if norm * np.abs(inverse).sum(axis=1).max() < condition:
                 inverses[self.spans[i].start] = inverse
 
         threads.run(invert, range(len(self.bands)))
@@ -231,7 +233,11 @@ class Triangle:
                 else:
                     blas.solve_rows(band[:, span], here)
 
-        threads.run(substitute, threads.split(len(B), self.n**2 / 2, multiple=_SIDES, least=_SIDES))
+        if len(B) <= _SINGLY and self.n >= _SINGLY_FROM:
+            threads.run(substitute, threads.slices(len(B), 1))
+        else:
+            work = self.n**2 / 2
+            threads.run(substitute, threads.split(len(B), work, multiple=_SIDES, least=_SIDES))
         return B
 
     def solve(self, B: Array) -> Array:

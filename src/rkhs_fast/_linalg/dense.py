@@ -84,7 +84,8 @@ def add_squares(A: Array, out: Array, factor: float = 1.0) -> None:
 
     def add_tile(tile: tuple[slice, slice]) -> None:
         rows, columns = tile
-        if block.strides[1] == block.itemsize and tiles.selected() != "portable":
+        # Only with the widest vectors does BLAS spend more in packing than it gains by it.
+        if block.strides[1] == block.itemsize and tiles.selected() == "avx512":
             tiles.add_squares(block, rows, columns, out, factor)
         elif rows == columns:
             blas.syrk(block[:, rows].T, out[rows, rows], factor)

@@ -5,7 +5,7 @@ cdef extern from "api.h" nogil:
         RK_GAUSSIAN, RK_EXPONENTIAL, RK_MATERN32, RK_MATERN52
         RK_INVERSE_MULTIQUADRIC, RK_LAPLACIAN_L1, RK_POLYNOMIAL
         RK_LEAF, RK_CONSTANT, RK_AMPLIFY, RK_ADD, RK_MULTIPLY
-        RK_ALIGN, RK_MAX_VARIANTS
+        RK_ALIGN, RK_PERIOD, RK_MAX_VARIANTS
 
     ctypedef struct rk_profile:
         int kind
@@ -26,6 +26,18 @@ cdef extern from "api.h" nogil:
         const rk_node *nodes
         const void **X
         ptrdiff_t size, m, start, stop
+
+    ctypedef struct rk_products:
+        ptrdiff_t k
+        const void *W
+        const void *T
+        void *ahead
+        void *back
+        const void *factors
+        void *folded
+        ptrdiff_t period, stride
+        const void *p
+        const void *intercept
 
     ctypedef void (*rk_slopes)(void *, ptrdiff_t, ptrdiff_t, double *) noexcept nogil
 
@@ -67,8 +79,19 @@ cdef extern from "api.h" nogil:
         ptrdiff_t out_stride
         double factor
 
+    ctypedef struct rk_trip:
+        const double *K
+        const double *w
+        const double *bends
+        const double *slopes
+        ptrdiff_t m, n
+        double *f
+        double *back
+
     ctypedef struct rk_table:
         int (*pack)(rk_centers *, const double *, const void *) noexcept nogil
+        int (*prepare)(rk_centers *, const double *, const void *) noexcept nogil
+        void (*fill)(const rk_centers *, ptrdiff_t, ptrdiff_t, const void *) noexcept nogil
         int (*gram)(const rk_centers *, ptrdiff_t, ptrdiff_t, const void *, ptrdiff_t,
                     void *, ptrdiff_t) noexcept nogil
         int (*product)(const rk_centers *, ptrdiff_t, ptrdiff_t, const void *, ptrdiff_t,
@@ -79,10 +102,11 @@ cdef extern from "api.h" nogil:
         void (*apply)(const rk_profile *, void *, ptrdiff_t) noexcept nogil
         ptrdiff_t (*pair_steps)(const rk_dual *, double, ptrdiff_t) noexcept nogil
         int (*block_gram)(const rk_block *, void *, ptrdiff_t) noexcept nogil
-        int (*block_product)(const rk_block *, const void *, ptrdiff_t, void *) noexcept nogil
+        int (*block_product)(const rk_block *, const rk_products *) noexcept nogil
         int (*block_gradients)(const rk_block *, const rk_adjoint *,
                                const rk_node_gradients *) noexcept nogil
         int (*squares)(const rk_squares *) noexcept nogil
+        void (*round_trip)(const rk_trip *) noexcept nogil
 
     ctypedef struct rk_variant:
         const char *name

@@ -15,7 +15,7 @@ import numpy as np
 
 from .pointwise import LARGEST
 
-ALIGN = core.RK_ALIGN
+ALIGN, PERIOD = core.RK_ALIGN, core.RK_PERIOD
 KINDS = {
     "gaussian": core.RK_GAUSSIAN,
     "exponential": core.RK_EXPONENTIAL,
@@ -121,6 +121,19 @@ def add_squares(A, rows, columns, out, double factor):
     with nogil:
         status = table.squares(&task)
     allocated(status)
+
+
+def round_trip(const double[:, ::1] K, const double[::1] w, const double[::1] bends,
+               const double[::1] slopes, double[::1] f, double[::1] back):
+    """Set f = K w, and add K'(bends f + slopes) to `back`."""
+    cdef Py_ssize_t m = K.shape[0], n = K.shape[1]
+    if not (n == w.shape[0] == back.shape[0] and m == bends.shape[0] == slopes.shape[0]
+            and m == f.shape[0]):
+        raise ValueError("expected vectors as long as the sides of K")
+    cdef core.rk_trip task = core.rk_trip(
+        &K[0, 0], &w[0], &bends[0], &slopes[0], m, n, &f[0], &back[0])
+    with nogil:
+        chosen.f64.round_trip(&task)
 
 
 def pair_steps(const double[:, ::1] K, double[:, ::1] state, double tolerance, Py_ssize_t most):
@@ -250,19 +263,6 @@ cdef void called_slopes(void *context, ptrdiff_t first, ptrdiff_t count,
     memset(f, 0, count * caller.state.k * sizeof(double))
 
 
-cdef struct Exchange:
-    Py_ssize_t k
-    const double *slopes
-    double *predictions
-
-
-cdef void exchange(void *context, ptrdiff_t first, ptrdiff_t count, double *f) noexcept nogil:
-    cdef Exchange *state = <Exchange *>context
-    cdef size_t size = count * state.k * sizeof(double)
-    memcpy(state.predictions + first * state.k, f, size)
-    memcpy(f, state.slopes + first * state.k, size)
-
-
 cdef class Block:
     """K(X, Z[start:stop]) as the core is told of it, with the buffers that it borrows."""
 
@@ -316,25 +316,50 @@ cdef class Formula:
         """out = K(X, Z) W"""
         cdef Block block = new_block(self, X, start, stop)
         cdef Matrix w = borrow(W, self.itemsize), to = borrow(out, self.itemsize)
-        cdef int status
         expect(w, stop - start, w.columns)
         expect(to, block.spec.m, w.columns)
-        with nogil:
-            status = self.table.block_product(&block.spec, w.view.buf, w.columns, to.view.buf)
-        allocated(status)
+        products(self, block, core.rk_products(
+            w.columns, w.view.buf, NULL, to.view.buf, NULL, NULL, NULL, 0, 0, NULL, NULL))
 
     def both_ways(self, list X, W, T, Py_ssize_t start, Py_ssize_t stop):
-        """K(X, Z) W and K(X, Z)' T, from one evaluation of K in float64."""
+        """K(X, Z) W and K(X, Z)' T, from one evaluation of K."""
         cdef Block block = new_block(self, X, start, stop)
-        cdef Matrix w = borrow(W, 8), t = borrow(T, 8)
+        cdef Matrix w = borrow(W, self.itemsize), t = borrow(T, self.itemsize)
         expect(w, stop - start, t.columns)
         expect(t, block.spec.m, t.columns)
         ahead, back = np.empty_like(T), np.empty_like(W)
-        cdef Exchange state = Exchange(t.columns, <double *>t.view.buf, address(ahead))
-        cdef core.rk_adjoint adjoint = core.rk_adjoint(
-            <double *>w.view.buf, t.columns, exchange, &state, address(back), NULL, 0, NULL)
-        gradients(self, block, &adjoint, None)
+        products(self, block, core.rk_products(
+            t.columns, w.view.buf, t.view.buf, address(ahead), address(back), NULL, NULL, 0, 0,
+            NULL, NULL))
         return ahead, back
+
+    def normal(self, list X, p, W, intercept):
+        """T = p (K W + intercept) and K' T, for K = K(X, Z), a column p and a row `intercept`."""
+        cdef Block block = new_block(self, X, 0, self.n)
+        cdef Matrix w = borrow(W, self.itemsize), factors = borrow(p, self.itemsize)
+        cdef Matrix b = borrow(intercept, self.itemsize)
+        expect(w, self.n, w.columns)
+        expect(factors, block.spec.m, 1)
+        expect(b, 1, w.columns)
+        ahead, back = np.empty((factors.rows, w.columns), W.dtype), np.empty_like(W)
+        products(self, block, core.rk_products(
+            w.columns, w.view.buf, NULL, address(ahead), address(back), NULL, NULL, 0, 0,
+            factors.view.buf, b.view.buf))
+        return ahead, back
+
+    def fold(self, list X, const double[::1] factors, T, out):
+        """Add row i of K(X, Z), times its factor, to row i % len(out) of `out`. Returns K' T."""
+        cdef Block block = new_block(self, X, 0, self.n)
+        cdef Matrix t = borrow(T, 8), to = borrow(out, 8, PyBUF_STRIDED)
+        expect(t, block.spec.m, t.columns)
+        expect(to, min(max(to.rows, 1), core.RK_PERIOD), self.n)
+        if self.itemsize != 8 or factors.shape[0] != t.rows or out.strides[1] != 8:
+            raise ValueError("a fold needs float64, a factor for each row, and contiguous rows")
+        back = np.empty((self.n, t.columns))
+        products(self, block, core.rk_products(
+            t.columns, NULL, t.view.buf, NULL, address(back), &factors[0], to.view.buf, to.rows,
+            to.view.strides[0] // 8, NULL, NULL))
+        return back
 
     def fused(self, list X, y, const double[::1] p, double unit, W, const double[::1] intercept,
               loss, bint weights, list wanted, Py_ssize_t start, Py_ssize_t stop):
@@ -387,10 +412,11 @@ cdef class Formula:
 cdef class Centers(Formula):
     """Centres Z packed for the tiles: the formula of one leaf.
 
-    `scales` is repeated along the features as often as it fits.
+    `scales` is repeated along the features as often as it fits. Unless `filled`, the caller must
+    `fill` all of Z before any other call, which lets threads share that work.
     """
 
-    def __init__(self, tuple profile, tuple scales, Z):
+    def __init__(self, tuple profile, tuple scales, Z, bint filled=True):
         cdef Matrix points = borrow(Z, Z.itemsize)
         cdef Py_ssize_t f, count = len(scales)
         cdef int status
@@ -406,13 +432,22 @@ cdef class Centers(Formula):
             for f in range(points.columns):
                 scale[f] = scales[f] if f < count else scale[f - count]
             with nogil:
-                status = self.table.pack(&self.packed, scale, points.view.buf)
+                status = (self.table.pack if filled else self.table.prepare)(
+                    &self.packed, scale, points.view.buf)
         finally:
             free(scale)
         allocated(status)
 
     def __dealloc__(self):
         free(self.packed.memory)
+
+    def fill(self, Z, span):
+        cdef Matrix points = borrow(Z, self.itemsize)
+        cdef Py_ssize_t start = span.start, stop = span.stop
+        expect(points, self.n, self.packed.d)
+        check_range(self, start, stop)
+        with nogil:
+            self.table.fill(&self.packed, start, stop, points.view.buf)
 
     def measure_rows_from(self, const double[::1] origin):
         """Make a float64 polynomial's argument (x - origin).z, at no cost for each row."""
@@ -423,12 +458,17 @@ cdef class Centers(Formula):
         memcpy(self.packed.shift, &origin[0], origin.shape[0] * sizeof(double))
 
 
+cdef int check_range(Formula formula, Py_ssize_t start, Py_ssize_t stop) except -1:
+    if start % core.RK_ALIGN or not 0 <= start <= stop <= formula.n:
+        raise ValueError("the range does not fit the centres")
+    return 0
+
+
 cdef Block new_block(Formula formula, list X, Py_ssize_t start, Py_ssize_t stop):
     cdef Block block = Block.__new__(Block)
     cdef Matrix rows
     cdef Py_ssize_t s
-    if start % core.RK_ALIGN or not 0 <= start <= stop <= formula.n:
-        raise ValueError("the range does not fit the centres")
+    check_range(formula, start, stop)
     inputs = iter(X)
     block.spec = core.rk_block(formula.nodes, <const void **>calloc(formula.size, sizeof(void *)),
                                formula.size, len(X[0]), start, stop)
@@ -450,6 +490,13 @@ cdef Matrix borrow_rows(array, Py_ssize_t itemsize, int flags, Block block):
     if matrix.rows and matrix.columns > 1 and matrix.view.strides[1] != itemsize:
         raise ValueError("the rows of the matrix are not contiguous")
     return matrix
+
+
+cdef int products(Formula formula, Block block, core.rk_products wanted) except -1:
+    cdef int status
+    with nogil:
+        status = formula.table.block_product(&block.spec, &wanted)
+    return allocated(status)
 
 
 cdef list gradients(Formula formula, Block block, const core.rk_adjoint *adjoint, list wanted):

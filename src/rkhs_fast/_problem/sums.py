@@ -27,12 +27,9 @@ def loss_sums(
     intercept: Array,
     loss: Loss,
     wrt: Collection[str],
-    *,
-    zero_targets: bool = False,
 ) -> LossSums:
-    targets = rows.targets._replace(y=None) if zero_targets else rows.targets
     columns = kernel._columns(centers)
-    return columns.loss_sums(rows.X, targets, W, intercept, loss._pointwise(), wrt)
+    return columns.loss_sums(rows.X, rows.targets, W, intercept, loss._pointwise(), wrt)
 
 
 def add_penalty(

@@ -15,6 +15,8 @@ if sys.platform == "linux":
 _NEGLIGIBLE = 1 << 24  # bytes not worth asking the system about
 _THREAD_BYTES = 110e6  # each new thread maps a stack, a heap and a BLAS buffer
 _PROC = Path("/proc")
+#: The default of `optional`, and by how many times the free memory must exceed what is spared.
+_OPTIONAL, _AMPLE = 3e9, 3
 
 
 def available() -> float:
@@ -26,6 +28,16 @@ def fits(size: float) -> bool:
     if size < _NEGLIGIBLE:
         return size <= (config.max_memory() or math.inf)
     return size <= available()
+
+
+def optional() -> float:
+    """The most bytes that a call takes for something that only saves time."""
+    return config.max_memory() or _OPTIONAL
+
+
+def spare(size: float) -> bool:
+    """Whether a matrix that could be computed again may be kept."""
+    return size <= optional() and fits(_AMPLE * size)
 
 
 def require(size: float, purpose: str, alternative: str) -> None:

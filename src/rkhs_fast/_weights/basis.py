@@ -5,13 +5,19 @@ from typing import NamedTuple
 import numpy as np
 
 from .._linalg.cholesky import Triangle
-from .._linalg.dense import dot
+from .._linalg.dense import dot, row_dots
 from .._native.types import Array, Points
+from .._runtime.arrays import distinct_rows
 from ..kernels import Kernel
-from .lowrank import LowRank
+from .lowrank import DEPENDENT, LowRank
 
 #: Below this eigenvalue of their Gram matrix, some centres may add nothing but rounding.
 NEARLY_SINGULAR = 1e-11
+#: Among this few centres, pivoting finds the repeated ones as quickly as sorting does.
+_FEW = 128
+#: A pivot within this factor of what was added to it shows a dependent centre. With more than this
+#: share of those, it pays to leave them out.
+_AT_FLOOR, _TOLERATED = 3, 0.02
 #: Two inverse iterations give an eigenvalue's order, which is all that is asked of it.
 _INVERSE_STEPS = 2
 
@@ -22,23 +28,43 @@ class Basis(NamedTuple):
     The features L^-1 K(kept, x) are orthonormal in the RKHS.
     """
 
+    n: int  # of all the centres
     kept: Array
     L: Triangle
+    #: The `least_eigenvalue` of K(kept, kept), or 0 if pivoting had to choose them.
+    least: float
+    #: For each kept centre, the sum of squares of its row of K(centers, centers).
+    crowds: Array
 
     @classmethod
-    def of(cls, kernel: Kernel, centers: Points) -> "Basis":
-        L = sound_factor(kernel._columns(centers).symmetric_gram(), NEARLY_SINGULAR)
-        if L is not None:
-            return cls(np.arange(L.n), L)
-        factor = LowRank(kernel, centers, centers.shape[0]).grow(None)
-        return cls(factor.pivots, factor.triangle())
+    def of(cls, kernel: Kernel, centers: Points, *, rough: bool = False) -> "Basis":
+        """A `rough` one may keep a few dependent centres, and add to K's diagonal instead."""
+        n = centers.shape[0]
+        kept = distinct_rows(centers)[0] if n > _FEW else np.arange(n)
+        K = kernel._columns(centers[kept] if len(kept) < n else centers).symmetric_gram()
+        crowds, floor, L = np.zeros(n), DEPENDENT * K.diagonal(), Triangle.of(K)
+        crowds[kept] = row_dots(K, K)
+        K.flat[:: len(K) + 1] += rough * floor
+        least = least_eigenvalue(K)
+        if least > NEARLY_SINGULAR or (
+            rough and least and np.mean(L.diagonal() ** 2 < _AT_FLOOR * floor) < _TOLERATED
+        ):
+            return cls(n, kept, L, least, crowds[kept])
+        del K, L
+        factor = LowRank(kernel, centers[kept], len(kept)).grow(None)
+        return cls(n, kept[factor.pivots], factor.triangle(), 0.0, crowds[kept[factor.pivots]])
+
+    @property
+    def delicate(self) -> bool:
+        """Whether the centres are too nearly dependent for a Hessian in their plain columns."""
+        return not self.least > NEARLY_SINGULAR or len(self.kept) < self.n
 
     def to_features(self, gradient: Array) -> Array:
         """A gradient in the n weights, as one in the features' coefficients."""
         return self.L.solve_rows(np.array(gradient[self.kept].T, order="C")).T
 
-    def to_weights(self, coefficients: Array, n: int) -> Array:
-        weights = np.zeros((n, coefficients.shape[1]))
+    def to_weights(self, coefficients: Array) -> Array:
+        weights = np.zeros((self.n, coefficients.shape[1]))
         rows = np.array(coefficients.T, order="C")
         weights[self.kept] = self.L.solve_rows(rows, transposed=True).T
         return weights

@@ -13,7 +13,8 @@ from .._problem import Problem, Source
 from .._runtime import memory, threads
 from ..kernels._columns.base import squares_scratch
 from .basis import Basis, sound_factor
-from .products import Anchor, centred, feature_products
+from .passes import Passes
+from .products import Anchor, centred, column_products, feature_products
 
 #: Rounding in a Hessian of order n is about 1e-16 n, on the scale of its diagonal. A sound one has
 #: no eigenvalue below n times this.
@@ -37,10 +38,20 @@ class Hessian:
 
     #: The theta that solves the anchor's normal equations.
     start: Array
+    #: Minus half of E's gradient at `start`, if that is a constant and it is known.
+    residual: Array | None = None
 
     def __init__(
-        self, problem: Problem, source: Source, centers: Points, anchor: Anchor, whiten: bool
+        self,
+        problem: Problem,
+        source: Source,
+        centers: Points,
+        anchor: Anchor,
+        whiten: bool,
+        passes: Passes | None = None,
     ) -> None:
+        """`passes` may stand for the source, if the anchor has no units."""
+        self._passes = passes
         self._problem, self._n = problem, centers.shape[0]
         require_matrices(self._n, 1 if anchor.shared else problem.k)
         self.basis: Basis | None = None
@@ -52,11 +63,15 @@ class Hessian:
             held[:-1] = (1 - anchor.pull) * problem.reg * anchor.units(centers)
         if whiten or not self._factor_plain(source, centers, anchor, held):
             self._factor_features(source, centers, anchor, held)
+        self.whitened = self.basis is not None
         self.start[-1] += anchor.function.intercept
 
     def _factor_plain(self, source: Source, centers: Points, anchor: Anchor, held: Array) -> bool:
         problem, n = self._problem, self._n
-        squares, targets = source.sum(feature_products, problem.kernel, centers, None, anchor)
+        if self._passes is None:
+            squares, targets = source.sum(feature_products, problem.kernel, centers, None, anchor)
+        else:
+            squares, targets = self._passes.sum(column_products, None, anchor)
         K = problem.kernel._columns(centers).symmetric_gram()
         K *= problem.reg
         factors: dict[int, Triangle | None] = {}
@@ -129,7 +144,7 @@ class Hessian:
         else:
             S = np.hstack([solve(G[:, o : o + 1]) for o, solve in enumerate(self._inverses)])
         step = np.zeros((n + 1, G.shape[1]))
-        step[:n] = S[:r] if self.basis is None else self.basis.to_weights(S[:r], n)
+        step[:n] = S[:r] if self.basis is None else self.basis.to_weights(S[:r])
         step[n : n + intercept] = S[r:]
         return step
 

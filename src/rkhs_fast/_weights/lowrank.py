@@ -1,5 +1,7 @@
 """K = F F' + residual, by a blocked pivoted Cholesky factorisation, and what F is good for."""
 
+from typing import Any
+
 import numpy as np
 from scipy.linalg import lapack
 
@@ -9,11 +11,12 @@ from .._linalg.cholesky import Triangle
 from .._native import blas
 from .._native.types import Array, Points
 from .._runtime import threads
+from .._runtime.arrays import FLOAT64
 from ..kernels import Kernel
 from ..kernels._base import indefinite
 
 #: A point whose residual is below this part of K(x, x) adds nothing but rounding to the pivots.
-DEPENDENT = 1e-13
+DEPENDENT, _DEPENDENT_IN_SINGLE = 1e-13, 2e-6
 #: Pivots at a time, which makes the updates matrix products. Random blocks start at the second
 #: number and double, because early draws from one residual repeat each other.
 _BLOCK, _FIRST_BLOCK = 256, 8
@@ -24,21 +27,31 @@ _KEEP = 0.01
 _NEGATIVE = 1e-4
 #: Rows of a task, enough for BLAS to be fast and few enough to stay in cache; and of one update.
 _FEWEST_ROWS, _MOST_ROWS, _UPDATE_ROWS = 256, 1024, 2048
+#: Columns that one task scales for an update.
+_SCALED_COLUMNS = 64
 #: This share of its trace on the diagonal keeps the identity from rounding away beside it.
 _GUARD = 4e-16
+#: In float32 the diagonal grows by this share, so that rounding leaves the inverse definite.
+_SINGLE_GUARD = 2.4e-7
 
 
 class LowRank:
     """A growing factor of K(X, X). Each pivot's own row and column are reproduced exactly.
 
     `importance` weighs the residual diagonal when pivots are chosen; by default every point
-    counts relative to its own K(x, x).
+    counts relative to its own K(x, x). A factor in float32 is only good to precondition with.
     """
 
     def __init__(
-        self, kernel: Kernel, X: Points, max_rank: int, importance: Array | None = None
+        self,
+        kernel: Kernel,
+        X: Points,
+        max_rank: int,
+        importance: Array | None = None,
+        dtype: np.dtype[Any] = FLOAT64,
     ) -> None:
-        self.kernel, self.X = kernel, X
+        self.kernel, self.X, self._dtype = kernel, X, dtype
+        self._dependent = DEPENDENT if dtype == FLOAT64 else _DEPENDENT_IN_SINGLE
         self.diagonal = kernel._diagonal(X)
         self.residual = self.diagonal.copy()
         self._settle()
@@ -47,7 +60,7 @@ class LowRank:
         self.importance = importance
         self.pivots = np.empty(0, np.intp)
         # Transposed, so that memory beyond the rank reached is never touched.
-        self._store = np.empty((min(max_rank, X.shape[0]), X.shape[0]))
+        self._store = np.empty((min(max_rank, X.shape[0]), X.shape[0]), dtype)
 
     @property
     def rank(self) -> int:
@@ -97,10 +110,10 @@ class LowRank:
             return
         known = np.ascontiguousarray(self.F[candidates])
         block = self.kernel._columns(self.X[candidates]).symmetric_gram()
-        blas.syrk(known, block, -1.0)
+        blas.syrk(known.astype(FLOAT64, copy=False), block, -1.0)
         root = np.sqrt(self.importance[candidates])
         block *= root * root[:, None]
-        noise = DEPENDENT * self.diagonal[candidates] * root**2
+        noise = self._dependent * self.diagonal[candidates] * root**2
         threshold = max(keep * block.diagonal().max(), noise.min())
         U, order, count, _ = lapack.dpstrf(block.T, tol=threshold, overwrite_a=1)
         order = order[:count] - 1
@@ -111,7 +124,7 @@ class LowRank:
             self.residual[candidates[order[:1]] if len(order) else candidates] = 0
             return
         order = order[:count]
-        L = np.ascontiguousarray(np.triu(U[:count, :count]).T / root[order, None])
+        L = np.ascontiguousarray(np.triu(U[:count, :count]).T / root[order, None], self._dtype)
         self._append(candidates[order], known[order], L)
 
     def _append(self, pivots: Array, known: Array, L: Array) -> None:
@@ -119,7 +132,7 @@ class LowRank:
         columns = self.kernel._columns(self.X[pivots])
 
         def fill(rows: slice) -> None:
-            block = columns.gram(self.X[rows])
+            block = columns.gram(self.X[rows]).astype(self._dtype, copy=False)
             blas.gemm(old[rows], known.T, block, -1.0, 1.0)
             blas.solve_rows(L, block)
             new[:, rows] = block.T
@@ -139,23 +152,37 @@ class LowRank:
         negative = self.residual < -_NEGATIVE * np.abs(self.diagonal).max(initial=0)
         if not self.kernel._trusted and negative.any():
             raise indefinite(f"a Cholesky pivot is {self.residual.min():.3g}")
-        self.residual[self.residual <= DEPENDENT * np.abs(self.diagonal)] = 0
+        self.residual[self.residual <= self._dependent * np.abs(self.diagonal)] = 0
 
 
 def woodbury(F: Array, noise: Array) -> Operator:
     """The inverse of F F' + diag(noise), for positive noise."""
     m, rank = F.shape
-    inverse = 1 / noise
-    inner = np.eye(rank)
+    inverse = 1 / noise[:, None]
+    roots, inner = np.sqrt(inverse).astype(F.dtype), np.zeros((rank, rank), F.dtype)
+    space = np.empty((min(m, _UPDATE_ROWS), rank), F.dtype)
+
+    def add(rows: slice) -> None:
+        def scale(part: slice) -> None:
+            np.multiply(F[rows, part], roots[rows], out=block[:, part])
+
+        block = space[: rows.stop - rows.start]
+        threads.run(scale, threads.slices(rank, _SCALED_COLUMNS))
+        dense.add_squares(block, inner)
+
     for rows in threads.slices(m, _UPDATE_ROWS):
-        dense.add_squares(F[rows] * np.sqrt(inverse[rows, None]), inner)
-    inner.flat[:: rank + 1] += _GUARD * inner.trace()
+        add(rows)
+    inner = inner.astype(FLOAT64, copy=False)
+    inner.flat[:: rank + 1] *= 1 + _SINGLE_GUARD * (F.dtype != FLOAT64)
+    inner.flat[:: rank + 1] += 1 + _GUARD * (rank + inner.trace())
     factor = Triangle.of(inner)
     if not factor.factor():
         raise np.linalg.LinAlgError("the low-rank preconditioner could not be factored")
 
     def solve(B: Array) -> Array:
-        explained = dense.matmul(F, factor.solve(dense.matmul(F.T, B * inverse[:, None])))
-        return np.asarray((B - explained) * inverse[:, None])
+        unit = dense.magnitudes(scaled := B * inverse)  # for float32's range
+        seen = dense.matmul(F.T, (scaled / unit).astype(F.dtype))
+        explained = dense.matmul(F, factor.solve(seen).astype(F.dtype))
+        return np.asarray((B - unit * explained) * inverse)
 
     return solve

@@ -11,7 +11,7 @@ from .._native.types import Array, Points
 from .._problem import Rows
 from .._runtime.arrays import FLOAT64
 from ..kernels import Kernel
-from ..kernels._columns import Products
+from ..kernels._columns import Columns, Products
 from ..losses import Loss
 from .thinning import Thinning
 
@@ -45,6 +45,10 @@ class Anchor(NamedTuple):
 def feature_products(
     rows: Rows, kernel: Kernel, centers: Points, L: Triangle | None, anchor: Anchor
 ) -> Products:
+    return column_products(rows, kernel._columns(centers), L, anchor)
+
+
+def column_products(rows: Rows, columns: Columns, L: Triangle | None, anchor: Anchor) -> Products:
     """With h = p V''/2 at the anchor, and t = h g - pull p V'/2."""
     equal = anchor.loss._quadratic and rows.weight is None and anchor.thin is None
 
@@ -53,7 +57,7 @@ def feature_products(
         return None if equal else h, t
 
     shape = 1 if anchor.shared else rows.y.shape[1], rows.y.shape[1]
-    sums = kernel._columns(centers).squares(rows.X, weigh, shape, L, single=anchor.single)
+    sums = columns.squares(rows.X, weigh, shape, L, single=anchor.single)
     if equal:
         sums.squares[:] *= rows.unit
     return sums

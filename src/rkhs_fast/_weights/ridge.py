@@ -1,12 +1,13 @@
 """The weights of fixed centres under the square loss.
 
 Every method is conjugate gradients over fused passes, so the true residual is always checked.
-They differ in the Hessian that preconditions them: one in float32, a sample's, the plain one, or a
+They differ in the Hessian that preconditions them: a sketch's, one in float32, the plain one, or a
 whitened one.
 """
 
 import math
 from collections.abc import Collection, Iterator
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,30 +16,40 @@ from .._linalg.cg import conjugate_gradients
 from .._linalg.dense import column_dots, dot
 from .._native.types import Array, Points
 from .._problem import Problem, Settings, Solution
-from .._problem.sums import add_penalty, loss_sums, objective
-from ..kernels._columns import LossSums
-from .basis import NEARLY_SINGULAR, least_eigenvalue
-from .hessian import Hessian
+from ..kernels._columns import WORTH_KEEPING, LossSums
+from .basis import Basis
+from .costs import Costs, Pass
+from .hessian import Hessian, require_matrices
+from .passes import Passes
 from .products import Anchor
+from .sketch import SketchedHessian
 from .small import SmallRidge
 from .theta import stacked_gradient, to_solution
 
 _TOLERANCE = 1e-14
-#: An error in E that rounding holds above this part of y's spread is worth a warning.
-_ACCEPTABLE = 1e-10
-#: float32 resolves the Hessian if the centres' Gram matrix has eigenvalues above this, since the
-#: Hessian's condition is about the square of that matrix's.
-_WELL_APART = 1e-3
-#: With fewer centres, float32 cannot repay a look at those eigenvalues at every step of a descent.
-_SINGLE_PAYS = 800
+#: An error in E that rounding holds above this part of y's spread is worth a warning: predictions
+#: then have under three digits.
+_ACCEPTABLE = 1e-6
+#: The rounding in a sum of units, over the root of their squares. An error within the second number
+#: of times what that explains is rounding.
+_ROUNDOFF, _NOISY = 1e-15, 10
+#: Steps aim this far below the tolerance, because the error that they see is an estimate.
+_MARGIN = 2
+#: With fewer centres, an estimate of the Hessian cannot repay a look at those eigenvalues at every
+#: step of a descent; and with fewer rows for each centre, at any time.
+_LOOKING_PAYS, _ROWS_PER_CENTER = 800, 3
+#: The steps allowed with the true Hessian, which needs one or two.
+_TRUE_STEPS = 10
+#: An estimate is used if it is predicted to take at most this share of the true Hessian's time.
+_WORTHWHILE = 0.8
 
 
 class _Method(NamedTuple):
     name: str
+    passes: Passes
     hessian: Hessian
     steps: int
-    #: Whether the Hessian is only an estimate, so that a stall says nothing of rounding.
-    rough: bool = False
+    rough: bool = False  # whether the first steps take their passes in float32
 
 
 def solve_ridge(
@@ -55,11 +66,11 @@ def solve_ridge(
             settings.monitor.record(quick)
             return quick
     for method in _methods(problem, centers, settings, start):
-        solution, error = _refine(problem, centers, method, settings, {"weights", *wrt})
+        solution, error = _refine(method, settings, {"weights", *wrt})
         accurate = error <= _ACCEPTABLE * problem.spread.sum()
         if solution.stop_reason in ("tolerance", "callback") or settings.exhausted:
             break
-        if accurate and solution.stop_reason == "rounding" and not method.rough:
+        if accurate and solution.stop_reason == "rounding":
             break
         del method  # its factor, before the next one is made
     else:
@@ -81,65 +92,53 @@ def _methods(
 ) -> Iterator[_Method]:
     """From the cheapest to the surest."""
     m, n = problem.rows.shape[0], centers.shape[0]
-    whiten, apart = start is not None and start.whitened, False
-    if not whiten and m >= 4 * n and (start is None or n >= _SINGLE_PAYS):
-        least = least_eigenvalue(problem.kernel._columns(centers).symmetric_gram())
-        whiten, apart = not least > NEARLY_SINGULAR, least > _WELL_APART
+    whiten = start is not None and start.whitened
     cold = Anchor(problem.loss, problem.constant(centers).function(), pull=1.0)
-    costs = _Costs.of(problem, centers, settings.tolerance(_TOLERANCE), whiten)
-    sampled, size = costs.sampled()
-    worthwhile, steps = 0.8 * costs.hessian if problem.reg else 0, int(costs.hessian) + 5
-    if apart and costs.single() < min(sampled, worthwhile):
-        hessian = Hessian(problem, problem.rows, centers, cold._replace(single=True), whiten)
-        yield _Method("cg", hessian, steps, rough=True)
-        del hessian
-    elif sampled < worthwhile:
-        anchor = cold if start is None else Anchor(problem.loss, start.function(), pull=0.0)
-        sample = settings.sample(problem.rows, size)
-        yield _Method("cg", Hessian(problem, sample, centers, anchor, whiten), steps, rough=True)
-    hessian = Hessian(problem, problem.rows, centers, cold, whiten)
+    if m >= _ROWS_PER_CENTER * n and (start is None or n >= _LOOKING_PAYS):
+        require_matrices(n)
+        basis = Basis.of(problem.kernel, centers, rough=True)
+        whiten = basis.delicate
+        rough = _rough_method(problem, centers, basis, cold, settings, start)
+        del basis
+        if rough is not None:
+            yield rough
+        del rough
+    dear = problem.kernel._columns(centers[:1]).cost > WORTH_KEEPING
+    passes = Passes(problem, centers, keep=dear and not whiten and Passes.can_keep(problem, n))
+    hessian = Hessian(problem, problem.rows, centers, cold, whiten, passes)
     if hessian.basis is None:
-        yield _Method("cholesky", hessian, 10)
+        yield _Method("cholesky", passes, hessian, _TRUE_STEPS)
         del hessian
         hessian = Hessian(problem, problem.rows, centers, cold, whiten=True)
-    yield _Method("features", hessian, 10)
+    yield _Method("features", passes, hessian, _TRUE_STEPS)
 
 
-class _Costs(NamedTuple):
-    """Predicted times, in steps of conjugate gradients."""
-
-    m: int
-    n: int
-    hessian: float  # of all the rows, in float64
-    fall: float  # the logarithm of the factor by which the error in E must fall
-
-    @classmethod
-    def of(cls, problem: Problem, centers: Points, tol: float, whiten: bool) -> "_Costs":
-        m, n = problem.rows.shape[0], centers.shape[0]
-        entry = problem.kernel._columns(centers[:1]).cost
-        # A fused pass saves the cost of storing an entry, but adds the penalty and the solve.
-        step = (max(entry - 10, 10) + problem.k) * (1 + 3 * n / m)
-        hessian = (n * (1 if whiten else 0.5) + entry) / step
-        return cls(m, n, hessian, -math.log(min(max(tol, 1e-16), 0.1)))
-
-    def sampled(self) -> tuple[float, int]:
-        """The least time with a sample's Hessian, and that sample's size.
-
-        With c n rows, a step divides the error in E by about c^0.75.
-        """
-        per_n = self.hessian * self.n / self.m
-        times = {c: per_n * c + self.fall / (0.75 * math.log(c)) + 2 for c in (4, 6, 8, 16, 32, 64)}
-        return min((time, c * self.n) for c, time in times.items())
-
-    def single(self) -> float:
-        """With a Hessian in float32, a step divides the error by 100 or more."""
-        return 0.55 * self.hessian + self.fall / math.log(100) + 2
+def _rough_method(
+    problem: Problem,
+    centers: Points,
+    basis: Basis,
+    cold: Anchor,
+    settings: Settings,
+    start: Solution | None,
+) -> _Method | None:
+    """The quickest with an estimate of the Hessian, unless the true one is about as quick."""
+    costs = Costs.of(problem, centers, basis, settings.tolerance(_TOLERANCE))
+    plan = costs.sketched()
+    worthwhile = _WORTHWHILE * costs.exact if problem.reg else 0
+    if costs.single < min(plan.time, worthwhile):
+        hessian = Hessian(problem, problem.rows, centers, cold._replace(single=True), whiten=False)
+        return _Method("cg", Passes(problem, centers), hessian, costs.patience(Pass.COMPUTED))
+    if plan.time < worthwhile:
+        passes = Passes(problem, centers, keep=plan.passes is Pass.KEPT)
+        if (estimate := SketchedHessian(passes, basis, plan.height, start)).sound:
+            steps = costs.patience(plan.passes)
+            return _Method("cg", passes, estimate, steps, plan.passes is Pass.ROUGH)
+    return None
 
 
-def _refine(
-    problem: Problem, centers: Points, method: _Method, settings: Settings, wrt: Collection[str]
-) -> tuple[Solution, float]:
+def _refine(method: _Method, settings: Settings, wrt: Collection[str]) -> tuple[Solution, float]:
     """Steps from the true residual, restarted until it is small or stalls. Also the error in E."""
+    passes, problem, centers = method.passes, method.passes.problem, method.passes.centers
     hessian, theta, monitor = method.hessian, method.hessian.start, settings.monitor
     share = settings.tolerance(_TOLERANCE) * problem.spread / (problem.spread.sum() or 1)
     caveat = None
@@ -151,17 +150,47 @@ def _refine(
         return solution.but(sums=sums, caveat=caveat)
 
     def apply(direction: Array) -> Array:
-        W, b = direction[:-1], direction[-1]
-        arguments = problem.kernel, centers, W, b, problem.loss, ["weights"]
-        sums = problem.rows.sum(loss_sums, *arguments, zero_targets=True)
-        sums = add_penalty(sums, problem.kernel._columns(centers), W, problem.reg, ["weights"])
-        return stacked_gradient(problem, sums) / 2
+        return stacked_gradient(problem, passes.objective(direction, ["weights"], zero_y=True)) / 2
 
-    checked, steps = math.inf, 0
+    @cache
+    def amplification() -> Array:
+        signs = np.sin(np.arange(1.0, len(theta) + 1) ** 2)[:, None] * np.ones(problem.k)
+        signs[:-1] *= _ROUNDOFF * problem.reg * problem.kernel._diagonal(centers)[:, None]
+        signs[-1] = 0
+        return column_dots(signs, hessian.solve(signs))
+
+    def noise(theta: Array) -> Array:
+        """The error in E that a gradient seems to show, for the rounding in reg K w alone."""
+        if not hessian.whitened:
+            return np.zeros(problem.k)
+        return amplification() * column_dots(theta[:-1], theta[:-1])
+
+    def descend(origin: Array, residual: Array, first: float) -> Array:
+        """From where E is `first`, until the error seems small."""
+        nonlocal steps, understated, checked
+        rough = passes.rough_product if method.rough and not steps else None
+        checked = math.inf if rough else checked  # a stall in float32 says nothing of float64
+        iterates = conjugate_gradients(apply, hessian.solve, origin, residual, rough)
+        theta, _, initial, _ = next(iterates)
+        for theta, left, energy, length in iterates:
+            steps, understated = steps + 1, max(understated, float(length.max()))
+            value = first - dot(theta - origin, residual + left)
+            goal = share * max(value, 0) / (_MARGIN * understated)
+            goal = np.maximum(np.maximum(goal, noise(theta)), 1e-18 * initial)
+            if (energy <= goal).all() or steps >= method.steps:
+                break
+            if monitor.record(current(theta, value)) or settings.exhausted:
+                break
+        return theta
+
+    # A step longer than 1 shows by how much the Hessian's inverse can understate the error.
+    checked, steps, understated = math.inf, 0, 1.0
+    if hessian.residual is not None:
+        theta = descend(theta, hessian.residual, float(problem.spread.sum()))
     while True:
-        sums = objective(problem, centers, theta[:-1], theta[-1], wrt)
+        sums = passes.objective(theta, wrt)
         solution, residual = current(theta, sums.value, sums), -stacked_gradient(problem, sums) / 2
-        errors = column_dots(residual, hessian.solve(residual))
+        errors = understated * column_dots(residual, hessian.solve(residual))
         error, goal = float(errors.sum()), share * sums.value
         if not (settings.exhausted or monitor.stopped):
             monitor.record(solution)
@@ -171,15 +200,7 @@ def _refine(
             return solution, error
         if steps >= method.steps or settings.exhausted:
             return solution.but(stop_reason="max_iter"), error
-        if not error < checked / 4:
+        if not error < checked / 4 or (errors <= goal + _NOISY * noise(theta)).all():
             return solution.but(stop_reason="rounding"), error
-        checked, origin = error, theta
-        iterates = conjugate_gradients(apply, hessian.solve, origin, residual)
-        next(iterates)
-        for theta, left, energy in iterates:
-            steps += 1
-            if (energy <= np.maximum(goal / 2, 1e-18 * errors)).all() or steps >= method.steps:
-                break
-            value = sums.value - dot(theta - origin, residual + left)
-            if monitor.record(current(theta, value)) or settings.exhausted:
-                break
+        checked = error
+        theta = descend(theta, residual, sums.value)

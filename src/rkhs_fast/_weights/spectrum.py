@@ -39,7 +39,7 @@ class Spectrum:
         self.z = dense.matmul(V.T, targets[:-1])
         self.z[mu <= _UNSEEN * self.scale] = 0
         #: The weights of the functions that the eigenvectors stand for.
-        self.functions = basis.to_weights(V, centers.shape[0])
+        self.functions = basis.to_weights(V)
 
     def _floored(self, regs: Array | float) -> Array:
         return np.maximum(regs, _LEAST_REG * self.scale)

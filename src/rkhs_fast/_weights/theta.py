@@ -29,5 +29,5 @@ def to_solution(
         problem.reg,
         solver,
         rank=hessian.rank,
-        whitened=hessian.basis is not None,
+        whitened=hessian.whitened,
     )

@@ -30,10 +30,12 @@ typedef struct {
     ptrdiff_t n, d;
     void *memory;        /* the one allocation behind the arrays below; release with free() */
     void *inverse_scale; /* d */
-    void *shift;         /* d: the origin of `scaled` */
+    ptrdiff_t origins;   /* more than one only for distant clusters, as origins.h explains */
+    void *shift;         /* origins x d: each centre in `scaled` is measured from the nearest */
     void *raw;           /* panels of the centres as given */
     void *scaled;        /* panels of -2 (z - shift) / scale; of z / scale for RK_POLYNOMIAL */
     void *norms;         /* |(z - shift) / scale|^2 for each centre */
+    void *bridges;       /* with several origins, panels of the terms that join them */
 } rk_centers;
 
 /* A nested kernel is a formula in postfix order: each node follows its operands. */
@@ -52,6 +54,22 @@ typedef struct {
     ptrdiff_t size; /* of both */
     ptrdiff_t m, start, stop;
 } rk_block;
+
+/* What to make of a block K while its tiles are in cache. A NULL factor leaves its result out. */
+typedef struct {
+    ptrdiff_t k;
+    const void *W, *T; /* n x k and m x k */
+    void *ahead;       /* receives K W */
+    void *back;        /* receives K'T */
+    /* Row i of K, times factors[i], is added to row i % period of `folded`. */
+    const void *factors;
+    void *folded;
+    ptrdiff_t period, stride; /* the period is at most RK_PERIOD */
+    /* In T's place: row i of `ahead` becomes p[i] (K W + intercept), and goes back. */
+    const void *p, *intercept;
+} rk_products;
+
+#define RK_PERIOD 48
 
 /* Turns the predictions of rows [first, first + count) into p_i V'(f_i, y_i), in place. */
 typedef void (*rk_slopes)(void *context, ptrdiff_t first, ptrdiff_t count, double *f);
@@ -102,9 +120,18 @@ typedef struct {
     double factor;
 } rk_squares;
 
+/* f = K w and back += K'(bends f + slopes), for a contiguous m x n matrix K. */
 typedef struct {
-    /* Packs the n rows of Z. The origin is a median of some of them. */
+    const double *K, *w, *bends, *slopes;
+    ptrdiff_t m, n;
+    double *f, *back;
+} rk_trip;
+
+typedef struct {
+    /* Packs the n rows of Z: `prepare`, and then `fill` for all of them. */
     int (*pack)(rk_centers *centers, const double *scale, const void *Z);
+    int (*prepare)(rk_centers *centers, const double *scale, const void *Z);
+    void (*fill)(const rk_centers *centers, ptrdiff_t start, ptrdiff_t stop, const void *Z);
     /* out = K(X, Z[start:stop]), with `stride` elements between rows of out. */
     int (*gram)(const rk_centers *centers, ptrdiff_t start, ptrdiff_t stop, const void *X,
                 ptrdiff_t m, void *out, ptrdiff_t stride);
@@ -123,10 +150,11 @@ typedef struct {
     /* `gram`, `product` and `fused` are the one-leaf cases of these three. The last has one `out`
      * for each node, and is NULL in float tables. */
     int (*block_gram)(const rk_block *block, void *out, ptrdiff_t stride);
-    int (*block_product)(const rk_block *block, const void *W, ptrdiff_t k, void *out);
+    int (*block_product)(const rk_block *block, const rk_products *wanted);
     int (*block_gradients)(const rk_block *block, const rk_adjoint *adjoint,
                            const rk_node_gradients *out);
     int (*squares)(const rk_squares *task);
+    void (*round_trip)(const rk_trip *task); /* NULL in float tables */
 } rk_table;
 
 /* `start` above is a multiple of this, which every panel width divides. */

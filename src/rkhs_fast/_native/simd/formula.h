@@ -41,8 +41,14 @@ static int arguments(const rk_centers *centers, const row_block *rows, ptrdiff_t
         }
         return 1;
     }
-    int delicate = 0;
-    multiply(X, rows->count, scaled, d, (origin){0, rows->norms, (const real *)centers->norms + j}, t);
+    int delicate = rows->displaced || is_displaced(centers, j);
+    const origin norms = {0, rows->norms, (const real *)centers->norms + j};
+    multiply(X, rows->count, scaled, d, delicate ? FROM_ZERO : norms, t);
+    if (delicate) {
+        const ptrdiff_t terms = 2 * centers->origins;
+        multiply((strided){rows->bridges[0], 2 * MAX_ORIGINS, 1}, rows->count,
+                 (const real *)centers->bridges + j * terms, terms, FROM_C, t);
+    }
     for (ptrdiff_t i = 0; i < rows->count; i++, t += WIDTH) {
         vec limit = splat(rows->limits[i]);
         if (all_greater(t, limit)) continue;

@@ -77,6 +77,39 @@ static void read_sums(const accumulator *f, ptrdiff_t rows, real *out)
                                         : sum_lanes(load(f->sums + (o * rows + i) * LANES));
 }
 
+/* sum = the sum over the rows of a tile, each times its u */
+INLINE void sum_rows(const real *tile, ptrdiff_t count, const real *u, vec sum[TILE_VECTORS])
+{
+    vec running[TILE_VECTORS]; /* `sum` might overlap the tile, and so would not stay in registers */
+    EACH_VECTOR(v) running[v] = splat(0);
+    for (ptrdiff_t i = 0; i < count; i++)
+        EACH_VECTOR(v) running[v] += load(tile + i * WIDTH + v * LANES) * u[i];
+    EACH_VECTOR(v) sum[v] = running[v];
+}
+
+/* Adds T'K to a panel of [output][lane], for the rows x k matrix T. */
+static void add_back(const real *K, ptrdiff_t rows, const real *T, ptrdiff_t k, real *panel)
+{
+    vec sum[TILE_VECTORS];
+    if (k > 1) {
+        multiply((strided){T, 1, k}, k, K, rows, FROM_C, panel);
+        return;
+    }
+    sum_rows(K, rows, T, sum);
+    EACH_VECTOR(v) add_to(panel + v * LANES, sum[v]);
+}
+
+/* Adds the first `width` columns of the panel K, each row times its factor, to those of `out`. */
+static void fold(const real *K, ptrdiff_t rows, ptrdiff_t width, const real *factors, real *out,
+                 ptrdiff_t stride)
+{
+    for (ptrdiff_t i = 0; i < rows; i++, K += WIDTH, out += stride) {
+        const real factor = factors[i];
+        if (width == WIDTH) EACH_VECTOR(v) add_to(out + v * LANES, load(K + v * LANES) * factor);
+        else for (ptrdiff_t lane = 0; lane < width; lane++) out[lane] += K[lane] * factor;
+    }
+}
+
 /* Up to this many features the writes of a Gram block dominate, and they go fastest along a few
  * rows. */
 #define FEW_FEATURES 32
@@ -107,29 +140,57 @@ static int block_gram(const rk_block *block, void *out, ptrdiff_t stride)
     return status;
 }
 
-static int block_product(const rk_block *block, const void *W, ptrdiff_t k, void *out)
+/* Turns a block's predictions f into T = p (f + intercept), and adds K'T from the kept tiles. */
+static void go_back(const rk_products *wanted, ptrdiff_t first, ptrdiff_t rows, ptrdiff_t n,
+                    const real *tiles, ptrdiff_t step, real *back)
+{
+    const ptrdiff_t k = wanted->k;
+    const real *p = (const real *)wanted->p + first, *intercept = wanted->intercept;
+    real *T = (real *)wanted->ahead + first * k;
+    for (ptrdiff_t i = 0; i < rows; i++)
+        for (ptrdiff_t o = 0; o < k; o++) T[i * k + o] = p[i] * (T[i * k + o] + intercept[o]);
+    for (ptrdiff_t j = 0; j < n; j += WIDTH) add_back(tiles + j * step, rows, T, k, back + j * k);
+}
+
+static int block_product(const rk_block *block, const rk_products *wanted)
 {
     /* Half a block's tiles stay in the first-level cache. With many features, reading the centres
      * costs more than that saves. */
-    const ptrdiff_t m = block->m, start = block->start, stop = block->stop;
-    const ptrdiff_t height = smaller(m, widest(block) <= DEPTH ? MAX_ROWS / 2 : MAX_ROWS);
-    accumulator f = new_accumulator(stop - start, k);
+    const ptrdiff_t m = block->m, n = block->stop - block->start, k = wanted->k;
+    const ptrdiff_t usual = widest(block) <= DEPTH ? MAX_ROWS / 2 : MAX_ROWS;
+    const ptrdiff_t height = smaller(m, wanted->factors ? wanted->period : usual);
+    const ptrdiff_t back_size = wanted->back ? round_up(n, WIDTH) * k : 0;
+    const real *T = wanted->T, *factors = wanted->factors;
+    accumulator f = new_accumulator(n, wanted->W ? k : 0);
     program code;
-    real *tape;
+    real *tape, *back;
     int status = new_program(&code, block, height, 0);
+    /* To go back, each panel keeps the first tile of its tape, which holds K. */
+    const ptrdiff_t step = wanted->p ? height : 0;
+    const ptrdiff_t tape_size = code.tiles * height * WIDTH + step * round_up(n, WIDTH);
     void *memory = allocate(
-        3, (real **const[]){&tape, &f.weights, &f.sums},
-        (ptrdiff_t[]){code.tiles * height * WIDTH, weights_size(&f), sums_size(&f, height)});
+        4, (real **const[]){&tape, &f.weights, &f.sums, &back},
+        (ptrdiff_t[]){tape_size, weights_size(&f), sums_size(&f, height), back_size});
     if (!memory) status = -1;
     unsigned mode = rk_flush_subnormals();
-    if (!status) set_weights(&f, W);
+    if (!status && wanted->W) set_weights(&f, wanted->W);
+    if (!status) clear(back, back_size);
     for (ptrdiff_t i = 0; !status && i < m; i += height) {
-        load_rows(&code, i, smaller(height, m - i));
-        clear(f.sums, sums_size(&f, code.count));
-        for (ptrdiff_t j = start; j < stop; j += WIDTH)
-            accumulate(&f, evaluate(&code, j, (destination){.tape = tape}), code.count, j - start);
-        read_sums(&f, code.count, (real *)out + i * k);
+        const ptrdiff_t rows = smaller(height, m - i);
+        load_rows(&code, i, rows);
+        clear(f.sums, sums_size(&f, rows));
+        for (ptrdiff_t j = 0; j < n; j += WIDTH) {
+            const real *K = evaluate(&code, block->start + j, (destination){.tape = tape + j * step});
+            if (wanted->W) accumulate(&f, K, rows, j);
+            if (T) add_back(K, rows, T + i * k, k, back + j * k);
+            if (factors)
+                fold(K, rows, smaller(WIDTH, n - j), factors + i, (real *)wanted->folded + j,
+                     wanted->stride);
+        }
+        if (wanted->W) read_sums(&f, rows, (real *)wanted->ahead + i * k);
+        if (wanted->p) go_back(wanted, i, rows, n, tape, step, back);
     }
+    if (!status && wanted->back) unpack_by_center(back, n, k, wanted->back);
     rk_restore_subnormals(mode);
     free(memory), free_program(&code);
     return status;
@@ -144,7 +205,8 @@ static int gram(const rk_centers *centers, ptrdiff_t start, ptrdiff_t stop, cons
 static int product(const rk_centers *centers, ptrdiff_t start, ptrdiff_t stop, const void *X,
                    ptrdiff_t m, const void *W, ptrdiff_t k, void *out)
 {
-    return block_product(ONE_LEAF(centers, start, stop, X, m), W, k, out);
+    return block_product(ONE_LEAF(centers, start, stop, X, m),
+                         &(rk_products){.k = k, .W = W, .ahead = out});
 }
 
 static void apply(const rk_profile *profile, void *t, ptrdiff_t count)

@@ -109,7 +109,7 @@ static void backward(pass *p, ptrdiff_t first, ptrdiff_t j)
     const destination at = panel_tape(p, j);
     if (!p->kept) evaluate(&p->code, p->code.block->start + j, at);
     const real *K = at.tape + steps[last].values * area;
-    vec sum[TILE_VECTORS];
+    vec sum[TILE_VECTORS] = {0};
     int summed = 0; /* whether `sum` is that of K's rows, as it is after a lone Gaussian's moments */
     if (p->moving || p->adjoint->dense) p->flows[last].C = root_adjoint(p, first, j);
     if (p->adjoint->dense) *p->adjoint->total += paired(p, j, p->flows[last].C, K);
@@ -132,12 +132,8 @@ static void backward(pass *p, ptrdiff_t first, ptrdiff_t j)
             else add_moments(&here->leaf, j, S, sum), summed = S == K && moves_centers(&here->leaf);
         }
     }
-    if (p->rank_one) {
-        if (!summed) sum_rows(K, count, p->T, sum);
-        EACH_VECTOR(v) add_to(p->d_weights + j + v * LANES, sum[v]);
-    } else if (p->adjoint->d_weights) {
-        multiply((strided){p->T, 1, k}, k, K, count, FROM_C, p->d_weights + j * k);
-    }
+    if (p->rank_one && summed) EACH_VECTOR(v) add_to(p->d_weights + j + v * LANES, sum[v]);
+    else if (p->adjoint->d_weights) add_back(K, count, p->T, k, p->d_weights + j * k);
 }
 
 static int is_wanted(const rk_node_gradients *out)
@@ -189,9 +185,7 @@ static void run_pass(pass *p, accumulator *f, ptrdiff_t height)
     }
     for (flow *at = p->flows; at < end; at++)
         if (at->leaf.memory) end_leaf(&at->leaf);
-    for (ptrdiff_t j = 0; A->d_weights && j < p->n; j++)
-        for (ptrdiff_t o = 0; o < A->k; o++)
-            A->d_weights[j * A->k + o] = p->d_weights[(j / WIDTH * A->k + o) * WIDTH + j % WIDTH];
+    if (A->d_weights) unpack_by_center(p->d_weights, p->n, A->k, A->d_weights);
 }
 
 /* Half a block of rows by this many columns of tape stays in the second-level cache. */

@@ -22,46 +22,66 @@ INLINE vec horner(const real *coefficients, int count, vec x)
     return sum;
 }
 
-/* exp(x) for x <= 0, exactly 1 at 0. Results below the smallest normal number may be 0.
- * Each series is the Chebyshev fit of (exp(r) - 1) / r on the range that is left for r. */
+/* s = t + k ln 2 / rate, exactly but for its last rounding; then 2^r for r = slope s. The series is
+ * in r, and its terms are scaled when this is compiled. */
+INLINE vec remaining(const real *series, int count, vec t, vec k, const real rate)
+{
+    const vec s = (k * (LN2_HIGH / rate) + t) + k * (LN2_LOW / rate);
+    const double slope = -rate * 1.4426950408889634;
+    double scales[16] = {slope};
+    UNROLL for (int i = 1; i < count; i++) scales[i] = scales[i - 1] * slope;
+#define TERM(i) (real)(series[count - 1 - (i)] * scales[i])
+    /* Odd and even terms apart, which halves the chain of dependent operations. */
+    const vec square = s * s;
+    vec high = splat(TERM(count - 1)), low = splat(TERM(count - 2));
+    UNROLL for (int i = count - 3; i >= 0; i -= 2) high = high * square + TERM(i);
+    UNROLL for (int i = count - 4; i >= 0; i -= 2) low = low * square + TERM(i);
+#undef TERM
+    return (count % 2 ? low * s + high : high * s + low) * s + 1;
+}
+#define REMAINING(series, t, k, rate) remaining(series, sizeof series / sizeof(real), t, k, rate)
+
+/* exp(-rate t) for t >= 0 and a constant rate, a power of two, as 2^(k + r). It is exactly 1 at 0,
+ * and results below the smallest normal number may be 0.
+ * Each series is the Chebyshev fit of (2^r - 1) / r on the range that is left for r. */
 #if defined(RK_AVX512) && RK_BITS == 64
-INLINE vec v_exp(vec x)
+INLINE vec v_decay(vec t, const real rate)
 {
     static const real series[] = {
-        0.0013889063440655327, 0.008333472974951229, 0.041666666663595475, 0.16666666664209706,
-        0.5000000000000001, 1.0000000000000007};
+        0.00015403723980749254, 0.0013333781576784266, 0.009618129106919537, 0.05550410865663929,
+        0.24022650695910075, 0.6931471805599457};
     const vec low = { /* 2^(j/16), j < 8 */
         1.0, 1.0442737824274138, 1.0905077326652577, 1.1387886347566916, 1.189207115002721,
         1.241857812073484, 1.2968395546510096, 1.3542555469368927};
     const vec high = {
         1.4142135623730951, 1.4768261459394993, 1.5422108254079407, 1.6104903319492543,
         1.681792830507429, 1.7562521603732995, 1.8340080864093424, 1.9152065613971474};
-    x = v_max(x, splat(-800));
-    vec rounded = x * LOG2_E + ROUNDER / 16, k = rounded - ROUNDER / 16;
-    vec r = x - k * LN2_HIGH - k * LN2_LOW;
+    const real slope = -rate * LOG2_E;
+    t = v_min(t, splat(800 / rate));
+    vec rounded = t * slope + ROUNDER / 16, k = rounded - ROUNDER / 16;
     vec base = _mm512_permutex2var_pd(low, (__m512i)to_bits(rounded), high);
-    return _mm512_scalef_pd(base * (POLYNOMIAL(series, r) * r + 1), k);
+    return _mm512_scalef_pd(base * REMAINING(series, t, k, rate), k);
 }
 #else
-INLINE vec v_exp(vec x)
+INLINE vec v_decay(vec t, const real rate)
 {
 #if RK_BITS == 64
     static const real series[] = {
-        2.510520637395701e-08, 2.7626357241447223e-07, 2.7557255425746435e-06,
-        2.4801504346997686e-05, 0.00019841269874800493, 0.0013888888932488599,
-        0.008333333333326141, 0.04166666666657314, 0.1666666666666667, 0.5000000000000006, 1.0};
+        4.454960598186517e-10, 7.072585949269221e-09, 1.017806244584577e-07, 1.3215442587921685e-06,
+        1.5252733829836116e-05, 0.00015403530441736047, 0.0013333558146416933, 0.009618129107606888,
+        0.05550410866482159, 0.24022650695910097, 0.6931471805599453};
 #else
     static const real series[] = {
-        0.00836317307f, 0.0418756445f, 0.166665770f, 0.499993721f, 1.00000000f};
+        0.00133813025f, 0.00966636853f, 0.0555038101f, 0.24022349f, 0.693147181f};
 #endif
+    const real slope = -rate * LOG2_E, rounder = ROUNDER + EXPONENT_BIAS;
     /* At the clamp k is -EXPONENT_BIAS, and the bits of 2^k are those of zero. */
-    x = v_max(x, splat(BY_PRECISION(-88, -709)));
-    vec rounded = x * LOG2_E + (ROUNDER + EXPONENT_BIAS), k = rounded - (ROUNDER + EXPONENT_BIAS);
-    vec r = x - k * LN2_HIGH - k * LN2_LOW;
+    t = v_min(t, splat(BY_PRECISION(88, 709) / rate));
+    vec rounded = t * slope + rounder, k = rounded - rounder;
 #ifdef RK_AVX512
-    return _mm512_scalef_ps(POLYNOMIAL(series, r) * r + 1, k);
+    return _mm512_scalef_ps(REMAINING(series, t, k, rate), k);
 #else
-    return (POLYNOMIAL(series, r) * r + 1) * from_bits(to_bits(rounded) << MANTISSA_BITS);
+    return REMAINING(series, t, k, rate) * from_bits(to_bits(rounded) << MANTISSA_BITS);
 #endif
 }
 #endif

@@ -30,16 +30,6 @@ typedef struct {
 
 static int moves_centers(const leaf_sums *l) { return l->out.d_centers || l->out.d_log_scale; }
 
-/* sum = the sum over the rows of a tile, each times its u */
-INLINE void sum_rows(const real *tile, ptrdiff_t count, const real *u, vec sum[TILE_VECTORS])
-{
-    vec running[TILE_VECTORS]; /* `sum` might overlap the tile, and so would not stay in registers */
-    EACH_VECTOR(v) running[v] = splat(0);
-    for (ptrdiff_t i = 0; i < count; i++)
-        EACH_VECTOR(v) running[v] += load(tile + i * WIDTH + v * LANES) * u[i];
-    EACH_VECTOR(v) sum[v] = running[v];
-}
-
 /* Allocates the arrays of sums whose other members are set. */
 static int begin_leaf(leaf_sums *l, ptrdiff_t height)
 {

@@ -2,105 +2,74 @@
 #ifndef RK_PACKING_H
 #define RK_PACKING_H
 
-#include <stdlib.h>
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
+#include "origins.h"
 
-#include "profiles.h"
-#include "tile.h"
+#define MAX_ROWS 96 /* rows in a block */
 
-#define LINE ((ptrdiff_t)(64 / sizeof(real))) /* elements in a cache line */
-#define MAX_ROWS 96                           /* rows in a block */
-
-INLINE ptrdiff_t smaller(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
-INLINE ptrdiff_t round_up(ptrdiff_t a, ptrdiff_t unit) { return (a + unit - 1) / unit * unit; }
-
-/* AddressSanitizer would not see one array of an allocation overrun the next without a gap. */
-#ifdef __SANITIZE_ADDRESS__
-#include <sanitizer/asan_interface.h>
-#define GAP LINE
-#define FORBID(values, count) ASAN_POISON_MEMORY_REGION(values, (size_t)(count) * sizeof(real))
-#else
-#define GAP 0
-#define FORBID(values, count) ((void)0)
-#endif
-
-/* One allocation cut into `count` arrays that each start on a cache line. Returns what to free. */
-static void *allocate(int count, real **const arrays[], const ptrdiff_t sizes[])
+static int prepare_centers(rk_centers *centers, const double *scale, const void *Z)
 {
-    ptrdiff_t total = LINE;
-    for (int i = 0; i < count; i++) total += round_up(sizes[i], LINE) + GAP;
-    char *memory = malloc((size_t)total * sizeof(real));
-    if (!memory) return NULL;
-#ifdef MADV_HUGEPAGE /* faulting in small pages would take longer than packing does */
-    if ((size_t)total * sizeof(real) >= (4u << 20))
-        madvise(memory - (uintptr_t)memory % 4096, (size_t)total * sizeof(real), MADV_HUGEPAGE);
-#endif
-    real *next = (real *)(memory + (-(uintptr_t)memory & 63));
-    for (int i = 0; i < count; i++) {
-        *arrays[i] = next;
-        next += round_up(sizes[i], LINE) + GAP;
-        FORBID(*arrays[i] + sizes[i], next - *arrays[i] - sizes[i]);
-    }
-    return memory;
+    const ptrdiff_t d = centers->d, padded = round_up(centers->n, WIDTH), most = most_origins(centers);
+    real *inverse, *shift, *raw, *scaled, *norms, *bridges;
+    centers->memory = allocate(
+        6, (real **const[]){&inverse, &shift, &raw, &scaled, &norms, &bridges},
+        (ptrdiff_t[]){d, most * d, padded * d, padded * d, padded, most > 1 ? padded * 2 * most : 0});
+    if (!centers->memory) return -1;
+    centers->inverse_scale = inverse, centers->shift = shift, centers->bridges = bridges;
+    centers->raw = raw, centers->scaled = scaled, centers->norms = norms;
+    for (ptrdiff_t k = 0; k < d; k++) inverse[k] = (real)fmin(1 / scale[k], REAL_MAX);
+    choose_origins(centers, Z);
+    return 0;
 }
 
-static void clear(real *values, ptrdiff_t count) { memset(values, 0, (size_t)count * sizeof(real)); }
-
-static int is_radial(const rk_centers *centers)
+/* Whether any of the panel's centres from j on is measured from another origin than the first. */
+static int is_displaced(const rk_centers *centers, ptrdiff_t j)
 {
-    return centers->profile.kind != RK_LAPLACIAN_L1 && centers->profile.kind != RK_POLYNOMIAL;
+    const real *first = (const real *)centers->bridges + j * 2 * centers->origins;
+    return centers->origins > 1 && !all_greater(first, splat(0));
 }
 
-/* The median of a few evenly spaced values: one far centre must not move the origin. */
-static real rough_median(const real *values, ptrdiff_t count, ptrdiff_t stride)
+static void fill_panel(const rk_centers *centers, ptrdiff_t j, const real *Z)
 {
-    enum { SAMPLE = 15 };
-    real sorted[SAMPLE];
-    ptrdiff_t size = smaller(count, count < 256 ? 5 : SAMPLE);
-    for (ptrdiff_t i = 0; i < size; i++) {
-        real value = values[(2 * i + 1) * count / (2 * size) * stride];
-        ptrdiff_t at = i;
-        for (; at > 0 && sorted[at - 1] > value; at--) sorted[at] = sorted[at - 1];
-        sorted[at] = value;
+    const ptrdiff_t d = centers->d;
+    const real *inverse = centers->inverse_scale, *shift = centers->shift;
+    const real factor = is_radial(centers) ? -2 : 1, *z[WIDTH], *own[WIDTH];
+    real *raw = (real *)centers->raw + j * d, *scaled = (real *)centers->scaled + j * d;
+    double sums[WIDTH] = {0};
+    for (int lane = 0; lane < WIDTH; lane++) {
+        z[lane] = Z + smaller(j + lane, centers->n - 1) * d; /* the last fills the lanes left over */
+        if (centers->origins == 1) continue;
+        real *bridge = (real *)centers->bridges + j * 2 * centers->origins + lane;
+        own[lane] = origin_at(centers, center_bridge(centers, z[lane], bridge));
     }
-    return size > 0 ? sorted[size / 2] : 0;
+    const int displaced = is_displaced(centers, j);
+    for (ptrdiff_t from = 0; from < d; from += 4 * LINE) {
+        const ptrdiff_t to = smaller(from + 4 * LINE, d);
+        for (int lane = 0; lane < WIDTH; lane++)
+            for (ptrdiff_t k = from; k < to; k++) raw[k * WIDTH + lane] = z[lane][k];
+        for (int lane = 0; displaced && lane < WIDTH; lane++)
+            for (ptrdiff_t k = from; k < to; k++) scaled[k * WIDTH + lane] = own[lane][k];
+        for (ptrdiff_t k = from; k < to; k++) {
+            real moved[WIDTH];
+            EACH_VECTOR(v) {
+                const ptrdiff_t at = k * WIDTH + v * LANES;
+                vec x = (load(raw + at) - (displaced ? load(scaled + at) : splat(shift[k]))) * inverse[k];
+                store(moved + v * LANES, x), store(scaled + at, x * factor);
+            }
+            for (int lane = 0; lane < WIDTH; lane++) sums[lane] += (double)moved[lane] * moved[lane];
+        }
+    }
+    for (int lane = 0; lane < WIDTH; lane++) ((real *)centers->norms)[j + lane] = (real)sums[lane];
+}
+
+static void fill_centers(const rk_centers *centers, ptrdiff_t start, ptrdiff_t stop, const void *Z)
+{
+    for (ptrdiff_t j = start; j < stop; j += WIDTH) fill_panel(centers, j, Z);
 }
 
 static int pack_centers(rk_centers *centers, const double *scale, const void *Z)
 {
-    const ptrdiff_t n = centers->n, d = centers->d, padded = round_up(n, WIDTH);
-    const int radial = is_radial(centers);
-    real *inverse, *shift, *raw, *scaled, *norms;
-    centers->memory = allocate(5, (real **const[]){&inverse, &shift, &raw, &scaled, &norms},
-                               (ptrdiff_t[]){d, d, padded * d, padded * d, padded});
-    if (!centers->memory) return -1;
-    centers->inverse_scale = inverse, centers->shift = shift;
-    centers->raw = raw, centers->scaled = scaled, centers->norms = norms;
-
-    for (ptrdiff_t k = 0; k < d; k++) {
-        inverse[k] = (real)fmin(1 / scale[k], REAL_MAX);
-        shift[k] = radial ? rough_median((const real *)Z + k, n, d) : 0;
-    }
-    const real factor = radial ? -2 : 1;
-    for (ptrdiff_t j = 0; j < padded; j += WIDTH, raw += WIDTH * d, scaled += WIDTH * d) {
-        double sums[WIDTH] = {0};
-        for (ptrdiff_t from = 0; from < d; from += DEPTH)
-            for (int lane = 0; lane < WIDTH; lane++) {
-                /* The last centre fills the lanes left over. */
-                const real *z = (const real *)Z + smaller(j + lane, n - 1) * d;
-                for (ptrdiff_t k = from; k < smaller(from + DEPTH, d); k++)
-                    raw[k * WIDTH + lane] = z[k];
-            }
-        for (ptrdiff_t k = 0; k < d; k++)
-            for (int lane = 0; lane < WIDTH; lane++) {
-                real z = (raw[k * WIDTH + lane] - shift[k]) * inverse[k];
-                scaled[k * WIDTH + lane] = factor * z;
-                sums[lane] += (double)z * z;
-            }
-        for (int lane = 0; lane < WIDTH; lane++) norms[j + lane] = (real)sums[lane];
-    }
+    if (prepare_centers(centers, scale, Z)) return -1;
+    fill_centers(centers, 0, centers->n, Z);
     return 0;
 }
 
@@ -112,24 +81,25 @@ typedef struct {
     real norms[MAX_ROWS];
     real limits[MAX_ROWS];   /* a squared distance up to this is recomputed from differences */
     char delicate[MAX_ROWS]; /* whether that changes more than the last bits */
+    int displaced;           /* whether any is measured from another origin than the first */
+    real bridges[MAX_ROWS][2 * MAX_ORIGINS];
 } row_block;
 
 /* An odd number of cache lines, so that a column of the block spreads over all cache sets. */
 static ptrdiff_t row_stride(ptrdiff_t d) { return d <= LINE ? d : round_up(d, LINE) | LINE; }
 
-/* t = |x|^2 + |z|^2 - 2 x.z is off by about `error` |x|^2 wherever t is small enough to suffer,
- * and the kernel by that over flat_top + t. The limit keeps the ratio within TOLERANCE. */
-#define TOLERANCE BY_PRECISION(5e-6, 2e-13)
-
 static void pack_rows(const rk_centers *centers, const real *X, ptrdiff_t count, row_block *rows)
 {
     const ptrdiff_t d = centers->d;
-    const real *shift = centers->shift, *inverse = centers->inverse_scale;
-    const double error = ROUNDOFF * (double)(8 + smaller(d, DEPTH) / 2 + d / DEPTH);
+    const real *inverse = centers->inverse_scale;
+    const double error = rounding(centers);
     const real top = (real)flat_top(&centers->profile);
     const real harmful = (real)(error / TOLERANCE), coincident = (real)(8 * error);
-    rows->raw = X, rows->count = count, rows->stride = row_stride(d);
+    rows->raw = X, rows->count = count, rows->stride = row_stride(d), rows->displaced = 0;
     for (ptrdiff_t i = 0; i < count; i++, X += d) {
+        const ptrdiff_t own = centers->origins > 1 ? row_bridge(centers, X, rows->bridges[i]) : 0;
+        const real *shift = origin_at(centers, own);
+        rows->displaced |= own > 0;
         real *scaled = rows->scaled + i * rows->stride;
         vec squares = splat(0);
         ptrdiff_t k = 0;
@@ -159,6 +129,12 @@ static void pack_by_center(const real *W, ptrdiff_t n, ptrdiff_t k, real *packed
         for (ptrdiff_t o = 0; o < k; o++, packed += WIDTH)
             for (int lane = 0; lane < WIDTH; lane++)
                 packed[lane] = j + lane < n ? W[(j + lane) * k + o] : 0;
+}
+
+static void unpack_by_center(const real *packed, ptrdiff_t n, ptrdiff_t k, real *W)
+{
+    for (ptrdiff_t j = 0; j < n; j++)
+        for (ptrdiff_t o = 0; o < k; o++) W[j * k + o] = packed[(j / WIDTH * k + o) * WIDTH + j % WIDTH];
 }
 
 /* W (n x k) as panels [group of outputs][centre][lane], padded with zeros. */

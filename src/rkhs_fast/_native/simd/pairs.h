@@ -2,7 +2,9 @@
 #ifndef RK_PAIRS_H
 #define RK_PAIRS_H
 
-#include "packing.h"
+#include "api.h"
+#include "scratch.h"
+#include "subnormals.h"
 
 #define BLOCKED 1e300 /* the offset of a move that the box forbids */
 

@@ -14,25 +14,25 @@ typedef struct {
 
 INLINE point gaussian(vec t)
 {
-    vec value = v_exp(t * (real)-0.5);
+    vec value = v_decay(t, 0.5);
     return (point){value, value * (real)-0.5};
 }
 
 INLINE point exponential(vec t)
 {
-    vec r = v_sqrt(t), value = v_exp(-r);
+    vec r = v_sqrt(t), value = v_decay(r, 1);
     return (point){value, if_greater(r, splat(0), value * (real)-0.5 / r, splat(0))};
 }
 
 INLINE point matern32(vec t)
 {
-    vec r = v_min(v_sqrt(t * 3), splat(FAR)), decay = v_exp(-r);
+    vec r = v_min(v_sqrt(t * 3), splat(FAR)), decay = v_decay(r, 1);
     return (point){(r + 1) * decay, decay * (real)-1.5};
 }
 
 INLINE point matern52(vec t)
 {
-    vec r = v_min(v_sqrt(t * 5), splat(FAR)), decay = v_exp(-r);
+    vec r = v_min(v_sqrt(t * 5), splat(FAR)), decay = v_decay(r, 1);
     return (point){(r * (r * (real)(1. / 3) + 1) + 1) * decay, (r + 1) * decay * (real)(-5. / 6)};
 }
 
@@ -40,13 +40,14 @@ INLINE point matern52(vec t)
 INLINE point inverse_multiquadric(vec t, real rate, real height, real power)
 {
     vec u = v_min(t * rate, splat(REAL_MAX / 4));
-    vec value = power == (real)0.5 ? height / v_sqrt(u + 1) : height * v_exp(v_log1p(u) * -power);
+    vec value = power == (real)0.5 ? height / v_sqrt(u + 1)
+                                   : height * v_decay(v_log1p(u) * power, 1);
     return (point){value, value * (-power * rate) / (u + 1)};
 }
 
 INLINE point laplacian_l1(vec t)
 {
-    vec value = v_exp(-t);
+    vec value = v_decay(t, 1);
     return (point){value, -value};
 }
 

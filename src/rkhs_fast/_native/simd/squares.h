@@ -2,7 +2,9 @@
 #ifndef RK_SQUARES_H
 #define RK_SQUARES_H
 
-#include "packing.h"
+#include "api.h"
+#include "scratch.h"
+#include "subnormals.h"
 #include "tile.h"
 
 static ptrdiff_t panels_of(ptrdiff_t columns) { return (columns + WIDTH - 1) / WIDTH; }

@@ -6,9 +6,11 @@
 #if RK_BITS == 64
 #include "fused.h"
 #include "pairs.h"
+#include "stored.h"
 #endif
 
 const rk_table RK_TABLE = {
-    pack_centers, gram, product, BY_PRECISION(NULL, fused), apply, BY_PRECISION(NULL, pair_steps),
-    block_gram, block_product, BY_PRECISION(NULL, block_gradients), add_squares,
+    pack_centers, prepare_centers, fill_centers, gram, product, BY_PRECISION(NULL, fused), apply,
+    BY_PRECISION(NULL, pair_steps), block_gram, block_product, BY_PRECISION(NULL, block_gradients),
+    add_squares, BY_PRECISION(NULL, round_trip),
 };

@@ -3,11 +3,14 @@
 from .base import Columns, LossSums, Products, Targets
 from .combined import CombinedColumns
 from .custom import CustomColumns
-from .dense import DenseColumns
+from .dense import DenseColumns, TiledColumns
 from .nested import NestedColumns
 from .sparse import SparseColumns
+from .stored import FETCHING, WORTH_KEEPING, StoredColumns
 
 __all__ = [
+    "FETCHING",
+    "WORTH_KEEPING",
     "Columns",
     "CombinedColumns",
     "CustomColumns",
@@ -16,5 +19,7 @@ __all__ = [
     "NestedColumns",
     "Products",
     "SparseColumns",
+    "StoredColumns",
     "Targets",
+    "TiledColumns",
 ]

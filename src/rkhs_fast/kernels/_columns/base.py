@@ -10,7 +10,7 @@ from ..._linalg import dense
 from ..._linalg.cholesky import Triangle
 from ..._linalg.squares import add_in_single, add_weighted
 from ..._native import pointwise
-from ..._native.tiles import ALIGN
+from ..._native.tiles import ALIGN, PERIOD
 from ..._native.types import Array, Points
 from ..._runtime import config, threads
 from ..._runtime.arrays import clean, is_dense
@@ -125,6 +125,16 @@ class Columns(ABC):
             value += dense.dot(p, values)
             d_intercept += slopes.sum(axis=0)
         return LossSums(value, d_intercept, d_weights, None, None)
+
+    def block_fold(self, X: Points, factors: Array, T: Array, out: Array) -> Array:
+        """Add row i of K(X, Z), times its factor, to row i % len(out) of `out`. Returns K' T."""
+        back = np.zeros((self.n, T.shape[1]))
+        for rows in threads.slices(X.shape[0], len(out)):
+            K = self._stored(X[rows], self.whole)
+            with serial_blas():
+                blas.gemm(K.T, T[rows], back, 1.0, 1.0)
+            out[: len(K)] += factors[rows, None] * K
+        return back
 
     def block_contract(self, X: Points, span: slice, G: Array, wrt: Container[str]) -> LossSums:
         """`contract` for K(X, Z[span]). Only the tiles have it."""
@@ -271,6 +281,17 @@ class Columns(ABC):
         "parameters".
         """
         return self.loss_sums(X, Targets(T, None, 1.0), W, np.zeros(W.shape[1]), _LINEAR, wrt)
+
+    def fold(self, X: Points, factors: Array, T: Array, out: Array) -> Array:
+        """`block_fold` for any number of rows in `out`."""
+        m, height = X.shape[0], len(out)
+
+        def term(part: slice) -> Array:
+            rows = (np.arange(0, m, height)[:, None] + np.arange(part.start, part.stop)).ravel()
+            rows = rows[rows < m]
+            return self.block_fold(X[rows], factors[rows], T[rows], out[part])
+
+        return threads.add_up(term, threads.slices(min(m, height), PERIOD), parallel=self.parallel)
 
     def squares(
         self,

@@ -2,13 +2,15 @@
 
 from abc import abstractmethod
 from collections.abc import Container
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..._linalg.dense import dot
+from ..._linalg.dense import dot, magnitudes
 from ..._native import pointwise, tiles
 from ..._native.types import Array, Points, Profile
+from ..._runtime import threads
 from ..._runtime.arrays import FLOAT64, clean
 from ..._runtime.loss_function import LossFunction
 from .base import Columns, LossSums, Targets
@@ -22,9 +24,13 @@ Found: TypeAlias = list[tuple[Any, Any, Any, Any]]
 _PROFILE_COST = 16
 #: A feature of an L1 distance costs this many, because it is no matrix product.
 _L1_COST = 3
+#: Packing one entry of the centres costs this many, mostly in first touches of memory.
+_PACKING_COST = 100
 #: With rows that cost fewer multiply-adds than this, calling a custom loss on each of the fused
 #: pass's short blocks takes longer than computing K twice.
 _WORTH_CALLING = 4000
+#: The rows that pay for laying out the weights in a task of `normal_product`.
+_NORMAL_ROWS = 256
 
 
 class TiledColumns(Columns):
@@ -54,6 +60,28 @@ class TiledColumns(Columns):
 
     def block_both_ways(self, X: Points, span: slice, W: Array, T: Array) -> tuple[Array, Array]:
         return self.packed.both_ways(self._inputs(X), W, T, span.start, span.stop)
+
+    def block_fold(self, X: Points, factors: Array, T: Array, out: Array) -> Array:
+        return self.packed.fold(self._inputs(X), factors, T, out)
+
+    def normal_product(self, X: Points, targets: Targets, theta: Array) -> Array:
+        """A' diag(p) A theta for A = [K(X, Z), 1], in the columns' precision. y is not read."""
+        unit = magnitudes(theta)  # for float32's range
+        scaled = (theta / unit).astype(self.dtype)
+
+        def term(rows: slice) -> Array:
+            p = np.ones((rows.stop - rows.start, 1))
+            if targets.weight is not None:
+                p[:, 0] = targets.weight[rows]
+            top = p.max() or 1.0
+            p = (p / top).astype(self.dtype)
+            T, back = self.packed.normal(self._inputs(X[rows]), p, scaled[:-1], scaled[-1:])
+            return np.asarray(
+                np.vstack([back, T.sum(axis=0, dtype=FLOAT64)]) * (top * targets.unit)
+            )
+
+        tasks = self._split_rows(X, self.cost + 2 * theta.shape[1], least=_NORMAL_ROWS)
+        return np.asarray(unit * threads.add_up(term, tasks) if tasks else 0 * theta)
 
     def block_sums(
         self,
@@ -118,7 +146,11 @@ class DenseColumns(TiledColumns):
         super().__init__(Z, dtype, d * (_L1_COST if kind == "laplacian_l1" else 1) + _PROFILE_COST)
         self.profile, self.scales, self._n_scales = profile, scales, len(scales)
         self._n_shapes = 2 if kind == "inverse_multiquadric" else int(offset > 0)
-        self.packed = tiles.Centers(profile, scales, Z)
+        alone = Z.size * _PACKING_COST < 2 * threads.MIN_TASK
+        self.packed = packed = tiles.Centers(profile, scales, Z, alone)
+        if not alone:
+            spans = threads.split(self.n, d * _PACKING_COST, multiple=tiles.ALIGN)
+            threads.run(partial(packed.fill, Z), spans)
 
     def d_parameters(self, d_log_scale: Array, d_log_shape: Array) -> Array:
         """The gradient in the kernel's parameters, from the core's for its leaf."""

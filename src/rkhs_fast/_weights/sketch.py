@@ -1,0 +1,130 @@
+"""An estimate of the square loss's Hessian from a sketch of the rows, to precondition with.
+
+Each of the sketch's rows is a sum of rows of K with random signs. Unlike a sample it misses no row,
+so it holds where the data is uneven. A few rows for each centre overstate some directions a little
+but leave others nearly empty. The centres fill those in, as rows that stand for their neighbours.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from .._linalg import dense
+from .._linalg.cholesky import Triangle
+from .._native.types import Array
+from .._problem import Problem, Rows, Solution
+from .._runtime import threads
+from .._runtime.arrays import FLOAT32, FLOAT64
+from ..kernels._columns import Columns
+from .basis import Basis, sound_factor
+from .hessian import Hessian
+from .passes import Passes
+
+#: The centres' share of the estimate is this, times the sketch's `crowding`.
+_CENTERS_SHARE = 0.7
+#: The data is read this many times the sketch's height at a time.
+_ROUNDS = 32
+#: Rows that one task converts.
+_CONVERTED = 64
+#: float32 can form the features while the centres' least eigenvalue is above this.
+APART = 1e-5
+#: For each precision, the least eigenvalue that it resolves in a matrix with a unit diagonal, and
+#: the condition number up to which a block's inverse may stand for substitution.
+_RESOLVED, _INVERTIBLE = {FLOAT32: 1e-6, FLOAT64: 1e-14}, {FLOAT32: 1e3, FLOAT64: 1e9}
+
+
+def crowding(problem: Problem, basis: Basis, height: int) -> float:
+    """About the share of E's error that a step leaves, with a sketch of this height.
+
+    That depends on how many directions the data sees above reg. The basis's pivots tell.
+    """
+    pivots = basis.L.diagonal() ** 2
+    seen = float((pivots / (pivots + len(pivots) * problem.reg)).sum())
+    return seen / (seen + height)
+
+
+class SketchedHessian(Hessian):
+    """The estimate, in the basis's features. It is of no use unless `sound`."""
+
+    def __init__(self, passes: Passes, basis: Basis, height: int, start: Solution | None) -> None:
+        problem, centers = passes.problem, passes.centers
+        self._problem, self._n, self.basis = problem, centers.shape[0], basis
+        self.rank, self.truncated, self.whitened = len(basis.kept), False, basis.delicate
+        kept, r = centers[basis.kept], self.rank
+        sketch, targets = passes.sum(_sketch, height, problem.offset)
+        if r < self._n:
+            sketch = sketch.take(np.append(basis.kept, self._n), axis=1)
+        share = _CENTERS_SHARE * crowding(problem, basis, height)
+        features = sketch[:, : r + 1]
+        # Each centre weighs enough to match the diagonal of K'K, were all the others like it.
+        masses = share * _column_squares(features[:, :r]) / basis.crowds
+        features = _whitened(features, basis.L, FLOAT32 if basis.least > APART else FLOAT64)
+        self._inverses = []
+        for dtype in (FLOAT32, FLOAT64):
+            H = np.zeros((r + 1, r + 1), dtype)
+            dense.add_squares(_converted(features, dtype), H, 1 - share)
+            _add_centers(basis.L, masses, H)
+            H[range(r), range(r)] += problem.reg
+            size = r + problem.intercept
+            if factor := sound_factor(H[:size, :size], _RESOLVED[dtype]):
+                self._inverses = [factor.solve]
+                break
+        self.start = np.zeros((self._n + 1, problem.k))
+        if start is None:
+            self.start[-1], self.residual = problem.offset, np.zeros_like(self.start)
+            self.residual[:-1] = targets
+        else:  # its values at the centres are kept
+            units = start.function().predict(kept) - start.intercept
+            self.start[basis.kept], self.start[-1] = basis.L.solve(units), start.intercept
+
+    @property
+    def sound(self) -> bool:
+        return bool(self._inverses)
+
+
+def _sketch(rows: Rows, columns: Columns, height: int, offset: Array) -> tuple[Array, Array]:
+    """That of [K 1], whose rows count by the roots of p; and K' p (y - offset).
+
+    A row's sign and place follow from its index, however the rows are cut into chunks.
+    """
+    n = columns.n
+    sketch, targets = np.zeros((height, n + 8 - n % 8)), np.zeros((n, len(offset)))
+    rng = np.random.Generator(np.random.PCG64(0).advance(rows.first))
+    for block in rows.blocks(_ROUNDS * height):
+        part = rows[block]
+        p = part.p
+        factors = np.copysign(np.sqrt(p), rng.random(len(p)) - 0.5)
+        targets += columns.fold(part.X, factors, p[:, None] * (part.y - offset), sketch[:, :n])
+        sketch[:, n] += np.bincount(np.arange(len(p)) % height, factors, height)
+    return np.roll(sketch, rows.first, axis=0) if rows.first else sketch, targets
+
+
+def _column_squares(A: Array) -> Array:
+    parts = threads.slices(len(A), 4 * _CONVERTED)
+    return threads.add_up(lambda rows: dense.column_dots(A[rows], A[rows]), parts)
+
+
+def _converted(A: Array, dtype: np.dtype[Any]) -> Array:
+    if A.dtype == dtype:
+        return A
+    copy = np.empty(A.shape, dtype)
+    threads.run(lambda rows: np.copyto(copy[rows], A[rows]), threads.slices(len(A), _CONVERTED))
+    return copy
+
+
+def _whitened(sketch: Array, L: Triangle, dtype: np.dtype[Any]) -> Array:
+    """The sketch of the features, in this precision. The last column stays."""
+    sketch, L = _converted(sketch, dtype), L if dtype == FLOAT64 else L.copy(dtype)
+    L.solve_rows(sketch[:, :-1], inverses=L.block_inverses(_INVERTIBLE[dtype]))
+    return sketch
+
+
+def _add_centers(L: Triangle, masses: Array, H: Array) -> None:
+    """Add the squares of the centres' own features, which are the rows of L, and a 1 each."""
+    for span, band in zip(L.spans, L.bands, strict=True):
+        roots = np.sqrt(masses[span, None])
+        rows = np.multiply(band, roots, out=np.empty(band.shape, H.dtype))
+        rows[:, span] = np.tril(rows[:, span])
+        dense.add_squares(rows, H[: span.stop, : span.stop])
+        H[-1:, : span.stop] += dense.matmul(roots.T.astype(H.dtype), rows)
+    H[-1, -1] += masses.sum()
