@@ -8,7 +8,7 @@ import reference
 from scipy import sparse
 
 import rkhs_fast as rf
-from rkhs_fast.kernels._columns import Targets
+from rkhs_fast.kernels._columns import StoredColumns, Targets
 from rkhs_fast.losses import _as_loss
 
 
@@ -81,3 +81,53 @@ def test_the_symmetric_product_on_one_triangle(rng, form, k):
     Z, W = rng.normal(size=(2100, 2)), rng.normal(size=(2100, k))
     kernel = rf.Linear() if form == "dense" else rf.CustomKernel(lambda A, B: A @ B.T)
     np.testing.assert_allclose(kernel._columns(Z).symmetric_product(W), Z @ (Z.T @ W), atol=1e-9)
+
+
+def test_gradients_in_distant_clusters_are_those_of_each_alone(simd, rng):
+    X, Z, W = (rng.normal(size=s) for s in [(2, 60, 30), (2, 70, 30), (2, 70, 1)])
+    X[1], Z[1] = X[1] + 1e5, Z[1] + 1e5
+
+    def sums(X, Z, W):
+        T, wrt = np.ones((len(X), 1)), ["centers", "rows", "parameters"]
+        return rf.Gaussian(5.0)._columns(Z).pairing(X, T, W, wrt)
+
+    both, apart = sums(*map(np.vstack, (X, Z, W))), list(map(sums, X, Z, W))
+    for name, join in [("d_centers", np.vstack), ("d_rows", np.vstack), ("d_parameters", sum)]:
+        expected = join([getattr(each, name) for each in apart])
+        np.testing.assert_allclose(getattr(both, name), expected, rtol=1e-9, atol=1e-10)
+
+
+@pytest.mark.parametrize("form", ["dense", "custom", "stored"])
+@pytest.mark.parametrize(("m", "height"), [(30, 48), (333, 96)])
+def test_a_fold_adds_each_row_to_its_place(simd, rng, form, m, height):
+    X, Z, T, factors = (rng.normal(size=s) for s in [(m, 2), (37, 2), (m, 2), m])
+    K, kernel = reference.gram(rf.Matern(), X, Z), rf.Matern()
+    columns = (rf.CustomKernel(kernel) if form == "custom" else kernel)._columns(Z)
+    if form == "stored":
+        columns, X = StoredColumns(columns.symmetric_gram()), K
+    folded, expected = np.zeros((2, height, 37))
+    np.add.at(expected, np.arange(m) % height, factors[:, None] * K)
+    np.testing.assert_allclose(columns.fold(X, factors, T, folded), K.T @ T, atol=1e-12)
+    np.testing.assert_allclose(folded, expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (3, 9, 1), (103, 37, 1), (103, 37, 3)])
+def test_stored_columns_agree_with_the_tiles(simd, rng, m, n, k):
+    X, Z, y, W = (rng.normal(size=s) for s in [(m, 2), (n, 2), (m, k), (n, k)])
+    tiled, square = rf.Matern()._columns(Z), _as_loss("square")._pointwise()
+    for targets in Targets(y, rng.random(m), 0.1), Targets(None, None, 0.1):
+        arguments = targets, W, rng.normal(size=k), square, ["weights"]
+        found = StoredColumns(tiled.symmetric_gram()).loss_sums(tiled.gram(X), *arguments)
+        for ours, expected in zip(found[:3], tiled.loss_sums(X, *arguments)[:3], strict=True):
+            np.testing.assert_allclose(ours, expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("k", [1, 3, 35])
+@pytest.mark.parametrize("kernel", [rf.Matern(), rf.Matern() * rf.Linear() + rf.Gaussian()])
+def test_the_normal_product_in_float32(simd, rng, kernel, k):
+    X, Z, theta = rng.normal(size=(130, 2)), rng.normal(size=(71, 2)), rng.normal(size=(72, k))
+    A, weight = np.column_stack([rf.gram(kernel, X, Z), np.ones(130)]), rng.random(130)
+    targets = Targets(None, 1e60 * weight, 1e-60)
+    found = kernel._columns(Z, np.dtype("f")).normal_product(X, targets, 1e-70 * theta)
+    expected = A.T @ (weight[:, None] * A) @ theta
+    np.testing.assert_allclose(1e70 * found, expected, atol=1e-5 * abs(expected).max())

@@ -365,3 +365,15 @@ def test_few_wide_rows_against_many_with_one_far_away(rng, kernel):
     out = np.empty((2, 600))
     assert rf.gram(kernel, X, Z, out=out) is out
     np.testing.assert_allclose(out[0], reference.gram(kernel, X[:1], Z)[0], atol=1e-12)
+
+
+@every_dtype
+@pytest.mark.parametrize("clusters", [2, 5, 12])
+@pytest.mark.parametrize("kernel", RADIAL, ids=reference.name_of)
+def test_distant_clusters_with_origins_of_their_own(simd, rng, kernel, clusters, dtype):
+    d, kernel = 30, with_scale(kernel, 5.0)
+    places = 1e4 * rng.normal(size=(clusters, d))
+    X, Z = ((rng.normal(size=(m, d)) + rng.choice(places, m)).astype(dtype) for m in (70, 150))
+    assert_gram(kernel, X, Z)
+    assert_gram(kernel, Z)
+    assert_matvec(kernel, X, Z, rng.normal(size=150).astype(dtype))

@@ -148,3 +148,31 @@ class TestLowRank:
         F, noise, B = rng.normal(size=(50, rank)), rng.uniform(0.1, 9, 50), rng.normal(size=(50, 2))
         expected = np.linalg.solve(F @ F.T + np.diag(noise), B)
         np.testing.assert_allclose(woodbury(F, noise)(B), expected, atol=1e-11)
+
+
+@pytest.mark.parametrize("error", [1e-7, 1e-2, 10, np.nan])
+def test_rough_products_never_spoil_conjugate_gradients(rng, error):
+    A, B, exact = definite(rng, 200), rng.normal(size=(200, 2)), []
+    A += np.diag(np.linspace(0, 300, 200))
+    wrong = A + error * dense.mirror(rng.normal(size=A.shape))
+
+    def apply(V):
+        exact.append(V)
+        return A @ V
+
+    iterates = conjugate_gradients(apply, lambda R: R, 0 * B, B, lambda V: wrong @ V)
+    last = next(at for at in itertools.islice(iterates, 200) if abs(at.residual).max() < 1e-10)
+    np.testing.assert_allclose(A @ last.x, B, atol=1e-8)
+    assert len(exact) <= 6 or error != 1e-7
+
+
+def test_a_float32_factor_preconditions_as_well_as_a_float64_one(rng):
+    X, noise = rng.normal(size=(900, 3)), 1e-3 * rng.uniform(0.5, 2, 900)
+    M = reference.gram(rf.Gaussian(), X) + np.diag(noise)
+    root, conditions = np.linalg.cholesky(M), []
+    for dtype in map(np.dtype, "fd"):
+        F = LowRank(rf.Gaussian(), X, 200, 1 / noise, dtype).grow(np.random.default_rng(0)).F
+        values = np.linalg.eigvalsh(root.T @ woodbury(F, noise)(root))
+        assert values[0] > 0.5
+        conditions.append(values[-1] / values[0])
+    assert conditions[0] < 2 * conditions[1]

@@ -181,7 +181,9 @@ def test_both_fits_and_a_certificate_with_every_loss(rng, name, loss):
     fixed = rf.fit_units(X, y, kernel, centers=X[:3], move_centers=False, **problem)
     moved = rf.fit_units(X, y, kernel, centers=X[:3], **problem)
     values = [objective(model, X, y, loss) for model in (exact, moved, fixed)]
-    assert_allclose([m.info.objective for m in (exact, moved, fixed)], values, rtol=1e-9)
+    cancelled = 1e-15 * REG * abs(moved.weights).sum() ** 2  # moved centres may nearly coincide
+    reported = [m.info.objective for m in (exact, moved, fixed)]
+    assert_allclose(reported, values, rtol=1e-9, atol=cancelled)
     assert values[0] == pytest.approx(
         rf.fit_exact(X, y, opaque(kernel), **problem).info.objective, rel=2e-5
     )

@@ -9,7 +9,7 @@ import reference
 import rkhs_fast as rf
 from rkhs_fast._certificate.ascent import ascend
 from rkhs_fast._exact import working_set
-from rkhs_fast._exact.active_set import by_active_set
+from rkhs_fast._exact.active_set import _Solver, by_active_set
 from rkhs_fast._exact.kernel_rows import KernelRows
 from rkhs_fast._exact.newton_factors import JointFactor
 from rkhs_fast._exact.system import System
@@ -96,3 +96,32 @@ def test_the_sup_distance_covers_an_error_in_the_intercept_alone(rng):
     exact = rf.fit_exact(X, y, KERNEL, **problem)
     shifted = rf.KernelModel(KERNEL, exact.centers, exact.weights, exact.intercept + 1)
     assert 1 <= rf.certify(shifted, X, y, **problem).sup_distance < 1.3
+
+
+@pytest.mark.parametrize(("come", "gone"), [(0, 0), (7, 0), (0, 9), (7, 9)])
+def test_an_amended_factor_inverts_the_new_rows(rng, come, gone):
+    X, order = rng.normal(size=(220, 8)), rng.permutation(220)
+    old, new = np.sort(order[:200]), np.sort(order[gone : 200 + come])
+    solver, B = _Solver(KernelRows(KERNEL, X)), rng.normal(size=(len(new), 2))
+    solver._last = old, System(KERNEL, X[old], np.zeros(200)).cholesky(np.dtype("f"))
+    image = reference.gram(KERNEL, X[new]) @ solver._amended(new)(B)
+    np.testing.assert_allclose(image, B, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "offset", "rough"),
+    [
+        (rf.Gaussian(1.0), 0, True),
+        (rf.Gaussian(30.0), 0, True),
+        (rf.Matern() + 0.1 * rf.Linear(), 0, True),
+        (rf.Gaussian(1.0), 1e7, False),
+    ],
+)
+def test_conjugate_gradients_step_in_float32_only_where_it_resolves_k(rng, kernel, offset, rough):
+    X, y = reference.make_data(rng, 4200, 3)
+    X, weight = X + offset, rng.uniform(0.5, 2, 4200)
+    noise = 1e-4 * weight.sum() / weight
+    assert (System(kernel, X, noise).rough is not None) == rough
+    model = rf.fit_exact(X, y, kernel, reg=1e-4, sample_weight=weight, intercept=True, solver="cg")
+    assert model.info.stop_reason == "tolerance"
+    np.testing.assert_allclose(model.predict(X) + noise * model.weights, y, atol=1e-8)

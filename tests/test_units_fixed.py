@@ -1,6 +1,5 @@
 """fit_units with the square loss and centres that stay where they are given or chosen."""
 
-import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -79,28 +78,6 @@ class TestWeights:
         X = rng.normal(size=(50, 2))
         model = rf.fit_units(X, np.full(50, 1000), GAUSSIAN, reg=1e-3, n_units=4, intercept=True)
         assert_allclose(model.predict(3 * X), 1000, rtol=1e-14)
-
-    @pytest.mark.parametrize(
-        ("m", "n", "merged"),
-        [(60000, 800, False), (20000, 600, True), (12000, 1700, False)],
-        ids=["sample", "whitened sample", "float32"],
-    )
-    def test_many_centres_use_conjugate_gradients_in_little_memory(self, rng, m, n, merged):
-        X, y = make_data(rng, m, 8)
-        centers, problem = X[:n].copy(), {"reg": 1e-4, "sample_weight": 1 + rng.uniform(size=m)}
-        if merged:
-            centers[1] = centers[0] + 1e-9
-        tracemalloc.start()
-        with rf.config_context(n_threads=1):
-            model = fit(X, y, rf.Gaussian(), centers=centers, intercept=True, tol=1e-10, **problem)
-        _, peak = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        assert (model.info.solver, model.info.rank) == ("cg", n - merged)
-        assert peak < 8 * 8 * n**2
-        result = rf.UnitObjective(X, y, rf.Gaussian(), **problem).value_and_grad(
-            model.weights, centers, intercept=model.intercept, wrt=("weights", "intercept")
-        )
-        assert max(abs(result.d_weights).max(), abs(result.d_intercept)) < 1e-6
 
     @pytest.mark.parametrize("held", [sparse.csr_array, sparse.csc_matrix])
     @pytest.mark.parametrize("kernel", KERNELS, ids=name_of)

@@ -164,6 +164,8 @@ def _iterate(
         steps, capped = 0, False
         iterates = conjugate_gradients(system.apply, inverse, c, residual, rough)
         for steps, state in enumerate(iterates):
+            if not (steps or c.any()):  # zero weights are judged only if no step can be taken
+                continue
             solution, relative = ridge.solution(method, state.x, state.residual)
             if steps and monitor.record(solution):
                 return solution.but(stop_reason="callback"), relative
@@ -172,7 +174,8 @@ def _iterate(
         # One step from a true residual gives a true residual; more may drift from it.
         c = state.x
         residual = ridge.y - system.apply(c) if steps > (not rough) else state.residual
-        solution, relative = ridge.solution(method, c, residual)
+        if not steps or residual is not state.residual:
+            solution, relative = ridge.solution(method, c, residual)
         if relative <= tol or capped or not (rough or relative < checked / 2):
             reason = "tolerance" if relative <= tol else "max_iter" if capped else "rounding"
             fitted = (ridge.y - residual - system.noise[:, None] * c) * ridge.unit

@@ -24,7 +24,7 @@ _COMPUTED, _FETCHED, _PER_OUTPUT = 0.7, 20, 1.5
 #: Costs of a low-rank factor: to build it, over m rank^2, and to apply it, over m rank.
 _BUILDING, _APPLYING = 1.3, 40
 #: The rank that balances those, over the root of m times an entry's cost.
-_RANK_PER_ROOT = 3
+_RANK_PER_ROOT = 2.7
 #: A factor takes at most this share of the free memory. Its rank shrinks by the second until so.
 _MEMORY_SHARE, _SHRINK = 0.8, 0.95
 #: The preconditioned condition number is at most 1 + this, the residual's trace over the noise.

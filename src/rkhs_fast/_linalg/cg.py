@@ -10,10 +10,12 @@ from .dense import column_dots
 
 Operator = Callable[[Array], Array]
 
-#: With rough products, the residual is put right once its energy seems to have fallen to the first
-#: share, or after this many steps. If that changes it by the third share of itself, the iteration
-#: starts afresh; and without them, unless the energy has fallen to the last share.
-_FALLEN, _ROUGH_STEPS, _MISLED, _USEFUL = 1e-4, 25, 0.5, 0.01
+#: With rough products, the residual is first put right once its energy seems to have fallen to this
+#: share; then always by the time that it is this many times its likely error, or after these steps.
+_FALLEN, _MARGIN, _ROUGH_STEPS = 1e-4, 30, 25
+#: If that changes it by this share of itself, the iteration starts afresh; and without rough
+#: products, unless the energy has fallen to the second share.
+_MISLED, _USEFUL = 0.5, 0.01
 
 
 class Iterate(NamedTuple):
@@ -35,35 +37,38 @@ def conjugate_gradients(
     Each column is its own system, and all share the calls to `apply`. The iteration ends by
     itself only when no column has a direction of positive curvature left.
 
-    `rough` is a quicker `apply` with fewer digits. It takes the steps, and every so often `apply`
+    `rough` is a quicker `apply` in float32. It takes the steps, and every so often `apply`
     replaces the residual, which is only an estimate in between.
     """
-    direction = precondition(residual)
-    energy = column_dots(residual, direction)
-    last, steps = Iterate(x, residual, energy, np.zeros_like(energy)), 0
-    yield last
+    steepest = precondition(residual)
+    now = Iterate(x, residual, column_dots(residual, steepest), np.zeros(x.shape[1]))
+    yield now
+    direction, last, steps = steepest, now, 0  # `last` has a true residual
+    goal = _FALLEN * now.energy
     while True:
+        if rough:  # the step must go along what was multiplied
+            fractions, exponents = np.frexp(direction)
+            direction = np.ldexp(fractions.astype(np.float32).astype(float), exponents)
         image = (rough or apply)(direction)
-        curvature = column_dots(direction, image)
-        if rough and not (np.isfinite(curvature).all() and (curvature > 0).any()):
-            rough = None
-            continue
-        if not (curvature > 0).any():
+        curvature, previous = column_dots(direction, image), now.energy
+        if sound := (curvature > 0).any() and (not rough or np.isfinite(curvature).all()):
+            step, steps = _ratio(previous, curvature), steps + 1
+            steepest = precondition(residual := now.residual - step * image)
+            now = Iterate(now.x + step * direction, residual, column_dots(residual, steepest), step)
+            yield now
+        elif not rough:
             return
-        step, steps = _ratio(energy, curvature), steps + 1
-        x, residual = x + step * direction, residual - step * image
-        steepest = precondition(residual)
-        previous, energy = energy, column_dots(residual, steepest)
-        yield Iterate(x, residual, energy, step)
-        if rough and (steps >= _ROUGH_STEPS or (energy <= _FALLEN * last.energy).all()):
-            estimate, residual = residual, last.residual - apply(x - last.x)
-            guess, steepest = steepest, precondition(residual)
-            energy = column_dots(residual, steepest)
-            if not (column_dots(residual - estimate, steepest - guess) <= _MISLED * energy).all():
+        if rough and (not sound or steps >= _ROUGH_STEPS or (now.energy <= goal).all()):
+            guess, residual = steepest, last.residual - apply(now.x - last.x)
+            energy = column_dots(residual, steepest := precondition(residual))
+            misled = column_dots(residual - now.residual, steepest - guess)
+            if not (sound and (misled <= _MISLED * energy).all()):
                 direction = np.zeros_like(direction)
-                rough = rough if (energy <= _USEFUL * last.energy).all() else None
-            last, steps = Iterate(x, residual, energy, step), 0
-        direction = steepest + _ratio(energy, previous) * direction
+                rough = rough if sound and (energy <= _USEFUL * last.energy).all() else None
+            goal = energy * np.minimum(_MARGIN * _ratio(misled, last.energy), _USEFUL / 2)
+            now = now._replace(residual=residual, energy=energy)
+            last, steps = now, 0
+        direction = steepest + _ratio(now.energy, previous) * direction
 
 
 def _ratio(a: Array, b: Array) -> Array:

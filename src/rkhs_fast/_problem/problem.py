@@ -10,6 +10,7 @@ import numpy as np
 from .._model import FitInfo, KernelModel
 from .._native.types import Array, Points
 from .._runtime.arrays import FLOAT64, as_matrix, clean
+from .._runtime.caching import cached_property
 from .._runtime.frames import Names
 from ..kernels import Kernel
 from ..kernels._columns import LossSums
@@ -106,7 +107,7 @@ class Problem:
     def k(self) -> int:
         return self.outputs[0] if self.outputs else 1
 
-    @property
+    @cached_property
     def offset(self) -> Array:
         """A first guess at the intercept, which takes y's level out of the arithmetic."""
         if not (self.intercept and self.loss._targets == "values"):
@@ -121,13 +122,13 @@ class Problem:
         """The constant that a fit starts from."""
         return self.offset if self.loss._level is None else self.loss._level
 
-    @property
+    @cached_property
     def spread(self) -> Array:
         """The mean square of each output about `offset`."""
         spread: Array = self.moments.variance + (self.moments.mean - self.offset) ** 2
         return spread
 
-    @property
+    @cached_property
     def scale(self) -> float:
         """The size of the residuals before any fit."""
         return float(np.sqrt(self.spread.mean())) or 1.0

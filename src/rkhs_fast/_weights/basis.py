@@ -16,7 +16,7 @@ NEARLY_SINGULAR = 1e-11
 #: Among this few centres, pivoting finds the repeated ones as quickly as sorting does.
 _FEW = 128
 #: A pivot within this factor of what was added to it shows a dependent centre. With more than this
-#: share of those, it pays to leave them out.
+#: share of those, pivoting must choose which to keep.
 _AT_FLOOR, _TOLERATED = 3, 0.02
 #: Two inverse iterations give an eigenvalue's order, which is all that is asked of it.
 _INVERSE_STEPS = 2
@@ -28,31 +28,35 @@ class Basis(NamedTuple):
     The features L^-1 K(kept, x) are orthonormal in the RKHS.
     """
 
-    n: int  # of all the centres
     kept: Array
     L: Triangle
+    # The pickles of version 0.1 hold only the first two.
+    n: int = 0  # of all the centres
     #: The `least_eigenvalue` of K(kept, kept), or 0 if pivoting had to choose them.
-    least: float
+    least: float = 0.0
     #: For each kept centre, the sum of squares of its row of K(centers, centers).
-    crowds: Array
+    crowds: Array = np.empty(0)
 
     @classmethod
     def of(cls, kernel: Kernel, centers: Points, *, rough: bool = False) -> "Basis":
-        """A `rough` one may keep a few dependent centres, and add to K's diagonal instead."""
+        """A `rough` one adds a little to K's diagonal, which spares it the pivoting."""
         n = centers.shape[0]
         kept = distinct_rows(centers)[0] if n > _FEW else np.arange(n)
-        K = kernel._columns(centers[kept] if len(kept) < n else centers).symmetric_gram()
-        crowds, floor, L = np.zeros(n), DEPENDENT * K.diagonal(), Triangle.of(K)
-        crowds[kept] = row_dots(K, K)
-        K.flat[:: len(K) + 1] += rough * floor
-        least = least_eigenvalue(K)
-        if least > NEARLY_SINGULAR or (
-            rough and least and np.mean(L.diagonal() ** 2 < _AT_FLOOR * floor) < _TOLERATED
-        ):
-            return cls(n, kept, L, least, crowds[kept])
-        del K, L
+        crowds = np.zeros(n)
+        for _ in range(2):
+            K = kernel._columns(centers[kept] if len(kept) < n else centers).symmetric_gram()
+            floor, L = DEPENDENT * K.diagonal(), Triangle.of(K)
+            crowds[kept] = row_dots(K, K)
+            K.flat[:: len(K) + 1] += rough * floor
+            least, dependent = least_eigenvalue(K), L.diagonal() ** 2 < _AT_FLOOR * floor
+            if least > NEARLY_SINGULAR or (rough and least and not dependent.any()):
+                return cls(kept, L, n, least, crowds[kept])
+            del K, L
+            if not (rough and least and dependent.mean() < _TOLERATED):
+                break
+            kept = kept[~dependent]
         factor = LowRank(kernel, centers[kept], len(kept)).grow(None)
-        return cls(n, kept[factor.pivots], factor.triangle(), 0.0, crowds[kept[factor.pivots]])
+        return cls(kept[factor.pivots], factor.triangle(), n, 0.0, crowds[kept[factor.pivots]])
 
     @property
     def delicate(self) -> bool:

@@ -20,7 +20,7 @@ from .sketch import APART, crowding
 #: Hessian's condition is about the square of that matrix's.
 _WELL_APART = 1e-3
 #: The heights to choose from for a sketch, over the centres; and its bytes for each entry.
-_HEIGHTS, _SKETCH_BYTES = (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8), 32
+_HEIGHTS, _SKETCH_BYTES = (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8), 12
 #: A pass takes this many times its count of multiply-adds. Steps in float32 take the second share
 #: of that, with the passes that correct them.
 _PASS, _ROUGH = 1.4, 0.55
@@ -95,7 +95,7 @@ class Costs(NamedTuple):
             first[Pass.ROUGH] = (2 - _ROUGH) * self._step()
         for share in _HEIGHTS:
             height = PERIOD * math.ceil(share * r / PERIOD)
-            if 0 < 2 * height <= m and memory.fits(_SKETCH_BYTES * height * n):
+            if 0 < 2 * height <= m and memory.spare(_SKETCH_BYTES * height * n):
                 left = crowding(self.problem, self.basis, height)
                 steps = self.fall / -math.log(max(left, 1e-3)) + 1
                 for kind, time in first.items():

@@ -160,7 +160,7 @@ def woodbury(F: Array, noise: Array) -> Operator:
     m, rank = F.shape
     inverse = 1 / noise[:, None]
     roots, inner = np.sqrt(inverse).astype(F.dtype), np.zeros((rank, rank), F.dtype)
-    space = np.empty((min(m, _UPDATE_ROWS), rank), F.dtype)
+    space = np.empty((min(m, _UPDATE_ROWS), rank), F.dtype, order="F")
 
     def add(rows: slice) -> None:
         def scale(part: slice) -> None:

@@ -141,7 +141,8 @@ def _refine(method: _Method, settings: Settings, wrt: Collection[str]) -> tuple[
     passes, problem, centers = method.passes, method.passes.problem, method.passes.centers
     hessian, theta, monitor = method.hessian, method.hessian.start, settings.monitor
     share = settings.tolerance(_TOLERANCE) * problem.spread / (problem.spread.sum() or 1)
-    caveat = None
+    # A step longer than 1 shows by how much the Hessian's inverse can understate the error.
+    checked, steps, understated, caveat = math.inf, 0, 1.0, None
     if hessian.truncated and problem.reg:
         caveat = _too_singular(problem, "directions that the data barely sees were left out")
 
@@ -183,8 +184,6 @@ def _refine(method: _Method, settings: Settings, wrt: Collection[str]) -> tuple[
                 break
         return theta
 
-    # A step longer than 1 shows by how much the Hessian's inverse can understate the error.
-    checked, steps, understated = math.inf, 0, 1.0
     if hessian.residual is not None:
         theta = descend(theta, hessian.residual, float(problem.spread.sum()))
     while True:

@@ -80,11 +80,15 @@ static void read_sums(const accumulator *f, ptrdiff_t rows, real *out)
 /* sum = the sum over the rows of a tile, each times its u */
 INLINE void sum_rows(const real *tile, ptrdiff_t count, const real *u, vec sum[TILE_VECTORS])
 {
-    vec running[TILE_VECTORS]; /* `sum` might overlap the tile, and so would not stay in registers */
-    EACH_VECTOR(v) running[v] = splat(0);
-    for (ptrdiff_t i = 0; i < count; i++)
-        EACH_VECTOR(v) running[v] += load(tile + i * WIDTH + v * LANES) * u[i];
-    EACH_VECTOR(v) sum[v] = running[v];
+    enum { CHAINS = 8 / TILE_VECTORS }; /* eight sums at a time hide the latency of each */
+    vec running[CHAINS][TILE_VECTORS] = {0};
+    ptrdiff_t i = 0;
+    for (; i + CHAINS <= count; i += CHAINS)
+        UNROLL for (int c = 0; c < CHAINS; c++)
+            EACH_VECTOR(v) running[c][v] += load(tile + (i + c) * WIDTH + v * LANES) * u[i + c];
+    for (; i < count; i++) EACH_VECTOR(v) running[0][v] += load(tile + i * WIDTH + v * LANES) * u[i];
+    UNROLL for (int c = 1; c < CHAINS; c++) EACH_VECTOR(v) running[0][v] += running[c][v];
+    EACH_VECTOR(v) sum[v] = running[0][v];
 }
 
 /* Adds T'K to a panel of [output][lane], for the rows x k matrix T. */

@@ -81,9 +81,13 @@ static double flat_top(const rk_profile *profile)
             store(slopes + i * WIDTH + v * LANES, at.slope);                  \
         }                                                                     \
     else                                                                      \
-        for (ptrdiff_t i = 0; i < rows; i++) EACH_VECTOR(v) {                 \
-            vec t = load(arguments + i * WIDTH + v * LANES);                  \
-            store(values + i * stride + v * LANES, (expression).value);       \
+        for (ptrdiff_t i = 0; i < rows; i++) {                                \
+            vec row[TILE_VECTORS]; /* stored last, so that they can overlap */ \
+            EACH_VECTOR(v) {                                                  \
+                vec t = load(arguments + i * WIDTH + v * LANES);              \
+                row[v] = (expression).value;                                  \
+            }                                                                 \
+            EACH_VECTOR(v) store(values + i * stride + v * LANES, row[v]);    \
         }                                                                     \
     break
 

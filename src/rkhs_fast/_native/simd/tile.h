@@ -55,7 +55,10 @@ static void multiply(strided A, ptrdiff_t rows, const real *B, ptrdiff_t steps, 
 {
     for (; steps > 0; steps -= DEPTH, A.data += DEPTH * A.step, B += DEPTH * WIDTH, from = FROM_C) {
         ptrdiff_t depth = steps < DEPTH ? steps : DEPTH, r = 0;
-        for (; r + TILE_ROWS <= rows; r += TILE_ROWS) tile(TILE_ROWS, r, A, B, depth, from, C);
+        /* Two tiles of four rows keep the arithmetic busier than one of six and one of two. */
+        for (; r + TILE_ROWS <= rows && (TILE_ROWS != 6 || rows - r != 8); r += TILE_ROWS)
+            tile(TILE_ROWS, r, A, B, depth, from, C);
+        for (; TILE_ROWS > 4 && r + 4 <= rows; r += 4) tile(TILE_ROWS > 4 ? 4 : 1, r, A, B, depth, from, C);
         for (; r + 2 <= rows; r += 2) tile(2, r, A, B, depth, from, C);
         if (r < rows) tile(1, r, A, B, depth, from, C);
     }
