@@ -4,14 +4,16 @@
 is swept, its exponents in time and in added memory.
 """
 
+import io
 import warnings
 from functools import cache
 
 import numpy as np
 
 import rkhs_fast as rf
+from rkhs_fast.sklearn import KernelClassifier, KernelRegressor
 
-from .inputs import size, synthetic
+from .inputs import require, size, synthetic
 from .measure import resident
 
 REG = 1e-4
@@ -87,6 +89,77 @@ class Gradient(_Sweep):
         return self.objective.value_and_grad(self.w, self.Z)
 
 
+class NestedMatvec(Matvec):
+    params = _shapes(40000, 2000)
+
+    def setup(self, shape):
+        super().setup(shape)
+        self.kernel = 2 * self.kernel + rf.Matern(3.0) * rf.Periodic().on([0])
+
+
+class NestedVjp(NestedMatvec):
+    def call(self):
+        return rf.matvec_vjp(self.kernel, self.X, self.Z, self.w, self.y)
+
+
+class CustomLossGradient(Gradient):
+    def setup(self, shape):
+        super().setup(shape)
+        loss = rf.losses.CustomLoss(lambda f, y: (np.cosh(f - y), np.sinh(f - y), np.cosh(f - y)))
+        self.objective = rf.UnitObjective(self.X, self.y, self.kernel, reg=REG, loss=loss)
+
+
+class Torch(Matvec):
+    """Forward and backward."""
+
+    def setup(self, shape):
+        require("torch")
+        import torch
+
+        super().setup(shape)
+        self.tensors = [torch.tensor(a, requires_grad=True) for a in (self.X, self.Z, self.w)]
+
+    def call(self):
+        from rkhs_fast.torch import matvec
+
+        matvec(self.kernel, *self.tensors).sum().backward()
+
+
+class Jax(Matvec):
+    """Forward and backward, in float32."""
+
+    def setup(self, shape):
+        require("jax")
+        import jax
+
+        from rkhs_fast.jax import matvec
+
+        super().setup(shape)
+        arrays = jax.device_put([self.X, self.Z, self.w])
+        gradients = jax.jit(jax.grad(lambda arrays: matvec(self.kernel, *arrays).sum()))
+        self.call = lambda: jax.block_until_ready(gradients(arrays))
+        self.call()  # which compiles
+
+
+class SaveAndLoad(Predict):
+    """An exact model of m rows."""
+
+    params, stated = _shapes(500000, features=(64,)), {"m": (1, 1)}
+
+    def call(self):
+        rf.KernelModel(self.kernel, self.X, self.y).save(file := io.BytesIO())
+        return rf.load(io.BytesIO(file.getvalue()))
+
+
+class Onnx(SaveAndLoad):
+    def setup(self, shape):
+        require("onnx")
+        super().setup(shape)
+
+    def call(self):
+        return rf.KernelModel(self.kernel, self.X, self.y).to_onnx()
+
+
 class Cholesky(_Sweep):
     params, stated = _shapes(8000), {"m": (3, 2)}
 
@@ -160,7 +233,7 @@ class Variational(_Sweep):
 
 
 class FixedCenters(_Sweep):
-    params, stated = _shapes(40000, 1500), {"m": (1, 0), "n": (2, 2)}
+    params, stated = _shapes(200000, 1000, (64,)), {"m": (1, 0), "n": (2, 2)}
 
     def call(self):
         return rf.fit_units(
@@ -176,6 +249,48 @@ class MovingCenters(_Sweep):
     def call(self):
         with warnings.catch_warnings(action="ignore", category=rf.ConvergenceWarning):
             return rf.fit_units(self.X, self.y, self.kernel, reg=REG, centers=self.Z, max_iter=10)
+
+
+class LearnedMatrix(_Sweep):
+    """Ten iterations. J'J has (n d)^2 entries."""
+
+    params, stated = _shapes(40000, 200, (32,)), {"m": (1, 0), "n": (3, 2)}
+
+    def call(self):
+        options = {"centers": self.Z, "learn_scale": "matrix", "max_iter": 10}
+        with warnings.catch_warnings(action="ignore", category=rf.ConvergenceWarning):
+            return rf.fit_units(self.X, self.y, self.kernel, reg=REG, **options)
+
+
+class Poisson(_Sweep):
+    params, stated = _shapes(40000, 500), {"m": (1, 0), "n": (2, 2)}
+
+    def call(self):
+        options = {"centers": self.Z, "move_centers": False, "loss": "poisson"}
+        return rf.fit_units(self.X, np.exp(self.y).round(), self.kernel, reg=REG, **options)
+
+
+class Tune(_Sweep):
+    """Its sample is capped, so the bounds hold only up to the cap."""
+
+    params, stated = _shapes(20000, features=(32,)), {"m": (1, 1)}
+
+    def call(self):
+        return rf.tune(self.X, self.y)
+
+
+class Regressor(_Sweep):
+    """With no arguments: the search, and then an exact fit."""
+
+    params, stated = _shapes(5000, features=(32,)), {"m": (3, 2)}
+
+    def call(self):
+        return KernelRegressor().fit(self.X, self.y)
+
+
+class Classifier(Regressor):
+    def call(self):
+        return KernelClassifier().fit(self.X, self.y > 0).predict_proba(self.X)
 
 
 class Certify(Predict):

@@ -16,6 +16,7 @@ from benchmarks import peers
 row = peers.ROWS["gram-8"]
 row.ours = lambda right=row.ours: right() + 1e-9
 groups = ["core", "nested", "exact", "gp", "losses", "guarantees", "fixed-*"]
+groups += ["falkon-magic-tuned", "falkon-letter-wide"]
 for name in peers.select(groups, long=False):
     if not peers.ROWS[name].needs:
         with contextlib.suppress(SystemExit):
@@ -77,3 +78,17 @@ def test_exponents_recover_known_powers(tmp_path):
         ("added memory", "m"): ("", "**no tenfold range**"),
         ("added memory", "n"): ("1.00", "within"),
     }
+
+
+def test_the_projection_replays_known_loops():
+    code = """
+from benchmarks import projection, table
+even = projection.Loop("even", [1.0] * 32, [[]] * 32)
+chained = projection.Loop("chained", [1.0] * 4, [[], [0], [1], []])
+table.line(*projection.cells(40.0, [even, chained]))
+"""
+    *figures, causes = python("-c", code)[1][0]
+    assert figures == ["10.0%", "20.0%", "1.7", "4.4", "5.0"]
+    assert causes.startswith("serial code 42%, chained 31%")
+    status, lines = python("benchmarks/projection.py", "gram-8")
+    assert (status, lines[2][0]) == (0, "gram-8")

@@ -95,10 +95,10 @@ def slowdown(label, ours, other, most):
     return Figure(f"time / {label}", ours / other, at_most(most), details=details)
 
 
-def against_dgemm(seconds, flops, label, target):
+def against_dgemm(seconds, flops, label, target, aim=None):
     rate, best = flops / seconds, dgemm_rate()
     details = f"{duration(seconds)}: {rate / 1e9:.3g} against {best / 1e9:.3g} GFLOP/s"
-    return Figure(label, rate / best, target, details=details)
+    return Figure(label, rate / best, target, aim, details)
 
 
 def about(timing):

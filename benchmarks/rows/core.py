@@ -141,12 +141,12 @@ class Float32Matvec(Float32Gram):
 
 
 ROWS = {
-    "gram-8": Gram(8, at_least(6), at_least(8)),
-    "gram-64": Gram(64, at_least(3)),
-    "gram-256": Gram(256, at_least(1.7)),
+    "gram-8": Gram(8, at_least(7), at_least(10)),
+    "gram-64": Gram(64, at_least(3.5)),
+    "gram-256": Gram(256, at_least(2)),
     "matvec-8": Matvec(8, at_least(9)),
     "matvec-keops": MatvecKeops(8, at_least(7)),
-    "gradient-8": Gradient(8, at_least(9), at_least(12)),
+    "gradient-8": Gradient(8, at_least(10), at_least(15)),
     "gradient-256": GradientRate(256, at_least(0.85)),
     **{f"float32-gram-{d}": Float32Gram(d) for d in (8, 64, 256)},
     "float32-matvec-8": Float32Matvec(8),

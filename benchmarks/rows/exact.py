@@ -61,7 +61,7 @@ class Default(_Exact):
     def figures(self):
         race = Race(self.ours, self.theirs)
         yield agreement(*(model.predict(self.data.X_test) for model in race.results), 1e-7)
-        yield speedup("KernelRidge", *race.seconds(), at_least(2.2), at_least(3))
+        yield speedup("KernelRidge", *race.seconds(), at_least(4), at_least(6))
 
 
 class Cholesky(_Exact):
@@ -87,7 +87,9 @@ class Factorize(_Exact):
         (seconds, factor), memory = resident(self.ours)
         yield self.residual(factor.solve(self.data.y), 1e-9)
         yield self.extra_memory(memory)
-        yield against_dgemm(seconds, self.m**3 / 3, "rate of m^3/3 flops / dgemm", at_least(0.85))
+        yield against_dgemm(
+            seconds, self.m**3 / 3, "rate of m^3/3 flops / dgemm", at_least(0.85), at_least(0.9)
+        )
 
 
 class ConjugateGradients(_Exact):
@@ -98,7 +100,7 @@ class ConjugateGradients(_Exact):
         timing, memory = resident(self.ours)
         model, label = timing.result, "speed / m^3/3 flops at dgemm's rate"
         yield self.residual(self.weights(model), 1e-6)
-        yield against_dgemm(timing.seconds, self.m**3 / 3, label, at_least(3.5))
+        yield against_dgemm(timing.seconds, self.m**3 / 3, label, at_least(8), at_least(12))
         yield Figure("peak memory, GB", memory.peak / 1e9, Target("<", 1))
         error = round(self.score(model), 5)
         yield Figure("test RMSE", error, Target("=", 0.10515), details=about(timing))
@@ -158,7 +160,9 @@ class PathHimalaya(Path):
         reg, X_test = float(self.search.best_alphas_[0]) / self.m, self.data.X_test
         predictions = self.search.predict(X_test)
         yield agreement(self.path.model(reg).predict(X_test), predictions, 1e-6)
-        yield speedup("himalaya's 5-fold KernelRidgeCV", *race.seconds(), at_least(8))
+        yield speedup(
+            "himalaya's 5-fold KernelRidgeCV", *race.seconds(), at_least(12), at_least(20)
+        )
         details = f"himalaya: {self.data.rmse(predictions):.5g}"
         yield Figure("test RMSE", self.score(race.results[0]), details=details)
 

@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property, partial
+from unittest import mock
+
+import numpy as np
 
 import rkhs_fast as rf
+from rkhs_fast._exact import system
 
 from ..inputs import real, size
 from ..measure import timed
@@ -58,8 +62,17 @@ class Certify(_Guarantee):
             (seconds, bound), true = timed(partial(self.certified, model)), self.excess(model)
             label, details = f"{name}: {self.unit}", f"true excess {true:.4g}"
             yield Figure(f"{name}: the bound holds", bound / true, at_least(1), check=True)
-            yield Figure(label, bound / true, at_most(1.2), details=details)
-            yield speedup(f"fit_exact, {name}", seconds, self.exact.seconds, at_least(3))
+            yield Figure(label, bound / true, at_most(1.05), details=details)
+            yield speedup(f"fit_exact, {name}", seconds, self.exact.seconds)
+            peer = f"fit_exact in float64 alone, {name}"
+            yield speedup(peer, seconds, self.in_float64, at_least(6), at_least(10))
+
+    @cached_property
+    def in_float64(self):
+        """The seconds of the exact fit without steps in float32, as version 0.1 takes it."""
+        X, y = self.data.X, self.data.y
+        with mock.patch.object(system, "_ROUGH_ROWS", np.inf):
+            return timed(lambda: rf.fit_exact(X, y, KERNEL, reg=self.reg)).seconds
 
 
 @dataclass

@@ -125,7 +125,7 @@ class SoftmaxUnits(_Machine):
 ROWS = {
     "hinge": Hinge(at_least(3), at_least(5)),
     "hinge-intelex": Hinge(Target(">", 1), needs="sklearnex"),
-    "epsilon": Epsilon(at_least(5)),
+    "epsilon": Epsilon(at_least(6), at_least(10)),
     "epsilon-intelex": Epsilon(Target(">", 1), needs="sklearnex"),
     "hinge-64": HingeUnits(),
     "softmax-512": SoftmaxUnits(),

@@ -1,15 +1,16 @@
 """n-unit models with the square loss: fixed centres, free centres and learned scales."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 import rkhs_fast as rf
 
-from ..inputs import real, size
+from ..inputs import CLASSIFICATION, real, size
 from ..measure import Race, timed
-from ..rivals import nystroem_ridge, sgpr, uniform_centers, warm_up_sgpr
-from .base import Figure, Row, Target, about, agreement, at_least, at_most, speedup
+from ..rivals import falkon, nystroem_ridge, sgpr, uniform_centers, warm_up_sgpr
+from .base import Figure, Row, Target, about, agreement, at_least, at_most, slowdown, speedup
 
 
 @dataclass
@@ -34,16 +35,18 @@ class _Units(Row):
         yield Figure("test RMSE", self.score(timing.result), self.target, details=about(timing))
 
 
+@dataclass
 class Fixed(_Units):
-    gamma = 0.2
+    gamma: float = 0.2
+    aim: Target | None = None
 
     def setup(self):
         super().setup()
         self.centers = uniform_centers(self.data.X, self.n)
 
-    def ours(self):
+    def ours(self, tol=None):
         kernel = rf.Gaussian.from_gamma(self.gamma)
-        return self.fit(kernel, centers=self.centers, move_centers=False)
+        return self.fit(kernel, centers=self.centers, move_centers=False, tol=tol)
 
     def theirs(self):
         return nystroem_ridge(self.data.X, self.data.y, self.centers, self.reg, gamma=self.gamma)
@@ -52,7 +55,41 @@ class Fixed(_Units):
         race = Race(self.ours, self.theirs)
         (model, predict), X_test = race.results, self.data.X_test
         yield agreement(model.predict(X_test), predict(X_test), 1e-5)
-        yield speedup("Nystroem + Ridge", *race.seconds(), self.target, at_least(7))
+        yield speedup("Nystroem + Ridge", *race.seconds(), self.target, self.aim)
+
+
+class FixedUneven(Fixed):
+    """The first 29000 training rows."""
+
+    def setup(self):
+        self.data = real(self.dataset, 29000)
+        self.centers = uniform_centers(self.data.X, size(self.n_units, 4))
+
+
+class Falkon(Fixed):
+    """Two classes are fitted as -1 and +1, and more as one output each."""
+
+    long = True
+
+    def setup(self):
+        super().setup()
+        if self.dataset in CLASSIFICATION:
+            count = 1 + max(self.data.y.max(), self.data.y_test.max())
+            codes = np.eye(count) if count > 2 else np.array([-1.0, 1.0])
+            self.data = self.data._replace(y=codes[self.data.y], y_test=codes[self.data.y_test])
+
+    def theirs(self):
+        kernel = rf.Gaussian.from_gamma(self.gamma)
+        return falkon(self.data.X, self.data.y, self.centers, self.reg, kernel)
+
+    def figures(self):
+        race = Race(partial(self.ours, 1e-3), self.ours, self.theirs)
+        *models, predict = race.results
+        error = max(map(self.score, models)) / self.data.rmse(predict(self.data.X_test))
+        yield Figure("test RMSE / Falkon's", error, at_most(1.003), check=True)
+        loose, default, theirs = race.seconds()
+        yield speedup("Falkon, tol=1e-3", loose, theirs, self.target, at_least(3))
+        yield slowdown("Falkon, default tol", default, theirs, 1.5)
 
 
 class Free(_Units):
@@ -100,9 +137,24 @@ class MaternScales(GaussianScales):
     family = rf.Matern
 
 
+_GAMMAS = {
+    "kin40k": (0.02, 0.2, 0.5),
+    "pol": (0.01, 0.1, 0.5),
+    "magic": (0.005, 0.05, 0.5),
+    "letter": (0.02, 0.2, 0.5),
+    "nycflights": (0.01, 0.1, 0.5),
+}
+
 ROWS = {
-    "fixed-kin40k": Fixed("kin40k", 2048, at_least(5), 1e-6),
-    "fixed-nycflights": Fixed("nycflights", 1024, at_least(4), 1e-6),
+    "fixed-kin40k": Fixed("kin40k", 2048, at_least(7), 1e-6, aim=at_least(10)),
+    "fixed-wide": Fixed("kin40k", 2048, at_least(4), 1e-6, 0.02, at_least(7)),
+    "fixed-uneven": FixedUneven("nycflights", 2048, at_least(4), 1e-6, 0.1, at_least(7)),
+    "fixed-nycflights": Fixed("nycflights", 1024, at_least(4), 1e-6, aim=at_least(7)),
+    **{
+        f"falkon-{dataset}-{width}": Falkon(dataset, 2048, at_least(1.5), 1e-6, gamma)
+        for dataset, gammas in _GAMMAS.items()
+        for width, gamma in zip(("wide", "tuned", "narrow"), gammas, strict=True)
+    },
     "free-128": Free("kin40k", 128, at_most(0.28), 1e-6),
     "free-512": Free("kin40k", 512, at_most(0.16), 1e-7),
     "free-until": FreeUntil("kin40k", 512, at_most(0.187), 1e-7),
