@@ -29,7 +29,8 @@ HEADLINES = [
     "factorize-16000",
     "cg-25600",
     "fixed-kin40k",
-    "fixed-uneven",
+    "fixed-nycflights",
+    "falkon-nycflights-narrow",
     "free-512",
     "epsilon",
 ]

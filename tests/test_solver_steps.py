@@ -125,3 +125,18 @@ def test_conjugate_gradients_step_in_float32_only_where_it_resolves_k(rng, kerne
     model = rf.fit_exact(X, y, kernel, reg=1e-4, sample_weight=weight, intercept=True, solver="cg")
     assert model.info.stop_reason == "tolerance"
     np.testing.assert_allclose(model.predict(X) + noise * model.weights, y, atol=1e-8)
+
+
+@pytest.mark.filterwarnings("ignore::rkhs_fast.ConvergenceWarning")
+@pytest.mark.parametrize("offset", [0, 1e3, 1e7])
+@pytest.mark.parametrize("stop", [{}, {"tol": 0.1}, {"max_iter": 1}, {"callback": lambda _: True}])
+def test_the_dual_reports_its_true_gap_after_updates_in_float32(rng, offset, stop):
+    X, y = reference.make_data(rng, 3200, 3, "hinge")
+    X, reg = X + offset, 1e-3
+    model = rf.fit_exact(X, y, KERNEL, reg=reg, loss="hinge", **stop)
+    penalty = reg * model.rkhs_norm() ** 2
+    value = np.maximum(1 - y * model.predict(X), 0).mean() + penalty
+    dual = 2 * reg * model.weights @ y[model.info.center_indices] - penalty
+    assert model.info.objective == pytest.approx(value, abs=1e-12)
+    assert model.info.gap == pytest.approx(value - dual, abs=1e-12)
+    assert model.info.converged or stop

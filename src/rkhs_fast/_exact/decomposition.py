@@ -1,5 +1,6 @@
 """The dual of one output, improved a working set at a time."""
 
+import copy
 import math
 from dataclasses import dataclass
 
@@ -29,6 +30,8 @@ _STEP_COST, _STEP_OVERHEAD = 30, 3000
 _EAGER, _BACK_OFF = 0.3, 3
 #: A residual's likely rounding, over the size of the units in it, and over that of the residuals.
 _UNIT_ROUNDING, _RESIDUAL_ROUNDING = 4e-15, 1e-15
+#: Residuals are updated in float32 while the violation is this many times their likely error.
+_ROUGH_MARGIN = 300
 
 
 @dataclass
@@ -57,6 +60,20 @@ class Decomposition:
         self._K, self.dual, self._roots = K, dual, roots
         self._active_set, self._interior = _Turn(), _Turn()
         self._recent = np.empty(0, np.intp)
+        # While the residuals are updated in float32: the last exact ones, and the squared changes.
+        self._exact = copy.deepcopy(dual) if K.rough_error < math.inf else None
+        self._travelled = 0.0
+
+    def settle(self) -> bool:
+        """Make the residuals exact, now and from now on. False means that they were."""
+        if (exact := self._exact) is not None:
+            every, self._exact = np.arange(len(self._roots)), None
+            change = self._K.product(every, every, self.dual.weights - exact.weights)
+            self.dual.residuals[:] = exact.residuals - change
+        return exact is not None
+
+    def _product(self, rows: Array, units: Array, change: Array) -> Array:
+        return self._K.product(rows, units, change, rough=self._exact is not None)
 
     @property
     def rounding(self) -> float:
@@ -74,6 +91,11 @@ class Decomposition:
         """
         up, down = self.dual.slopes()
         violation, floor = self.dual.violation(up, down), self.rounding
+        if self._exact is not None:
+            steps = self._travelled or float((self.dual.high - self.dual.low).max()) ** 2
+            if not violation > max(floor, _ROUGH_MARGIN * self._K.rough_error * math.sqrt(steps)):
+                self.settle()
+                return self.advance(goal)
         if not violation > floor:
             return False
         free = self.dual.is_free()
@@ -84,10 +106,12 @@ class Decomposition:
         active_set_cost = count**2 * (count / 2 + 2 * self._K.cost) + _ACTIVE_SET_OVERHEAD
         interior_due = self._interior.due(_INTERIOR_COST * size**3 + _INTERIOR_OVERHEAD)
         if ready and self._active_set.due(active_set_cost):
+            self.settle()
             solved = by_active_set(self._K, self.dual, b, floor)
             self._active_set.taken(helped := self.dual.gain(solved) > 0)
             self.dual = solved if helped else self.dual
         elif interior_due and size <= _LARGEST and memory.fits(_ENTRY_BYTES * size**2):
+            self.settle()
             self._solve_interior(np.sort(np.argsort(-urgency)[:size]))
         else:
             active = np.arange(len(free))
@@ -116,7 +140,8 @@ class Decomposition:
             tolerance = max(goal / 2, _REDUCTION * violation * (not whole))
             weights, steps = by_pairs(K, local, tolerance, _STEPS * SIZE)
             change = weights - local.weights
-            part.residuals[:] -= self._K.product(active, active[chosen], change)
+            part.residuals[:] -= self._product(active, active[chosen], change)
+            self._travelled += dot(change, change)
             part.weights[chosen] = weights
             recent = fresh
             entries = len(K) ** 2 + len(active) * np.count_nonzero(change)
@@ -140,7 +165,7 @@ class Decomposition:
 
     def _accept(self, part: Dual, rows: Array) -> None:
         dual, rest = self.dual, np.delete(np.arange(len(self._roots)), rows)
-        dual.residuals[rest] -= self._K.product(rest, rows, part.weights - dual.weights[rows])
+        dual.residuals[rest] -= self._product(rest, rows, part.weights - dual.weights[rows])
         dual.weights[rows], dual.residuals[rows] = part.weights, part.residuals
 
 

@@ -41,6 +41,13 @@ def solve_dual(problem: Problem, settings: Settings, start: Solution | None) -> 
     ]
     standings = [_standing(problem.reg, each.dual, y[o]) for o, each in enumerate(outputs)]
     reason = "max_iter"
+
+    def settled() -> Solution:
+        for o, each in enumerate(outputs):
+            if each.settle():
+                standings[o] = _standing(problem.reg, each.dual, y[o])
+        return _solution(problem, rows, indices, outputs, standings)
+
     for _ in range(settings.cap(_MAX_ITER)):
         moved = False
         for o, (each, now) in enumerate(zip(outputs, standings, strict=True)):
@@ -49,17 +56,18 @@ def solve_dual(problem: Problem, settings: Settings, start: Solution | None) -> 
                 goal = each.dual.violation(*each.dual.slopes()) * tol * now.objective / now.gap
                 moved |= each.advance(goal / 2)
                 standings[o] = _standing(problem.reg, each.dual, y[o])
-        solution = _solution(problem, rows, indices, outputs, standings)
+        near = all(now.gap <= tol * now.objective for now in standings)
+        solution = settled() if near else _solution(problem, rows, indices, outputs, standings)
         if settings.monitor.record(solution):
-            return solution.but(stop_reason="callback")
+            return settled().but(stop_reason="callback")
         if all(now.gap <= tol * now.objective for now in standings):
             tol = settings.tolerance(TOLERANCE) * ordinary_share(problem, settings, solution)
             if all(now.gap <= tol * now.objective for now in standings):
                 return solution
-        elif not moved:
+        elif not (moved or near):
             reason = "rounding"
             break
-    return solution.but(stop_reason=reason)
+    return settled().but(stop_reason=reason)
 
 
 def _first(problem: Problem, rows: Rows, K: KernelRows, output: int, known: Array | None) -> Dual:

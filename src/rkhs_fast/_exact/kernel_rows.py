@@ -1,10 +1,15 @@
 """Rows of K for the dual solver: computed as they are needed, or kept if they are dear."""
 
+import math
+
 import numpy as np
 from scipy import sparse
 
+from .._linalg.dense import magnitudes
 from .._native.types import Array, Points
 from .._runtime import config, memory
+from .._runtime.arrays import FLOAT32
+from .._runtime.caching import cached_property
 from ..kernels import Kernel
 from ..kernels._columns import WORTH_KEEPING
 
@@ -12,6 +17,8 @@ from ..kernels._columns import WORTH_KEEPING
 _CACHE_BYTES = 2e9
 #: Rows fetched at a time. A cache that holds fewer batches than the second number is not made.
 _BATCH, _FEWEST_BATCHES = 256, 4
+#: With fewer rows, products are too small a part of the work for float32 to pay.
+_ROUGH_ROWS = 3000
 
 
 class KernelRows:
@@ -38,14 +45,24 @@ class KernelRows:
             Z = self.X[units]
             self.kernel._columns(Z).gram(Z, out)
 
-    def product(self, rows: Array, units: Array, weights: Array) -> Array:
-        """K[rows, units] weights"""
+    @cached_property
+    def rough_error(self) -> float:
+        """That of an entry in a `rough` product; infinite if there is no use in those."""
+        slow = self.cached or self.X.shape[0] < _ROUGH_ROWS
+        return math.inf if slow else self.kernel._float32_error(self.X)
+
+    def product(self, rows: Array, units: Array, weights: Array, rough: bool = False) -> Array:
+        """K[rows, units] weights, in float32 if `rough`."""
         units, weights = units[weights != 0], weights[weights != 0]
         if not (len(units) and len(rows)):
             return np.zeros(len(rows))
         if self._cache is not None:
             return np.asarray(self._cache.product(units, weights)[rows])
         X = self.X if len(rows) == self.X.shape[0] else self.X[rows]
+        if rough:
+            W, columns = weights[:, None], self.kernel._columns(self.X[units], FLOAT32)
+            unit = magnitudes(W)
+            return np.asarray(unit * columns.product(X, (W / unit).astype(FLOAT32))[:, 0])
         return self.kernel._columns(self.X[units]).product(X, weights[:, None])[:, 0]
 
 

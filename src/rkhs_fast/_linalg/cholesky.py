@@ -6,14 +6,18 @@ from numpy.typing import DTypeLike
 from .._native.types import Array
 from .._runtime import threads
 from .._runtime.deferred import blas
+from . import dense
 
 #: Orders, each with the height of bands beyond it. Taller bands run gemm faster; more of them share
 #: better between threads. A smaller matrix is one band.
 _HEIGHTS = ((14000, 1152), (7000, 768), (2500, 384), (640, 256))
-#: Right-hand sides are shared between threads in multiples of this, so that gemm stays efficient.
-_SIDES = 128
+#: Right-hand sides are shared between threads in multiples of this, so that gemm stays efficient;
+#: or of the second number, if there are few of them and the triangle is large.
+_SIDES, _FEW_SIDES = 128, 48
 #: Up to this many go one by one from this order on, because gemm would copy the triangle.
 _SINGLY, _SINGLY_FROM = 4, 1000
+#: Threads share the product of one of them with more entries than this.
+_SHARED = 1 << 21
 #: Bands of added rows are merged up to this height. Each merger copies them, so it is low.
 _MERGED = 128
 #: A product with a block's inverse has up to its condition number times the error of substitution.
@@ -236,8 +240,9 @@ class Triangle:
         if len(B) <= _SINGLY and self.n >= _SINGLY_FROM:
             threads.run(substitute, threads.slices(len(B), 1))
         else:
+            sides = _SIDES if len(B) > 4 * _SIDES or self.n < _SINGLY_FROM else _FEW_SIDES
             work = self.n**2 / 2
-            threads.run(substitute, threads.split(len(B), work, multiple=_SIDES, least=_SIDES))
+            threads.run(substitute, threads.split(len(B), work, multiple=sides, least=sides))
         return B
 
     def solve(self, B: Array) -> Array:
@@ -254,7 +259,9 @@ class Triangle:
 
 def _subtract(A: Array, B: Array, out: Array) -> None:
     """out -= A B; a single row goes through gemv, which does not copy B."""
-    if len(out) == 1:
+    if len(out) == 1 and B.size > _SHARED:
+        dense.matmul(B.T, A.T, add_to=out.T, factor=-1.0)
+    elif len(out) == 1:
         blas.gemm(B.T, A.T, out.T, -1.0, 1.0)
     else:
         blas.gemm(A, B, out, -1.0, 1.0)

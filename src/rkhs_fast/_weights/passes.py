@@ -1,5 +1,6 @@
 """Repeated passes over K(X, centers), which is computed each time or else kept."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -20,9 +21,9 @@ Sum = TypeVar("Sum")
 #: K is kept for at most this many rows for each centre, so that memory stays O(n^2); or else if
 #: it is no larger than X.
 _ROWS_PER_CENTER = 16
-#: Passes in float32 pay from this many entries of K on. The square of an entry's error, as this
-#: many centres show it, must be below the last share of the least curvature that reg gives.
-_ROUGH_ENTRIES, _PROBED, _ROUGH_ERROR = 1e7, 32, 0.01
+#: Passes in float32 pay from this many entries of K on. The square of an entry's error must be
+#: below this share of the least curvature that reg gives.
+_ROUGH_ENTRIES, _ROUGH_ERROR = 1e7, 0.01
 
 
 class Passes:
@@ -46,17 +47,10 @@ class Passes:
     def suit_float32(problem: Problem, centers: Points, least: float) -> bool:
         """Whether `rough_product` helps, with this least eigenvalue among the centres."""
         n, kernel = centers.shape[0], problem.kernel
-        if problem.rows.shape[0] * n < _ROUGH_ENTRIES or not (
-            kernel._trusted and is_dense(centers)
-        ):
+        if problem.rows.shape[0] * n < _ROUGH_ENTRIES:
             return False
-        some = centers[:: max(1, n // _PROBED)]
-        with np.errstate(all="ignore"):  # whatever is out of range fails the probe
-            if not isinstance(single := kernel._columns(centers, FLOAT32), TiledColumns):
-                return False
-            errors = single.gram(some) - kernel._columns(centers).gram(some)
-            curvature = problem.reg * least * kernel._diagonal(centers).min()
-            return bool(np.mean(errors**2) < _ROUGH_ERROR * curvature)
+        curvature = problem.reg * least * kernel._diagonal(centers).min()
+        return kernel._float32_error(centers) < math.sqrt(_ROUGH_ERROR * curvature)
 
     def rough_product(self, theta: Array) -> Array:
         """Half of E's Hessian times theta, with the rows' part in float32."""

@@ -12,7 +12,7 @@ from .._linalg import dense
 from .._native.types import Array, Points, Profile
 from .._runtime import arrays
 from .._runtime.arrays import FLOAT64
-from ._columns import Columns
+from ._columns import Columns, TiledColumns
 from ._columns.formula import Step, pop
 from ._columns.maps import Map
 from ._tree import fold, nested_columns, paths, walk
@@ -23,6 +23,8 @@ EXAMINED = 400
 MARGIN = 1e-6
 #: Rows that are scaled or mapped at a time for their K(x, x), which bounds the copies.
 DIAGONAL_ROWS = 4096
+#: The rows and the columns of K on which its error in float32 is measured.
+_PROBED = 32, 1024
 
 
 class Kernel(ABC):
@@ -282,6 +284,17 @@ class Kernel(ABC):
     def _columns(self, Z: Points, dtype: np.dtype[Any] = FLOAT64) -> Columns:
         """The kernel with its second argument fixed. A kernel overrides this, or `_steps`."""
         return nested_columns(self, Z, dtype)
+
+    def _float32_error(self, Z: Points) -> float:
+        """The root mean square error of K(Z, Z) in float32; infinite if that saves no time."""
+        if not (self._trusted and arrays.is_dense(Z)):
+            return math.inf
+        some, others = (Z[:: max(1, len(Z) // count)] for count in _PROBED)
+        with np.errstate(all="ignore"):
+            if not isinstance(single := self._columns(others, arrays.FLOAT32), TiledColumns):
+                return math.inf
+            errors = single.gram(some) - self._columns(others).gram(some)
+            return float(np.nan_to_num(np.sqrt(np.mean(errors**2)), nan=math.inf, posinf=math.inf))
 
     def _map(self, Z: Points) -> Map | None:
         """What it does to its inputs first, when its centres are Z."""
