@@ -140,3 +140,20 @@ def test_the_dual_reports_its_true_gap_after_updates_in_float32(rng, offset, sto
     assert model.info.objective == pytest.approx(value, abs=1e-12)
     assert model.info.gap == pytest.approx(value - dual, abs=1e-12)
     assert model.info.converged or stop
+
+
+@pytest.mark.parametrize("reg", [6e-8, 1e-6])
+def test_a_kernel_near_a_low_rank_still_takes_few_steps(rng, reg):
+    X, y = reference.make_data(rng, 4200, 5)
+    assert rf.fit_exact(X, y, rf.Gaussian(2.8), reg=reg, solver="cg").info.n_iter < 15
+
+
+@pytest.mark.parametrize(("amplitude", "far"), [(1e38, 0), (1e-160, 0), (1, 1e40)])
+def test_the_dual_beyond_the_range_of_float32(rng, amplitude, far):
+    X, y = reference.make_data(rng, 3200, 3, "hinge")
+    X[5] = 100
+    expected = rf.fit_exact(X, y, KERNEL, reg=1e-3, loss="hinge").info.objective
+    X[5] += far
+    info = rf.fit_exact(X, y, amplitude * KERNEL, reg=1e-3 * amplitude, loss="hinge").info
+    assert info.converged
+    assert info.objective == pytest.approx(expected, rel=2e-5)

@@ -24,7 +24,7 @@ def sketched(monkeypatch):
 
     def choose(kind):
         monkeypatch.setattr(ridge.SmallRidge, "of", lambda *_: None)
-        monkeypatch.setattr(Costs, "sketched", lambda _: Plan(0.0, 192, kind))
+        monkeypatch.setattr(Costs, "sketched", lambda *_: Plan(0.0, 192, kind))
         monkeypatch.setattr(Costs, "patience", lambda *_: 100)
 
     return choose
@@ -77,6 +77,36 @@ def test_e_is_within_tol_on_very_uneven_rows(sketched, rng, kind, tol):
     assert info.n_iter <= 5 - 3 * np.log10(tol)
 
 
+@pytest.mark.parametrize("tol", [1e-2, 1e-4])
+@pytest.mark.parametrize("case", ["shifted", "grid", "weighted"])
+def test_e_is_within_tol_where_centres_do_not_stand_for_the_rows(sketched, rng, case, tol):
+    X, y = make_data(rng, 3000, 2 if case == "grid" else 5)
+    grid = np.mgrid[-4:4:13j, -4:4:13j].reshape(2, -1).T
+    Z = {"shifted": X[:N] + 3, "grid": grid, "weighted": X[:N]}[case]
+    options = {"kernel": rf.Gaussian(0.6 if case == "grid" else 2.0), "reg": 1e-10}
+    options["sample_weight"] = np.exp(4 * X[:, 0]) if case == "weighted" else None
+    least = fit(X, y, Z, **options).info.objective
+    sketched(Pass.COMPUTED)
+    info = fit(X, y, Z, tol=tol, **options).info
+    assert (info.solver, info.converged) == ("cg", True)
+    assert info.objective <= least * (1 + tol)
+
+
+@pytest.mark.parametrize(("amplitude", "reg"), [(1e36, 1e39), (1e39, 1e35), (1e-39, 1e-43)])
+def test_kernels_beyond_the_range_of_float32(sketched, rng, amplitude, reg):
+    X, y = make_data(rng, M, 5)
+    expected = fit(X, y, X[:N], reg=reg / amplitude).info.objective
+    sketched(Pass.KEPT)
+    assert fit(X, y, X[:N], amplitude * KERNEL, reg).info.objective == pytest.approx(expected)
+
+
+def test_a_small_max_iter_gets_the_true_hessian(rng):
+    X, y = make_data(rng, 9000, 8)
+    for max_iter, solver in [(None, "cg"), (4, "features")]:
+        info = fit(X, y, X[:900], rf.Gaussian(8.0), tol=1e-9, max_iter=max_iter).info
+        assert (info.solver, info.converged) == (solver, True)
+
+
 @every_pass
 def test_the_same_bits_at_any_thread_count(sketched, rng, kind):
     X, y = make_data(rng, 4000, 5)
@@ -92,7 +122,7 @@ def test_dask_chunks_of_any_length_make_the_same_sketch(sketched, rng, kind):
     X, y = make_data(rng, M, 5)
     sketched(kind)
     lazy, held = (
-        fit(A, b, X[:N], tol=1e-2, intercept=True)
+        fit(A, b, X[:N] + 0.1, tol=1e-2, intercept=True)
         for A, b in [(da.from_array(X, (333, 5)), da.from_array(y, 333)), (X, y)]
     )
     assert (lazy.info.solver, lazy.info.n_iter) == ("cg", held.info.n_iter)

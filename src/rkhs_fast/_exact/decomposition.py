@@ -92,8 +92,8 @@ class Decomposition:
         up, down = self.dual.slopes()
         violation, floor = self.dual.violation(up, down), self.rounding
         if self._exact is not None:
-            steps = self._travelled or float((self.dual.high - self.dual.low).max()) ** 2
-            if not violation > max(floor, _ROUGH_MARGIN * self._K.rough_error * math.sqrt(steps)):
+            length = math.sqrt(self._travelled) or float((self.dual.high - self.dual.low).max())
+            if not violation > max(_ROUGH_MARGIN * self._K.rough_error * length, floor):
                 self.settle()
                 return self.advance(goal)
         if not violation > floor:

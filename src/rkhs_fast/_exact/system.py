@@ -38,6 +38,9 @@ _FLOAT32_RANGE = 1e20
 #: From this many rows on, conjugate gradients may run in float32. That takes this share of the time
 #: of a product, and needs its error in this many rows to be below the last share of the noise.
 _ROUGH_ROWS, _ROUGH_TIME, _PROBED, _ROUGH_ERROR = 4096, 0.55, 64, 0.01
+#: A low-rank factor may be in float32 up to this condition bound, unless the trace that it would
+#: leave, over the noise, is below the second number: its rounding would then be much of that.
+_LOW_RANK_CONDITION, _ROUNDED_TRACE = 2e6, 100
 #: Dividing by less noise than this could overflow.
 _NO_NOISE = 1e-200
 #: Fewer rows than this are not worth sharing between threads.
@@ -128,7 +131,8 @@ class System:
     @property
     def _factor_type(self) -> np.dtype[Any]:
         """That of a low-rank factor."""
-        return FLOAT32 if self._iterates_in_float32 and self.kernel._trusted else FLOAT64
+        single = self._iterates_in_float32 and self.condition_bound < _LOW_RANK_CONDITION
+        return FLOAT32 if single and self.kernel._trusted else FLOAT64
 
     @property
     def product_cost(self) -> float:
@@ -205,8 +209,10 @@ class System:
     def low_rank_inverse(self, rank: int, rng: np.random.Generator) -> Operator:
         noise = np.maximum(self.noise, _LEAST_NOISE * (self.diagonal.sum() or 1))
         factor = LowRank(self.kernel, self.X, rank, 1 / noise, self._factor_type)
-        if factor.grow(rng, trace=_TRACE).rank < rank // 2 and factor.F.dtype == FLOAT32:
-            # K is so near a low rank that float32's rounding is most of what is left.
-            del factor
-            factor = LowRank(self.kernel, self.X, rank // 2, 1 / noise).grow(rng, trace=_TRACE)
-        return woodbury(factor.F, noise)
+        if self._factor_type == FLOAT32:
+            early, late = (factor.grow(rng, rank=rank // part).trace for part in (8, 4))
+            if late**3 <= _ROUNDED_TRACE * early**2:  # if each doubling gains as the last did
+                del factor
+                rank = rank if memory.spare(2 * self.low_rank_bytes(rank)) else max(rank // 2, 1)
+                factor = LowRank(self.kernel, self.X, rank, 1 / noise)
+        return woodbury(factor.grow(rng, trace=_TRACE).F, noise)

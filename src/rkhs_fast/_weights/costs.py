@@ -11,10 +11,11 @@ from .._native.tiles import PERIOD
 from .._native.types import Points
 from .._problem import Problem
 from .._runtime import memory
+from .._runtime.arrays import FLOAT32
 from ..kernels._columns import FETCHING
 from .basis import Basis
 from .passes import Passes
-from .sketch import APART, crowding
+from .sketch import Sketcher
 
 #: float32 resolves the Hessian if the centres' Gram matrix has eigenvalues above this, since the
 #: Hessian's condition is about the square of that matrix's.
@@ -28,6 +29,8 @@ _PASS, _ROUGH = 1.4, 0.55
 _STORING, _SOLVING, _STEP_OVERHEAD = 60, 30, 2e7
 #: About the logarithm of the factor between a constant's E and a fit's.
 _FIRST_FALL = 2.5
+#: No step with a sketch is counted on to leave less of the error than this.
+_LEAST_LEFT = 1e-3
 #: Steps that an estimate is allowed beyond the time of twice the true Hessian.
 _GRACE = 5
 
@@ -84,10 +87,10 @@ class Costs(NamedTuple):
         steps = max(self.fall - 2 * _FIRST_FALL, 0) / math.log(100) + 2
         return self._of_all_rows(0.3) + steps * self._step()
 
-    def sketched(self) -> Plan:
-        """The quickest with a sketch."""
+    def sketched(self, sketcher: Sketcher, most_steps: float) -> Plan:
+        """The quickest with a sketch, among those that are sure to need fewer steps than this."""
         m, n, r = self.problem.rows.shape[0], self.basis.n, len(self.basis.kept)
-        row = r * r * (0.65 if self.basis.least > APART else 0.95) + _STORING * r
+        row = r * r * (0.65 if sketcher.forming == FLOAT32 else 0.95) + _STORING * r
         plans, first = [], {Pass.COMPUTED: self._step()}
         if Passes.can_keep(self.problem, n):
             first[Pass.KEPT] = self._step() + _STORING * (m + n) * n
@@ -95,9 +98,10 @@ class Costs(NamedTuple):
             first[Pass.ROUGH] = (2 - _ROUGH) * self._step()
         for share in _HEIGHTS:
             height = PERIOD * math.ceil(share * r / PERIOD)
-            if 0 < 2 * height <= m and memory.spare(_SKETCH_BYTES * height * n):
-                left = crowding(self.problem, self.basis, height)
-                steps = self.fall / -math.log(max(left, 1e-3)) + 1
+            if not (0 < 2 * height <= m and memory.spare(_SKETCH_BYTES * height * n)):
+                continue
+            left = max(sketcher.crowding(height), _LEAST_LEFT)
+            if left < 1 and 2 * (steps := self.fall / -math.log(left) + 1) < most_steps:
                 for kind, time in first.items():
                     plans.append(Plan(time + height * row + steps * self._step(kind), height, kind))
         return min(plans, key=lambda plan: plan.time, default=Plan(math.inf, 0, Pass.COMPUTED))

@@ -71,6 +71,11 @@ class LowRank:
         return self._store[: self.rank].T
 
     @property
+    def trace(self) -> float:
+        """That of the weighted residual."""
+        return dense.dot(self.importance, self.residual)
+
+    @property
     def exhausted(self) -> bool:
         return not (self.importance * self.residual).any()
 

@@ -22,14 +22,13 @@ from .costs import Costs, Pass
 from .hessian import Hessian, require_matrices
 from .passes import Passes
 from .products import Anchor
-from .sketch import SketchedHessian
+from .sketch import SketchedHessian, Sketcher
 from .small import SmallRidge
 from .theta import stacked_gradient, to_solution
 
 _TOLERANCE = 1e-14
-#: An error in E that rounding holds above this part of y's spread is worth a warning: predictions
-#: then have under three digits.
-_ACCEPTABLE = 1e-6
+#: An error in E that rounding holds above these parts of E and of y's spread is worth a warning.
+_ACCEPTABLE, _NEGLIGIBLE = 1e-6, 1e-10
 #: The rounding in a sum of units, over the root of their squares. An error within the second number
 #: of times what that explains is rounding.
 _ROUNDOFF, _NOISY = 1e-15, 10
@@ -38,6 +37,8 @@ _MARGIN = 2
 #: With fewer centres, an estimate of the Hessian cannot repay a look at those eigenvalues at every
 #: step of a descent; and with fewer rows for each centre, at any time.
 _LOOKING_PAYS, _ROWS_PER_CENTER = 800, 3
+#: A gradient in the centres is as accurate as E suggests if their least eigenvalue is above this.
+_STEADY = 1e-3
 #: The steps allowed with the true Hessian, which needs one or two.
 _TRUE_STEPS = 10
 #: An estimate is used if it is predicted to take at most this share of the true Hessian's time.
@@ -49,6 +50,7 @@ class _Method(NamedTuple):
     passes: Passes
     hessian: Hessian
     steps: int
+    tol: float
     rough: bool = False  # whether the first steps take their passes in float32
 
 
@@ -65,9 +67,11 @@ def solve_ridge(
         if quick := small.solve(problem.kernel, centers, problem.reg, whitened, wrt):
             settings.monitor.record(quick)
             return quick
-    for method in _methods(problem, centers, settings, start):
+    for method in _methods(problem, centers, settings, start, bool(set(wrt) - {"weights"})):
         solution, error = _refine(method, settings, {"weights", *wrt})
-        accurate = error <= _ACCEPTABLE * problem.spread.sum()
+        accurate = error <= max(
+            _ACCEPTABLE * solution.objective, _NEGLIGIBLE * problem.spread.sum()
+        )
         if solution.stop_reason in ("tolerance", "callback") or settings.exhausted:
             break
         if accurate and solution.stop_reason == "rounding":
@@ -88,9 +92,10 @@ def _too_singular(problem: Problem, outcome: str) -> str:
 
 
 def _methods(
-    problem: Problem, centers: Points, settings: Settings, start: Solution | None
+    problem: Problem, centers: Points, settings: Settings, start: Solution | None, moving: bool
 ) -> Iterator[_Method]:
-    """From the cheapest to the surest."""
+    """From the cheapest to the surest. `moving` asks for gradients beyond those in the weights."""
+    tol = settings.tolerance(_TOLERANCE)
     m, n = problem.rows.shape[0], centers.shape[0]
     whiten = start is not None and start.whitened
     cold = Anchor(problem.loss, problem.constant(centers).function(), pull=1.0)
@@ -98,7 +103,9 @@ def _methods(
         require_matrices(n)
         basis = Basis.of(problem.kernel, centers, rough=True)
         whiten = basis.delicate
-        rough = _rough_method(problem, centers, basis, cold, settings, start)
+        # Those need the weights themselves, which E leaves loose if the centres are close.
+        finer = max(tol * min(basis.least / _STEADY, 1), min(tol, _TOLERANCE)) if moving else tol
+        rough = _rough_method(problem, centers, basis, cold, settings.but(tol=finer), start)
         del basis
         if rough is not None:
             yield rough
@@ -107,10 +114,10 @@ def _methods(
     passes = Passes(problem, centers, keep=dear and not whiten and Passes.can_keep(problem, n))
     hessian = Hessian(problem, problem.rows, centers, cold, whiten, passes)
     if hessian.basis is None:
-        yield _Method("cholesky", passes, hessian, _TRUE_STEPS)
+        yield _Method("cholesky", passes, hessian, _TRUE_STEPS, tol)
         del hessian
         hessian = Hessian(problem, problem.rows, centers, cold, whiten=True)
-    yield _Method("features", passes, hessian, _TRUE_STEPS)
+    yield _Method("features", passes, hessian, _TRUE_STEPS, tol)
 
 
 def _rough_method(
@@ -122,17 +129,18 @@ def _rough_method(
     start: Solution | None,
 ) -> _Method | None:
     """The quickest with an estimate of the Hessian, unless the true one is about as quick."""
-    costs = Costs.of(problem, centers, basis, settings.tolerance(_TOLERANCE))
-    plan = costs.sketched()
+    costs = Costs.of(problem, centers, basis, tol := settings.tolerance(_TOLERANCE))
+    sketcher = Sketcher(problem, centers, basis)
+    plan = costs.sketched(sketcher, settings.max_iter or math.inf)
     worthwhile = _WORTHWHILE * costs.exact if problem.reg else 0
     if costs.single < min(plan.time, worthwhile):
         hessian = Hessian(problem, problem.rows, centers, cold._replace(single=True), whiten=False)
-        return _Method("cg", Passes(problem, centers), hessian, costs.patience(Pass.COMPUTED))
+        return _Method("cg", Passes(problem, centers), hessian, costs.patience(Pass.COMPUTED), tol)
     if plan.time < worthwhile:
         passes = Passes(problem, centers, keep=plan.passes is Pass.KEPT)
-        if (estimate := SketchedHessian(passes, basis, plan.height, start)).sound:
+        if (estimate := SketchedHessian(passes, sketcher, plan.height, start)).sound:
             steps = costs.patience(plan.passes)
-            return _Method("cg", passes, estimate, steps, plan.passes is Pass.ROUGH)
+            return _Method("cg", passes, estimate, steps, tol, plan.passes is Pass.ROUGH)
     return None
 
 
@@ -140,7 +148,7 @@ def _refine(method: _Method, settings: Settings, wrt: Collection[str]) -> tuple[
     """Steps from the true residual, restarted until it is small or stalls. Also the error in E."""
     passes, problem, centers = method.passes, method.passes.problem, method.passes.centers
     hessian, theta, monitor = method.hessian, method.hessian.start, settings.monitor
-    share = settings.tolerance(_TOLERANCE) * problem.spread / (problem.spread.sum() or 1)
+    share = method.tol * problem.spread / (problem.spread.sum() or 1)
     # A step longer than 1 shows by how much the Hessian's inverse can understate the error.
     checked, steps, understated, caveat = math.inf, 0, 1.0, None
     if hessian.truncated and problem.reg:

@@ -3,6 +3,9 @@
 Each of the sketch's rows is a sum of rows of K with random signs. Unlike a sample it misses no row,
 so it holds where the data is uneven. A few rows for each centre overstate some directions a little
 but leave others nearly empty. The centres fill those in, as rows that stand for their neighbours.
+
+A solve judges its error by the estimate, which therefore must not overstate any direction by much.
+So a centre counts only if it is a row, and for a few times that row's weight at most.
 """
 
 from typing import Any
@@ -11,10 +14,10 @@ import numpy as np
 
 from .._linalg import dense
 from .._linalg.cholesky import Triangle
-from .._native.types import Array
+from .._native.types import Array, Points
 from .._problem import Problem, Rows, Solution
 from .._runtime import threads
-from .._runtime.arrays import FLOAT32, FLOAT64
+from .._runtime.arrays import FLOAT32, FLOAT64, clean, is_dense
 from ..kernels._columns import Columns
 from .basis import Basis, sound_factor
 from .hessian import Hessian
@@ -22,48 +25,76 @@ from .passes import Passes
 
 #: The centres' share of the estimate is this, times the sketch's `crowding`.
 _CENTERS_SHARE = 0.7
+#: The most times its row's weight that a centre counts for.
+_MOST_COPIES = 8
+#: Centres fill in for the sketch if this share of them are rows.
+_MOSTLY = 0.9
 #: The data is read this many times the sketch's height at a time.
 _ROUNDS = 32
-#: Rows that one task converts.
-_CONVERTED = 64
-#: float32 can form the features while the centres' least eigenvalue is above this.
-APART = 1e-5
+#: Rows that one task converts, and that one looks for the centres among.
+_CONVERTED, _MATCHED = 64, 4096
+#: float32 can form the features while the centres' least eigenvalue is above the first number, and
+#: its product with reg, over K(x, x), above the second.
+_APART, _FORMED = 1e-5, 1e-13
+#: reg and K(x, x) between this and its inverse are well within float32's range.
+_RANGE = 1e20
 #: For each precision, the least eigenvalue that it resolves in a matrix with a unit diagonal, and
 #: the condition number up to which a block's inverse may stand for substitution.
 _RESOLVED, _INVERTIBLE = {FLOAT32: 1e-6, FLOAT64: 1e-14}, {FLOAT32: 1e3, FLOAT64: 1e9}
 
 
-def crowding(problem: Problem, basis: Basis, height: int) -> float:
-    """About the share of E's error that a step leaves, with a sketch of this height.
+class Sketcher:
+    """What is known of a sketch for these centres before its height is chosen."""
 
-    That depends on how many directions the data sees above reg. The basis's pivots tell.
-    """
-    pivots = basis.L.diagonal() ** 2
-    seen = float((pivots / (pivots + len(pivots) * problem.reg)).sum())
-    return seen / (seen + height)
+    def __init__(self, problem: Problem, centers: Points, basis: Basis) -> None:
+        self.basis, kept = basis, centers[basis.kept]
+        #: The weight of the rows that each kept centre is equal to, where that is cheap to find.
+        self.own = np.zeros(len(basis.kept))
+        rows = problem.rows
+        if isinstance(rows, Rows) and not rows.mapped and is_dense(rows.X) and is_dense(kept):
+            self.own = _weights_at(rows, kept) if len(kept) else self.own
+        # The directions that the data sees above reg. The basis's pivots tell their number.
+        pivots = basis.L.diagonal() ** 2
+        self._seen = float((pivots / (pivots + len(pivots) * problem.reg)).sum())
+        top = float(problem.kernel._diagonal(kept).max(initial=0))
+        in_range = min(top, problem.reg) > 1 / _RANGE and max(top, problem.reg) < _RANGE
+        single = in_range and basis.least > max(_APART, _FORMED * top / problem.reg)
+        #: The precision for the features, and those to try for their squares.
+        self.forming = FLOAT32 if single else FLOAT64
+        self.squaring = [FLOAT32, FLOAT64] if in_range else [FLOAT64]
+
+    def crowding(self, height: int) -> float:
+        """About the share of E's error that a step leaves, with a sketch of this height."""
+        filled = np.count_nonzero(self.own) >= _MOSTLY * len(self.own)
+        return self._seen / (height + filled * self._seen)
 
 
 class SketchedHessian(Hessian):
     """The estimate, in the basis's features. It is of no use unless `sound`."""
 
-    def __init__(self, passes: Passes, basis: Basis, height: int, start: Solution | None) -> None:
-        problem, centers = passes.problem, passes.centers
+    def __init__(
+        self, passes: Passes, sketcher: Sketcher, height: int, start: Solution | None
+    ) -> None:
+        problem, centers, basis = passes.problem, passes.centers, sketcher.basis
         self._problem, self._n, self.basis = problem, centers.shape[0], basis
         self.rank, self.truncated, self.whitened = len(basis.kept), False, basis.delicate
         kept, r = centers[basis.kept], self.rank
         sketch, targets = passes.sum(_sketch, height, problem.offset)
         if r < self._n:
             sketch = sketch.take(np.append(basis.kept, self._n), axis=1)
-        share = _CENTERS_SHARE * crowding(problem, basis, height)
+        share = _CENTERS_SHARE * sketcher.crowding(height)
         features = sketch[:, : r + 1]
         # Each centre weighs enough to match the diagonal of K'K, were all the others like it.
         masses = share * _column_squares(features[:, :r]) / basis.crowds
-        features = _whitened(features, basis.L, FLOAT32 if basis.least > APART else FLOAT64)
+        masses = np.minimum(masses, _MOST_COPIES * sketcher.own)
+        rest = 1 - share * np.count_nonzero(masses) / r
+        features = _whitened(features, basis.L, sketcher.forming)
         self._inverses = []
-        for dtype in (FLOAT32, FLOAT64):
+        for dtype in sketcher.squaring:
             H = np.zeros((r + 1, r + 1), dtype)
-            dense.add_squares(_converted(features, dtype), H, 1 - share)
-            _add_centers(basis.L, masses, H)
+            dense.add_squares(_converted(features, dtype), H, rest)
+            if masses.any():
+                _add_centers(basis.L, masses, H)
             H[range(r), range(r)] += problem.reg
             size = r + problem.intercept
             if factor := sound_factor(H[:size, :size], _RESOLVED[dtype]):
@@ -80,6 +111,23 @@ class SketchedHessian(Hessian):
     @property
     def sound(self) -> bool:
         return bool(self._inverses)
+
+
+def _weights_at(rows: Rows, centers: Array) -> Array:
+    """For each of some distinct centres, the sum of p over the rows that are equal to it."""
+    direction = np.sin(np.arange(1.0, centers.shape[1] + 1) ** 2)
+    order = np.argsort(keys := np.einsum("ij,j", clean(centers), direction))
+    keys = keys[order]
+
+    def term(block: slice) -> Array:
+        part = rows[block]
+        found = np.einsum("ij,j", X := clean(part.X), direction)
+        nearest = np.minimum(np.searchsorted(keys, found), len(keys) - 1)
+        hits = np.flatnonzero(keys[nearest] == found)
+        hits = hits[(X[hits] == centers[order[nearest[hits]]]).all(axis=1)]
+        return np.bincount(order[nearest[hits]], part.p[hits], len(keys)).astype(float)
+
+    return threads.add_up(term, rows.blocks(_MATCHED))
 
 
 def _sketch(rows: Rows, columns: Columns, height: int, offset: Array) -> tuple[Array, Array]:

@@ -25,6 +25,8 @@ MARGIN = 1e-6
 DIAGONAL_ROWS = 4096
 #: The rows and the columns of K on which its error in float32 is measured.
 _PROBED = 32, 1024
+#: Points and values of K within this size, and their sums, are well within its range.
+_FLOAT32_RANGE = 1e18
 
 
 class Kernel(ABC):
@@ -288,6 +290,10 @@ class Kernel(ABC):
     def _float32_error(self, Z: Points) -> float:
         """The root mean square error of K(Z, Z) in float32; infinite if that saves no time."""
         if not (self._trusted and arrays.is_dense(Z)):
+            return math.inf
+        extent = max(float(Z.max(initial=0)), -float(Z.min(initial=0)))
+        top = self._diagonal(Z).max(initial=0)
+        if not (max(extent, top) < _FLOAT32_RANGE and top > 1 / _FLOAT32_RANGE):
             return math.inf
         some, others = (Z[:: max(1, len(Z) // count)] for count in _PROBED)
         with np.errstate(all="ignore"):
