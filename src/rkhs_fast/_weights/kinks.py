@@ -36,8 +36,6 @@ _ROUNDING_Y, _ROUNDING_F = 1e-13, 1e-15
 #: Shares of the allowed gap. With the loss's part below the first, a polished level can meet the
 #: tolerance; below the second, a narrower barrier cannot help.
 _PROMISING, _SPENT = 0.7, 0.01
-#: A wider level is polished only if the gap is this many times the least that it could prove.
-_WORTH_POLISHING = 3
 #: Steps on the multipliers end after this many, or once the imbalance is this share of the slack.
 _BALANCING_STEPS, _BALANCED = 4, 0.01
 
@@ -119,7 +117,7 @@ def _best_proof(
 ) -> _Gap:
     """Where rounding spoils the multipliers of a narrow barrier, a wider one can prove more."""
     for level in wider[::-1]:
-        if min(value - proof.bound, value) <= max(_WORTH_POLISHING * level.slack, tol * value):
+        if min(value - proof.bound, value) <= max(level.slack, tol * value):
             break
         proof = max(proof, _polished(level, settings, basis)[1], key=lambda gap: gap.bound)
     return proof
