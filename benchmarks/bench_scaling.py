@@ -118,6 +118,7 @@ class Torch(Matvec):
 
         super().setup(shape)
         self.tensors = [torch.tensor(a, requires_grad=True) for a in (self.X, self.Z, self.w)]
+        self.call()  # which imports the adapter, and with it the compiler of PyTorch
 
     def call(self):
         from rkhs_fast.torch import matvec
