@@ -79,10 +79,7 @@ def test_hard_labels_at_any_penalty(rng, loss, C, data):
 
 @pytest.mark.parametrize(("loss", "reg"), [("hinge", 1e-8), ("absolute", 1e-7)])
 def test_the_gap_stays_small_where_huge_weights_cancel(rng, loss, reg):
-    """Rounding sets the gap, so it varies with the order of the rows and with the CPU.
-
-    At reg=1e-8 the absolute loss's can reach 1e-4 of E, where a fit says that it is unproved.
-    """
+    """Rounding sets the gap, so it varies with the order of the rows and with the CPU."""
     X, y = reference.make_data(rng, 200, 2, loss)
     for _ in range(3):
         order = rng.permutation(200)
@@ -90,6 +87,15 @@ def test_the_gap_stays_small_where_huge_weights_cancel(rng, loss, reg):
         assert abs(model.weights).max() > 1e6
         assert model.info.converged
         assert model.info.gap < 1e-4 * model.info.objective
+
+
+@pytest.mark.filterwarnings("ignore:the fit could not prove")
+def test_the_gap_stays_small_at_the_limit_of_what_can_be_proved(rng):
+    """Here rounding decides on which side of 1e-4 of E it falls, and so whether the fit warns."""
+    X, y = reference.make_data(rng, 200, 2, "absolute")
+    model = fixed(X, y, X[:110], reg=1e-8, loss="absolute", intercept=True)
+    assert abs(model.weights).max() > 1e6
+    assert model.info.gap < 2e-4 * model.info.objective
 
 
 @pytest.mark.parametrize("loss", ["logistic", "softmax", "hinge", rf.losses.Huber(0.1)], ids=repr)
