@@ -116,14 +116,11 @@ class Torch(Matvec):
         require("torch")
         import torch
 
-        super().setup(shape)
-        self.tensors = [torch.tensor(a, requires_grad=True) for a in (self.X, self.Z, self.w)]
-        self.call()  # which imports the adapter, and with it the compiler of PyTorch
-
-    def call(self):
         from rkhs_fast.torch import matvec
 
-        matvec(self.kernel, *self.tensors).sum().backward()
+        super().setup(shape)
+        tensors = [torch.tensor(a, requires_grad=True) for a in (self.X, self.Z, self.w)]
+        self.call = lambda: matvec(self.kernel, *tensors).sum().backward()
 
 
 class Jax(Matvec):
