@@ -2,6 +2,7 @@
 
 import itertools
 import tracemalloc
+from functools import partial
 from types import SimpleNamespace
 
 import dask.array as da
@@ -130,6 +131,25 @@ class TestAuto:
         model = rf.fit_units(*problem, reg="auto", n_units=8, learn_scale="auto", tol=0.03)
         assert np.shape(model.kernel.length_scale) == (20,)
         assert rmse(model, X[300:], f[300:]) < 0.4
+
+    @pytest.mark.parametrize("learn_scale", [False, True])
+    @pytest.mark.parametrize("degrees", [3, 100], ids=["heavy", "light"])
+    def test_centres_with_some_freedom_do_not_chase_noise(self, rng, degrees, learn_scale):
+        X = rng.normal(size=(4000, 4))
+        f = np.sin(X[:, 0]) + X[:, 1] * np.tanh(X[:, 2])
+        noise = rng.standard_t(degrees, size=2000)
+        problem = X[:2000], f[:2000] + 1.2 * noise / noise.std(), rf.Gaussian(np.full(4, 2.0))
+        fit = partial(rf.fit_units, *problem, reg="auto", intercept=True, n_units=40)
+        moved, fixed = fit(learn_scale=learn_scale), fit(move_centers=False)
+        assert rmse(moved, X[2000:], f[2000:]) < 1.2 * rmse(fixed, X[2000:], f[2000:])
+
+    @pytest.mark.slow
+    def test_an_early_rise_of_the_held_out_error_does_not_end_the_fit(self, dataset):
+        X, y, *test = dataset("kin40k")
+        problem = X[:8000], y[:8000], rf.Gaussian(np.full(8, 8**0.5))
+        fit = partial(rf.fit_units, *problem, reg="auto", intercept=True, n_units=32)
+        auto, matrix = fit(learn_scale="auto"), fit(learn_scale="matrix")
+        assert rmse(auto, *test) < 1.05 * rmse(matrix, *test)
 
     @pytest.mark.parametrize("loss", ["logistic", "absolute"])
     def test_reg_is_chosen_for_any_loss(self, rng, loss):

@@ -30,6 +30,8 @@ LEAST_ROWS = 2 * _PARTS
 _LEAST_SLACK = 0.002
 #: Where each reg costs a solve: the places on the grid between trials, and the solves' tolerance.
 _STRIDE, _ROUGH = 3, 1e-3
+#: A held-out error that has risen by this factor from its least shows overfitting.
+_RISEN = 1.01
 
 
 class HeldOut(Judge):
@@ -116,6 +118,10 @@ class Trial:
         first = begin(kept, opening, settings.inner(problem, _ROUGH**2), start)
         self.loop = Loop(first, judge, settings.monitor)
         self.solver, self._settings = first.solver, settings
+
+    @property
+    def has_risen(self) -> bool:
+        return self.loop.last_score > _RISEN * self.loop.best_score
 
     def run(self, clock: Clock, steps: int) -> None:
         """Until it has taken this many steps in all, or has ended."""

@@ -5,7 +5,9 @@ from typing import Protocol
 
 import numpy as np
 
-from .._native.types import Array
+from .._native.types import Array, Points
+from .._problem import Problem, Solution
+from .._weights.spectrum import Spectrum
 
 #: reg over the kernel's height: from where rounding begins to where every model is a constant.
 _GRID = np.logspace(-11, 2, 53)
@@ -38,6 +40,11 @@ def least(regs: Array, errors: Array, slack: float = 0.0) -> float:
 def best_reg(path: Path, slack: float = 0.0) -> float:
     regs = default_regs(path.scale)
     return least(regs, path.loo_error(regs), slack)
+
+
+def left_out_reg(problem: Problem, centers: Points, _: Solution | None, slack: float) -> float:
+    """For a plan's `choose_reg`."""
+    return best_reg(Spectrum(problem, centers), slack)
 
 
 def nearest(reg: float, scale: float) -> int:

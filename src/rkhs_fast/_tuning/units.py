@@ -9,23 +9,15 @@ from .._centers.plan import Plan
 from .._centers.search import search
 from .._centers.solve import solve_units
 from .._centers.sweep import pays
-from .._native.types import Points
 from .._problem import Problem, Settings, Solution
-from .._problem.sums import best_constant
-from .._weights.spectrum import Spectrum
+from .chance import count_coordinates, freedom, may_be_noise
 from .held_out import LEAST_ROWS, HeldOut, Trial
-from .reg import best_reg
+from .reg import left_out_reg
 from .shapes import from_data, shapes, well_started
 
-#: Centres can fit the noise if there are at most this many rows for each of their coordinates.
-_ROWS_PER_COORDINATE = 5
-#: An entry of a matrix moves every unit, and counts as this many.
-_ENTRY = 3
-#: Leave-one-out error does not see what the centres have fitted. At that number of rows, the
-#: largest reg within this share of the least error is taken. It falls quickly with more rows.
+#: Leave-one-out error does not see what the centres have fitted. At a `freedom` of 1, the largest
+#: reg within this share of the least error is taken. It falls quickly with more rows.
 _EQUALLY_WELL = 0.005
-#: Coordinates that chase noise gain up to this many times their share of the rows.
-_NOISE_GAIN = 3.0
 #: While no trial has found a signal, another starts at each of these shares of the usual widths. A
 #: kernel that is too wide cannot see a product of several features, and learns the noise instead.
 _NARROWER = (1 / 2, 1 / 3, 1, 1 / 2)
@@ -37,8 +29,6 @@ _TRIAL_ROWS, _TRIAL_ROWS_PER_COORDINATE = 1 << 16, 10
 #: In a race every form takes this many steps. It goes on if its error is within the first factor of
 #: the best, and the second of every richer form's, since the richer gain most from more steps.
 _HEAT, _CONTENDING, _OUTDONE = 12, 1.25, 1.05
-#: A held-out error that has risen by this factor from its least shows overfitting.
-_RISEN = 1.01
 #: The share of the time left for the trials' first round, and then for their second.
 _HEAT_SHARE, _TRIAL_SHARE = 0.5, 0.7
 
@@ -50,13 +40,14 @@ def tuned_units(
     forms = [(well_started(*form, settings, start), form[1]) for form in shapes(problem, plan)]
     (problem, plan), m = forms[0], problem.rows.shape[0]
     walked = problem.reg_is_open and not problem.loss._quadratic
-    guarded = (plan.learn or problem.reg_is_open) and _freedom(problem, plan) >= 1
+    guarded = (plan.learn or problem.reg_is_open) and freedom(problem, plan) >= 1
     if m >= LEAST_ROWS and (len(forms) > 1 or walked or guarded):
         solution, plan = _judged(forms, settings, start), replace(plan, learn=None)
     else:
         problem = problem.but(reg=middling_reg(problem, settings)) if walked else problem
         solution = _unguarded(problem, plan, settings, _under(problem, start))
-        if plan.learn and _may_be_noise(problem, plan, settings, solution):
+        finished = solution.stop_reason == "tolerance" and not _cut_short(settings)
+        if finished and m >= LEAST_ROWS and may_be_noise(problem, plan, settings, solution):
             solution, plan = _judged(forms, settings, start), replace(plan, learn=None)
     if plan.search is None or settings.monitor.stopped:
         return solution
@@ -67,25 +58,8 @@ def _under(problem: Problem, start: Solution | None) -> Solution | None:
     return start and start.but(kernel=problem.kernel)
 
 
-def _freedom(problem: Problem, plan: Plan) -> float:
-    """How many coordinates are optimised, as a share of those that could fit the noise."""
-    (m, d), (_, matrix) = problem.rows.shape, problem.kernel._unmapped()
-    width = d if matrix is None else min(matrix.shape)
-    count = plan.n_units * width * plan.descends + _ENTRY * d * width * (plan.learn == "matrix")
-    return _ROWS_PER_COORDINATE * count / m
-
-
-def _may_be_noise(problem: Problem, plan: Plan, settings: Settings, solution: Solution) -> bool:
-    """Whether a finished fit has gained no more than its coordinates could from noise alone."""
-    if solution.stop_reason != "tolerance" or settings.clock.cut_short or settings.monitor.stopped:
-        return False
-    share = _NOISE_GAIN * _freedom(problem, plan) / _ROWS_PER_COORDINATE
-    constant = best_constant(problem, solution).objective
-    return problem.rows.shape[0] >= LEAST_ROWS and solution.objective > (1 - share) * constant
-
-
-def _left_out_reg(problem: Problem, centers: Points, _: Solution | None, slack: float) -> float:
-    return best_reg(Spectrum(problem, centers), slack)
+def _cut_short(settings: Settings) -> bool:
+    return settings.monitor.stopped or settings.clock.cut_short
 
 
 def _unguarded(
@@ -93,13 +67,13 @@ def _unguarded(
 ) -> Solution:
     if not problem.reg_is_open:
         return solve_units(problem, plan, settings, start)
-    slack = _EQUALLY_WELL * min(_freedom(problem, plan), 1) ** 4
+    slack = _EQUALLY_WELL * min(freedom(problem, plan), 1) ** 4
     solution = solve_units(
-        problem, replace(plan, choose_reg=partial(_left_out_reg, slack=slack)), settings, start
+        problem, replace(plan, choose_reg=partial(left_out_reg, slack=slack)), settings, start
     )
-    if not plan.descends or settings.monitor.stopped or settings.clock.cut_short:
+    if not plan.descends or _cut_short(settings):
         return solution
-    closing = replace(plan, choose_reg=partial(_left_out_reg, slack=0.0))
+    closing = replace(plan, choose_reg=partial(left_out_reg, slack=0.0))
     final = begin(problem.at(solution), closing, settings.inner(problem), solution)
     return final.but(stop_reason=solution.stop_reason, solver=solution.solver)
 
@@ -109,14 +83,11 @@ def _judged(
 ) -> Solution:
     """Trials on most of the rows settle the kernel and reg. All the rows then finish the fit."""
     (problem, plan), cap = forms[-1], settings.cap(MAX_STEPS)
-    m = problem.rows.shape[0]
     if not plan.move:  # so that the centres are chosen among all the rows, and keep their indices
         usual = problem.but(reg=middling_reg(problem, settings)) if problem.reg_is_open else problem
         start = begin(usual, plan, settings.inner(problem), _under(problem, start))
-    coordinates = _freedom(problem, plan) * m / _ROWS_PER_COORDINATE
-    judge = HeldOut(
-        problem, settings, int(max(_TRIAL_ROWS, _TRIAL_ROWS_PER_COORDINATE * coordinates))
-    )
+    count = max(_TRIAL_ROWS, _TRIAL_ROWS_PER_COORDINATE * count_coordinates(problem, plan))
+    judge = HeldOut(problem, settings, count)
     trial = _best_trial(judge, forms, settings, start)
     for share in _NARROWER if plan.learn and judge.signal(trial.loop.best) < _SURE else ():
         if settings.monitor.stopped or settings.clock.is_up():
@@ -132,8 +103,8 @@ def _judged(
     if settings.monitor.stopped or settings.clock.is_up():
         return best
 
-    overfits, left = loop.last_score > _RISEN * loop.best_score, cap - loop.steps
-    if not overfits and left and problem.loss._quadratic and _freedom(problem, plan) < 1:
+    overfits, left = trial.has_risen, cap - loop.steps
+    if left and problem.loss._quadratic and _is_safe(trial, settings):
         free = problem.but(kernel=best.kernel)
         return _unguarded(
             free, replace(plan, explore=False), replace(settings, max_iter=left), best
@@ -145,6 +116,14 @@ def _judged(
     if not plan.descends or (left and not overfits):
         return solution
     return solution.but(stop_reason="validation" if left else "max_iter")
+
+
+def _is_safe(trial: Trial, settings: Settings) -> bool:
+    """Whether it can go on without rows that are held out."""
+    problem, plan = trial.problem, trial.plan
+    if trial.has_risen or freedom(problem, plan) >= 1:
+        return False
+    return not may_be_noise(problem, plan, settings, trial.loop.best)
 
 
 def _best_trial(
@@ -169,7 +148,8 @@ def _best_trial(
         for at, trial in enumerate(trials)
         if scores[at] <= min(_CONTENDING * min(scores), _OUTDONE * min(scores[at:]))
     ]
-    if raced and (len(trials) > 1 or _freedom(trials[0].problem, trials[0].plan) >= 1):
+    # A rise within a heat is often a passing one, so only the whole trial can confirm it.
+    if raced and (len(trials) > 1 or not _is_safe(trials[0], settings)):
         clock = settings.clock.part(_TRIAL_SHARE)
         for done, trial in enumerate(trials):
             if not settings.monitor.stopped:
