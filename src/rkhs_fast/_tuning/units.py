@@ -119,11 +119,14 @@ def _judged(
 
 
 def _is_safe(trial: Trial, settings: Settings) -> bool:
-    """Whether it can go on without rows that are held out."""
+    """Whether it can go on without rows that are held out.
+
+    With a given reg, E is minimised as asked unless those rows have shown overfitting.
+    """
     problem, plan = trial.problem, trial.plan
     if trial.has_risen or freedom(problem, plan) >= 1:
         return False
-    return not may_be_noise(problem, plan, settings, trial.loop.best)
+    return not (problem.reg_is_open and may_be_noise(problem, plan, settings, trial.loop.best))
 
 
 def _best_trial(
