@@ -1,7 +1,5 @@
 """Whether an n-unit fit has the freedom to fit noise, and whether it may have done so."""
 
-from functools import partial
-
 import numpy as np
 
 from .._centers.beginning import begin
@@ -65,7 +63,7 @@ def _left_by_chance(problem: Problem, n: int, share: float, settings: Settings) 
 
     Where noise has a heavy tail, a unit gains most by giving itself to one row.
     """
-    fixed = begin(problem, Plan(n, choose_reg=partial(left_out_reg, slack=0.0)), settings, None)
+    fixed = begin(problem, Plan(n, choose_reg=left_out_reg), settings, None)
     rows = settings.sample(problem.rows, _TAIL_ROWS)
     losses = problem.loss._pointwise().evaluate(fixed.function().predict(rows.X), rows.y)[0]
     worst = np.sort(rows.p * losses)[::-1][: n * len(losses) // problem.rows.shape[0]]

@@ -21,6 +21,7 @@ from .._problem.targets import moments
 from .._runtime.clock import Clock
 from .._weights.solve import solve_weights
 from .._weights.spectrum import Spectrum
+from .chance import freedom, may_be_noise
 from .reg import default_regs, least, nearest, walk
 
 #: One row in this many is held out, and there must be at least two of those.
@@ -118,16 +119,30 @@ class Trial:
         first = begin(kept, opening, settings.inner(problem, _ROUGH**2), start)
         self.loop = Loop(first, judge, settings.monitor)
         self.solver, self._settings = first.solver, settings
+        self._may_be_noise: bool | None = None  # costs whole fits, so it is kept until the next run
 
     @property
     def has_risen(self) -> bool:
         return self.loop.last_score > _RISEN * self.loop.best_score
+
+    def is_safe(self, settings: Settings) -> bool:
+        """Whether it can go on without rows that are held out.
+
+        With a given reg, E is minimised as asked unless those rows have shown overfitting.
+        """
+        problem, plan = self.problem, self.plan
+        if self.has_risen or freedom(problem, plan) >= 1:
+            return False
+        if problem.reg_is_open and self._may_be_noise is None:
+            self._may_be_noise = may_be_noise(problem, plan, settings, self.loop.best)
+        return not self._may_be_noise
 
     def run(self, clock: Clock, steps: int) -> None:
         """Until it has taken this many steps in all, or has ended."""
         loop = self.loop
         if not loop.steps or (loop.reason in ("max_iter", "time") and loop.steps < steps):
             loop.resume(steps)
+            self._may_be_noise = None
             settings = self._settings.but(clock=clock)
             self.solver = move(loop, self._kept, self._plan, settings, loop.last)
             self._plan = replace(self._plan, explore=False)

@@ -42,7 +42,9 @@ def best_reg(path: Path, slack: float = 0.0) -> float:
     return least(regs, path.loo_error(regs), slack)
 
 
-def left_out_reg(problem: Problem, centers: Points, _: Solution | None, slack: float) -> float:
+def left_out_reg(
+    problem: Problem, centers: Points, _: Solution | None, slack: float = 0.0
+) -> float:
     """For a plan's `choose_reg`."""
     return best_reg(Spectrum(problem, centers), slack)
 

@@ -73,7 +73,7 @@ def _unguarded(
     )
     if not plan.descends or _cut_short(settings):
         return solution
-    closing = replace(plan, choose_reg=partial(left_out_reg, slack=0.0))
+    closing = replace(plan, choose_reg=left_out_reg)
     final = begin(problem.at(solution), closing, settings.inner(problem), solution)
     return final.but(stop_reason=solution.stop_reason, solver=solution.solver)
 
@@ -104,7 +104,7 @@ def _judged(
         return best
 
     overfits, left = trial.has_risen, cap - loop.steps
-    if left and problem.loss._quadratic and _is_safe(trial, settings):
+    if left and problem.loss._quadratic and trial.is_safe(settings):
         free = problem.but(kernel=best.kernel)
         return _unguarded(
             free, replace(plan, explore=False), replace(settings, max_iter=left), best
@@ -116,17 +116,6 @@ def _judged(
     if not plan.descends or (left and not overfits):
         return solution
     return solution.but(stop_reason="validation" if left else "max_iter")
-
-
-def _is_safe(trial: Trial, settings: Settings) -> bool:
-    """Whether it can go on without rows that are held out.
-
-    With a given reg, E is minimised as asked unless those rows have shown overfitting.
-    """
-    problem, plan = trial.problem, trial.plan
-    if trial.has_risen or freedom(problem, plan) >= 1:
-        return False
-    return not (problem.reg_is_open and may_be_noise(problem, plan, settings, trial.loop.best))
 
 
 def _best_trial(
@@ -152,7 +141,7 @@ def _best_trial(
         if scores[at] <= min(_CONTENDING * min(scores), _OUTDONE * min(scores[at:]))
     ]
     # A rise within a heat is often a passing one, so only the whole trial can confirm it.
-    if raced and (len(trials) > 1 or not _is_safe(trials[0], settings)):
+    if raced and (len(trials) > 1 or not trials[0].is_safe(settings)):
         clock = settings.clock.part(_TRIAL_SHARE)
         for done, trial in enumerate(trials):
             if not settings.monitor.stopped:
