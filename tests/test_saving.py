@@ -14,6 +14,7 @@ from pathlib import Path
 import joblib
 import numpy as np
 import pytest
+from calls import linux_only, python
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
@@ -272,6 +273,38 @@ def test_a_failed_save_leaves_the_old_file(error, path, monkeypatch):
         MODELS["full"].save(path)
     assert path.read_bytes() == before
     assert os.listdir(path.parent) == [path.name]
+
+
+@linux_only
+def test_a_killed_save_leaves_nothing_behind(path):
+    if (file := _archive._unnamed_file(path.parent)) is None:
+        pytest.skip("this file system has no files without a name")
+    file.close()
+    MODELS["bare"].save(path)
+    before = path.read_bytes()
+    killed = python(f"""
+import os, signal, rkhs_fast as rf
+os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
+rf.KernelModel(rf.Gaussian(), [[0.0]], [1.0]).save({str(path)!r})
+""")
+    assert killed.returncode == -9
+    assert os.listdir(path.parent) == [path.name] and path.read_bytes() == before
+
+
+def test_where_drafts_have_names_a_later_save_removes_abandoned_ones(path, monkeypatch):
+    monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    with monkeypatch.context() as killed:
+        for step in "replace", "unlink":
+            killed.setattr(type(path), step, lambda *_, **__: None)
+        for _ in range(2):
+            MODELS["bare"].save(path)
+    abandoned, recent = path.parent.iterdir()
+    (foreign := path.with_name(".notes.tmp")).touch()
+    for old in abandoned, foreign:
+        os.utime(old, (0, 0))
+    MODELS["bare"].save(path)
+    assert set(path.parent.iterdir()) == {path, recent, foreign}
+    assert_same(rf.load(path), MODELS["bare"])
 
 
 def test_bad_paths(tmp_path):

@@ -8,6 +8,7 @@ import io
 import math
 import os
 import shutil
+import time
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
@@ -32,6 +33,11 @@ NESTING = 256
 #: its size, and any file to this many bytes.
 _EXPANSION, _HARMLESS = 100, 1 << 24
 _CSR = ("data", "indices", "indptr", "shape")
+_DRAFT = ".rkhs_fast-{}.tmp"
+#: A draft that has not been written to for this many seconds belongs to a save that was killed.
+_ABANDONED = 3600
+#: Where Linux lists a process's open files, through which one without a name can be given one.
+_OPEN_FILES = "/proc/self/fd"
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 Result = TypeVar("Result")
@@ -168,21 +174,41 @@ def _replacing(path: str) -> Iterator[IO[bytes]]:
     if target.exists() and not target.is_file():
         raise ValueError(f"path must name a regular file, but {path!r} does not")
     # Not tempfile, whose files only their owner can read.
-    draft = target.with_name(f".{os.urandom(16).hex()}.tmp")
+    draft = target.with_name(_DRAFT.format(os.urandom(16).hex()))
+    if (unnamed := _unnamed_file(target.parent)) is None:
+        _remove_abandoned(target.parent)
     try:
-        file = draft.open("xb")
+        file = unnamed or draft.open("xb")
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     try:
         with file:
             if target.exists():
-                _copy_access(target, draft)
+                _copy_access(target, Path(_OPEN_FILES, str(file.fileno())) if unnamed else draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
+            if unnamed:
+                # Python follows the link only if it is given a descriptor, which the path ignores.
+                os.link(f"{_OPEN_FILES}/{file.fileno()}", draft, src_dir_fd=file.fileno())
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _unnamed_file(folder: Path) -> IO[bytes] | None:
+    """A file that vanishes with its process until it is linked, if the file system has those."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir(_OPEN_FILES):
+        with suppress(OSError):
+            return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    return None
+
+
+def _remove_abandoned(folder: Path) -> None:
+    for draft in folder.glob(_DRAFT.format("[0-9a-f]" * 32)):
+        with suppress(OSError):
+            if time.time() - draft.stat().st_mtime > _ABANDONED:
+                draft.unlink()
 
 
 def _copy_access(source: Path, draft: Path) -> None:
