@@ -12,6 +12,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+from calls import python
 from dask.callbacks import Callback
 from scipy import sparse
 from threadpoolctl import threadpool_info
@@ -507,3 +508,33 @@ def test_far_outliers_are_clipped_in_the_chunks():
     assert lazily.info.converged
     assert lazily.info.objective == pytest.approx(1e30 / M)
     np.testing.assert_allclose(lazily.weights, plainly.weights, atol=1e-4)
+
+
+def test_arrays_that_hold_expressions():
+    """Dask reads `array.query-planning` once, so this needs its own interpreter."""
+    code = """
+import dask.array as da, dask.dataframe as dd, numpy as np, pandas as pd, pytest
+import rkhs_fast as rf
+from numpy.testing import assert_allclose
+from rkhs_fast.sklearn import KernelClassifier
+
+X = np.random.default_rng(0).normal(size=(60, 2))
+y, lazy = X[:, 0] ** 2, da.from_array(X / 2, chunks=(25, 1)) * 2
+table = dd.from_pandas(pd.DataFrame(X, columns=["a", "b"]).assign(y=y), 3)
+moved = table.shuffle("a")
+options = {"kernel": rf.Gaussian(), "reg": 1e-3, "centers": X[:5], "move_centers": False}
+expected = rf.fit_units(X, y, **options).predict(X)
+for data in (lazy, lazy[:, 0] ** 2), (lazy, y), (moved[["a", "b"]], moved.y):
+    model = rf.fit_units(*data, **options)
+    assert_allclose((model.predict(lazy) - lazy[:, 0]).compute(), expected - X[:, 0])
+    assert_allclose(model.predict(table[["a", "b"]]).compute(), expected)
+labels = KernelClassifier(**options).fit(lazy, lazy[:, 0] > 0).predict(lazy).compute()
+assert (labels == KernelClassifier(**options).fit(X, X[:, 0] > 0).predict(X)).all()
+with pytest.raises(ValueError, match="different orders"):
+    rf.fit_units(moved[["a", "b"]], lazy[:, 0], **options)
+if not hasattr(table.values, "chunks"):
+    with pytest.raises(TypeError, match="Pass the dataframe itself"):
+        rf.fit_units(table.values, y, **options)
+"""
+    result = python(code, DASK_ARRAY__QUERY_PLANNING="True")
+    assert result.returncode == 0, result.stderr

@@ -1,13 +1,20 @@
-"""From a caller's collections to Dask arrays whose chunks hold the same, whole rows."""
+"""From a caller's collections to Dask arrays whose chunks hold the same, whole rows.
+
+With Dask's `array.query-planning`, `dask.array.Array` is another class, which holds an expression
+and lacks much that a pass needs. This package works on `dask.array.core.Array` alone, which holds a
+graph, and converts at its edges.
+"""
 
 import math
 import uuid
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, cast
 
 import dask.array as da
 import numpy as np
+from dask.array import core
 from dask.base import collections_to_expr, compute
+from dask.core import flatten
 from dask.optimization import cull
 from dask.task_spec import Task, TaskRef
 
@@ -35,7 +42,7 @@ def as_arrays(columns: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _from_frames(frames: dict[str, Any]) -> dict[str, da.Array]:
+def _from_frames(frames: dict[str, Any]) -> dict[str, core.Array]:
     """Frames that are shuffled get one plan, so that they share the shuffle.
 
     Others get one each, since reading all their columns at once takes more memory.
@@ -44,7 +51,7 @@ def _from_frames(frames: dict[str, Any]) -> dict[str, da.Array]:
     return _planned(frames) if any(order_of(a).shuffles for a in apart.values()) else apart
 
 
-def _planned(frames: dict[str, Any]) -> dict[str, da.Array]:
+def _planned(frames: dict[str, Any]) -> dict[str, core.Array]:
     """One chunk for each partition, so that X, y and predictions all line up with the frame.
 
     to_dask_array joins the partitions of a Parquet table, the more so the fewer columns it reads.
@@ -58,12 +65,14 @@ def _planned(frames: dict[str, Any]) -> dict[str, da.Array]:
             key = (label, index, 0)[: meta.ndim + 1]
             graph[key] = Task(key, np.asarray, TaskRef(part))
         chunks = ((math.nan,) * len(parts), *((size,) for size in meta.shape[1:]))
-        found[name] = da.Array(graph, label, chunks, meta=meta)
+        found[name] = core.Array(graph, label, chunks, meta=meta)
     return found
 
 
-def _in_whole_rows(array: Any, name: str) -> da.Array:
-    if not isinstance(array, da.Array):
+def _in_whole_rows(array: Any, name: str) -> core.Array:
+    if isinstance(array, da.Array) and da.Array is not core.Array:
+        array = _as_graph(array, name)
+    if not isinstance(array, core.Array):
         raise TypeError(
             f"{name} must be a Dask array or dataframe, got {type(array).__name__}. Use "
             "dask.array.from_delayed for a delayed value, or the data attribute of an xarray."
@@ -73,8 +82,33 @@ def _in_whole_rows(array: Any, name: str) -> da.Array:
             f"{name} has an unknown number of columns; call {name}.compute_chunk_sizes() first"
         )
     in_columns = array.ndim == 2 and array.numblocks[1] > 1
-    whole: da.Array = array.rechunk({1: -1}, method="tasks") if in_columns else array
+    whole: core.Array = array.rechunk({1: -1}, method="tasks") if in_columns else array
     return whole
+
+
+def _as_graph(array: Any, name: str) -> core.Array:
+    if not hasattr(array, "chunks"):
+        raise TypeError(
+            f"{name} is an array made from a dataframe, which has no chunks under Dask's "
+            "array.query-planning. Pass the dataframe itself, without .values."
+        )
+    array = array.optimize()
+    return core.Array(array.dask, array.name, array.chunks, meta=array._meta)
+
+
+def for_caller(array: core.Array) -> Any:
+    """As the class of array that the caller's Dask makes, since the two do not mix.
+
+    An expression cannot be computed if the heights of its chunks are unknown.
+    """
+    if da.Array is core.Array or math.isnan(array.shape[0]):
+        return array
+    from dask.array._array_expr._io import FromGraph
+
+    operands = dict(array.dask), array._meta, array.chunks, list(flatten(array.__dask_keys__()))
+    # Without a token, Dask would pickle the graph to make one.
+    expression: Any = FromGraph(*operands, "rkhs_rows", _determ_token=array.name)
+    return cast(Any, da.Array)(expression)
 
 
 def with_known_heights(columns: dict[str, Any]) -> dict[str, Any]:
@@ -87,7 +121,7 @@ def with_known_heights(columns: dict[str, Any]) -> dict[str, Any]:
     known = dict(columns)
     for (name, a), heights in zip(unknown.items(), compute(*counts), strict=True):
         chunks = (tuple(heights.ravel().tolist()), *a.chunks[1:])
-        known[name] = da.Array(a.dask, a.name, chunks, meta=a._meta)
+        known[name] = core.Array(a.dask, a.name, chunks, meta=a._meta)
     return known
 
 
@@ -95,14 +129,14 @@ def _height(chunk: Array) -> Array:
     return np.full((1,) * chunk.ndim, chunk.shape[0])
 
 
-def cut_like(value: da.Array | Array, X: da.Array) -> da.Array:
+def cut_like(value: core.Array | Array, X: core.Array) -> core.Array:
     """A vector or matrix, in chunks of the same heights as X's."""
     chunks = (X.chunks[0], *((size,) for size in value.shape[1:]))
-    if isinstance(value, da.Array):
-        cut: da.Array = value.rechunk(chunks, method="tasks")
+    if isinstance(value, core.Array):
+        cut: core.Array = value.rechunk(chunks, method="tasks")
         return cut
     # dask.array.from_array would copy it.
     name, column = f"rows-{uuid.uuid4().hex}", (0,) * (value.ndim - 1)
     spans = pairwise(accumulate(X.chunks[0], initial=0))
     graph = {(name, i, *column): value[start:stop] for i, (start, stop) in enumerate(spans)}
-    return da.Array(graph, name, chunks, meta=value)
+    return core.Array(graph, name, chunks, meta=value)

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-import dask.array as da
 import numpy as np
+from dask.array import core
+from dask.array.blockwise import blockwise
 
 from .._native.types import Array
-from .inputs import as_arrays
+from .inputs import as_arrays, for_caller
 from .order import order_of
 from .worker import Limits, places_counted_from
 
 
-def map_rows(function: Callable[[Array], Array], X: Any, *, thread_safe: bool) -> da.Array:
+def map_rows(function: Callable[[Array], Array], X: Any, *, thread_safe: bool) -> Any:
     """`function` of each chunk. It is tried on no rows at once, so bad arguments raise now."""
     points = as_arrays({"X": X})["X"]
     if order_of(points).shuffles:
@@ -28,12 +29,12 @@ def map_rows(function: Callable[[Array], Array], X: Any, *, thread_safe: bool) -
     empty, heights = function(np.empty((0, points.shape[1]), points.dtype)), points.chunks[0]
     firsts = [None if math.isnan(first) else first for first in accumulate(heights, initial=0)]
     axes = "ikl"[: empty.ndim]
-    result: da.Array = da.blockwise(
+    result: core.Array = blockwise(
         _OnChunk(function, Limits.for_chunks(len(heights), thread_safe), firsts),
         axes,
         points,
         "ij",
-        da.arange(len(heights), chunks=1),
+        core.from_array(np.arange(len(heights)), chunks=1),
         "i",
         name=f"rkhs_map-{uuid.uuid4().hex}",
         align_arrays=False,
@@ -42,7 +43,7 @@ def map_rows(function: Callable[[Array], Array], X: Any, *, thread_safe: bool) -
         new_axes=dict(zip(axes[1:], empty.shape[1:], strict=True)),
         meta=empty,
     )
-    return result
+    return for_caller(result)
 
 
 @dataclass(frozen=True)

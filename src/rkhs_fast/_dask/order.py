@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import dask.array as da
+from dask.array import core
 from dask.core import istask
 from dask.task_spec import Task
 
@@ -31,7 +31,7 @@ class Order(NamedTuple):
 
 
 def order_of(array: Any) -> Order:
-    layers = array.dask.layers.values() if isinstance(array, da.Array) else ()
+    layers = array.dask.layers.values() if isinstance(array, core.Array) else ()
     # A dataframe's steps are always written out. The other layers may be costly to expand.
     steps = dict(step for layer in layers if layer.is_materialized() for step in _steps(layer))
     names = Counter(map(_name, steps))

@@ -13,8 +13,9 @@ from typing import Any, TypeVar
 
 import cloudpickle
 import dask
-import dask.array as da
 import numpy as np
+from dask.array import core
+from dask.array.blockwise import blockwise
 from dask.base import get_scheduler
 from dask.delayed import Delayed
 from dask.task_spec import DataNode, Task, TaskRef
@@ -42,7 +43,7 @@ class Chunks:
     Samples are taken by index, so rows that a shuffle orders afresh each time are made only once.
     """
 
-    def __init__(self, columns: Sequence[da.Array], *, thread_safe: bool) -> None:
+    def __init__(self, columns: Sequence[core.Array], *, thread_safe: bool) -> None:
         self._thread_safe = thread_safe
         self.heights: tuple[int, ...] = columns[0].chunks[0]
         shuffled, on_cluster = bool(order_of(columns[0]).shuffles), _has_client()
@@ -147,11 +148,11 @@ def _remove(folder: str, owner: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _bundled(columns: Sequence[da.Array]) -> da.Array:
+def _bundled(columns: Sequence[core.Array]) -> core.Array:
     """An array whose blocks are tuples. Dask fuses the steps that make one, where it can."""
     indexed = [item for a in columns for item in (a, "ij"[: a.ndim])]
     name, meta = f"rkhs_rows-{uuid.uuid4().hex}", np.empty((0, 0), object)
-    bundles: da.Array = da.blockwise(
+    bundles: core.Array = blockwise(
         _bundle, "ij", *indexed, name=name, align_arrays=False, meta=meta
     )
     return bundles
@@ -166,7 +167,7 @@ def _has_client() -> bool:
     return hasattr(getattr(get_scheduler(), "__self__", None), "scatter")
 
 
-def _holds_its_data(array: da.Array) -> bool:
+def _holds_its_data(array: core.Array) -> bool:
     buffers: list[pickle.PickleBuffer] = []
     size = len(cloudpickle.dumps(array.dask, protocol=5, buffer_callback=buffers.append))
     return bool(size + sum(memoryview(b).nbytes for b in buffers) >= _HELD_SHARE * array.nbytes)
