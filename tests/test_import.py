@@ -32,7 +32,8 @@ for path in pathlib.Path(sys.argv[1]).iterdir():
     with rf.config_context(n_threads=2):
         model.predict(np.zeros((20000, 2)))
 new = set(sys.modules) - before
-print(sorted({name.partition(".")[0] for name in new} & {"scipy", "tqdm", "threadpoolctl"}))
+packages = {name.partition(".")[0] for name in new}
+print(sorted(packages & {"narwhals", "scipy", "tqdm", "threadpoolctl"}))
 print(sorted(new & {"numpy.ma", "numpy.random", "importlib.metadata", "rkhs_fast._problem"}))
 """
     assert printed_by(code, tmp_path) == "[]\n[]"

@@ -98,7 +98,7 @@ def test_the_same_fit_within_bounds_from_a_frame(rng):
     ours, peer = both(kernel, X, y, n_restarts_optimizer=1, random_state=0)
     assert_allclose(ours.kernel_.theta, peer.kernel_.theta, atol=1e-3)
     assert ours.kernel_.k1.k2.length_scale[1] == pytest.approx(20)
-    assert vars(ours).keys() == vars(peer).keys()
+    assert vars(ours).keys() - {"_feature_names", "_target_names"} == vars(peer).keys()
     assert_allclose(pickle.loads(pickle.dumps(ours)).predict(X), peer.predict(X), atol=1e-4)
 
 

@@ -6,10 +6,18 @@ import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from sklearn import config_context
 from sklearn.base import clone
+from sklearn.gaussian_process import kernels as gp_kernels
 
 import rkhs_fast as rf
-from rkhs_fast.sklearn import KernelClassifier, KernelFeatures, KernelRegressor, KernelRidge
+from rkhs_fast.sklearn import (
+    GaussianProcessRegressor,
+    KernelClassifier,
+    KernelFeatures,
+    KernelRegressor,
+    KernelRidge,
+)
 
 _rng = np.random.default_rng(0)
 X = _rng.integers(-40, 40, size=(30, 2)).astype(float)
@@ -193,3 +201,30 @@ def test_functions_that_are_not_kernels(kind):
 def test_a_stored_matrix_that_would_not_fit():
     with rf.config_context(max_memory=5000), pytest.raises(MemoryError, match="built-in kernel"):
         KernelRidge(kernel="cosine").fit(X, Y)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        KernelRegressor(rf.Gaussian(), reg=1e-3),
+        KernelClassifier(rf.Gaussian(), reg=1e-3),
+        KernelFeatures(n_units=3, centers="greedy"),
+        KernelRidge(kernel="rbf"),
+        KernelRidge(kernel="cosine"),
+        GaussianProcessRegressor(optimizer=None),
+        GaussianProcessRegressor(gp_kernels.Matern(nu=0.7), alpha=0.1, optimizer=None),
+    ],
+    ids=repr,
+)
+def test_assume_finite_does_not_let_nan_become_a_number(estimator, bad):
+    X, y = np.random.default_rng(0).normal(size=(12, 2)), np.arange(12.0) % 2
+    bad_X, bad_y = X.copy(), y.copy()
+    bad_X[3, 1] = bad_y[3] = bad
+    fitted = clone(estimator).fit(X, y)
+    methods = "predict", "predict_proba", "decision_function", "transform", "sample_y"
+    calls = [(getattr(fitted, name), bad_X) for name in methods if hasattr(fitted, name)]
+    with config_context(assume_finite=True):
+        for method, *arguments in (*calls, (fitted.fit, bad_X, y), (fitted.fit, X, bad_y)):
+            with pytest.raises(ValueError, match=r"NaN|infinity"):
+                method(*arguments)

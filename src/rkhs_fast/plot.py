@@ -15,8 +15,9 @@ from matplotlib.colors import Normalize
 from . import bounds, certify
 from ._gp.process import GaussianProcess
 from ._model import FitInfo, KernelModel, as_model
+from ._model.model import check_same_names
 from ._native.types import Array
-from ._runtime import arrays
+from ._runtime import arrays, frames
 from ._runtime.scalars import as_count
 
 __all__ = ["excess", "feature_importances", "fit", "leave_one_out"]
@@ -81,6 +82,8 @@ def excess(
     if not fits:
         raise ValueError("models is empty")
     info = _shared_info(fits if exact is None else [*fits, as_model(exact, "exact")])
+    for model in fits:  # the bounds take X and y as the models do
+        X, y = model._ordered(X), frames.by_name(y, model.target_names, "y")
     certified = {
         label: [certify(m, X, y, sample_weight=sample_weight).excess for m in family]
         for label, family in families.items()
@@ -115,6 +118,7 @@ def _info(model: KernelModel) -> FitInfo:
 
 def _shared_info(models: Sequence[KernelModel]) -> FitInfo:
     """The last model's record, once all are known to solve one problem."""
+    check_same_names(models, "one of the models")
     names = ("loss", "reg", "intercept", "max_norm", "weighted")
     others: list[dict[str, Any]]
     last: dict[str, Any]
@@ -213,11 +217,7 @@ def feature_importances(
     ['x0', 'x1']
     """
     most, shares = as_count(most, "most"), as_model(model, "model").feature_importances(X)
-    names = (
-        model.feature_names
-        or list(getattr(X, "columns", ()))
-        or [f"x{j}" for j in range(len(shares))]
-    )
+    names = model.feature_names or frames.names_of(X) or [f"x{j}" for j in range(len(shares))]
     shown = np.argsort(-shares, kind="stable")[:most][::-1]
     ax = _axes(ax)
     ax.barh(range(len(shown)), shares[shown], tick_label=[str(names[j]) for j in shown])
@@ -266,6 +266,7 @@ def fit(
         raise ValueError("y needs its X")
     points = centers[:0] if X is None else _coordinates(model._queries(X), "X")
     if y is not None:
+        y = frames.by_name(y, model.target_names, "y")
         y = arrays.as_matrix(arrays.as_columns(y, "y", len(points), "X"))
         if y.shape[1] != k:
             raise ValueError(f"y has {y.shape[1]} outputs, but the model has {k}")

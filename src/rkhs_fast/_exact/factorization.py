@@ -14,6 +14,7 @@ from .._runtime import arrays, memory
 from .._runtime.alerts import AccuracyWarning, warn
 from .._runtime.arrays import FLOAT64
 from .._runtime.blas_limit import serial_blas
+from .._runtime.frames import Names, by_name, names_of
 from ..kernels import Kernel
 from ..kernels._base import as_kernel, indefinite
 from .likelihood import Likelihood, by_columns, gradient, log_density
@@ -40,6 +41,9 @@ class Factorization:
     noise : ndarray of shape (m,)
         Each row's noise, with its jitter.
     """
+
+    #: Those of X's columns, if `factorize` was given a frame.
+    _names: Names = None
 
     def __init__(self, system: System, factor: Triangle, asked: Array) -> None:
         """`asked` is the noise without jitter: one number, or one for each row."""
@@ -145,6 +149,7 @@ class Factorization:
         (array([0.25]), array([0.5]))
         """
         found = self._extended(self._queries(X_more, "X_more"), noise)
+        found._names = self._names
         asked = np.broadcast_to(found._asked, found._system.m)[self._system.m :]
         if (found._system.noise > np.append(self._system.noise, asked)).any():
             _warn_of_jitter(found.jitter)
@@ -168,7 +173,7 @@ class Factorization:
         return Factorization(system, self._factor.extended(below, corner), asked)
 
     def _queries(self, X: Any, name: str) -> Points:
-        X = self._system.kernel._points(X, name)
+        X = self._system.kernel._points(by_name(X, self._names, name), name)
         arrays.check_features(X, name, self._system.X.shape[1], "X")
         return X
 
@@ -209,12 +214,13 @@ def factorize(X: Any, kernel: Kernel, *, noise: Any) -> Factorization:
     >>> M.solve([4.0]).round(6), M.variance([[0.0]]).round(6)
     (array([2.]), array([0.5]))
     """
-    X = as_kernel(kernel)._points(X, "X")
+    names, X = names_of(X), as_kernel(kernel)._points(X, "X")
     if X.shape[0] == 0:
         raise ValueError("X has no rows")
     noise = as_noise(noise, X.shape[0])
     with serial_blas():
         found = factored(kernel, kernel._own(X, FLOAT64), noise)
+    found._names = names
     if found.jitter:
         _warn_of_jitter(found.jitter)
     return found

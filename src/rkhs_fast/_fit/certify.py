@@ -12,6 +12,7 @@ from .._problem import Monitor, Problem, Rows, Settings, Solution
 from .._problem.arguments import as_problem
 from .._problem.problem import OPEN
 from .._runtime.blas_limit import serial_blas
+from .._runtime.frames import by_name
 from .._runtime.scalars import as_choice
 from ..losses import Loss
 from .outputs import as_regs, parts, restricted
@@ -81,7 +82,7 @@ def certify(
     purpose = f"effort={effort!r}" if effort in ("low", "high") else None
     problem = as_problem(
         model._ordered(X),
-        y,
+        by_name(y, model.target_names, "y"),
         model.kernel,
         reg=OPEN if np.ndim(reg) else reg,
         sample_weight=sample_weight,

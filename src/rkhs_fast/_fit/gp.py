@@ -97,7 +97,7 @@ def fit_gp(
             f"at {found.log_likelihood:.6g}. Raise max_iter or tol.",
             ConvergenceWarning,
         )
-    return found._named(problem.feature_names)
+    return found._named(problem.feature_names, problem.target_names)
 
 
 def _as_problem(

@@ -14,7 +14,7 @@ from .._problem.levels import levelled
 from .._problem.sums import objective
 from .._problem.targets import check_labels, moments
 from .._runtime import arrays
-from .._runtime.frames import names_of
+from .._runtime.frames import by_name, names_of
 from .._runtime.scalars import as_choice, as_flag, as_number
 from .._weights.solve import solve_weights
 from ..kernels import Kernel
@@ -92,7 +92,7 @@ class UnitObjective:
         weighted = sample_weight is not None
         self._problem = Problem(
             source, kernel, loss, reg, False, None, outputs, weighted, moments(source)
-        ).but(feature_names=names_of(X))
+        ).but(feature_names=names_of(X), target_names=names_of(y, "y"))
 
     def value(
         self,
@@ -190,6 +190,7 @@ class UnitObjective:
         return self._problem.but(kernel=kernel._rescaled(length_scale))
 
     def _weights(self, weights: Any, centers: Points) -> Array:
+        weights = by_name(weights, self._problem.target_names, "weights")
         W = arrays.as_columns(weights, "weights", centers.shape[0], "centers")
         if W.shape[1:] != self._problem.outputs:
             shape = (len(W), *self._problem.outputs)

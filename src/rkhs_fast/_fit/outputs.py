@@ -53,7 +53,7 @@ def parts(problem: Problem, regs: Array) -> Iterator[tuple[Array, Problem]]:
     for reg in np.unique(regs):
         rows = problem.rows.picked(outputs := np.flatnonzero(regs == reg))
         own = problem.but(rows=rows, reg=float(reg), outputs=outputs.shape, moments=moments(rows))
-        yield outputs, levelled(own.but(loss=problem.loss._stated))
+        yield outputs, levelled(own.but(loss=problem.loss._stated, target_names=None))
 
 
 def restricted(solution: Solution, outputs: Array) -> Solution:
@@ -73,7 +73,8 @@ def each_output(
     for done, (outputs, part) in enumerate(problems):
         own = Clock(clock.left / (len(problems) - done))
         models.append(fit(part, start and restricted(start, outputs).but(reg=part.reg), own))
-    return _joined(models, [outputs for outputs, _ in problems], regs)
+    model = _joined(models, [outputs for outputs, _ in problems], regs)
+    return model._named(problem.feature_names, problem.target_names)
 
 
 def on_shared_centers(

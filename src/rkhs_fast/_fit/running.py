@@ -64,8 +64,11 @@ def as_start(init: Any, problem: Problem, name: str = "init") -> Solution | None
     check_features(centers, name, problem.rows.shape[1], "X")
     if (k := as_matrix(model.weights).shape[1]) != problem.k:
         raise ValueError(f"{name} has {k} outputs, but y has {problem.k}")
-    if order := places(model.feature_names, problem.feature_names):
+    if order := places(model.feature_names, problem.feature_names, name):
         model = model._but(centers=centers[:, order], feature_names=problem.feature_names)
+    if order := places(model.target_names, problem.target_names, name):
+        weights, intercept = model.weights[:, order], model.intercept[order]
+        model = model._but(weights=weights, intercept=intercept, target_names=problem.target_names)
     return problem.start_from(model)
 
 

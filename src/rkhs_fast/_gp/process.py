@@ -13,6 +13,7 @@ from .._native.types import Array
 from .._runtime import arrays, memory
 from .._runtime.alerts import AccuracyWarning, warn
 from .._runtime.blas_limit import serial_blas
+from .._runtime.frames import Names, by_name
 from .._runtime.scalars import as_count, as_generator
 from ..kernels import Kernel
 from .exact import ExactPosterior
@@ -118,6 +119,7 @@ class GaussianProcess:
         """
         X = self.kernel._points(self.model._ordered(X_more, "X_more"), "X_more")
         arrays.check_features(X, "X_more", self.model.centers.shape[1], "the process")
+        y_more = by_name(y_more, self.model.target_names, "y_more")
         y = arrays.as_columns(y_more, "y_more", count := X.shape[0], "X_more")
         if y.shape[1:] != (outputs := np.shape(self.output_scales)):
             raise ValueError(f"y_more must have shape {(count, *outputs)}, got {y.shape}")
@@ -128,10 +130,10 @@ class GaussianProcess:
             posterior = self._posterior.extended(X, arrays.clean(arrays.as_matrix(y)), more)
             info = cast(FitInfo, self.model.info)
             found = process(posterior, joint, self.output_scales, info.stop_reason, info.n_iter)
-        return found._named(self.model.feature_names)
+        return found._named(self.model.feature_names, self.model.target_names)
 
-    def _named(self, names: tuple[str, ...] | None) -> "GaussianProcess":
-        return self if names is None else replace(self, model=self.model._but(feature_names=names))
+    def _named(self, features: Names, targets: Names) -> "GaussianProcess":
+        return replace(self, model=self.model._named(features, targets))
 
     def save(self, path: archive.File) -> None:
         """Write a file that :func:`load` reads, as :meth:`KernelModel.save` does.

@@ -1,6 +1,8 @@
 """A fitted function."""
 
+import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +30,7 @@ _COMPARED = 256
 #: An error matters above this share of the predictions' spread. Predictions that hardly vary are
 #: taken to spread over the second share of their size, which is far above float32's last digit.
 _MATTERS, _LEAST_SPREAD = 1e-3, 1e-2
+_NAMES = "feature_names", "target_names"
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -44,9 +47,12 @@ class KernelModel:
     intercept : float or array-like of shape (k,)
     info : FitInfo, optional
         The record of the fit that made the model.
-    feature_names : sequence of str, optional
+    feature_names : sequence of labels, optional
         The names by which a data frame's columns are taken. By default those of ``centers``, if
         that is a frame. A fit sets them from X.
+    target_names : sequence of labels, optional
+        The names of the outputs, by which a frame of targets is taken. By default those of
+        ``weights``, if that is a frame. A fit sets them from y.
 
     Examples
     --------
@@ -64,6 +70,7 @@ class KernelModel:
     intercept: Any
     info: FitInfo | None
     feature_names: Names
+    target_names: Names
 
     def __init__(
         self,
@@ -74,14 +81,19 @@ class KernelModel:
         *,
         info: FitInfo | None = None,
         feature_names: Any = None,
+        target_names: Any = None,
     ) -> None:
-        names = (
-            frames.names_of(centers) if feature_names is None else frames.as_names(feature_names)
-        )
+        names = _names(feature_names, "feature_names", centers, "centers")
+        targets = _names(target_names, "target_names", weights, "weights")
         centers = as_kernel(kernel)._points(frames.by_name(centers, names, "centers"), "centers")
         if names is not None:
             arrays.check_features(centers, "centers", len(names), "feature_names")
+        weights = frames.by_name(weights, targets, "weights")
         weights = arrays.as_columns(weights, "weights", centers.shape[0], "centers")
+        if targets is not None and weights.shape[1:] != (len(targets),):
+            raise ValueError(
+                f"target_names has {len(targets)} names, but weights has shape {weights.shape}"
+            )
         offsets = as_intercept(intercept, weights.shape[1:])
         dtype = arrays.precision(centers, weights)
         self.__dict__.update(
@@ -91,6 +103,7 @@ class KernelModel:
             intercept=arrays.frozen(offsets, dtype) if weights.ndim == 2 else float(offsets[0]),
             info=info,
             feature_names=names,
+            target_names=targets,
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -242,17 +255,29 @@ class KernelModel:
 
     def _saved(self) -> dict[str, Any]:
         """Its fields for `archive.write`, which what holds a model extends with its own."""
-        return self.__getstate__() | {"info": self.info and self.info._saved()}
+        fields: dict[str, Any] = self.__getstate__() | {"info": self.info and self.info._saved()}
+        for key in _NAMES:
+            if fields[key] is not None and not frames.are_strings(fields[key]):
+                fields[f"{key}_json"] = json.dumps(fields.pop(key))
+        return fields
 
     @classmethod
     def _loaded(cls, file: archive.Fields) -> "KernelModel":
         parts = file.kernel("kernel"), file.points("centers"), file["weights"], file["intercept"]
         info = FitInfo._loaded(file.part("info")) if "info" in file else None
-        names = file.value("feature_names", np.str_, (1,)) if "feature_names" in file else None
-        return cls(*parts, info=info, feature_names=names)
+        names = {key: file.value(key, np.str_, (1,)) for key in _NAMES if key in file}
+        for key in _NAMES:
+            if f"{key}_json" in file:
+                names[key] = json.loads(file.value(f"{key}_json", np.str_))
+        return cls(*parts, info=info, **names)
 
     def _ordered(self, X: Any, name: str = "X") -> Any:
         return X if type(X) is np.ndarray else frames.by_name(X, self.feature_names, name)
+
+    def _named(self, features: Names, targets: Names = None) -> "KernelModel":
+        if (features, targets) == (self.feature_names, self.target_names):
+            return self
+        return self._but(feature_names=features, target_names=targets)
 
     def _but(self, **changes: Any) -> "KernelModel":
         return KernelModel(**self.__getstate__() | changes)
@@ -278,10 +303,7 @@ class KernelModel:
         if other.kernel != self.kernel:
             raise ValueError(f"other has the kernel {other.kernel}, not {self.kernel}")
         arrays.check_features(other.centers, "other", self.centers.shape[1], "the model")
-        if len({self.feature_names, other.feature_names} - {None}) > 1:
-            raise ValueError(
-                f"other has the features {other.feature_names}, not {self.feature_names}"
-            )
+        check_same_names([self, other], "other")
         if other.weights.shape[1:] != self.weights.shape[1:]:
             raise ValueError(
                 f"other has different outputs: weights of shape {other.weights.shape} "
@@ -293,6 +315,18 @@ def as_model(model: Any, name: str) -> KernelModel:
     if not isinstance(model, KernelModel):
         raise TypeError(f"{name} must be a KernelModel, got {type(model).__name__}")
     return model
+
+
+def check_same_names(models: Sequence[KernelModel], name: str) -> None:
+    """A kernel's parameters go by position, so models in another order cannot be compared."""
+    for key in _NAMES:
+        found = list(dict.fromkeys(filter(None, (getattr(model, key) for model in models))))
+        if len(found) > 1:
+            raise ValueError(f"{name} has the {key} {found[1]}, not {found[0]}")
+
+
+def _names(given: Any, key: str, frame: Any, name: str) -> Names:
+    return frames.names_of(frame, name) if given is None else frames.as_names(given, key)
 
 
 def as_intercept(intercept: Any, outputs: tuple[int, ...]) -> Array:

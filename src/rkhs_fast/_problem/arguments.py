@@ -70,6 +70,7 @@ def as_problem(
     reg = reg if reg is OPEN else as_number(reg, "reg", at_least=0)
     if max_norm is not None:
         max_norm = as_number(max_norm, "max_norm", above=0)
+    names = {"feature_names": names_of(X), "target_names": names_of(y, "y")}
     source, outputs = as_source(X, y, kernel, sample_weight, keep=keep)
     check_labels(source, loss, outputs, fitting=True)
     counted = None
@@ -82,7 +83,7 @@ def as_problem(
     problem = Problem(
         source, kernel, loss, reg, intercept, max_norm, outputs, weighted, moments(source), counted
     )
-    return levelled(problem.but(feature_names=names_of(X)))
+    return levelled(problem.but(**names))
 
 
 def _without_idle_rows(rows: Rows) -> tuple[Rows, Array | None]:

@@ -88,6 +88,7 @@ class Problem:
     #: What the caller's E exceeds the solvers' by; see levels.py.
     floor: float = 0.0
     feature_names: Names = None
+    target_names: Names = None
 
     def but(self, **changes: Any) -> "Problem":
         return replace(self, **changes)
@@ -173,8 +174,15 @@ class Problem:
             excess=s.excess,
         )
         intercept = s.intercept.reshape(self.outputs)
-        weights, names = self._shaped(s.weights), self.feature_names
-        return KernelModel(s.kernel, s.centers, weights, intercept, info=info, feature_names=names)
+        return KernelModel(
+            s.kernel,
+            s.centers,
+            self._shaped(s.weights),
+            intercept,
+            info=info,
+            feature_names=self.feature_names,
+            target_names=self.target_names,
+        )
 
     def _in_callers_rows(self, solution: Solution) -> Solution:
         if isinstance(rule := solution.multipliers, Multipliers):

@@ -1,59 +1,145 @@
-"""The names of a data frame's columns. Any frame with `columns` and `frame[names]` will do."""
+"""The names of a data frame's columns, and the one rule by which columns are matched.
 
-from collections import Counter
-from collections.abc import Sequence
+Where both sides have names, columns are taken by name or refused. Arrays have no names, and nor
+have frames with the default labels 0, 1, 2 and so on, so those go by position. narwhals reads the
+frames, and is imported when the first one arrives.
+"""
+
+import math
+import numbers
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-from .alerts import warn
+import numpy as np
 
-Names: TypeAlias = tuple[str, ...] | None
+from .._native.types import Array
+from .arrays import is_lazy
+from .deferred import imported
 
+#: Only what a file can hold. A tuple is a label of a MultiIndex.
+Name: TypeAlias = str | int | float | tuple["Name", ...]
+Names: TypeAlias = tuple[Name, ...] | None
 
-def _labels(X: Any) -> list[Any] | None:
-    """Arrow's `columns` are the data themselves, so it has none."""
-    framed = hasattr(X, "columns") and not hasattr(type(X), "column_names")
-    return list(X.columns) if framed else None
-
-
-def _are_names(labels: Sequence[Any]) -> bool:
-    return all(isinstance(label, str) for label in labels) and len(set(labels)) == len(labels)
-
-
-def names_of(X: Any) -> Names:
-    """None unless X is a frame whose labels are distinct strings."""
-    labels = _labels(X)
-    return tuple(map(str, labels)) if labels and _are_names(labels) else None
+#: The most names that an error lists.
+_LISTED = 10
 
 
-def as_names(value: Any) -> Names:
-    if isinstance(value, str) or not _are_names(labels := list(value)):
-        raise ValueError(f"feature_names must be distinct strings, got {value!r}")
-    return tuple(map(str, labels))
+def is_frame(X: Any) -> bool:
+    """A Dask series has `columns` too, but its partitions have none."""
+    return hasattr(type(X), "columns") and hasattr(type(_header(X)), "columns")
+
+
+def names_of(X: Any, name: str = "X") -> Names:
+    """None unless X is a frame with labels other than the default ones."""
+    labels = _labels(X, name) if is_frame(X) else ()
+    return None if _are_default(labels) else labels
+
+
+def as_names(value: Any, name: str) -> Names:
+    if isinstance(value, str) or len(set(names := tuple(map(_plain, value)))) < len(names):
+        raise ValueError(f"{name} must be a sequence of distinct labels, got {value!r}")
+    return None if _are_default(names) else names
+
+
+def are_strings(names: Names) -> bool:
+    return names is not None and all(isinstance(label, str) for label in names)
 
 
 def by_name(X: Any, names: Names, name: str) -> Any:
-    """A frame's columns of these names, in this order. Anything else is left as it is."""
-    if names is None or (labels := _labels(X)) is None or tuple(labels) == names:
+    """A frame's columns of these names, in this order. What goes by position is left as it is."""
+    if names is None or not is_frame(X):
         return X
-    counts = Counter(labels)
-    if not (missing := [label for label in names if counts[label] != 1]):
-        return X[list(names)]
-    if len(labels) != len(names):
-        raise ValueError(
-            f"{name} has {len(labels)} features, but the model has {len(names)}. It lacks one "
-            f"column of each of the names {missing}."
-        )
-    warn(
-        f"{name} is read by position, because its columns are {labels}, but the model's "
-        f"feature_names are {list(names)}. Rename the columns, or pass an array.",
-        UserWarning,
-    )
-    return X
+    labels = _labels(X, name)
+    if _are_default(labels):
+        if set(labels) == set(names):
+            raise ValueError(
+                f"{name} has the default labels {_listed(labels)}, which go by position, but they "
+                f"are also the names {_listed(names)} in another order. Select the columns in "
+                "that order, or pass an array."
+            )
+        return X
+    if (order := places(labels, names, name)) is None:
+        return X
+    return X.iloc[:, order] if is_lazy(X) else _read(X, name)[:, order].to_native()
 
 
-def places(labels: Names, names: Names) -> list[int] | None:
-    """Where each of the names is among the labels, if they are the same in another order."""
-    if labels is None or names is None or labels == names or set(labels) != set(names):
+def like(Z: Any, X: Any, name: str) -> Any:
+    """Z, with its columns in the order of X's if both are frames."""
+    return by_name(Z, names_of(X), name) if is_frame(Z) else Z
+
+
+def places(labels: Names, names: Names, name: str) -> list[int] | None:
+    """Where each of the names is among the labels of `name`, or None if nothing has to move."""
+    if labels is None or names is None or labels == names:
         return None
     place = {label: index for index, label in enumerate(labels)}
-    return [place[name] for name in names]
+    if missing := [label for label in names if label not in place]:
+        wanted = set(names)
+        others = [label for label in labels if label not in wanted]
+        instead = f", and has {_listed(others)} instead" if others else ""
+        raise ValueError(
+            f"{name} lacks the columns {_listed(missing)}{instead}. Columns are matched by name, "
+            "so rename them, or pass an array to go by position."
+        )
+    return [place[label] for label in names]
+
+
+def columns_of(X: Any) -> Iterator[tuple[Any, Array]]:
+    """The label and the values of each column of a frame in memory."""
+    for column in _read(X, "X").iter_columns():
+        yield column.name, np.asarray(column.to_native())
+
+
+def unbatched(X: Any) -> Any:
+    """An Arrow record batch as a table, since narwhals and scikit-learn read only those."""
+    arrow = sys.modules.get("pyarrow")
+    is_batch = isinstance(X, getattr(arrow, "RecordBatch", ()))
+    return arrow.Table.from_batches([X]) if arrow and is_batch else X
+
+
+def _header(X: Any) -> Any:
+    """For a Dask frame, an empty one like its partitions."""
+    return X._meta if is_lazy(X) else X
+
+
+def _read(X: Any, name: str) -> Any:
+    narwhals = imported("narwhals")
+    try:
+        return narwhals.from_native(unbatched(_header(X)), eager_only=True)
+    except narwhals.exceptions.DuplicateError as error:
+        raise ValueError(
+            f"{name} has columns that share a name. Rename them, or pass an array. {error}"
+        ) from None
+    except TypeError as error:
+        raise TypeError(
+            f"{name} is a {type(X).__name__}, whose columns cannot be read by name. Pass a pandas, "
+            "polars or Arrow frame that is in memory, or an array."
+        ) from error
+
+
+def _labels(X: Any, name: str) -> tuple[Name, ...]:
+    labels = tuple(map(_plain, _read(X, name).columns))
+    if len(set(labels)) < len(labels):
+        raise ValueError(f"{name} has columns whose names print alike: {_listed(labels)}")
+    return labels
+
+
+def _plain(label: Any) -> Name:
+    """A label of any other type, such as a date, goes by its text."""
+    if isinstance(label, str):
+        return str(label)
+    if isinstance(label, tuple | list):
+        return tuple(map(_plain, label))
+    if isinstance(label, numbers.Integral):
+        return int(label)
+    return float(label) if isinstance(label, numbers.Real) and math.isfinite(label) else str(label)
+
+
+def _are_default(labels: tuple[Name, ...]) -> bool:
+    return labels == tuple(range(len(labels)))
+
+
+def _listed(labels: Iterable[Name]) -> str:
+    labels = list(labels)
+    return f"{labels[:_LISTED]}" + f" and {len(labels) - _LISTED} more" * (len(labels) > _LISTED)

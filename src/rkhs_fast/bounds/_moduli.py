@@ -10,9 +10,9 @@ from .._exact.factorization import factorize
 from .._linalg.dense import dot, row_dots
 from .._native.types import Array
 from .._problem import Problem
-from .._runtime.arrays import check_features
 from .._runtime.scalars import as_number
 from ..kernels import Kernel
+from ..kernels._products import as_pair
 from ..losses import Loss, _as_loss
 from ._design import Design, check_penalty
 from ._numbers import as_numbers, unwrap
@@ -131,9 +131,8 @@ def pointwise_distance(
     """
     reg = check_penalty(as_number(reg, "reg", at_least=0))
     gain = math.sqrt(as_number(excess, "excess", at_least=0) / reg)
+    X, X_new = as_pair(kernel, X, X_new, "X_new")
     sample = Design.of_inputs(X, kernel, sample_weight)
-    X_new = kernel._points(X_new, "X_new")
-    check_features(X_new, "X_new", sample.X.shape[1], "X")
     heights = kernel._diagonal(X_new)
     if _as_loss(loss)._quadratic:
         variance = factorize(sample.X, kernel, noise=reg / sample.p).variance(X_new)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from .._native.types import Array, Points
-from .._runtime import arrays, threads
-from ._base import Kernel, as_kernel
+from .._runtime import arrays, frames, threads
+from ._base import Kernel
 from ._columns import LossSums
-from ._products import _second_points
+from ._products import as_pair
 
 #: K(x, x) is differentiated in square blocks of this many rows, where waste and set-up are even.
 _DIAGONAL_ROWS = 256
@@ -25,6 +25,7 @@ class KernelGradients:
     Attributes
     ----------
     d_X, d_Z : ndarray
+        If X and Z are data frames, both have X's order of columns.
     d_W : ndarray or None
         None from :func:`gram_vjp`.
     d_parameters : ndarray
@@ -73,7 +74,7 @@ def matvec_gradients(
 ) -> KernelGradients:
     """`matvec_vjp`, with None for the gradients that are not in `wrt`."""
     X, Z = _both_points(kernel, X, Z, "matvec_vjp")
-    W = arrays.as_columns(W, "W", len(Z), "Z")
+    G, W = frames.like(G, W, "G"), arrays.as_columns(W, "W", len(Z), "Z")
     G = _as_adjoint(G, (len(X), *W.shape[1:]), "the product")
     sums = kernel._columns(Z).pairing(
         X, arrays.as_matrix(G), arrays.clean(arrays.as_matrix(W)), wrt
@@ -138,8 +139,7 @@ def diagonal_gradient(kernel: Kernel, X: Points, weights: Array) -> Array:
 
 
 def _both_points(kernel: Kernel, X: Any, Z: Any, purpose: str) -> tuple[Points, Points]:
-    X = as_kernel(kernel)._points(X, "X")
-    Z = _second_points(kernel, X, Z)
+    X, Z = as_pair(kernel, X, Z)
     kernel._require_gradient(purpose, X, Z)
     return X, Z
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from .._native.types import Array, Points
-from .._runtime import arrays, memory
+from .._runtime import arrays, frames, memory
 from ._base import Kernel, as_kernel
 
 #: With at most this many rows, at least as many features and the second number of centres, packing
@@ -30,7 +30,8 @@ def gram(kernel: Kernel, X: Any, Z: Any = None, *, out: Array | None = None) -> 
     kernel : Kernel
     X : array-like or sparse matrix of shape (m, d)
     Z : array-like or sparse matrix of shape (n, d), optional
-        By default X, and the result is then symmetric bit for bit.
+        By default X, and the result is then symmetric bit for bit. If both are data frames, Z's
+        columns are taken by X's names.
     out : ndarray of shape (m, n), optional
         Receives the result, whose dtype it must have.
 
@@ -47,8 +48,7 @@ def gram(kernel: Kernel, X: Any, Z: Any = None, *, out: Array | None = None) -> 
            [0.3679, 1.    ]])
     """
     symmetric = Z is None
-    X = as_kernel(kernel)._points(X, "X")
-    Z = X if symmetric else _second_points(kernel, X, Z)
+    X, Z = (as_kernel(kernel)._points(X, "X"),) * 2 if symmetric else as_pair(kernel, X, Z)
     shape, dtype = (X.shape[0], Z.shape[0]), arrays.precision(X, Z)
     target = _writable(out, shape, dtype, X, Z)
     if target is None:
@@ -102,10 +102,10 @@ def matvec(kernel: Kernel, X: Any, Z: Any, W: Any, *, out: Array | None = None) 
                 "out cannot be used with a Dask X, whose product is lazy; use the result's store "
                 "method"
             )
+        Z = frames.like(Z, X, "Z")
         Z, W = as_kernel(kernel)._points(Z, "Z").copy(), arrays.as_real(W, "W").copy()
         return by_chunks(kernel, partial(matvec, kernel, Z=Z, W=W), X)
-    X = as_kernel(kernel)._points(X, "X")
-    Z = _second_points(kernel, X, Z)
+    X, Z = as_pair(kernel, X, Z)
     W = arrays.as_columns(W, "W", Z.shape[0], "Z")
     shape, dtype = X.shape[:1] + W.shape[1:], arrays.precision(X, Z, W)
     target = _writable(out, shape, dtype, X, Z, W)
@@ -117,10 +117,12 @@ def matvec(kernel: Kernel, X: Any, Z: Any, W: Any, *, out: Array | None = None) 
     return _deliver(f.reshape(shape), out)
 
 
-def _second_points(kernel: Kernel, X: Points, Z: Any) -> Points:
-    Z = kernel._points(Z, "Z")
-    arrays.check_features(Z, "Z", X.shape[1], "X")
-    return Z
+def as_pair(kernel: Kernel, X: Any, Z: Any, name: str = "Z") -> tuple[Points, Points]:
+    """Two sets of points with the same features, in X's order."""
+    Z = Z if type(Z) is np.ndarray else frames.like(Z, X, name)
+    X, Z = as_kernel(kernel)._points(X, "X"), kernel._points(Z, name)
+    arrays.check_features(Z, name, X.shape[1], "X")
+    return X, Z
 
 
 def _writable(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], *inputs: Any) -> Array | None:

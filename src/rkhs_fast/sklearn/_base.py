@@ -9,21 +9,23 @@ from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 from scipy import sparse
+from sklearn import config_context
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._native.types import Array
 from .._problem.sample_weight import as_sample_weight
 from .._runtime.arrays import as_array, as_points, as_real, check_unmasked, is_lazy
+from .._runtime.frames import is_frame
 from ..kernels import Gaussian, Kernel
 from ..losses import Loss
-from ._frames import complaint
+from ._frames import Named, complaint
 from ._saving import Saved
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-class Estimator(Saved, BaseEstimator):  # type: ignore[misc]
+class Estimator(Named, Saved, BaseEstimator):  # type: ignore[misc]
     """The fields of a kernel or a loss are parameters too, as in ``kernel__length_scale``.
 
     So are those of a kernel's parts, as in ``kernel__k1__length_scale``.
@@ -73,13 +75,16 @@ class Estimator(Saved, BaseEstimator):  # type: ignore[misc]
             if is_lazy(value):
                 as_array(value, name)
             check_unmasked(value, name)
-        y = as_labels(y)
+        targets = y if options.get("multi_output") else None
+        X, y = self._matched(X, targets, reset=options.get("reset", True)), as_labels(y)
         dtype = "numeric" if getattr(self.kernel, "_trusted", True) else None
         try:
-            return validate_data(self, X, y, accept_sparse=("csr", "csc"), dtype=dtype, **options)
+            with config_context(assume_finite=False):  # the native code would make numbers of NaN
+                return validate_data(
+                    self, X, y, accept_sparse=("csr", "csc"), dtype=dtype, **options
+                )
         except (TypeError, ValueError) as error:
-            is_frame = dtype and hasattr(X, "columns")
-            if is_frame and (message := complaint(X, type(self).__name__)):
+            if dtype and is_frame(X) and (message := complaint(X, type(self).__name__)):
                 raise ValueError(message) from None
             if isinstance(error, TypeError):
                 raise

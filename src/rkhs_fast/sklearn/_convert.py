@@ -13,6 +13,7 @@ from .._runtime.arrays import as_points, is_dense
 from ..kernels import CustomKernel
 from ..losses import EpsilonInsensitive, Loss
 from ._base import Estimator, as_weights
+from ._frames import fitted_names
 from ._named import PairwiseKernel, built_in, ridge_kernel
 
 
@@ -34,7 +35,8 @@ def from_estimator(estimator: Any, *, sample_weight: Any = None) -> KernelModel:
     KernelModel
         Its ``info`` states the problem that the estimator solved, with an ``objective`` of NaN.
         It is None where that is not known: for ``NuSVC`` and ``NuSVR``, an ``alpha`` per target,
-        and class weights without ``sample_weight``.
+        and class weights without ``sample_weight``. Its ``feature_names`` are those that the
+        estimator kept, which scikit-learn's do only if they are strings.
 
     Examples
     --------
@@ -55,10 +57,9 @@ def from_estimator(estimator: Any, *, sample_weight: Any = None) -> KernelModel:
     ridge = isinstance(estimator, kernel_ridge.KernelRidge)
     if isinstance(estimator, Estimator) and (estimator.model_.info or not ridge):
         model: KernelModel = estimator.model_
-        return model
-    if ridge:
-        return _from_ridge(estimator, sample_weight)
-    return _from_svm(estimator, sample_weight)
+    else:
+        model = (_from_ridge if ridge else _from_svm)(estimator, sample_weight)
+    return model._named(fitted_names(estimator), model.target_names)
 
 
 def _from_ridge(ridge: Any, sample_weight: Any) -> KernelModel:
@@ -68,7 +69,8 @@ def _from_ridge(ridge: Any, sample_weight: Any) -> KernelModel:
     weight, info = as_weights(sample_weight, m), None
     if len(alpha) == 1:
         info = _info("square", float(alpha[0]), m, weight, intercept=False, rank=m)
-    return KernelModel(kernel, ridge.X_fit_, weights, info=info)
+    targets = getattr(ridge, "_target_names", None)
+    return KernelModel(kernel, ridge.X_fit_, weights, info=info, target_names=targets)
 
 
 def _from_svm(machine: Any, sample_weight: Any) -> KernelModel:

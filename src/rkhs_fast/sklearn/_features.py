@@ -104,6 +104,7 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
         else:
             kernel = as_kernel(self.kernel)
         problem = as_problem(X, y, kernel, reg=0.0, sample_weight=weight, intercept=True)
+        problem = problem.but(feature_names=self._feature_names)
         with serial_blas():
             if named:
                 found = select(problem, self.centers, count, Settings(rng, Monitor(problem)))
@@ -113,7 +114,8 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
                     indices = np.flatnonzero(problem.counted)[indices]
             else:
                 centers, indices = as_centers(self.centers, problem, fitting=True), None
-            model = KernelModel(kernel, centers, _inverse_root(kernel, centers))
+            weights = _inverse_root(kernel, centers)
+        model = KernelModel(kernel, centers, weights, feature_names=self._feature_names)
         self.model_, self.kernel_, self.component_indices_ = model, kernel, indices
         return self
 

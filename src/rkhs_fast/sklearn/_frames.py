@@ -1,9 +1,13 @@
-"""What is wrong with a data frame that is not all numbers, and a pipeline that mends it."""
+"""The estimators' names for columns, and what is wrong with a frame that is not all numbers."""
 
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
+from sklearn.utils.validation import validate_data
+
+from .._runtime import frames
+from .._runtime.frames import Names
 
 #: Strings are text, and not categories, if they average this many words and most of them differ.
 _WORDS, _DISTINCT = 3, 0.5
@@ -34,14 +38,37 @@ columns = make_column_transformer({steps}
 pipeline = make_pipeline(columns, {estimator}())"""
 
 
+class Named:
+    """Keeps the names of the columns of X and y, since scikit-learn keeps only X's strings."""
+
+    _feature_names: Names = None
+    _target_names: Names = None
+
+    def _matched(self, X: Any, y: Any = None, *, reset: bool) -> Any:
+        """X for scikit-learn's validation. With `reset`, the names are those of this X and y."""
+        X = frames.unbatched(X)
+        if reset:
+            self._feature_names, self._target_names = frames.names_of(X), frames.names_of(y, "y")
+            return X
+        names, labels = fitted_names(self), frames.names_of(X)
+        if labels != names and frames.are_strings(labels) and hasattr(self, "feature_names_in_"):
+            # An estimator must refuse these, and in scikit-learn's words.
+            validate_data(self, X, reset=False, skip_check_array=True)
+        return frames.by_name(X, names, "X")
+
+
+def fitted_names(estimator: Any) -> Names:
+    """Of the features of any estimator, ours or scikit-learn's."""
+    names = getattr(estimator, "feature_names_in_", None)
+    return getattr(estimator, "_feature_names", None) if names is None else tuple(names)
+
+
 def complaint(frame: Any, estimator: str) -> str | None:
-    """None if every column of a pandas or polars frame holds numbers, with none missing."""
-    names = list(frame.columns)
-    named = all(isinstance(name, str) for name in names)
+    """None if every column of a frame holds numbers, with none missing."""
+    named = frames.are_strings(frames.names_of(frame))
     faults, keys = [], defaultdict[str, list[Any]](list)
-    for place, name in enumerate(names):
-        column = frame.iloc[:, place] if hasattr(frame, "iloc") else frame[name]
-        if (found := _fault(np.asarray(column))) is not None:
+    for place, (name, column) in enumerate(frames.columns_of(frame)):
+        if (found := _fault(column)) is not None:
             kind, row = found
             keys[kind].append(name if named else place)
             where = f" (X[{row}, {place}] is NaN)" if kind == "missing cells" else ""

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import Any, Self
 
 import numpy as np
-from sklearn import gaussian_process
+from sklearn import config_context, gaussian_process
 from sklearn.utils.validation import validate_data
 
 from .._exact.likelihood import Contraction, by_columns, gradient, log_density
@@ -18,12 +18,14 @@ from .._native.types import Array
 from .._runtime import arrays
 from .._runtime.arrays import FLOAT64
 from .._runtime.blas_limit import serial_blas
+from .._runtime.frames import by_name
 from ._base import all_or_nothing
+from ._frames import Named
 from ._gp_kernels import Translation, translate
 from ._saving import Saved
 
 
-class GaussianProcessRegressor(Saved, gaussian_process.GaussianProcessRegressor):  # type: ignore[misc]
+class GaussianProcessRegressor(Named, Saved, gaussian_process.GaussianProcessRegressor):  # type: ignore[misc]
     """A drop-in for :class:`sklearn.gaussian_process.GaussianProcessRegressor`.
 
     It has the same parameters, kernels, optimizer and attributes. The likelihood, its gradient and
@@ -46,18 +48,21 @@ class GaussianProcessRegressor(Saved, gaussian_process.GaussianProcessRegressor)
     @all_or_nothing
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to y of shape (m,) or (m, k)."""
-        super().fit(arrays.as_array(X, "X") if arrays.is_lazy(X) else X, y)  # which refuses Dask
+        X = arrays.as_array(X, "X") if arrays.is_lazy(X) else X  # which refuses Dask
+        with config_context(assume_finite=False):  # the native code would make numbers of NaN
+            super().fit(self._matched(X, y, reset=True), y)
         self.L_: Array = arrays.clean(self.L_)  # by rows, as the solves of `predict` take it
         return self
 
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
         """The posterior mean, and if asked its standard deviation or covariance."""
-        X = arrays.as_array(X, "X") if arrays.is_lazy(X) else X
+        X = self._matched(arrays.as_array(X, "X") if arrays.is_lazy(X) else X, reset=False)
         ours = translate(self.kernel_, self.X_train_) if hasattr(self, "L_") else None
-        if ours is None or (return_std and return_cov):
-            return super().predict(X, return_std, return_cov)
-        X, columns = validate_data(self, X, reset=False), ours.kernel._columns(self.X_train_)
-        units = np.ravel(self._y_train_std)
+        with config_context(assume_finite=False):
+            if ours is None or (return_std and return_cov):
+                return super().predict(X, return_std, return_cov)
+            X = validate_data(self, X, reset=False)
+        columns, units = ours.kernel._columns(self.X_train_), np.ravel(self._y_train_std)
         f = columns.product(X, arrays.clean(arrays.as_matrix(self.alpha_)))
         mean = _squeezed(f * units + self._y_train_mean)
         if not (return_std or return_cov):
@@ -71,6 +76,10 @@ class GaussianProcessRegressor(Saved, gaussian_process.GaussianProcessRegressor)
             C = covariance(ours.kernel, X, factor.solve_rows(columns.gram(X)))
         C.flat[:: len(X) + 1] += ours.white
         return mean, _squeezed(np.multiply.outer(C, units**2))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The weighted R^2, as a mean over the outputs."""
+        return float(super().score(X, by_name(y, self._target_names, "y"), sample_weight))
 
     def log_marginal_likelihood(
         self, theta: Any = None, eval_gradient: bool = False, clone_kernel: bool = True

@@ -17,6 +17,7 @@ from .._problem import Problem
 from .._problem.arguments import as_problem
 from .._runtime.arrays import is_dense, is_lazy
 from .._runtime.clock import Clock
+from .._runtime.frames import by_name
 from .._runtime.scalars import as_flag, as_generator, as_number
 from .._tuning.exact import TUNING
 from .._tuning.search import search
@@ -109,13 +110,15 @@ class Learner(Estimator):
             )
         weight = None if isinstance(weight, numbers.Real) and as_weights(weight, 1) else weight
         columns = aligned(X, y, self._first_kernel(), weight, keep=False)
-        self._check_columns(X, reset=True)
+        self._check_columns(X, y if options.get("multi_output") else None, reset=True)
         return columns[0], columns[1], None if weight is None else columns[2]
 
-    def _check_columns(self, X: Any, *, reset: bool) -> None:
+    def _check_columns(self, X: Any, y: Any = None, *, reset: bool) -> None:
         """Their number and names, from an empty array or frame like a Dask collection's chunks."""
         empty = X._meta if hasattr(X, "columns") else np.empty((0, *X.shape[1:]))
-        validate_data(self, empty, reset=reset, skip_check_array=True)
+        validate_data(
+            self, self._matched(empty, y, reset=reset), reset=reset, skip_check_array=True
+        )
 
     def _by_chunks(self, function: Callable[[Any], Array], X: Any) -> Array:
         """A function of validated rows. With n units, a Dask X gives a lazy Dask array."""
@@ -123,7 +126,7 @@ class Learner(Estimator):
             return function(self._queries(X))
         check_is_fitted(self)
         self._check_columns(X, reset=False)
-        return by_chunks(self.kernel_, function, X)
+        return by_chunks(self.kernel_, function, self.model_._ordered(X))
 
     def _first_kernel(self) -> Kernel:
         return Gaussian() if self.kernel is None else self.kernel
@@ -181,11 +184,11 @@ class Learner(Estimator):
         }
         if units is None:
             return fit_exact(X, y, kernel, solver=self.solver, **options)
+        units = units | {"centers": by_name(self.centers, self._feature_names, "centers")}
         return fit_units(X, y, kernel, **units, **options)
 
     def _keep(self, model: KernelModel, reg: Any, n_iter: int, problem: Problem) -> None:
-        if len(set(names := vars(self).get("feature_names_in_", ()))) == problem.rows.shape[1]:
-            model = model._but(feature_names=tuple(names))
+        model = model._named(self._feature_names, self._target_names)
         self.model_, self.kernel_, self.n_iter_ = model, model.kernel, max(n_iter, 1)
         self.reg_ = model.info.reg if model.info else reg
         self.__dict__.pop("feature_importances_", None)

@@ -11,6 +11,7 @@ from .._fit.outputs import rescaled
 from .._fit.running import as_clock
 from .._native.types import Array
 from .._runtime.arrays import as_real, is_lazy
+from .._runtime.frames import by_name
 from .._runtime.scalars import as_flag
 from .._tuning.error_bars import deviations_at, fitted_bars
 from ..losses import _UNSAVED, _as_loss
@@ -114,6 +115,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Learner):  # type: ignor
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The weighted R^2, as a mean over the outputs."""
+        y = by_name(y, self._target_names, "y")
         y, predicted, weight = in_memory(y, self.predict(X), sample_weight)
         return float(r2_score(y, predicted, sample_weight=weight))
 

@@ -13,6 +13,7 @@ from .._native.types import Array, Points
 from .._runtime import arrays, memory, threads
 from .._runtime.alerts import AccuracyWarning, warn
 from .._runtime.blas_limit import serial_blas
+from .._runtime.frames import by_name
 from ..kernels import CustomKernel, Kernel
 from ._base import Estimator, all_or_nothing, as_weights
 from ._combine import Part, combine
@@ -76,7 +77,7 @@ class KernelRidge(Estimator, kernel_ridge.KernelRidge):  # type: ignore[misc]
                 model = KernelModel(CustomKernel(PairwiseKernel.of(self)), X, dual)
         self.dual_coef_ = dual.astype(arrays.precision(X, y), copy=False)
         self.X_fit_ = X if precomputed else X.copy()
-        self.model_ = model
+        self.model_ = model and model._named(self._feature_names, self._target_names)
         return self
 
     def predict(self, X: Any) -> Array:
@@ -85,6 +86,10 @@ class KernelRidge(Estimator, kernel_ridge.KernelRidge):  # type: ignore[misc]
         if self.model_ is None:
             return np.asarray(arrays.as_points(X, "X") @ self.dual_coef_)
         return self.model_.predict(X).astype(arrays.precision(X, self.dual_coef_), copy=False)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The weighted R^2, as a mean over the outputs."""
+        return float(super().score(X, by_name(y, self._target_names, "y"), sample_weight))
 
     def _penalties(self, k: int) -> list[tuple[float, Array]]:
         """Each distinct alpha, with the targets that have it."""

@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from .._model import KernelModel, archive
 from .._runtime.deferred import is_sparse, sparse
+from .._runtime.frames import by_name
 from ..kernels import Kernel
 from ..losses import _UNSAVED, Loss
 
@@ -39,6 +40,8 @@ class Saved:
             )
         # Requests for metadata belong to the pipeline that the estimator was fitted in.
         state = {key: value for key, value in vars(self).items() if key != "_metadata_request"}
+        if "centers" in state:  # a frame is saved as an array, which goes by position
+            state["centers"] = by_name(state["centers"], state.get("_feature_names"), "centers")
         members: dict[str, Any] = {}
         text = json.dumps({key: _encoded(value, key, members) for key, value in state.items()})
         archive.write(path, "estimator", {"estimator": name, "state": text, "members": members})

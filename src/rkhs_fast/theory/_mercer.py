@@ -10,6 +10,7 @@ from .._model import KernelModel
 from .._native.types import Array, Points
 from .._runtime import arrays, memory
 from .._runtime.blas_limit import serial_blas
+from .._runtime.frames import Names, names_of
 from .._runtime.scalars import as_count, as_number
 from ..bounds._design import Design
 from ..bounds._numbers import as_numbers, unwrap
@@ -30,8 +31,12 @@ class MercerSpectrum:
         How many are positive.
     """
 
-    def __init__(self, kernel: Kernel, X: Points, eigenvalues: Array, scaled: Array) -> None:
-        self._kernel, self._X, self._scaled = kernel, X, scaled
+    _names: Names = None  # pickles of versions 0.1 and 0.2 lack it
+
+    def __init__(
+        self, kernel: Kernel, X: Points, eigenvalues: Array, scaled: Array, names: Names = None
+    ) -> None:
+        self._kernel, self._X, self._scaled, self._names = kernel, X, scaled, names
         self.eigenvalues = arrays.frozen(eigenvalues)
         self.rank = int(np.count_nonzero(eigenvalues))
 
@@ -44,7 +49,7 @@ class MercerSpectrum:
         if as_count(count, "count") > self.rank:
             raise ValueError(f"count must be at most the rank, {self.rank}, got {count}")
         weights = self._scaled[:, :count] / self.eigenvalues[:count]
-        return KernelModel(self._kernel, self._X, weights)
+        return KernelModel(self._kernel, self._X, weights, feature_names=self._names)
 
     def effective_dimension(self, reg: Any) -> Any:
         """``sum_k eigenvalues[k] / (eigenvalues[k] + reg)``, for a number or an array."""
@@ -76,7 +81,7 @@ def mercer_spectrum(X: Any, kernel: Kernel, *, sample_weight: Any = None) -> Mer
     values[values <= 4 * np.sqrt(sample.m) * np.finfo(float).eps * values[-1]] = 0
     vectors *= np.sqrt(sample.p)[:, None]
     own = kernel._own(sample.X, arrays.FLOAT64)
-    return MercerSpectrum(kernel, own, values[::-1], vectors[:, ::-1])
+    return MercerSpectrum(kernel, own, values[::-1], vectors[:, ::-1], names_of(X))
 
 
 def effective_dimension(X: Any, kernel: Kernel, *, reg: Any, sample_weight: Any = None) -> Any:

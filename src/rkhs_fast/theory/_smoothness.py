@@ -10,7 +10,7 @@ from .._runtime import arrays, memory
 from ..bounds._numbers import times, unwrap
 from ..kernels import Kernel
 from ..kernels._base import as_kernel
-from ..kernels._products import _second_points
+from ..kernels._products import as_pair
 
 #: The rounding error allowed for in K(x, x) - 2 K(x, z) + K(z, z), relative to its first and last.
 _ROUNDING = 1e-14
@@ -44,8 +44,8 @@ def kernel_distance(kernel: Kernel, X: Any, Z: Any = None) -> Array:
 
 
 def _distances(kernel: Kernel, X: Any, Z: Any, rounding: float) -> Array:
-    symmetric, X = Z is None, kernel._points(X, "X")
-    Z = X if symmetric else _second_points(kernel, X, Z)
+    symmetric = Z is None
+    X, Z = (kernel._points(X, "X"),) * 2 if symmetric else as_pair(kernel, X, Z)
     memory.require(40 * X.shape[0] * Z.shape[0], "the distances", "Ask for fewer rows at a time.")
     dense = arrays.is_dense(X) and arrays.is_dense(Z)
     if dense and (close := kernel._close_distances(X, Z)) is not None:
@@ -73,7 +73,8 @@ def difference_bound(model: KernelModel, X: Any, Z: Any = None) -> Array:
     >>> rf.theory.difference_bound(model, [[0.0]], [[1.0], [3.0]])
     array([[2., 6.]])
     """
-    return times(as_model(model, "model").rkhs_norm(), _distances(model.kernel, X, Z, _ROUNDING))
+    X, Z = as_model(model, "model")._ordered(X), model._ordered(Z, "Z")
+    return times(model.rkhs_norm(), _distances(model.kernel, X, Z, _ROUNDING))
 
 
 def lipschitz_bound(model: KernelModel) -> float:
