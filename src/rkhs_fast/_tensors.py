@@ -2,11 +2,15 @@
 
 A framework's graph holds only tensors and plain values, so a kernel travels as text. Under vmap
 all the arrays have the same number of leading batch axes, each of full length or of length 1.
+
+The core takes only finite numbers, but a framework lets the others flow, and a gradient scaler
+relies on that. So they reach the core as zeros, and each result that depends on one is then NaN.
 """
 
 import functools
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -70,6 +74,14 @@ def check_shapes(count: int, parameters: Any, X: Any, Z: Any, W: Any) -> None:
         )
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A framework overflows without a warning. NumPy 1's own decorator is not safe in threads."""
+    with np.errstate(all="ignore"):
+        yield
+
+
+@_quietly()
 def forward(text: str, out: Array, parameters: Any, X: Array, Z: Any, W: Any) -> None:
     """out = K(X, Z), times the matrix W unless that is None. Z = None is X."""
     shared = (a is None or set(a.shape[: X.ndim - 2]) == {1} for a in (parameters, Z, W))
@@ -78,13 +90,16 @@ def forward(text: str, out: Array, parameters: Any, X: Array, Z: Any, W: Any) ->
         first = (0,) * (X.ndim - 2)
         parameters, Z, W = (a if a is None else a[first] for a in (parameters, Z, W))
         X, out = X.reshape(-1, X.shape[-1]), out.reshape(-1, out.shape[-1])
-    for index, kernel, (x, z, w) in _each(text, out.shape[:-2], parameters, X, Z, W):
+    for index, kernel, (x, z, w), bad in _each(text, out.shape[:-2], parameters, X, Z, W):
         if w is None:
             gram(kernel, x, z, out=out[index])
         else:
             matvec(kernel, x, x if z is None else z, w, out=out[index])
+        if bad:
+            out[index][_bad_results(*bad)] = np.nan
 
 
+@_quietly()
 def backward(
     text: str, outs: Sequence[Any], G: Array, parameters: Any, X: Array, Z: Any, W: Any
 ) -> None:
@@ -93,25 +108,56 @@ def backward(
     if Z is None and "rows" in wrt:
         wrt.add("centers")
     batch = next(out for out in outs if out is not None).shape[: X.ndim - 2]
-    for index, kernel, (x, z, w, g) in _each(text, batch, parameters, X, Z, W, G):
+    for index, kernel, (x, z, w, g), bad in _each(text, batch, parameters, X, Z, W, G):
         if w is None:
             found = gram_gradients(kernel, x, z, g, wrt)
         else:
             found = matvec_gradients(kernel, x, x if z is None else z, w, g, wrt)
-        d_X = found.d_X + found.d_Z if z is None and "rows" in wrt else found.d_X
-        for out, gradient in zip(
-            outs, (found.d_parameters, d_X, found.d_Z, found.d_W), strict=True
-        ):
+        gradients = found.d_parameters, found.d_X, found.d_Z, found.d_W
+        for gradient, where in zip(gradients, _bad_gradients(*bad) if bad else (), strict=False):
+            if gradient is not None:
+                gradient[where] = np.nan
+        for name, out, gradient in zip(VARIABLES, outs, gradients, strict=True):
             if out is not None:
-                out[index] = gradient
+                out[index] = gradient + found.d_Z if z is None and name == "rows" else gradient
 
 
 def _each(
     text: str, batch: tuple[int, ...], *arrays: Any
-) -> Iterator[tuple[tuple[int, ...], Kernel, list[Any]]]:
-    """Each member of the batch: its index, its kernel, and its arrays after the parameters."""
+) -> Iterator[tuple[tuple[int, ...], Kernel, list[Any], list[Any]]]:
+    """Each member of the batch: its index, its kernel, and its arrays after the parameters.
+
+    Last come masks of those arrays' entries that were not finite, or no masks if all were.
+    """
     whole = [a if a is None else np.broadcast_to(a, batch + a.shape[len(batch) :]) for a in arrays]
     for index in np.ndindex(batch):
         parameters, *own = (a if a is None else a[index] for a in whole)
-        kernel = _kernel(text)
-        yield index, kernel if parameters is None else kernel.with_parameters(parameters), own
+        kernel, usable = _kernel(text), True
+        bad: list[Any] = []
+        try:
+            kernel = kernel if parameters is None else kernel.with_parameters(parameters)
+        except ValueError:  # a parameter or its exponential is not finite, which spoils every row
+            usable = False
+        if not (usable and all(a is None or np.isfinite(a).all() for a in own)):
+            bad = [a if a is None else ~np.isfinite(a) for a in own]
+            own = [a if a is None else np.nan_to_num(a, posinf=0, neginf=0) for a in own]
+            bad[0] |= not usable
+        yield index, kernel, own, bad
+
+
+def _bad_results(X: Any, Z: Any, W: Any) -> Any:
+    """The mask of the results that depend on a masked entry of an input."""
+    rows, centers = X.any(axis=1), (X if Z is None else Z).any(axis=1)
+    return rows[:, None] | (centers if W is None else centers.any() | W.any(axis=0))
+
+
+def _bad_gradients(X: Any, Z: Any, W: Any, G: Any) -> tuple[Any, ...]:
+    """The same for the gradients, in the order of VARIABLES. A point's features share a mask."""
+    rows, centers = X.any(axis=1), (X if Z is None else Z).any(axis=1)
+    weights = None if W is None else _bad_results(X if Z is None else Z, X, G)  # of K' G
+    if W is not None:
+        rows, centers = rows | G.any(axis=1), centers | W.any(axis=1)
+    rows, centers = rows | centers.any(), centers | rows.any()
+    if W is None:
+        rows, centers = rows | G.any(axis=1), centers | G.any(axis=0)
+    return rows.any(), rows, centers, weights
