@@ -9,6 +9,8 @@ import rkhs_fast as rf
 from rkhs_fast import _tensors
 
 torch = pytest.importorskip("torch")
+from torch.autograd import forward_ad  # noqa: E402
+
 from rkhs_fast.torch import gram, matvec  # noqa: E402
 
 KERNEL = reference.NESTED[0]
@@ -92,6 +94,107 @@ def test_a_kernel_that_is_made_inside_a_compiled_function(rng):
     torch.testing.assert_close(torch.compile(function, backend="eager")(X), function(X))
 
 
+class Bump(torch.nn.Module):
+    """exp(-x^2 / 2), whose slope at 0.5 is SLOPE."""
+
+    kernel = rf.Gaussian(1.0)
+
+    def forward(self, X):
+        return gram(self.kernel, X, torch.zeros(1, 1)).sum()
+
+
+SLOPE = -0.5 * np.exp(-0.125)
+
+
+def half():
+    return torch.tensor([[0.5]], requires_grad=True)
+
+
+def compile_afresh(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend="aot_eager")
+
+
+def by_dual_numbers(function, X):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(X, X))).tangent
+
+
+@compiling
+def test_compiled_transforms():
+    batch, f = torch.full((2, 1, 1), 0.5, requires_grad=True), Bump()
+    compile_afresh(torch.vmap(f))(batch).sum().backward()
+    assert_allclose(batch.grad, SLOPE, 1e-6)
+    slopes = compile_afresh(torch.vmap(torch.func.grad(f)))(batch)
+    assert_allclose(slopes.detach(), SLOPE, 1e-6)
+    with pytest.raises(NotImplementedError, match="first derivatives only"):
+        slopes.sum().backward()
+
+
+@compiling
+@pytest.mark.parametrize("wrap", [lambda f: f, compile_afresh], ids=["eager", "compiled"])
+def test_forward_mode_and_second_derivatives_are_refused_and_never_zero(wrap):
+    f, func = Bump(), torch.func
+    for derivative in (
+        func.jacfwd(f),
+        lambda X: func.jvp(f, (X,), (X,)),
+        lambda X: by_dual_numbers(f, X),
+        func.grad(lambda X: func.grad(f)(X).sum()),
+    ):
+        with pytest.raises(NotImplementedError, match="first derivatives only"):
+            wrap(derivative)(half().detach())
+
+
+@compiling
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_keeps_its_gradient(strict):
+    X = half()
+    f = torch.export.export(Bump(), (X.detach(),), strict=strict).module()
+    (slope,) = torch.autograd.grad(f(X), X, create_graph=True)
+    assert_allclose(slope.detach(), SLOPE, 1e-6)
+    for refused in slope.backward, lambda: torch.func.jacfwd(f)(X.detach()):
+        with pytest.raises(NotImplementedError, match="first derivatives only"):
+            refused()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("spoilt", ["X", "Z", "W", "parameters", "G"])
+@pytest.mark.parametrize("form", ["gram", "symmetric", "matvec"])
+def test_values_that_are_not_finite_flow_as_in_pytorchs_own_operations(rng, form, spoilt, value):
+    def own(X, Z, W, parameters):
+        gaps = X[:, None] - (X if form == "symmetric" else Z)
+        K = (-(gaps / parameters.exp()).square().sum(-1) / 2).exp()
+        return K @ W if form == "matvec" else K
+
+    def ours(X, Z, W, parameters):
+        if form == "matvec":
+            return matvec(kernel, X, Z, W, parameters)
+        return gram(kernel, X, None if form == "symmetric" else Z, parameters)
+
+    def results(function, value):
+        (tensors | {"G": G})[spoilt].detach().view(-1)[-1] = value
+        out = function(**tensors)
+        return out, *torch.autograd.grad(out, [*tensors.values()], G, materialize_grads=True)
+
+    kernel = rf.Gaussian()
+    tensors = dict(zip(["X", "Z", "W", "parameters"], inputs(rng, kernel, k=(2,)), strict=True))
+    G = torch.tensor(rng.normal(size=own(**tensors).shape))
+    torch.testing.assert_close(results(ours, value), results(own, np.nan), equal_nan=True)
+
+
+def test_a_gradient_scaler_skips_the_steps_that_overflow(rng):
+    X, Z, W, parameters = tensors = [t.detach().float() for t in inputs(rng, KERNEL)]
+    optimizer = torch.optim.SGD([t.requires_grad_() for t in tensors], lr=1e-3)
+    scaler, losses = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=0.1), []
+    for _ in range(8):
+        optimizer.zero_grad()
+        losses.append((matvec(KERNEL, X, Z, W, parameters) - 10).square().sum())
+        scaler.scale(losses[-1]).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert losses[-1] < losses[1] == losses[0]
+
+
 def test_precision_layouts_and_empty_tensors(rng):
     X, Z, W, parameters = (tensor.detach() for tensor in inputs(rng, KERNEL))
     expected = matvec(KERNEL, X, Z, W, parameters)
@@ -130,7 +233,6 @@ def test_refusals(rng):
         (ValueError, "Z has 1 features", lambda: gram(KERNEL, X, Z[:, :1])),
         (ValueError, r"W must have shape \(4,\)", lambda: matvec(KERNEL, X, Z, W[:3])),
         (ValueError, "parameters must have shape", lambda: gram(KERNEL, X, Z, parameters[1:])),
-        (ValueError, r"X\[0, 0\] is NaN", lambda: gram(KERNEL, X * np.nan)),
         (TypeError, "real and dense", lambda: gram(KERNEL, X.detach().to_sparse())),
         (TypeError, "has a CustomKernel", lambda: gram(KERNEL + rf.CustomKernel(np.inner), X)),
     ]:

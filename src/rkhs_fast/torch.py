@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from . import _tensors
 from .kernels import Kernel
@@ -58,10 +59,15 @@ def _apply(kernel: Kernel, parameters: Any, X: Any, Z: Any, W: Any) -> Tensor:
     parameters, X, Z, W = map(_as_tensor, (parameters, X, Z, W), ("parameters", "X", "Z", "W"))
     _tensors.check_shapes(count, parameters, X, Z, W)
     vector = W is not None and W.ndim == 1
-    # torch.compile cannot trace a function that is given one tensor twice.
-    Z, W = None if Z is X else Z, W if W is None else W[:, None] if vector else W[:]
-    out: Tensor = _Forward.apply(text, parameters, X, Z, W)
+    Z, W = None if Z is X else Z, W[:, None] if vector else W
+    out: Tensor = _differentiable(text, parameters, X, Z, W)
     return out[:, 0] if vector else out
+
+
+@torch.compiler.allow_in_graph
+def _differentiable(text: str, parameters: Any, X: Tensor, Z: Any, W: Any) -> Any:
+    """Were torch.compile to look inside, it would drop `_Forward` under torch.func's transforms."""
+    return _Forward.apply(text, parameters, X, Z, W)
 
 
 @torch.compiler.assume_constant_result
@@ -163,6 +169,20 @@ _forward.register_vmap(lambda _, axes, *arguments: (_forward(*_in_front(axes, ar
 _backward.register_vmap(lambda _, axes, *arguments: (_backward(*_in_front(axes, arguments)), 0))
 
 
+def _refuse(*_: Any) -> NoReturn:
+    raise NotImplementedError(_tensors.SECOND_DERIVATIVE)
+
+
+@torch.library.custom_op("rkhs_fast::refuse", mutates_args=())
+def _refuse_when_run(adjoint: Tensor) -> Tensor:
+    """torch.compile traces the backward pass of a gradient, even if nobody is going to run it."""
+    _refuse()
+
+
+_refuse_when_run.register_fake(torch.empty_like)
+_refuse_when_run.register_vmap(lambda _, axes, adjoint: (_refuse_when_run(adjoint), axes[0]))
+
+
 class _Forward(torch.autograd.Function):
     """torch.func's transforms take this, but not an operator's own rule for gradients."""
 
@@ -184,6 +204,8 @@ class _Forward(torch.autograd.Function):
         found = find(ctx.text, wanted, G, *ctx.saved_tensors)
         return None, *_only(found, wanted)
 
+    jvp = staticmethod(_refuse)
+
 
 class _Backward(torch.autograd.Function):
     generate_vmap_rule = True
@@ -194,8 +216,32 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """Nothing is needed."""
+        ctx.shapes = [a.shape if isinstance(a, Tensor) else None for a in inputs]
 
     @staticmethod
-    def backward(ctx: Any, *_: Any) -> Any:
-        raise NotImplementedError(_tensors.SECOND_DERIVATIVE)
+    def backward(ctx: Any, *adjoints: Tensor) -> Any:
+        refusal = _refuse_when_run(sum(adjoint.detach().sum() for adjoint in adjoints))
+        return tuple(None if shape is None else refusal.expand(shape) for shape in ctx.shapes)
+
+    jvp = staticmethod(_refuse)
+
+
+def _differentiate_as(function: Any, operator: Any, name: str) -> None:
+    """Give the function's rules to its bare operator, which is what a traced graph holds.
+
+    PyTorch would take an operator's derivative in forward mode to be zero.
+    """
+    operator.register_autograd(function.backward, setup_context=function.setup_context)
+    reverse_mode = torch.library.get_kernel(f"rkhs_fast::{name}", "AutogradCPU")
+
+    def guarded(keys: Any, *arguments: Any) -> Any:
+        if any(isinstance(a, Tensor) and unpack_dual(a).tangent is not None for a in arguments):
+            _refuse()
+        return reverse_mode.call_boxed(keys, *arguments)
+
+    _LIBRARY.impl(name, guarded, "AutogradCPU", with_keyset=True)
+
+
+_LIBRARY = torch.library.Library("rkhs_fast", "IMPL")
+_differentiate_as(_Forward, _forward, "forward")
+_differentiate_as(_Backward, _backward, "backward")
