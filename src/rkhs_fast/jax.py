@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from . import _tensors
 from .kernels import Kernel
@@ -79,6 +82,28 @@ def _as_array(value: Any, name: str) -> jax.Array | None:
     return array.astype(jnp.promote_types(array.dtype, jnp.float32) if floating else float)
 
 
+def _varying(array: Any, axes: frozenset[Any]) -> Any:
+    """Under shard_map, mark the array as differing among the devices along these axes.
+
+    JAX then sums the devices' gradients in an array that they shared.
+    """
+    missing = tuple(axes - jax.typeof(array).manual_axis_type.varying)
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+
+@partial(jax.jit, static_argnums=0)  # or each eager call would compile its callback afresh
+def _compiled(text: str, *inputs: Any) -> Any:
+    types = map(jax.typeof, jax.tree.leaves(inputs))
+    axes = frozenset().union(*(each.manual_axis_type.varying for each in types))
+    return _bind(_PRODUCT, text, *jax.tree.map(lambda a: _varying(a, axes), inputs))
+
+
+def _bind(primitive: Primitive, text: str, *arguments: Any) -> Any:
+    """A primitive takes only arrays, so `tree` records where an argument was None."""
+    arrays, tree = jax.tree.flatten(arguments)
+    return primitive.bind(*arrays, text=text, tree=tree)
+
+
 def _call(function: Callable[..., None], text: str, shapes: Any, *arrays: Any) -> Any:
     """`function` reads XLA's own buffers, and writes into them."""
 
@@ -90,31 +115,85 @@ def _call(function: Callable[..., None], text: str, shapes: Any, *arrays: Any) -
     return call(*arrays)
 
 
-def _refuse(*_: Any) -> Any:
+def _refuse(*_: Any, **__: Any) -> Any:
     raise NotImplementedError(_tensors.SECOND_DERIVATIVE)
 
 
-def _forward(text: str, parameters: Any, X: Any, Z: Any, W: Any) -> Any:
-    width = W.shape[1] if W is not None else len(X if Z is None else Z)
-    shape = jax.ShapeDtypeStruct((len(X), width), jnp.result_type(*jax.tree.leaves((X, Z, W))))
-    return _call(_tensors.forward, text, shape, parameters, X, Z, W)
+def _result_type(*types: Any, text: str, tree: Any) -> Any:
+    _, X, Z, W, *_ = tree.unflatten(types)
+    batch = np.broadcast_shapes(*(each.shape[: X.ndim - 2] for each in types))
+    width = W.shape[-1] if W is not None else (X if Z is None else Z).shape[-2]
+    dtype = jnp.result_type(*(each.dtype for each in (X, Z, W) if each is not None))
+    shape, sharding = (*batch, X.shape[-2], width), X.sharding.update(spec=jax.P())
+    return jax.core.ShapedArray(
+        shape, dtype, sharding=sharding, manual_axis_type=X.manual_axis_type
+    )
 
 
-def _with_residuals(text: str, *primals: Any) -> Any:
-    inputs = [primal and primal.value for primal in primals]
-    wanted = [primal.value if primal and primal.perturbed else None for primal in primals]
-    return _forward(text, *inputs), (inputs, wanted)
+def _evaluate(*arrays: Any, text: str, tree: Any) -> Any:
+    result = _result_type(*map(jax.typeof, arrays), text=text, tree=tree)
+    return _call(_tensors.forward, text, result, *tree.unflatten(arrays))
 
 
-def _backward(text: str, residuals: Any, G: Any) -> Any:
-    inputs, wanted = residuals
-    if isinstance(G, jax.custom_derivatives.SymbolicZero):
-        return (None,) * len(inputs)
-    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), wanted)
-    return tuple(_call(_tensors.backward, text, shapes, G, *inputs))
+def _batched(primitive: Primitive, arrays: Any, axes: Any, **options: Any) -> Any:
+    """Each array gets vmap's axis first, or a new one of length 1."""
+    pairs = zip(arrays, axes, strict=True)
+    moved = (a[None] if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in pairs)
+    return primitive.bind(*moved, **options), 0
 
 
-_differentiable = jax.custom_vjp(_forward, nondiff_argnums=(0,))
-_differentiable.defvjp(_with_residuals, _backward, symbolic_zeros=True)
-#: Without this, each eager call would compile its callback afresh.
-_compiled = jax.jit(_differentiable, static_argnums=0)
+def _jvp(arrays: Any, tangents: Any, *, text: str, tree: Any) -> Any:
+    inputs = tree.unflatten(arrays)
+    *others, d_W = tangents = tree.unflatten(None if type(t) is ad.Zero else t for t in tangents)
+    out = _bind(_PRODUCT, text, *inputs)
+    if all(tangent is None for tangent in others):  # the product is linear in W
+        return out, _bind(_PRODUCT, text, *inputs[:3], d_W)
+    return out, _bind(_TANGENT, text, *inputs, *tangents)
+
+
+def _transpose_product(G: Any, *arrays: Any, text: str, tree: Any) -> Any:
+    """K(X, Z)' G is K(Z, X) G."""
+    parameters, X, Z, W = tree.unflatten(arrays)
+    if any(map(ad.is_undefined_primal, (parameters, X, Z))):
+        raise NotImplementedError("only matvec has a transpose, and only in W")
+    G = ad.instantiate_zeros(G)
+    found = _bind(_PRODUCT, text, parameters, *((X, None) if Z is None else (Z, X)), G)
+    return [None] * (len(arrays) - 1) + [_as_gradient(found, W.aval)]
+
+
+def _transpose_tangent(G: Any, *arrays: Any, text: str, tree: Any) -> Any:
+    """All the gradients, from one pass."""
+    arguments, G = tree.unflatten(arrays), ad.instantiate_zeros(G)
+    wanted = [t.aval if ad.is_undefined_primal(t) else None for t in arguments[4:]]
+    batch = G.shape[:-2]
+    shapes = jax.tree.map(
+        lambda t: jax.ShapeDtypeStruct(batch + t.shape[len(batch) :], t.dtype), wanted
+    )
+    found = _call(_tensors.backward, text, shapes, G, *arguments[:4])
+    return tree.flatten_up_to((None,) * 4 + tuple(jax.tree.map(_as_gradient, found, wanted)))
+
+
+def _as_gradient(found: Any, of: Any) -> Any:
+    """Summed over the batches that shared the variable, and of the variable's type."""
+    shared = [axis for axis, size in enumerate(of.shape) if size != found.shape[axis]]
+    found = found.sum(shared, keepdims=True).astype(of.dtype)
+    if any(of.sharding.spec):
+        found = jax.sharding.reshard(found, of.sharding)
+    return _varying(found, of.manual_axis_type.varying)
+
+
+#: K(X, Z) W, or K itself, of (parameters, X, Z, W). A custom_vjp would have no transpose, which
+#: JAX's linear solvers need.
+_PRODUCT = Primitive("rkhs_fast_product")
+#: Its differential, of those four and then their tangents. It can be transposed, but not evaluated.
+_TANGENT = Primitive("rkhs_fast_tangent")
+for _primitive, _value, _derivative, _transpose in (
+    (_PRODUCT, _evaluate, _jvp, _transpose_product),
+    (_TANGENT, _refuse, _refuse, _transpose_tangent),
+):
+    _primitive.def_impl(_value)
+    _primitive.def_abstract_eval(_result_type)
+    mlir.register_lowering(_primitive, mlir.lower_fun(_value, multiple_results=False))
+    batching.primitive_batchers[_primitive] = partial(_batched, _primitive)
+    ad.primitive_jvps[_primitive] = _derivative
+    ad.primitive_transposes[_primitive] = _transpose
