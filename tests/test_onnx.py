@@ -1,6 +1,7 @@
 """Models under onnxruntime."""
 
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -68,3 +69,23 @@ def test_sparse_centres_names_and_custom_kernels(rng):
     assert json.loads(model.to_onnx().metadata_props[0].value) == ["a", "b"]
     with pytest.raises(TypeError, match="CustomKernel cannot be exported"):
         rf.KernelModel(2 * rf.CustomKernel(np.inner), [[1.0]], [1.0]).to_onnx()
+
+
+def test_a_graph_beyond_protobufs_limit_is_refused_before_it_is_built():
+    Z, W = sparse.eye_array(300, 10**6, format="csr"), np.ones(300)
+    model = rf.KernelModel(rf.Gaussian(), Z, W)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=r"at least 2\.24 GiB.*fewer units"):
+            model.to_onnx()
+        assert tracemalloc.get_traced_memory()[1] < 2**27
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_limit_counts_what_the_graph_holds(rng, monkeypatch):
+    monkeypatch.setattr("rkhs_fast._model.export.MAX_BYTES", 4000)
+    Z, W = rng.normal(size=(30, 40)), np.ones(30)
+    check(rf.KernelModel(rf.Gaussian().on([0, 1]), Z, W), Z)
+    with pytest.raises(ValueError, match="2 GiB"):
+        rf.KernelModel(rf.Transformed(rf.Gaussian(), np.eye(40)), Z[:1], W[:1]).to_onnx()

@@ -25,12 +25,26 @@ OPSET, _IR_VERSION = 17, 8
 _TOLERANCE = {FLOAT64: 1e-11, FLOAT32: 1e-5}
 #: The outputs' size is measured at up to this many centres.
 _MEASURED = 64
+#: Protobuf cannot write 2 GiB. The constants may take all but 16 MiB, which is left for the nodes.
+MAX_BYTES = 2**31 - 2**24
+
+
+def _require_room(size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(
+            f"the ONNX graph would take at least {size / 2**30:.2f} GiB, but its format, protobuf, "
+            "holds less than 2 GiB. Use fewer units (see n_units and compress), or save instead."
+        )
 
 
 class Graph:
-    """Nodes and constants, whose names all begin with `prefix`."""
+    """Nodes and constants, whose names all begin with `prefix`.
 
-    def __init__(self, dtype: np.dtype[Any], prefix: str = "v") -> None:
+    `size` counts the bytes of the constants, with those of any graph that this one will join.
+    """
+
+    def __init__(self, dtype: np.dtype[Any], prefix: str = "v", size: int = 0) -> None:
+        self.size = size
         self.dtype, self._names = dtype, (f"{prefix}{index}" for index in itertools.count())
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
@@ -41,6 +55,8 @@ class Graph:
     def constant(self, value: Any, dtype: Any = None) -> str:
         """A number is a 1 x 1 matrix: onnxruntime fuses a scalar into a product as float32."""
         array = np.asarray(value, dtype or self.dtype)
+        self.size += array.nbytes
+        _require_room(self.size)
         name = self.name()
         self.constants.append(
             numpy_helper.from_array(array if array.ndim else array[None, None], name)
@@ -90,6 +106,7 @@ def predictions(graph: Graph, model: KernelModel, X: str) -> str:
             "a model with a CustomKernel cannot be exported, because ONNX cannot hold the "
             "function's code"
         )
+    _require_room(graph.size + _entries(model) * graph.dtype.itemsize)
     Z, W = _units(model)
     steps, views = formula(model.kernel, Z, FLOAT64)
     rows, slack = [X], _slack(model, Z, W, graph.dtype)
@@ -111,6 +128,13 @@ def predictions(graph: Graph, model: KernelModel, X: str) -> str:
             case _:
                 stack += parts
     return graph("Add", graph("MatMul", stack[0], W), np.full(W.shape[1], model.intercept))
+
+
+def _entries(model: KernelModel) -> int:
+    """The weights, and each leaf's dense copy of the centres, counted before any is made."""
+    steps, _ = formula(model.kernel, np.zeros((1, model.centers.shape[1])), FLOAT64)
+    width: int = sum(step.leaf.Z.shape[1] for step in steps if step.operation == "leaf")
+    return model.weights.size + model.n_units * width
 
 
 def _units(model: KernelModel) -> tuple[Array, Array]:
