@@ -147,6 +147,17 @@ def test_a_pipeline_under_onnxruntime(name, dtype, opset, tolerance):
     assert_allclose(found, expected[0].reshape(len(rows), -1), 0, tolerance * scale)
 
 
+@pytest.mark.parametrize("name", [name for name in CASES if is_classifier(CASES[name][0])])
+def test_raw_scores_are_the_decision_function(name):
+    pipeline = fitted(name)
+    owner = id(pipeline) if name in ("two", "votes") else KernelClassifier
+    options = {owner: {"zipmap": False, "raw_scores": True}}
+    labels, found = through_onnx(pipeline, QUERIES, options=options)
+    scores = pipeline.decision_function(QUERIES)
+    assert_array_equal(labels, pipeline.predict(QUERIES))
+    assert_allclose(found, scores if scores.ndim == 2 else np.c_[-scores, scores], 0, 1e-9)
+
+
 def test_two_of_ours_in_one_pipeline_with_skl2onnxs_defaults():
     pipeline = make_pipeline(
         KernelFeatures(n_units=4), KernelClassifier(rf.Exponential(), reg=0.01)

@@ -1,5 +1,6 @@
 """The estimators' converters for skl2onnx. Each computes in float64, whatever its input's type."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from .._model import KernelModel
 from .._model.export import Graph, predictions
 from .._runtime.arrays import FLOAT32, FLOAT64, as_matrix
 from ..losses import Poisson, _short_form
-from ._classifier import KernelClassifier
+from ._classifier import _ABSENT, KernelClassifier
 from ._features import KernelFeatures
 from ._gp import GaussianProcessRegressor
 from ._gp_kernels import translate
+from ._onnx_meta import needs_raw_scores
 from ._regressor import KernelRegressor
 from ._ridge import KernelRidge
 
@@ -61,11 +63,12 @@ def _convert(scope: Any, operator: Any, container: Any) -> None:
             f"the estimator takes one matrix, but got {len(operator.inputs)} inputs; join a "
             "frame's columns with a ColumnTransformer"
         )
-    estimator, graph = operator.raw_operator, Graph(FLOAT64, f"{operator.full_name}_")
-    model = _model_of(estimator)
+    size = sum(map(_bytes_of, container.initializers))
+    estimator, graph = operator.raw_operator, Graph(FLOAT64, f"{operator.full_name}_", size)
+    model, raw = _model_of(estimator), needs_raw_scores(scope, container, estimator)
     f = predictions(graph, model, graph.cast(operator.inputs[0].full_name, FLOAT64))
     if isinstance(estimator, KernelClassifier):
-        *results, f = _classified(graph, estimator, f, container.target_opset)
+        *results, f = _classified(graph, estimator, f, container.target_opset, raw=raw)
     else:
         counts = model.info is not None and model.info.loss == _short_form(Poisson())
         results, f = [], graph("Exp", f) if counts else f
@@ -81,9 +84,14 @@ def _convert(scope: Any, operator: Any, container: Any) -> None:
         container.add_node("Identity", result, output.full_name, name=graph.name())
 
 
-def _classified(graph: Graph, classifier: Any, f: str, opset: int) -> tuple[str, str]:
-    """The labels and the probabilities, as the classifier works them out from f."""
-    if not hasattr(classifier, "predict_proba"):
+def _bytes_of(constant: Any) -> int:
+    itemsize: int = helper.tensor_dtype_to_np_dtype(constant.data_type).itemsize
+    return math.prod(constant.dims, start=itemsize)
+
+
+def _classified(graph: Graph, classifier: Any, f: str, opset: int, *, raw: bool) -> tuple[str, str]:
+    """The labels, with the probabilities or the raw scores, as the classifier has them from f."""
+    if not (raw or hasattr(classifier, "predict_proba")):
         raise ValueError("an earlier release kept no probabilities for this classifier; fit again")
     k = len(present := classifier._present)
 
@@ -102,17 +110,28 @@ def _classified(graph: Graph, classifier: Any, f: str, opset: int) -> tuple[str,
     if classifier._pairs == "odds":
         scores = margins = graph("Neg", reduced("ReduceLogSumExp", graph("Neg", contests)))
     elif classifier._pairs == "votes":  # the first of the classes with most votes wins
-        scores = reduced("ReduceSum", graph.cast(graph("Greater", contests, 0), FLOAT64))
+        votes = reduced("ReduceSum", graph.cast(graph("Greater", contests, 0), FLOAT64))
+        total = reduced("ReduceSum", contests)
+        order = graph("Div", total, graph("Mul", graph("Add", graph("Abs", total), 1), 3 * k))
+        scores = graph("Add", votes, graph("Sub", order, np.arange(k) / k))
         margins = reduced("ReduceMin", graph("Add", contests, np.diag(np.full(k, np.inf))))
     best = graph("ArgMax", scores, axis=1, keepdims=1)
+    classes = classifier.classes_[present]
+    labels = graph.constant(classes.tolist(), object if isinstance(classes[0], str) else np.int64)
+    labels = graph("Gather", labels, graph.reshaped(best, -1))
+    everyone = present[:, None] == np.arange(len(classifier.classes_))
+    if raw:
+        floor = graph("Sub", reduced("ReduceMin", scores, keepdims=1), _ABSENT)
+        floor = graph("Mul", floor, ~everyone.any(axis=0))
+        scores = graph("Add", graph("MatMul", scores, everyone), floor)
+        # For two classes, skl2onnx expects decision_function's negative and then itself.
+        two = len(classifier.classes_) == 2
+        return labels, graph("MatMul", scores, [[1, -1], [-1, 1]]) if two else scores
     if classifier._pairs == "votes":
         wins = graph("Equal", best, graph.constant(np.arange(k), np.int64))
         margins = graph("Where", wins, reduced("ReduceMax", margins, keepdims=1), margins)
     chances = graph("Softmax", graph("Mul", margins, classifier._slope or 1.0), axis=1)
-    classes = classifier.classes_[present]
-    labels = graph.constant(classes.tolist(), object if isinstance(classes[0], str) else np.int64)
-    everyone = present[:, None] == np.arange(len(classifier.classes_))
-    return graph("Gather", labels, graph.reshaped(best, -1)), graph("MatMul", chances, everyone)
+    return labels, graph("MatMul", chances, everyone)
 
 
 for _kind in KernelRegressor, KernelRidge, KernelFeatures, GaussianProcessRegressor:
@@ -127,5 +146,6 @@ update_registered_converter(
         "zipmap": [True, False, "columns"],
         "output_class_labels": [False, True],
         "nocl": [False],
+        "raw_scores": [False, True],
     },
 )
