@@ -234,28 +234,27 @@ def log_likelihood(kernel, X, y, noise):
     return -(np.sum(Y * np.linalg.solve(M, Y)) + Y.shape[1] * logdet) / 2
 
 
-def process(kernel, X, y, noise, X_new, intercept, centers=None):
+def process(kernel, X, y, noise, X_new, intercept, centers=None, earlier=(0, 0)):
     """A Gaussian process's mean and covariance at X_new, and its log likelihood.
 
-    With centres, Titsias's approximation and his bound.
+    With centres, Titsias's approximation and his bound. With `earlier` = (m, n), the first m rows
+    see only the first n centres.
     """
-
-    def between(A, B):
-        if centers is None:
-            return gram(kernel, A, B)
-        return gram(kernel, A, centers) @ np.linalg.solve(
-            gram(kernel, centers), gram(kernel, centers, B)
-        )
-
-    Y, noise, across = np.reshape(y, (len(y), -1)), np.full(len(y), noise), between(X_new, X)
-    M = between(X, X) + np.diag(noise)
+    Q, across = gram(kernel, X), gram(kernel, X_new, X)
+    if centers is not None:
+        L = np.linalg.cholesky(gram(kernel, centers))
+        features, new = (np.linalg.solve(L, gram(kernel, centers, A)).T for A in (X, X_new))
+        features[: earlier[0], earlier[1] :] = 0
+        Q, across = features @ features.T, new @ features.T
+    Y, noise = np.reshape(y, (len(y), -1)), np.full(len(y), noise)
+    M = Q + np.diag(noise)
     inverse = np.linalg.inv(M)
     level = intercept * inverse.sum(axis=0) @ Y / inverse.sum()
     mean = level + across @ inverse @ (Y - level)
     left = 1 - across @ inverse.sum(axis=1)
     covariance = gram(kernel, X_new) - across @ inverse @ across.T
     covariance += intercept * np.outer(left, left) / inverse.sum()
-    lost = np.sum((gram(kernel, X) - between(X, X)).diagonal() / noise)
+    lost = np.sum((gram(kernel, X) - Q).diagonal() / noise)
     price = Y.shape[1] * (np.linalg.slogdet(2 * np.pi * M)[1] + lost)
     value = -(np.sum((Y - level) * (inverse @ (Y - level))) + price) / 2
     return mean.reshape(len(X_new), *np.shape(y)[1:]), covariance, value

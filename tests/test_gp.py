@@ -35,9 +35,11 @@ def test_the_posterior_against_the_reference(rng, n_units, intercept, k, each):
     noise, X_new = rng.uniform(0.1, 1, 50) if each else 0.3, rng.normal(size=(7, 2))
     options = {"learn": False, "intercept": intercept, "n_units": n_units}
     gp = rf.fit_gp(X[:40], y[:40], KERNEL, noise=noise[:40] if each else noise, **options)
+    earlier = 40, gp.model.n_units
     for m in (40, 50):
         some, centers = noise[:m] if each else noise, gp.model.centers if n_units else None
-        mean, C, value = reference.process(KERNEL, X[:m], y[:m], some, X_new, intercept, centers)
+        rows = X[:m], y[:m], some
+        mean, C, value = reference.process(KERNEL, *rows, X_new, intercept, centers, earlier)
         assert (gp.kernel, gp.jitter, gp.model.info.converged) == (KERNEL, 0, True)
         assert_array_equal(gp.noise, some)
         assert gp.log_likelihood == pytest.approx(value, rel=1e-8)
@@ -302,7 +304,8 @@ def test_saving_and_pickling(rng, tmp_path, n_units, k):
 
 
 @pytest.mark.parametrize("name", ["gp_exact", "gp_units"])
-def test_files_and_pickles_of_version_2_open(name):
+def test_files_and_pickles_of_version_2_open(name, monkeypatch):
+    monkeypatch.setattr(variational, "_NEGLIGIBLE", np.inf)  # that version added no centres
     folder = Path(__file__).parent / "fixtures" / "v2"
     expected = json.loads((folder / "processes.json").read_text())
     unpickled = pickle.loads((folder / "processes.pickle").read_bytes())[name]

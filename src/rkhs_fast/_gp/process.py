@@ -108,7 +108,7 @@ class GaussianProcess:
     def updated(self, X_more: Any, y_more: Any, *, noise: Any = None) -> "GaussianProcess":
         """The process given k more rows, with the same kernel. This one stays as it is.
 
-        It takes O(m^2 k) time. With ``n_units`` the centres stay, and it takes O(n^2 (n + k)).
+        It takes O(m^2 k) time. With ``n_units`` it may add centres, and takes O(n^2 (n + k)).
 
         Parameters
         ----------

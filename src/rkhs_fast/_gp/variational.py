@@ -3,6 +3,10 @@
 With K(Z, Z) = L L', a row has the features phi = L^-1 K(Z, x), and the noise `noise` / w. The
 function is phi' beta + b, where beta has a standard normal prior. The bound is the likelihood of
 that linear model, less half the sum of (K(x, x) - |phi|^2) / noise.
+
+An update may add centres, as in the streaming sparse Gaussian processes of Bui, Nguyen and Turner
+(2017). The old rows are gone by then, so the new features are taken to be zero on them. Their true
+squares sum to no more than the variance that the old centres left unexplained there.
 """
 
 import sys
@@ -11,15 +15,17 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy.linalg import lapack
 
+from .._exact.posterior import covariance
 from .._linalg import dense
 from .._linalg.cholesky import Triangle
 from .._model import KernelModel
 from .._native import blas
 from .._native.types import Array, Points
 from .._problem import Problem, Rows, Source
-from .._runtime import threads
-from .._runtime.arrays import as_matrix
+from .._runtime import memory, threads
+from .._runtime.arrays import FLOAT64, as_matrix, stack
 from .._runtime.caching import cached_property
 from ..kernels import Kernel
 from ..kernels._columns import Columns
@@ -31,6 +37,16 @@ from .posterior import NUGGET, Fit, Posterior, Reader, Slopes
 _PLAIN_ERROR, _PLAIN_RANGE = 1e-7, 1e100
 #: The gradient's pass stores this many rows at a time, enough for gemm to run at full speed.
 _HEIGHT = 384
+#: A new row becomes a centre if its unexplained variance is this many times the old rows' mean.
+_UNUSUAL = 4.0
+#: A leverage is high beyond this many times n / m, which is about the old rows' mean.
+_HIGH_LEVERAGE = 2.0
+#: An unexplained variance below this share of a row's noise never calls for a centre.
+_NEGLIGIBLE = 0.01
+#: New centres are chosen among this many rows at a time.
+_POOL = 512
+#: The square matrices of the centres that an update holds at once.
+_COPIES = 6
 _BOTH = ("parameters", "centers")
 
 
@@ -43,6 +59,12 @@ class Sums(NamedTuple):
     height: float  # of w K(x, x)
     logs: float  # of log w
     m: int
+
+    def padded(self, count: int) -> "Sums":
+        """With `count` more features, which are zero on these rows."""
+        places = [len(self.squares) - 1] * count
+        squares = np.insert(np.insert(self.squares, places, 0, axis=0), places, 0, axis=1)
+        return self._replace(squares=squares, targets=np.insert(self.targets, places, 0, axis=0))
 
 
 @dataclass(eq=False)
@@ -136,10 +158,53 @@ class VariationalPosterior(Posterior):
         return Slopes(d_parameters, d_noise, far[1] + 2 * near.d_centers)
 
     def extended(self, X: Points, y: Array, noise: Array) -> "VariationalPosterior":
+        """The centres were placed for the old rows, so rows that are unlike those get more.
+
+        A row that the centres explain much worse than the old rows would bend the mean elsewhere.
+        Rows of high leverage lie at the edge of the data, where later rows may bring centres whose
+        features these would then lack, so next to nothing of them is left unexplained.
+        """
         require_noise(noise)
-        rows = Rows(X, y, np.full(len(y), self.noise / noise), 1.0)
-        more = _row_sums(rows, self.kernel, self.centers, self.whitening[1], self.offset, 1.0)
-        return replace(self, sums=threads.add(more, self.sums), rows=None)
+        noise, count = np.full(len(y), noise), -(-len(y) // _POOL)
+        pools = [slice(first, None, count) for first in range(count)]  # X may be sorted
+        grown, some = self, pools[0]
+        doubts = self.doubts(self._features(X[some]))
+        leverage = np.median(dense.row_dots(doubts, doubts) / noise[some])
+        if leverage > _HIGH_LEVERAGE * len(self.L) / self.m:
+            grown = self._covering(X[some], _NEGLIGIBLE * noise[some])
+        share = max(_UNUSUAL * self._lost() / self.m, _NEGLIGIBLE)
+        for pool in pools:
+            grown = grown._covering(X[pool], share * noise[pool])
+        rows = Rows(X, y, self.noise / noise, 1.0)
+        more = _row_sums(rows, self.kernel, grown.centers, grown.whitening[1], self.offset, 1.0)
+        return replace(grown, sums=threads.add(more, grown.sums), rows=None)
+
+    def _features(self, X: Points) -> Array:
+        columns, L = self.whitening
+        return L.solve_rows(columns.gram(X))
+
+    def _covering(self, X: Points, allowed: Array) -> Self:
+        """With rows as further centres, until none has more unexplained variance than `allowed`.
+
+        They are the pivots of a Cholesky factorisation that continues L.
+        """
+        features, diagonal = self._features(X), self.kernel._diagonal(X)
+        nugget = NUGGET * diagonal
+        allowed = allowed + 2 * nugget  # a centre's own nugget is never explained
+        poor = np.flatnonzero(diagonal - dense.row_dots(features, features) > allowed)
+        if not len(poor):
+            return self
+        roots = np.sqrt(allowed[poor])
+        C = covariance(self.kernel, X[poor], features[poor]) + np.diag(nugget[poor])
+        U, order, count, _ = lapack.dpstrf(C / roots / roots[:, None], tol=1.0)
+        n, pivots = len(self.L), order[:count] - 1
+        advice = "Fit a new one to all the rows, with n_units."
+        memory.require(8 * _COPIES * (n + count) ** 2, f"a process of {n + count} units", advice)
+        corner = roots[pivots, None] * np.triu(U[:count, :count]).T
+        L = np.block([[self.L, np.zeros((n, count))], [features[poor[pivots]], corner]])
+        centers = self.kernel._own(stack(self.centers, X[poor[pivots]]), FLOAT64)
+        self.kernel._check_definite(centers)
+        return replace(self, centers=centers, L=L, sums=self.sums.padded(count))
 
     def saved(self) -> dict[str, Any]:
         return {"L": self.L, "offset": self.offset, "level": self.noise} | self.sums._asdict()
