@@ -53,7 +53,8 @@ class Periodic(Kernel):
 
     def _lengths(self, d: int) -> Array:
         # Near its peak K is a Gaussian of this width, and it is least at half a period.
-        return np.full(d, np.minimum(np.divide(self.length_scale, math.tau), 0.5) * self.period)
+        share = np.minimum(np.divide(self.length_scale, math.tau), 0.5)
+        return np.full(d, np.multiply(share, self.period))
 
     def _points(self, X: Any, name: str) -> Points:
         X = arrays.as_points(X, name)
