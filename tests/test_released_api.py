@@ -1,7 +1,9 @@
-"""Code and pickles made for the first release keep working. The interface may only grow."""
+"""Code, pickles and files made for a release keep working. The interface may only grow."""
 
+import io
 import json
 import pickle
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +12,17 @@ import released
 from numpy.testing import assert_allclose
 from sklearn.base import clone
 
-V1 = Path(__file__).parent / "fixtures" / "v1"
+import rkhs_fast as rf
+from rkhs_fast import sklearn
+
+FIXTURES, VERSIONS = Path(__file__).parent / "fixtures", ["v1", "v2"]
 API, ATTRIBUTES, RESULTS = (
-    json.loads((V1 / f"{name}.json").read_text()) for name in ("api", "attributes", "objects")
+    {version: json.loads((FIXTURES / version / f"{name}.json").read_text()) for version in VERSIONS}
+    for name in ("api", "attributes", "objects")
 )
-PICKLES = pickle.loads((V1 / "objects.pickle").read_bytes())
+PICKLES = {v: pickle.loads((FIXTURES / v / "objects.pickle").read_bytes()) for v in VERSIONS}
+with zipfile.ZipFile(FIXTURES / "v2" / "files.zip") as packed:
+    FILES = {Path(name).stem: packed.read(name) for name in packed.namelist()}
 
 
 def broken_calls(before, now):
@@ -38,11 +46,13 @@ def broken_calls(before, now):
             yield f"{name} is new and has no default"
 
 
-def test_names_and_signatures():
-    api = released.describe()
-    faults = [f"{name} is gone" for name in API if name not in api]
-    for name in API.keys() & api.keys():
-        old, new = API[name], api[name]
+@pytest.mark.parametrize("version", VERSIONS)
+def test_names_and_signatures(version):
+    before, api = API[version], released.describe()
+    absent = tuple(f"rkhs_fast{suffix}." for suffix in released.ABSENT)
+    faults = [f"{name} is gone" for name in before.keys() - api if not name.startswith(absent)]
+    for name in before.keys() & api.keys():
+        old, new = before[name], api[name]
         lost = set(old.get("facts", ())) - set(new.get("facts", ()))
         faults += [f"{name}: no longer true: {fact}" for fact in lost]
         if "parameters" in old and "parameters" not in new:
@@ -71,15 +81,13 @@ def test_growth_is_told_from_breakage(function, faults):
 
 
 def test_attributes_of_new_objects():
-    now = released.attributes()
-    assert [(name, a) for name, old in ATTRIBUTES.items() for a in old if a not in now[name]] == []
+    now, before = released.attributes(), [item for v in VERSIONS for item in ATTRIBUTES[v].items()]
+    assert [(name, a) for name, old in before for a in old if a not in now[name]] == []
 
 
-@pytest.mark.parametrize("name", RESULTS)
-def test_pickles_open_and_give_what_they_gave(name):
-    it = pickle.loads(PICKLES[name])
-    assert set(ATTRIBUTES[name]) <= set(released.data_of(it))
-    for expression, expected in RESULTS[name].items():
+def assert_as_it_was(it, version, name):
+    assert set(ATTRIBUTES[version][name]) <= set(released.data_of(it))
+    for expression, expected in RESULTS[version][name].items():
         found = released.evaluate(expression, it)
         if np.asarray(expected).dtype.kind == "f":
             assert_allclose(found, expected, 1e-7, 1e-9, err_msg=expression)
@@ -88,3 +96,29 @@ def test_pickles_open_and_give_what_they_gave(name):
             assert found == expected, expression
     if hasattr(it, "get_params"):  # which needs every parameter, those added since too
         assert repr(clone(it)) == repr(it)
+
+
+def loaded(name):
+    load = rf.load if name.startswith(("KernelModel", "GaussianProcess")) else sklearn.load
+    return load(io.BytesIO(FILES[name]))
+
+
+@pytest.mark.parametrize(("version", "name"), [(v, name) for v in VERSIONS for name in RESULTS[v]])
+def test_pickles_open_and_give_what_they_gave(version, name):
+    assert_as_it_was(pickle.loads(PICKLES[version][name]), version, name)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_open_and_give_what_they_gave(name):
+    assert_as_it_was(loaded(name), "v2", name)
+
+
+@pytest.mark.parametrize("name", [name for name in FILES if "GaussianProcess-units" in name])
+def test_processes_of_few_units_learn_a_new_region(name):
+    X, far = released.X, np.array([[30.0, -30.0]])
+    for gp in (loaded(name), pickle.loads(PICKLES["v2"][name])):
+        target, doubt = gp.predict(far) + gp.std(far), gp.std(far)
+        more = gp.updated(far, target, noise=1e-4)
+        assert (np.abs(more.predict(far) - target) < 0.01 * doubt).all()
+        assert (more.std(far) < 0.05 * doubt).all()
+        assert (np.abs(more.predict(X) - gp.predict(X)) < gp.std(X)).all()
