@@ -42,7 +42,8 @@ class GaussianProcess:
         Output o has ``output_scales[o]**2`` times the kernel and the noise. They are 1 unless
         several outputs had both learned.
     log_likelihood : float
-        Of all the training targets, at the best constant mean. With ``n_units``, a lower bound.
+        Of all the training targets, at the best constant mean. With ``n_units`` it is a lower
+        bound, and only an approximation once an update has added centres.
     jitter : float
         The most that had to be added to any row's noise.
     """
