@@ -74,7 +74,8 @@ def gram(kernel, X, Z=None):
         sines = np.sin(np.pi * (X[:, None, :] - Z[None, :, :]) / kernel.period)
         return np.exp(-2 * ((sines / scale) ** 2).sum(axis=2))
     if name == "linear":
-        return (X / scale) @ (Z / scale).T
+        origin = np.asarray(kernel.origin or 0.0)
+        return ((X - origin) / scale) @ ((Z - origin) / scale).T
     if name == "polynomial":
         return (kernel.offset + (X / scale) @ (Z / scale).T) ** kernel.degree
     gaps = np.abs(X[:, None, :] - Z[None, :, :]) / scale

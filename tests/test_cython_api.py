@@ -207,6 +207,7 @@ def test_handles_validate_like_the_library(probe):
         (custom, 2, TypeError, "built-in kernel"),
         (KERNEL + KERNEL, 2, TypeError, "one profile.*got Sum"),
         (rf.Periodic(), 2, TypeError, "one profile.*got Periodic"),
+        (rf.Linear(origin=1.0), 2, TypeError, "no Linear kernel with an origin"),
         ("rbf", 2, TypeError, "kernel object"),
         (KERNEL, 0, ValueError, "d must be at least 1"),
         (rf.Gaussian([1.0] * 3), 2, ValueError, "length_scale has 3"),

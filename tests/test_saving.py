@@ -23,7 +23,7 @@ from rkhs_fast import losses
 from rkhs_fast._model import archive as _archive
 from rkhs_fast._model import info as _info
 
-V1, V2 = (Path(__file__).parent / "fixtures" / version for version in ("v1", "v2"))
+V1, V2, V3 = (Path(__file__).parent / "fixtures" / version for version in ("v1", "v2", "v3"))
 Z = np.array([[0.5, 0.0, -1.0], [0.0, 0.0, 0.0], [1.5, 0.25, 0.0]])
 W = np.array([[1.0, -0.5], [-2.0, 0.125], [0.75, 3.0]])
 SCALES = (0.7, 1.1, 2.3)
@@ -98,6 +98,13 @@ MODELS |= {
         rf.Gaussian(2.0), Z, W[:, 0], info=record("poisson"), feature_names=["a", "b", "größe"]
     ),
     "custom_loss": rf.KernelModel(rf.Gaussian(2.0), Z, W[:, 0], info=record("custom")),
+}
+# The files in fixtures/v3 hold only what version 3 added.
+VERSION_2 = list(MODELS)
+MODELS |= {
+    "origin": rf.KernelModel(
+        rf.Linear(SCALES, origin=(2.0, 0.0, -1.0)) + rf.Linear(origin=0.5) * rf.Linear().on(1), Z, W
+    ),
 }
 each_model = pytest.mark.parametrize("name", MODELS)
 
@@ -210,7 +217,8 @@ def test_other_kinds_hold_models_and_fields_of_their_own(path):
 
 
 @pytest.mark.parametrize(
-    ("folder", "name"), [(V1, name) for name in VERSION_1] + [(V2, name) for name in MODELS]
+    ("folder", "name"),
+    [(V1, name) for name in VERSION_1] + [(V2, name) for name in VERSION_2] + [(V3, "origin")],
 )
 def test_every_version_opens(folder, name):
     expected = json.loads((folder / "predictions.json").read_text())

@@ -13,7 +13,7 @@ from .._tuning.exact import tuned_exact
 from ..kernels import Kernel
 from ..losses import Loss
 from .outputs import as_regs, each_output, one_reg
-from .running import as_clock, as_start, check_penalised, run
+from .running import as_clock, as_start, check_penalised, run, with_origin
 
 
 def fit_exact(
@@ -52,7 +52,8 @@ def fit_exact(
     sample_weight : array-like of shape (m,), optional
         p is this divided by its sum.
     intercept : bool
-        Whether to fit b, which is not penalised.
+        Whether to fit b, which is not penalised. A ``Linear`` term of the kernel then gets an
+        ``origin`` at the data if that is far from 0, which changes only b and the rounding.
     max_norm : float, optional
         A bound on ``|f|``: Ivanov's problem with ``reg=0``, and Miller's otherwise.
     solver : str
@@ -108,6 +109,7 @@ def fit_exact(
     )
     check_penalised(problem)
     as_choice(solver, "solver", solvers_for(problem.loss))
+    problem = with_origin(problem)
     start, regs = as_start(init, problem), as_regs(reg, problem)
 
     def fit(problem: Problem, start: Solution | None, clock: Clock) -> KernelModel:

@@ -18,7 +18,7 @@ from .._tuning.reg import least
 from .._weights.ridge import solve_ridge
 from .._weights.spectrum import Spectrum
 from ..kernels import Kernel
-from .running import as_centers, run
+from .running import as_centers, run, with_origin
 
 #: Below this share of the kernel's height, reg is too near the eigenvalues' rounding.
 _RESOLVED = 1e-9
@@ -82,6 +82,7 @@ def reg_path(
         Fixed centres, at a cost of O(m n^2). By default the exact model, at O(m^3).
     sample_weight : array-like of shape (m,), optional
     intercept : bool
+        Without ``centers``, a ``Linear`` term then gets an origin as in :func:`fit_exact`.
 
     Examples
     --------
@@ -107,5 +108,6 @@ def reg_path(
     )
     with serial_blas():
         if centers is None:
+            problem = with_origin(problem)
             return RegPath(problem, ExactPath(problem), grid)
         return RegPath(problem, Spectrum(problem, as_centers(centers, problem, fitting=True)), grid)

@@ -20,6 +20,7 @@ from .._runtime.blas_limit import serial_blas
 from .._runtime.clock import Clock
 from .._runtime.frames import by_name, places
 from .._runtime.scalars import as_count, as_flag, as_generator, as_number
+from ..kernels._centring import centred
 from ..losses import _short_form
 
 
@@ -41,6 +42,13 @@ def check_penalised(problem: Problem) -> None:
             f"with reg=0 the loss {_short_form(problem.loss)!r} may have no minimiser; pass a "
             "positive reg, or max_norm"
         )
+
+
+def with_origin(problem: Problem) -> Problem:
+    """A problem with the same exact model, whose linear terms do not swamp the others."""
+    if not problem.intercept:
+        return problem
+    return problem.but(kernel=centred(problem.kernel, problem.rows.in_memory("").X))
 
 
 def as_centers(centers: Any, problem: Problem, *, fitting: bool = False) -> Points:

@@ -25,7 +25,7 @@ from .._native.types import Array, Points
 from .._runtime.deferred import is_sparse, sparse
 
 FORMAT = "rkhs_fast.KernelModel"
-VERSION = 2
+VERSION = 3
 #: The most kernels that may enclose another. A member's name holds the path to it, so the names
 #: grow with the square of the depth, and reading takes a frame of Python's stack for each level.
 NESTING = 256
@@ -160,6 +160,8 @@ class Fields:
             raise ValueError(f"its {self.prefix}{name} is the unknown {title!r}")
         own, values = self.part(name), {}
         for field in names:
+            if getattr(cls, field, ...) is None and field not in own:
+                continue  # its default is None, which is never written
             is_part = field in getattr(cls, "_parts", ())
             values[field] = (
                 own._object(field, module, depth + 1) if is_part else own[field].tolist()

@@ -15,7 +15,7 @@ from .._runtime import arrays, memory
 from .._runtime.arrays import FLOAT32, FLOAT64
 from ..kernels._columns import DenseColumns
 from ..kernels._columns.formula import OPERANDS, pop
-from ..kernels._columns.maps import Circle, Map, Projection, Selection, origin_of
+from ..kernels._columns.maps import Circle, Map, Projection, Selection, Shift, origin_of
 from ..kernels._tree import formula
 from .model import KernelModel
 
@@ -168,7 +168,9 @@ def _mapped(graph: Graph, function: Map, X: str) -> str:
         return graph.constant(value, FLOAT64)
 
     X = X if graph.dtype == FLOAT64 else graph.cast(X, FLOAT64)
-    if isinstance(function, Projection):
+    if isinstance(function, Shift):
+        X = graph("Sub", X, double(function.origin))
+    elif isinstance(function, Projection):
         X = X if function.origin is None else graph("Sub", X, double(function.origin))
         X = graph("MatMul", X, double(function.matrix))
     else:

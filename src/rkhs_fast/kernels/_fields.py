@@ -11,15 +11,21 @@ from .._runtime import arrays
 _SHORTEST = 1e-300
 
 
+def as_coordinates(value: Any, name: str) -> float | tuple[float, ...]:
+    """A number, or one per feature."""
+    values = arrays.as_real(value, name).astype(np.float64)
+    if values.ndim > 1 or values.size == 0:
+        raise ValueError(f"{name} must be a number or one per feature, got shape {values.shape}")
+    return tuple(values.tolist()) if values.ndim else float(values)
+
+
 def as_lengths(value: Any, name: str) -> float | tuple[float, ...]:
     """A positive number, or one per feature."""
-    lengths = arrays.as_real(value, name).astype(np.float64)
-    if lengths.ndim > 1 or lengths.size == 0:
-        raise ValueError(f"{name} must be a number or one per feature, got shape {lengths.shape}")
+    lengths = np.asarray(field := as_coordinates(value, name))
     if (bad := np.flatnonzero(lengths < _SHORTEST)).size:
         place = f"[{bad[0]}]" if lengths.ndim else ""
         raise ValueError(f"{name} must be positive, but {name}{place} is {lengths.flat[bad[0]]:g}")
-    return tuple(lengths.tolist()) if lengths.ndim else float(lengths)
+    return field
 
 
 def check_lengths(X: Points, name: str, lengths: Any, of: str) -> None:

@@ -16,7 +16,10 @@ from .._runtime.deferred import distance, special
 from .._runtime.scalars import as_count, as_number
 from ._base import DIAGONAL_ROWS, Kernel
 from ._columns import Columns, DenseColumns, SparseColumns
-from ._fields import as_lengths, check_lengths
+from ._columns.formula import Step
+from ._columns.maps import Map, Shift
+from ._fields import as_coordinates, as_lengths, check_lengths
+from ._tree import nested_columns
 
 #: What SciPy's distances cost in multiply-adds: for each feature, and for a special function.
 _FEATURE_COST, _FUNCTION_COST = 20, 2000
@@ -137,9 +140,11 @@ class DotKernel(ScaledKernel):
 
     def _diagonal(self, X: Points) -> Array:
         t, inverse = np.zeros((1, X.shape[0])), 1 / np.asarray(self.length_scale)
+        shift = self._map(X)
         for rows in threads.slices(X.shape[0], DIAGONAL_ROWS):
             with np.errstate(over="ignore"):
-                scaled = X[rows].astype(FLOAT64, copy=False) * inverse
+                points = X[rows] if shift is None else shift(X[rows])
+                scaled = points.astype(FLOAT64, copy=False) * inverse
                 t[0, rows] = (scaled * scaled).sum(axis=1)
         tiles.apply_profile(self._profile, t)
         if not np.isfinite(t).all():
@@ -315,8 +320,56 @@ class Polynomial(DotKernel):
 
 @dataclass(frozen=True)
 class Linear(DotKernel):
-    """x.z"""
+    """x.z, where x and z are measured from ``origin`` before they are scaled.
+
+    ``origin`` is None for 0, one number, or one per feature. It is in the units of X, and is never
+    learned.
+
+    Examples
+    --------
+    >>> Linear(2.0, origin=2000.0)([[2004.0]], [[2000.0], [2006.0]])
+    array([[0., 6.]])
+    """
+
+    _: KW_ONLY
+    origin: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.origin is not None:
+            self._set("origin", as_coordinates(self.origin, "origin"))
+        scale, origin = self.length_scale, self.origin
+        if isinstance(scale, tuple) and isinstance(origin, tuple) and len(scale) != len(origin):
+            raise ValueError(
+                f"length_scale has {len(scale)} features, but origin has {len(origin)}"
+            )
+
+    def __repr__(self) -> str:
+        origin = "" if self.origin is None else f", origin={self.origin!r}"
+        return f"{type(self).__qualname__}(length_scale={self.length_scale!r}{origin})"
 
     @property
     def _profile(self) -> Profile:
         return "polynomial", 0.0, 1.0
+
+    def _only_profile(self, purpose: str) -> Profile:
+        if self.origin is not None:
+            raise TypeError(
+                f"{purpose} takes no Linear kernel with an origin, got {self}. Subtract the origin "
+                "from the rows and the centres, and pass the kernel without it."
+            )
+        return self._profile
+
+    def _points(self, X: Any, name: str) -> Points:
+        X = super()._points(X, name)
+        check_lengths(X, name, self.origin, "origin")
+        return X
+
+    def _columns(self, Z: Points, dtype: np.dtype[Any] = FLOAT64) -> Columns:
+        return super()._columns(Z, dtype) if self.origin is None else nested_columns(self, Z, dtype)
+
+    def _map(self, Z: Points) -> Map | None:
+        return None if self.origin is None else Shift(np.full(Z.shape[1], self.origin))
+
+    def _steps(self, view: int, Z: Points, dtype: np.dtype[Any]) -> list[Step]:
+        return [Step("leaf", view=view, leaf=super()._columns(Z, dtype))]

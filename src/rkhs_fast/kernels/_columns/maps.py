@@ -14,6 +14,7 @@ from ..._linalg import dense
 from ..._native import tiles
 from ..._native.types import Array, Points
 from ..._runtime.arrays import clean, is_dense, taken
+from ..._runtime.caching import cached_property
 from ..._runtime.deferred import sparse
 
 #: The origin is a median of at most twice this many centres, so one far centre does not move it.
@@ -47,6 +48,25 @@ class Selection(Map):
 
     def pull(self, images: Array, G: Array, d_rows: Array) -> None:
         np.add.at(d_rows.T, self.features, G.T)
+
+
+class Shift(Map):
+    """x - origin, in float64. Sparse rows stay sparse in the features whose origin is 0."""
+
+    def __init__(self, origin: Array) -> None:
+        self.origin = origin
+
+    def __call__(self, X: Points) -> Points:
+        if is_dense(X):
+            return clean(X) - self.origin
+        return X - self._sparse_origin[np.zeros(X.shape[0], np.intp)]
+
+    @cached_property
+    def _sparse_origin(self) -> Points:
+        return sparse.csr_array(self.origin[None])
+
+    def pull(self, images: Array, G: Array, d_rows: Array) -> None:
+        d_rows += G
 
 
 class Projection(Map):
