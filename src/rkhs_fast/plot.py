@@ -277,7 +277,7 @@ def fit(
         _map(ax, model, output, ticks, centers, points, y)
     else:
         ticks = np.sort(np.vstack([ticks, centers]), axis=0)  # a narrow peak sits at a centre
-        marked = centers if gp is None or model.n_units < gp._posterior.m else centers[:0]
+        marked = centers if gp is None or model.n_units < gp._m else centers[:0]
         color = _curve(ax, model, output, ticks, marked, points, y)
         if gp is not None:
             _bands(ax, gp, output, ticks, color)
@@ -304,8 +304,8 @@ def _curve(
 def _bands(ax: Axes, gp: GaussianProcess, output: int, ticks: Array, color: Any) -> None:
     mean, std = _values(gp.model, ticks, output), arrays.as_matrix(gp.std(ticks))[:, output]
     bands = {"95% of f": std}
-    if not np.ndim(gp.noise):
-        noise = np.atleast_1d(gp.output_scales)[output] ** 2 * gp.noise
+    if not gp._noise_by_row:
+        noise = np.atleast_1d(gp.output_scales**2 * gp.noise)[output]
         bands["95% of y"] = np.sqrt(std**2 + noise)
     for (label, spread), alpha in zip(bands.items(), (0.3, 0.12), strict=False):
         low, high = mean - _BAND * spread, mean + _BAND * spread

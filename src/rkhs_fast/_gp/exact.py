@@ -12,7 +12,7 @@ from .._linalg import dense
 from .._linalg.cholesky import Triangle
 from .._model import KernelModel
 from .._native.types import Array, Points
-from .._runtime.arrays import as_matrix, clean
+from .._runtime.arrays import clean
 from .._runtime.caching import cached_property
 from ..kernels import Kernel
 from ..kernels._columns import Columns
@@ -84,7 +84,15 @@ class ExactPosterior(Posterior):
         del self.factorization  # its memory serves for the inverse
         return Slopes(*gradient(contract, factor.invert(), a))
 
-    def extended(self, X: Points, y: Array, noise: Array) -> "ExactPosterior":
+    def picked(self, outputs: Array, factor: float = 1.0) -> Self:
+        if factor == 1 and len(outputs) == self.y.shape[1]:
+            return self
+        some = replace(self, y=self.y.take(outputs, axis=1), noise=np.asarray(factor * self.noise))
+        if factor == 1:
+            some.factorization = self.factorization
+        return some
+
+    def extended(self, basis: Self, X: Points, y: Array, noise: Array) -> Self:
         found = self.factorization._extended(X, noise)
         y = np.concatenate([self.y, y])
         whole = replace(self, centers=found._system.X, y=y, noise=found.noise)
@@ -118,7 +126,7 @@ class ExactPosterior(Posterior):
         return {"y": self.y, "jittered": self.noise}
 
     @classmethod
-    def restored(cls, model: KernelModel, intercept: bool, read: Reader) -> Self:
-        m, k = as_matrix(model.weights).shape
+    def restored(cls, model: KernelModel, k: int, intercept: bool, read: Reader) -> Self:
+        m = model.n_units
         noise = as_noise(read("jittered", (m,)), m)
         return cls(model.kernel, model.centers, clean(read("y", (m, k))), noise, intercept)

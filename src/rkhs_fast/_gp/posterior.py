@@ -73,8 +73,16 @@ class Posterior(ABC):
         """In the noise, and in "parameters" and "centers" if `wrt` names them."""
 
     @abstractmethod
-    def extended(self, X: Points, y: Array, noise: Array) -> "Posterior":
-        """With more rows."""
+    def picked(self, outputs: Array, factor: float = 1.0) -> Self:
+        """Of only these outputs, with `factor` times the noise."""
+
+    def widened(self, basis: Self, X: Points, noise: Array) -> Self:
+        """`basis`, whose centres begin with its own, with any more that the rows X call for."""
+        return basis
+
+    @abstractmethod
+    def extended(self, basis: Self, X: Points, y: Array, noise: Array) -> Self:
+        """With more rows, given the `basis` that was widened for them."""
 
     @abstractmethod
     def checked(self, asked: Array, tolerance: float) -> tuple["Posterior", Array, float]:
@@ -88,7 +96,8 @@ class Posterior(ABC):
 
     @classmethod
     @abstractmethod
-    def restored(cls, model: KernelModel, intercept: bool, read: Reader) -> Self: ...
+    def restored(cls, model: KernelModel, k: int, intercept: bool, read: Reader) -> Self:
+        """The posterior of k of the model's outputs."""
 
     def evidence(self, variances: Array) -> float:
         """The log likelihood at the best constant mean, or a lower bound on it."""

@@ -1,29 +1,44 @@
-"""A fitted Gaussian process."""
+"""A fitted Gaussian process. Its outputs share the kernel and the centres, and fall into groups
+that each have one noise, and so one posterior.
+"""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from scipy.linalg import lapack
 
 from .._exact.factorization import as_noise, more_noise
 from .._linalg import dense
+from .._linalg.cholesky import Triangle
 from .._model import FitInfo, KernelModel, archive
-from .._native.types import Array
+from .._native.types import Array, Points
+from .._problem import Problem
 from .._runtime import arrays, memory
 from .._runtime.alerts import AccuracyWarning, warn
+from .._runtime.arrays import FLOAT64
 from .._runtime.blas_limit import serial_blas
 from .._runtime.frames import Names, by_name
 from .._runtime.scalars import as_count, as_generator
 from ..kernels import Kernel
 from .exact import ExactPosterior
 from .posterior import Posterior, harmonic_mean
-from .variational import VariationalPosterior
+from .variational import VariationalPosterior, condition
 
 #: A mean that misses its equations by more than this share of y's spread is not the one asked for.
 _MISFIT = 1e-4
 #: A posterior variance below this share of the prior's is rounding, and is not sampled.
 _ROUNDING = 1e-15
+
+
+class _Group(NamedTuple):
+    """Outputs with the same noise, which is as it was asked for: a number, or one for each row."""
+
+    outputs: Array
+    noise: Array
+    posterior: Posterior
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,8 +51,9 @@ class GaussianProcess:
     ----------
     model : KernelModel
         The posterior mean.
-    noise : float or ndarray of shape (m,)
-        The variance of the noise, as given or learned.
+    noise : float or ndarray of shape (m,), (k,) or (m, k)
+        The variance of the noise, as given or learned: a number, or one for each row. If the
+        outputs have their own, it has a last axis for them.
     output_scales : float or ndarray of shape (k,)
         Output o has ``output_scales[o]**2`` times the kernel and the noise. They are 1 unless
         several outputs had both learned.
@@ -55,11 +71,21 @@ class GaussianProcess:
     output_scales: Any
     log_likelihood: float
     jitter: float
-    _posterior: Posterior
+    #: The groups are independent, so the whole posterior is their product.
+    _posterior: tuple[_Group, ...]
 
     def __repr__(self) -> str:
-        noise = "one per row" if np.ndim(self.noise) else f"{self.noise:.6g}"
+        each = "row" if self._noise_by_row else "output"
+        noise = f"one per {each}" if np.ndim(self.noise) else f"{self.noise:.6g}"
         return f"GaussianProcess({self.kernel}, noise={noise}, n_units={self.model.n_units})"
+
+    @property
+    def _m(self) -> int:
+        return self._posterior[0].posterior.m
+
+    @property
+    def _noise_by_row(self) -> bool:
+        return any(group.noise.ndim for group in self._posterior)
 
     @property
     def kernel(self) -> Kernel:
@@ -77,17 +103,24 @@ class GaussianProcess:
         ``sqrt(std**2 + output_scales**2 * noise)``.
         """
         with serial_blas():
-            variance = self._posterior.variance(self.model._queries(X))
-        return np.asarray(np.multiply.outer(np.sqrt(variance), self.output_scales))
+            X = self.model._queries(X)
+            variances = [group.posterior.variance(X) for group in self._posterior]
+        std = np.sqrt(_by_output(self._posterior, variances)) * self.output_scales
+        return np.asarray(std.reshape(len(std), *np.shape(self.output_scales)))
 
     def covariance(self, X: Any) -> Array:
         """The posterior covariance, of shape (q, q) or (q, q, k). Outputs are independent."""
+        X, scales = self.model._queries(X), self.output_scales
         with serial_blas():
-            C = self._posterior.covariance(self.model._queries(X))
-        if not np.ndim(self.output_scales):
-            return C
-        memory.require(C.nbytes * len(self.output_scales), "the covariance", "Ask for fewer rows.")
-        return np.asarray(np.multiply.outer(C, self.output_scales**2))
+            if not np.ndim(scales):
+                return self._posterior[0].posterior.covariance(X)
+            q, k = X.shape[0], len(scales)
+            memory.require(8 * q * q * (k + 1), "the covariance", "Ask for fewer rows.")
+            C = np.empty((q, q, k))
+            for outputs, _, posterior in self._posterior:
+                C[..., outputs] = posterior.covariance(X)[..., None]
+        C *= scales**2
+        return C
 
     def sample(self, X: Any, size: int, random_state: Any = 0) -> Array:
         """Draws of the function at the rows, of shape (size, q) or (size, q, k)."""
@@ -95,28 +128,31 @@ class GaussianProcess:
         X, scales = self.model._queries(X), np.atleast_1d(self.output_scales)
         q, k = X.shape[0], len(scales)
         memory.require(8 * q * (2 * q + 3 * size * k), "the sample", "Ask for fewer rows or draws.")
-        draws = np.zeros((size * k, q))
-        if q:
+        draws = rng.standard_normal((size, k, q))
+        for outputs, _, posterior in self._posterior if q else ():
             with serial_blas():
                 least = _ROUNDING * self.kernel._diagonal(X).max()
-                C = self._posterior.covariance(X)
+                C = posterior.covariance(X)
                 U, order, rank, _ = lapack.dpstrf(C.T, tol=least, overwrite_a=1)
-                normal = rng.standard_normal((size * k, q))[:, :rank]
-                draws[:, order - 1] = dense.matmul(normal, np.triu(U[:rank]))
-        draws = draws.reshape(size, k, q).transpose(0, 2, 1) * scales
+                own = draws[:, outputs].reshape(-1, q)
+                own[:, order - 1] = dense.matmul(own[:, :rank], np.triu(U[:rank]))
+            draws[:, outputs] = own.reshape(size, len(outputs), q)
+        draws = draws.transpose(0, 2, 1) * scales
         return np.asarray(draws.reshape(size, q, *np.shape(self.output_scales)) + self.predict(X))
 
     def updated(self, X_more: Any, y_more: Any, *, noise: Any = None) -> "GaussianProcess":
-        """The process given k more rows, with the same kernel. This one stays as it is.
+        """The process given q more rows, with the same kernel. This one stays as it is.
 
-        It takes O(m^2 k) time. With ``n_units`` it may add centres, and takes O(n^2 (n + k)).
+        It takes O(m^2 q) time. With ``n_units`` it may add centres, and takes O(n^2 (n + q)).
 
         Parameters
         ----------
-        X_more : array-like of shape (k, d)
-        y_more : array-like of shape (k,), or with the columns that y had
-        noise : float or array-like of shape (k,), optional
-            By default that of the other rows, if it is one number.
+        X_more : array-like of shape (q, d)
+        y_more : array-like of shape (q,), or with the columns that y had
+        noise : float or array-like of shape (q,), optional
+            By default that of the other rows, if they all have the same. If the outputs have their
+            own noise, it is broadcast against ``y_more``: a number, or of shape (k,), (q, 1) or
+            (q, k).
         """
         X = self.kernel._points(self.model._ordered(X_more, "X_more"), "X_more")
         arrays.check_features(X, "X_more", self.model.centers.shape[1], "the process")
@@ -124,14 +160,43 @@ class GaussianProcess:
         y = arrays.as_columns(y_more, "y_more", count := X.shape[0], "X_more")
         if y.shape[1:] != (outputs := np.shape(self.output_scales)):
             raise ValueError(f"y_more must have shape {(count, *outputs)}, got {y.shape}")
-        more, joint = more_noise(np.asarray(self.noise), self._posterior.m, noise, count)
-        if not count:
-            return self
+        y = arrays.clean(arrays.as_matrix(y))
         with serial_blas():
-            posterior = self._posterior.extended(X, arrays.clean(arrays.as_matrix(y)), more)
+            steps = list(self._regrouped(noise, count))
+            if not count:
+                return self
+            basis = self._posterior[0].posterior
+            for group, more in steps:
+                basis = group.posterior.widened(basis, X, more)
+            groups = [
+                _Group(own, joint, posterior.extended(basis, X, y.take(own, axis=1), more))
+                for (own, joint, posterior), more in steps
+            ]
             info = cast(FitInfo, self.model.info)
-            found = process(posterior, joint, self.output_scales, info.stop_reason, info.n_iter)
+            found = _process(groups, self.output_scales, info.stop_reason, info.n_iter)
         return found._named(self.model.feature_names, self.model.target_names)
+
+    def _regrouped(self, noise: Any, count: int) -> Iterator[tuple[_Group, Array]]:
+        """Each group with the noise of the old and the new rows, and that of the new rows alone.
+
+        A group splits if its outputs are given different noise.
+        """
+        if noise is None or len(self._posterior) == 1:
+            for group in self._posterior:
+                more, joint = more_noise(group.noise, self._m, noise, count)
+                yield group._replace(noise=joint), more
+            return
+        noise, k = arrays.as_real(noise, "noise"), len(self.output_scales)
+        if noise.shape not in ((), (k,), (count, 1), (count, k)):
+            raise ValueError(
+                "the outputs have their own noise, so noise must be a number or have shape "
+                f"({k},), ({count}, 1) or ({count}, {k}), got {noise.shape}"
+            )
+        noise = np.broadcast_to(noise, (*noise.shape[:-1], k))
+        for outputs, old, posterior in self._posterior:
+            for some in _alike(noise[..., outputs]):
+                more, joint = more_noise(old, self._m, noise[..., outputs[some[0]]], count)
+                yield _Group(outputs[some], joint, posterior.picked(some)), more
 
     def _named(self, features: Names, targets: Names) -> "GaussianProcess":
         return replace(self, model=self.model._named(features, targets))
@@ -145,7 +210,14 @@ class GaussianProcess:
 
     def _saved(self) -> dict[str, Any]:
         names = "noise", "output_scales", "log_likelihood", "jitter"
-        return {name: getattr(self, name) for name in names} | self._posterior.saved()
+        fields = {name: getattr(self, name) for name in names}
+        if len(self._posterior) == 1:
+            return fields | self._posterior[0].posterior.saved()
+        for outputs, _, posterior in self._posterior:
+            fields |= {f"{outputs[0]}.{name}": value for name, value in posterior.saved().items()}
+        return fields | {
+            "groups": _by_output(self._posterior, [g.outputs[0] for g in self._posterior])
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         return {"model": self.model, "fields": self._saved()}
@@ -160,32 +232,78 @@ class GaussianProcess:
 
     @classmethod
     def _restored(cls, model: KernelModel, fields: archive.Fields) -> "GaussianProcess":
-        def read(name: str, *shapes: tuple[int, ...]) -> Any:
-            array = arrays.as_real(fields[name], name)
-            if array.shape not in shapes:
-                raise ValueError(f"its {name} has the shape {array.shape}")
-            return _plain(array)
-
-        kind = ExactPosterior if "y" in fields else VariationalPosterior
-        if model.info is None:
+        if (info := model.info) is None:
             raise ValueError("it has no info")
-        posterior = kind.restored(model, model.info.intercept, read)
+        k, groups = arrays.as_matrix(model.weights).shape[1], []
+        several = "groups" in fields
+        for outputs in _alike(np.asarray(_read(fields, "groups", (k,))) if several else np.ones(k)):
+            own = fields.part(str(outputs[0])) if several else fields
+            kind = ExactPosterior if "y" in own else VariationalPosterior
+            posterior = kind.restored(model, len(outputs), info.intercept, partial(_read, own))
+            noise = fields["noise"]
+            if several:
+                noise = _read(fields, "noise", (k,), (posterior.m, k))[..., outputs[0]]
+            groups.append(_Group(outputs, as_noise(noise, posterior.m), posterior))
         return cls(
             model,
-            _plain(as_noise(fields["noise"], posterior.m)),
-            read("output_scales", model.weights.shape[1:]),
-            read("log_likelihood", ()),
-            read("jitter", ()),
-            posterior,
+            _attribute(groups, [group.noise for group in groups]),
+            _read(fields, "output_scales", model.weights.shape[1:]),
+            _read(fields, "log_likelihood", ()),
+            _read(fields, "jitter", ()),
+            tuple(groups),
         )
 
 
-def process(
-    posterior: Posterior, noise: Array, scales: Any, stop_reason: str, n_iter: int
+def conditioned(
+    problem: Problem,
+    centers: Points | None,
+    noise: Array,
+    factors: Array,
+    scales: Any,
+    stop_reason: str,
+    n_iter: int,
 ) -> GaussianProcess:
-    """`noise` is as asked for, and `scales` has the shape of a row of y."""
-    posterior, used, residual = posterior.checked(noise, _MISFIT)
-    jitter = float((used - noise).max())
+    """The process with the problem's kernel, given its rows. Without `centers` it is exact.
+
+    Output o has ``scales[o]**2`` times the kernel and ``scales[o]**2 * factors[o]`` times `noise`,
+    which is a number or one for each row. In that case a problem with `centers` must weight its
+    rows by the inverse of the noise. `scales` has the shape of a row of y.
+    """
+    kernel, noise, alike = problem.kernel, np.asarray(noise), _alike(factors)
+    whole: Posterior
+    if centers is None:
+        rows = problem.rows.in_memory("")
+        X, y = kernel._own(rows.X, FLOAT64), arrays.frozen(rows.y, FLOAT64)
+        if len(alike) > 1:
+            what = f"an exact Gaussian process with {len(alike)} levels of noise on {len(y)} rows"
+            memory.require(8 * len(alike) * Triangle.entries(len(y)), what, "Pass n_units.")
+        whole = ExactPosterior(kernel, X, y, noise, problem.intercept)
+    else:
+        whole = condition(problem, kernel._own(centers, FLOAT64), harmonic_mean(noise))
+    groups = []
+    for outputs in alike:
+        factor = float(factors[outputs[0]])
+        groups.append(_Group(outputs, np.asarray(factor * noise), whole.picked(outputs, factor)))
+    return _process(groups, scales, stop_reason, n_iter)
+
+
+def _process(groups: list[_Group], scales: Any, stop_reason: str, n_iter: int) -> GaussianProcess:
+    """Check each group's posterior, and join their means in one model."""
+    first, variances = groups[0].posterior, np.atleast_1d(scales) ** 2
+    weights = np.empty((first.centers.shape[0], len(variances)))
+    intercept, regs = np.empty(len(variances)), []
+    objective = evidence = residual = jitter = added_reg = 0.0
+    for place, (outputs, noise, posterior) in enumerate(groups):
+        posterior, used, misfit = posterior.checked(noise, _MISFIT)
+        groups[place] = _Group(outputs, noise, posterior)
+        weights[:, outputs], intercept[outputs], squares = posterior.fit
+        regs.append(reg := harmonic_mean(noise) / first.m)
+        objective += reg * float(squares.sum())
+        evidence += posterior.evidence(variances[outputs])
+        residual = float(np.maximum(misfit, residual))
+        if added := float((used - noise).max()):
+            jitter = max(added, jitter)
+            added_reg = max(harmonic_mean(used) / first.m - reg, added_reg)
     if residual > _MISFIT:
         warn(
             f"K + diag(noise) is singular to working precision, and with a jitter of {jitter:.1e} "
@@ -193,28 +311,54 @@ def process(
             'equal or close have different y: use more noise, or noise="auto".',
             AccuracyWarning,
         )
-    weights, intercept, squares = posterior.fit
-    reg, outputs = harmonic_mean(noise) / posterior.m, np.shape(scales)
     info = FitInfo(
         loss="square",
-        reg=reg,
-        effective_reg=reg,
-        intercept=posterior.has_intercept,
+        reg=_attribute(groups, regs),
+        effective_reg=_attribute(groups, regs),
+        intercept=first.has_intercept,
         max_norm=None,
-        weighted=bool(noise.min() < noise.max()),
-        objective=reg * float(squares.sum()),
+        weighted=any(group.noise.min() < group.noise.max() for group in groups),
+        objective=objective,
         converged=stop_reason in ("tolerance", "rounding") and residual <= _MISFIT,
         stop_reason=stop_reason if residual <= _MISFIT else "unproved",
         n_iter=n_iter,
         solver="cholesky",
         rank=len(weights),
-        jitter=harmonic_mean(used) / posterior.m - reg if jitter else 0.0,
+        jitter=added_reg,
         residual=residual,
     )
-    weights, intercept = weights.reshape(-1, *outputs), intercept.reshape(outputs)
-    model = KernelModel(posterior.kernel, posterior.centers, weights, intercept, info=info)
-    evidence = posterior.evidence(np.atleast_1d(scales) ** 2)
-    return GaussianProcess(model, _plain(noise), _plain(scales), evidence, jitter, posterior)
+    weights, intercept = weights.reshape(-1, *np.shape(scales)), intercept.reshape(np.shape(scales))
+    model = KernelModel(first.kernel, first.centers, weights, intercept, info=info)
+    noise = _attribute(groups, [group.noise for group in groups])
+    return GaussianProcess(model, noise, _plain(scales), evidence, jitter, tuple(groups))
+
+
+def _alike(values: Array) -> list[Array]:
+    """The places along the last axis, in groups that hold equal values."""
+    places: dict[bytes, list[int]] = {}
+    for place in range(values.shape[-1]):
+        places.setdefault(values[..., place].tobytes(), []).append(place)
+    return [np.array(group) for group in places.values()]
+
+
+def _by_output(groups: Sequence[_Group], values: Sequence[Any]) -> Array:
+    """Each group's value for each of its outputs, along a new last axis."""
+    owners = np.empty(sum(len(group.outputs) for group in groups), np.intp)
+    for place, group in enumerate(groups):
+        owners[group.outputs] = place
+    return np.stack(np.broadcast_arrays(*values), axis=-1).take(owners, axis=-1)
+
+
+def _attribute(groups: Sequence[_Group], values: Sequence[Any]) -> Any:
+    """The groups' values as a user sees them. One group's has no axis for the outputs."""
+    return _plain(_by_output(groups, values) if len(groups) > 1 else values[0])
+
+
+def _read(fields: archive.Fields, name: str, *shapes: tuple[int, ...]) -> Any:
+    array = arrays.as_real(fields[name], name)
+    if array.shape not in shapes:
+        raise ValueError(f"its {name} has the shape {array.shape}")
+    return _plain(array)
 
 
 def _plain(array: Any) -> Any:

@@ -6,19 +6,15 @@ import numpy as np
 
 from .._centers.selection import select
 from .._linalg.cholesky import Triangle
-from .._native.types import Array, Points
+from .._native.types import Array
 from .._problem import Problem, Settings
 from .._problem.sums import kernel_height
-from .._runtime import arrays, memory
-from .._runtime.arrays import FLOAT64
+from .._runtime import memory
 from ..kernels import Kernel
 from ..kernels._starts import amplified, suited
 from .evidence import varying
-from .exact import ExactPosterior
-from .posterior import Posterior, harmonic_mean
-from .process import GaussianProcess, process
+from .process import GaussianProcess, conditioned
 from .search import best_prior, typical_rows
-from .variational import condition
 
 #: A variance beyond this or its inverse leaves no room for the arithmetic.
 _RANGE = 1e250
@@ -74,16 +70,7 @@ def fit_process(
     if n_units and centers is None:
         centers = select(problem, "pivoted", n_units, settings).X
     scales, n_iter = np.sqrt(variances).reshape(problem.outputs), len(settings.monitor.history)
-    return process(_posterior(problem, centers, noise), noise, scales, stop_reason, n_iter)
-
-
-def _posterior(problem: Problem, centers: Points | None, noise: Array) -> Posterior:
-    kernel = problem.kernel
-    if centers is not None:
-        return condition(problem, kernel._own(centers, FLOAT64), harmonic_mean(noise))
-    rows = problem.rows.in_memory("")
-    X, y = kernel._own(rows.X, FLOAT64), arrays.frozen(rows.y, FLOAT64)
-    return ExactPosterior(kernel, X, y, noise, problem.intercept)
+    return conditioned(problem, centers, noise, np.ones(problem.k), scales, stop_reason, n_iter)
 
 
 def _sizes(problem: Problem) -> tuple[Array, Array]:

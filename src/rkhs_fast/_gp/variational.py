@@ -25,7 +25,7 @@ from .._native import blas
 from .._native.types import Array, Points
 from .._problem import Problem, Rows, Source
 from .._runtime import memory, threads
-from .._runtime.arrays import FLOAT64, as_matrix, stack
+from .._runtime.arrays import FLOAT64, stack
 from .._runtime.caching import cached_property
 from ..kernels import Kernel
 from ..kernels._columns import Columns
@@ -157,7 +157,14 @@ class VariationalPosterior(Posterior):
         # The contraction moves one side of K(Z, Z), and by symmetry that is half.
         return Slopes(d_parameters, d_noise, far[1] + 2 * near.d_centers)
 
-    def extended(self, X: Points, y: Array, noise: Array) -> "VariationalPosterior":
+    def picked(self, outputs: Array, factor: float = 1.0) -> Self:
+        if factor == 1 and len(outputs) == len(self.offset):
+            return self
+        targets, energies = self.sums.targets.take(outputs, axis=1), self.sums.energies[outputs]
+        sums = self.sums._replace(targets=targets, energies=energies)
+        return replace(self, sums=sums, offset=self.offset[outputs], noise=factor * self.noise)
+
+    def widened(self, basis: Self, X: Points, noise: Array) -> Self:
         """The centres were placed for the old rows, so rows that are unlike those get more.
 
         A row that the centres explain much worse than the old rows would bend the mean elsewhere.
@@ -165,19 +172,23 @@ class VariationalPosterior(Posterior):
         features these would then lack, so next to nothing of them is left unexplained.
         """
         require_noise(noise)
-        noise, count = np.full(len(y), noise), -(-len(y) // _POOL)
+        noise, count = np.full(X.shape[0], noise), -(-X.shape[0] // _POOL)
         pools = [slice(first, None, count) for first in range(count)]  # X may be sorted
-        grown, some = self, pools[0]
+        some = pools[0]
         doubts = self.doubts(self._features(X[some]))
         leverage = np.median(dense.row_dots(doubts, doubts) / noise[some])
         if leverage > _HIGH_LEVERAGE * len(self.L) / self.m:
-            grown = self._covering(X[some], _NEGLIGIBLE * noise[some])
+            basis = basis._covering(X[some], _NEGLIGIBLE * noise[some])
         share = max(_UNUSUAL * self._lost() / self.m, _NEGLIGIBLE)
         for pool in pools:
-            grown = grown._covering(X[pool], share * noise[pool])
-        rows = Rows(X, y, self.noise / noise, 1.0)
-        more = _row_sums(rows, self.kernel, grown.centers, grown.whitening[1], self.offset, 1.0)
-        return replace(grown, sums=threads.add(more, grown.sums), rows=None)
+            basis = basis._covering(X[pool], share * noise[pool])
+        return basis
+
+    def extended(self, basis: Self, X: Points, y: Array, noise: Array) -> Self:
+        rows = Rows(X, y, np.full(len(y), self.noise / noise), 1.0)
+        more = _row_sums(rows, self.kernel, basis.centers, basis.whitening[1], self.offset, 1.0)
+        sums = threads.add(more, self.sums.padded(len(basis.L) - len(self.L)))
+        return replace(self, centers=basis.centers, L=basis.L, sums=sums, rows=None)
 
     def _features(self, X: Points) -> Array:
         columns, L = self.whitening
@@ -210,8 +221,8 @@ class VariationalPosterior(Posterior):
         return {"L": self.L, "offset": self.offset, "level": self.noise} | self.sums._asdict()
 
     @classmethod
-    def restored(cls, model: KernelModel, intercept: bool, read: Reader) -> Self:
-        n, k = as_matrix(model.weights).shape
+    def restored(cls, model: KernelModel, k: int, intercept: bool, read: Reader) -> Self:
+        n = model.n_units
         shapes = (n + 1, n + 1), (n + 1, k), (k,), (), (), ()
         sums = Sums._make(map(read, Sums._fields, shapes))
         L, offset, noise = read("L", (n, n)), read("offset", (k,)), read("level", ())
