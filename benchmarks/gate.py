@@ -101,7 +101,8 @@ def failures(results, record):
         for key, ratio in zip(shared, errors, strict=True)
         if ratio > WORST_ERROR and int(key.split()[-1]) >= 1000
     ]
-    return broken + ["the mean error"] * (error > 1) + ["the time"] * (max(cpu, total) > WORST_TIME)
+    rules = {"the mean error": error <= 1, "the time": max(cpu, total) <= WORST_TIME}
+    return broken + [name for name, kept in rules.items() if not kept]
 
 
 def main():

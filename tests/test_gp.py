@@ -11,12 +11,17 @@ import pytest
 import reference
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, sparse
-from test_vjp import assert_slopes
 
 import rkhs_fast as rf
-from rkhs_fast._gp import evidence, space, sweep, variational
+from rkhs_fast._gp import variational
 from rkhs_fast._problem.arguments import as_problem
-from rkhs_fast.kernels._starts import amplified, suited
+from rkhs_fast._runtime.clock import Clock
+from rkhs_fast._selection import bound
+from rkhs_fast._selection.learner import Space
+from rkhs_fast._selection.likelihood import Hypothesis, Likelihood
+from rkhs_fast._selection.prior import Prior
+from rkhs_fast._selection.trials import Log
+from rkhs_fast.kernels._starts import amplified
 
 KERNEL = 2 * rf.Matern([1.0, 2.0], nu=2.5)
 ROUTES = pytest.mark.parametrize("n_units", [None, 15])
@@ -51,26 +56,10 @@ def test_the_posterior_against_the_reference(rng, n_units, intercept, k, each):
         assert_array_equal(old.std(X_new), before)
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_the_gradient_of_the_search(seed, monkeypatch):
-    rng = np.random.default_rng(seed)
-    X, y = reference.make_data(rng, 500 if seed == 1 else 40, 3, k=2)
-    y[:, 1] *= seed % 5  # so that some are constant
-    kernel = suited(2 * reference.random_kernel(rng, 3, 1 + seed % 3), X)
-    problem = as_problem(X, y, kernel, reg=0, intercept=seed < 8, sample_weight=1 + X[:, 0] ** 2)
-    monkeypatch.setattr(variational, "_PLAIN_ERROR", 1e-10 * (seed % 3))
-    found = evidence.Evidence(problem, True, np.array(0.3) if seed % 4 > 1 else None, X)
-    start = space.Prior(kernel, 0.2, rng.normal(size=(3, 3)) if seed % 2 else None)
-    steps = space.Space(start, True, X)
-    x = 0.01 * rng.normal(size=steps.size)
-    slopes = {"x": found.point(steps, x).gradient}
-    assert_slopes(rng, lambda x: found.point(steps, x).value, {"x": x}, slopes, h=1e-5)
-
-
 @pytest.mark.parametrize("noise", ["auto", 0.02])
 def test_the_likelihood_is_at_its_maximum(rng, noise):
     X, y = wave(rng, 60)
-    gp = rf.fit_gp(X, y, noise=noise)
+    gp = rf.fit_gp(X, y, noise=noise, prior=None)
 
     def fall(x):
         level = np.exp(x[-1]) if noise == "auto" else noise
@@ -118,7 +107,7 @@ def test_a_signal_that_no_start_sees_is_not_taken_for_noise(monkeypatch, sample)
     rng = np.random.default_rng(0)
     X = rng.random((80 if sample > 80 else 170, 10))
     y = np.sin(14 * X[:, 0]) + 0.1 * rng.normal(size=len(X))
-    monkeypatch.setattr("rkhs_fast._gp.search._SAMPLE", sample)
+    monkeypatch.setattr("rkhs_fast._selection.process._SAMPLE", sample)
     X_new = rng.random((50, 10))
     assert np.std(rf.fit_gp(X, y).predict(X_new) - np.sin(14 * X_new[:, 0])) < 0.15
 
@@ -187,40 +176,101 @@ def test_repeated_rows_are_warned_of_only_if_jitter_changes_the_mean(rng):
     assert learned.noise == pytest.approx(0.02, rel=0.5)
 
 
-def test_copies_of_records_do_not_make_noisy_data_exact(rng):
-    for noise, least, most in [(0.3, 5e-6, 2e-5), (0, 0, 1e-9)]:
-        X, y = wave(rng, 50, noise)
-        gp = rf.fit_gp(np.r_[X, X], np.r_[y, y])
-        assert least < gp.noise / gp.kernel.amplitude < most
+@ROUTES
+def test_copies_of_records_count_once(rng, n_units):
+    X, y = wave(rng, 50, 0.3)
+    once = rf.fit_gp(X, y, n_units=n_units)
+    copied = rf.fit_gp(np.r_[X, X, X[:9]], np.r_[y, y, y[:9]], n_units=n_units)
+    assert copied.noise == pytest.approx(once.noise, rel=0.03)
+    assert_allclose([copied.predict(X), copied.std(X)], [once.predict(X), once.std(X)], 0.02)
+
+
+def test_equal_rows_of_discrete_data_are_separate_observations(rng):
+    x = rng.integers(0, 3, (600, 1))
+    y = rng.random(600) < np.array([0.1, 0.8, 0.3])[x[:, 0]]
+    gp = rf.fit_gp(x, y)
+    assert gp.model.n_units == 600
+    assert_allclose(
+        gp.predict([[0], [1], [2]]), [y[x[:, 0] == j].mean() for j in range(3)], atol=0.02
+    )
+
+
+class TestBeliefs:
+    t = np.linspace(0, 30, 90)[:, None]
+    y = 3 * np.sin(2 * np.pi * t[:, 0] / 4.3) + 0.2 * np.random.default_rng(0).normal(size=90)
+
+    @pytest.mark.parametrize("name", ["period", "kernel__period", ["kernel__period"]], ids=str)
+    @pytest.mark.parametrize("n_units", [None, 15])
+    def test_a_fixed_parameter_keeps_its_bits(self, name, n_units):
+        kernel = 2 * rf.Periodic(period=4.29)
+        found = rf.fit_gp(self.t, self.y, kernel, fixed=name, n_units=n_units).kernel
+        assert found.kernel.period == 4.29
+        assert found.amplitude != 2 and found.kernel.length_scale != 1
+
+    def test_a_fixed_amplitude_leaves_the_noise_free(self):
+        gp = rf.fit_gp(self.t, self.y, 5 * rf.Gaussian(), fixed="amplitude")
+        assert gp.kernel.amplitude == 5
+        assert gp.noise == pytest.approx(0.04, rel=0.5)
+
+    def test_one_of_several_scales_is_fixed(self, rng):
+        X, y = wave(rng)
+        gp = rf.fit_gp(X, y, rf.Gaussian([0.7, 0.7]), fixed=["length_scale[0]"])
+        assert gp.kernel.kernel.length_scale[0] == 0.7 < 2 < gp.kernel.kernel.length_scale[1]
+
+    def test_a_prior_may_rule_out_the_other_starts(self, rng):
+        X, y = wave(rng)
+        gp = rf.fit_gp(X, y, rf.Gaussian(50.0), prior=lambda p: 0.0 if 3 < p[0] < 4 else -np.inf)
+        assert 3 < gp.kernel.parameters[0] < np.log(50)
+        with pytest.raises(ValueError, match="the prior or the likelihood is not finite"):
+            rf.fit_gp(X, y, prior=lambda _: -np.inf)
+
+    def test_the_callers_prior_gives_the_mode_of_the_posterior(self, rng):
+        X, y = wave(rng, 40)
+
+        def prior(parameters):
+            (log_scale,) = parameters
+            return -50 * log_scale**2
+
+        def fall(x):
+            kernel = gp.kernel.with_parameters(x[:-1])
+            return -reference.process(kernel, X, y, np.exp(x[-1]), X[:1], True)[2] - prior(x[:1])
+
+        gp = rf.fit_gp(X, y, rf.Gaussian(), prior=prior)
+        found = np.append(gp.kernel.parameters, np.log(gp.noise))
+        assert_allclose(found, optimize.minimize(fall, found + 0.3).x, atol=0.01)
 
 
 def test_a_failed_trial_does_not_end_the_search(rng, monkeypatch):
     X, y = wave(rng)
-    best, point, calls = rf.fit_gp(X, y), evidence.Evidence.point, iter(range(9999))
+    best, point, calls = rf.fit_gp(X, y, prior=None), Space.point, iter(range(9999))
 
     def fails_at_times(*arguments):
-        if next(calls) % 3 == 1:
+        if arguments[1].any() and next(calls) % 3 == 1:
             raise ValueError("not positive definite")
         return point(*arguments)
 
-    monkeypatch.setattr(evidence.Evidence, "point", fails_at_times)
-    assert rf.fit_gp(X, y).log_likelihood == pytest.approx(best.log_likelihood, abs=1e-3)
+    monkeypatch.setattr(Space, "point", fails_at_times)
+    assert rf.fit_gp(X, y, prior=None).log_likelihood == pytest.approx(
+        best.log_likelihood, abs=1e-3
+    )
 
 
 def test_a_start_from_a_sample_reaches_the_same_maximum(rng, monkeypatch):
     X, y = wave(rng, 200)
     noise = rng.uniform(0.005, 0.02, 200)
-    expected = [rf.fit_gp(X, y, noise=level).log_likelihood for level in ("auto", noise)]
-    monkeypatch.setattr("rkhs_fast._gp.search._SAMPLE", 30)
-    found = [rf.fit_gp(X, y, noise=level).log_likelihood for level in ("auto", noise)]
+    expected = [
+        rf.fit_gp(X, y, noise=level, prior=None).log_likelihood for level in ("auto", noise)
+    ]
+    monkeypatch.setattr("rkhs_fast._selection.process._SAMPLE", 30)
+    found = [rf.fit_gp(X, y, noise=level, prior=None).log_likelihood for level in ("auto", noise)]
     assert_allclose(found, expected, atol=1e-3)
     assert rf.fit_gp(X, np.arange(200) == 7).predict(X).shape == (200,)
 
 
 def test_the_bound_rises_to_the_likelihood(rng):
     X, y = wave(rng, 200)
-    exact = rf.fit_gp(X, y)
-    few, more, all_ = (rf.fit_gp(X, y, n_units=n, tol=1e-5) for n in (6, 30, 999))
+    exact = rf.fit_gp(X, y, prior=None)
+    few, more, all_ = (rf.fit_gp(X, y, n_units=n, tol=1e-5, prior=None) for n in (6, 30, 999))
     assert few.log_likelihood < more.log_likelihood < all_.log_likelihood < exact.log_likelihood
     assert (few.model.n_units, all_.model.n_units) == (6, 200)
     assert more.log_likelihood > exact.log_likelihood - 1
@@ -233,26 +283,29 @@ def test_a_sweep_of_batches_gains_on_all_the_rows_or_is_dropped(rng, monkeypatch
     y = np.sin(X[:, 0] * X[:, 1]) + X[:, 2] * X[:, 3] + 0.1 * rng.normal(size=3100)
     noise = rng.uniform(0.1, 0.3, 3100) if each else "auto"
 
-    def bound():
+    def value():
         with pytest.warns(rf.ConvergenceWarning):
             return rf.fit_gp(X, y, noise=noise, n_units=16, max_iter=1).log_likelihood
 
-    monkeypatch.setattr("rkhs_fast._gp.search._SAMPLE", 100)
-    swept = bound()
-    monkeypatch.setattr(sweep, "_RATE", 1e4)
-    failed = bound()
-    monkeypatch.setattr(sweep, "_FEWEST_BATCHES", 99)
-    assert swept - 500 > failed == bound()
+    monkeypatch.setattr("rkhs_fast._selection.process._SAMPLE", 100)
+    swept = value()
+    monkeypatch.setattr(bound, "_RATE", 1e4)
+    failed = value()
+    monkeypatch.setattr(bound, "_FEWEST_BATCHES", 99)
+    assert swept - 500 > failed == value()
 
 
 def test_a_batch_stands_for_all_the_rows(rng):
     X, y = wave(rng, 30)
     thrice = as_problem(np.tile(X, (3, 1)), np.tile(y, 3), KERNEL, reg=0, intercept=True)
-    steps = space.Space(space.Prior(KERNEL, 0.1, X[:4]), True, X)
-    batches = None, as_problem(X, y, KERNEL, reg=0).rows
-    x = np.zeros(steps.size)
-    whole, part = (evidence.Evidence(thrice, True, None, X, b).point(steps, x) for b in batches)
-    assert_allclose(part.gradient, whole.gradient, atol=1e-7)
+
+    def gradient(batch):
+        terms = [bound.Bound(thrice, batch)]
+        likelihood = Likelihood(terms, np.ones(1, bool), 90, X, "each", 1e-11, Log(Clock()))
+        start = Hypothesis(KERNEL, np.array([0.1]), centers=X[:4])
+        return Space(likelihood, Prior(KERNEL, X), start, True).first.gradient
+
+    assert_allclose(gradient(as_problem(X, y, KERNEL, reg=0).rows), gradient(None), atol=1e-7)
 
 
 def test_intervals_cover_draws_from_the_prior(rng):
@@ -386,6 +439,8 @@ def test_the_same_bits_on_any_threads(rng, m, n_units):
         ({"noise": [1, 2]}, ValueError, r"noise must be a number or have shape \(3,\)"),
         ({"noise": [1, 0, 1], "n_units": 2}, ValueError, "noise must be positive"),
         ({"n_units": 0}, ValueError, "n_units must be at least 1"),
+        ({"fixed": ["period"]}, ValueError, r"fixed holds 'period'.*length_scale\[0\]"),
+        ({"prior": "flat"}, ValueError, "prior, if not None or a function"),
         ({"learn": "yes"}, TypeError, "learn must be True or False"),
         ({"kernel": "rbf"}, TypeError, "kernel must be a kernel object"),
         ({"y": [1, np.nan, 2]}, ValueError, r"y\[1\] is NaN"),

@@ -181,7 +181,7 @@ CASES = {
     "sklearn.from_estimator": [
         lambda a, b: sk.from_estimator(sk.KernelRidge([1, 2]).fit(a(X), Y)).predict(b(Z))
     ],
-    **estimator_cases(sk.KernelRegressor, Y, ["predict"], **FIXED),
+    **estimator_cases(sk.KernelRegressor, Y, ["predict", "predict_interval"], **FIXED),
     **estimator_cases(sk.KernelRidge, Y, ["predict"], kernel=KERNEL),
     **estimator_cases(sk.GaussianProcessRegressor, Y, ["predict", "sample_y"], optimizer=None),
     **estimator_cases(sk.KernelFeatures, None, ["transform"], kernel=KERNEL, n_units=3),

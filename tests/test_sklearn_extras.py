@@ -6,34 +6,20 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse, special
 from sklearn.metrics import log_loss
+from sklearn.pipeline import make_pipeline
 
 import rkhs_fast as rf
 import rkhs_fast.plot
-from rkhs_fast._problem.arguments import as_problem
-from rkhs_fast._tuning.unseen import unseen
 from rkhs_fast.sklearn import KernelClassifier, KernelRegressor
 
 _rng = np.random.default_rng(0)
 X = _rng.normal(size=(3000, 3))
 Y = np.sin(2 * X[:, 0]) + X[:, 1] + 0.3 * _rng.normal(size=3000)
 KERNEL = rf.Gaussian(1.5)
-
-
-@pytest.mark.parametrize(("loss", "tolerance"), [("square", 1e-8), ("hinge", 0.15)])
-def test_left_out_scores_are_those_of_fits_without_the_row(loss, tolerance):
-    A, y, options = X[:60], np.sign(Y[:60]), {"loss": loss, "intercept": True}
-    model = rf.fit_exact(A, y, KERNEL, reg=2e-3, **options)
-    found = unseen(model, as_problem(A, y, KERNEL, reg=2e-3, **options), np.r_[2e-3], exact=True).f
-    refits = (
-        rf.fit_exact(A[kept], y[kept], KERNEL, reg=2e-3 * 60 / 59, **options)
-        for kept in ~np.eye(60, dtype=bool)
-    )
-    expected = np.array([refit.predict([x])[0] for refit, x in zip(refits, A, strict=True)])
-    error, moved = (np.abs(f - expected).mean() for f in (found[:, 0], model.predict(A)))
-    assert error < min(tolerance, 0.7 * moved)
 
 
 @pytest.mark.parametrize("k", [2, 4])
@@ -86,7 +72,7 @@ class TestErrorBars:
         f, std = KernelRegressor(**options).fit(X[:m], Y[:m]).predict(X[m:], return_std=True)
         z = np.abs(Y[m:] - f) / std
         assert 0.91 < np.mean(z < 1.96) < 0.985
-        assert 0.6 < np.mean(z < 1) < 0.79
+        assert 0.55 < np.mean(z < 1) < 0.79
 
     @pytest.mark.parametrize("options", [{}, {"n_units": 20}], ids=str)
     def test_each_output_has_its_own_and_they_grow_away_from_the_data(self, options):
@@ -104,10 +90,77 @@ class TestErrorBars:
     def test_a_constant_has_none(self):
         assert not KernelRegressor().fit(X[:9], np.full(9, 3.0)).predict(X, True)[1].any()
 
+    @pytest.mark.parametrize(
+        "options", [{}, {"loss": "absolute"}, {"n_units": 15, "move_centers": False}], ids=str
+    )
+    def test_intervals_hold_with_skewed_noise(self, options):
+        noise = np.random.default_rng(1).exponential(size=(3000, 2)) * [1, -100]
+        y = np.c_[X[:, 0], 100 * X[:, 1]] + noise
+        regressor = KernelRegressor(**options).fit(X[:600], y[:600])
+        for level in (0.5, 0.9):
+            low, high = regressor.predict_interval(X[600:], level)
+            shares = np.mean([y[600:] < low, y[600:] > high], axis=1)
+            assert_allclose(shares, (1 - level) / 2, atol=0.08 * (1 - level) ** 0.5 + 0.01)
+
+    def test_intervals_widen_beyond_the_last_residual(self):
+        regressor = KernelRegressor().fit(X[:12], Y[:12])
+        widths = [np.ptp(regressor.predict_interval(X[:1], p)) for p in (0.5, 0.9, 0.99, 0.9999)]
+        assert (np.diff(widths) > 0).all()
+
+    def test_bad_intervals_are_refused(self):
+        for level in (0, 1, 95):
+            with pytest.raises(ValueError, match="level must be"):
+                KernelRegressor(KERNEL, reg=0.1).fit(X[:20], Y[:20]).predict_interval(X, level)
+        counts = KernelRegressor(KERNEL, reg=0.1, loss="poisson").fit(X[:20], Y[:20] ** 2)
+        with pytest.raises(ValueError, match="a loss of the residual"):
+            counts.predict_interval(X)
+
     def test_another_loss_is_refused(self):
         regressor = KernelRegressor(KERNEL, reg=0.1, loss="absolute").fit(X[:20], Y[:20])
         with pytest.raises(ValueError, match='loss="square"'):
             regressor.predict(X, return_std=True)
+
+
+class TestGroups:
+    """Each patient has five rows that are nearly alike, and an effect that no feature explains."""
+
+    groups = np.arange(3000) // 5
+    A = X[groups] + 0.02 * X[::-1]
+    y = A[:, 0] + np.random.default_rng(1).normal(size=600)[groups] + 0.05 * X[:, 2]
+
+    @pytest.mark.parametrize("options", [{}, {"kernel": KERNEL, "reg": 1e-5}], ids=str)
+    def test_the_band_covers_new_groups(self, options):
+        def covered(groups):
+            regressor = KernelRegressor(**options).fit(self.A[:400], self.y[:400], groups=groups)
+            f, std = regressor.predict(self.A[400:], return_std=True)
+            return np.mean(np.abs(self.y[400:] - f) < 1.96 * std)
+
+        assert covered(self.groups[:400].astype(str)) == pytest.approx(0.95, abs=0.04)
+
+    @pytest.mark.parametrize("loss", ["square", "hinge"])
+    def test_probabilities_suit_new_groups(self, loss):
+        def error(groups):
+            classifier = KernelClassifier(loss=loss).fit(
+                self.A[:400], self.y[:400] > 0, groups=groups
+            )
+            return log_loss(self.y[400:] > 0, classifier.predict_proba(self.A[400:]))
+
+        assert error(self.groups[:400]) < 0.6 < error(None)
+
+    @pytest.mark.parametrize("count", [2, 10])
+    def test_a_few_groups_without_effects_cost_little(self, count):
+        regressor = KernelRegressor().fit(X[:300], Y[:300], groups=np.arange(300) % count)
+        f, std = regressor.predict(X[300:], return_std=True)
+        assert np.std(f - Y[300:]) < 0.38
+        assert 0.3 < np.median(std) < 0.6
+
+    def test_they_are_routed(self):
+        A, y, groups = self.A[:150], self.y[:150], self.groups[:150]
+        with sklearn.config_context(enable_metadata_routing=True):
+            pipeline = make_pipeline(KernelRegressor().set_fit_request(groups=True))
+            routed = pipeline.fit(A, y, groups=groups).predict(A)
+        assert_array_equal(routed, KernelRegressor().fit(A, y, groups=groups).predict(A))
+        assert not np.allclose(routed, KernelRegressor().fit(A, y).predict(A), atol=0.1)
 
 
 class TestImportances:

@@ -199,7 +199,7 @@ class TestDefaults:
         assert_allclose(thrice.predict(QUERIES), once.predict(QUERIES), atol=1e-7)
 
     def test_a_sample_serves_many_rows_without_noise(self, rng, monkeypatch):
-        monkeypatch.setattr("rkhs_fast._tuning.search.SAMPLE_ROWS", 100)
+        monkeypatch.setattr("rkhs_fast._selection.search.SAMPLE_ROWS", 100)
         A = rng.uniform(-4, 4, size=(1200, 2))
         fitted = KernelRegressor().fit(A, np.sin(A).sum(axis=1), rng.random(1200))
         assert_allclose(fitted.predict(QUERIES), np.sin(QUERIES).sum(axis=1), atol=1e-3)

@@ -1,6 +1,7 @@
 """The estimators in their own files, and in ONNX pipelines."""
 
 import io
+import pickle
 from functools import cache
 from pathlib import Path
 
@@ -169,3 +170,20 @@ def test_two_of_ours_in_one_pipeline_with_skl2onnxs_defaults():
     assert_allclose(pd.DataFrame(by_label)[pipeline.classes_], chances, 1e-4)
     with pytest.raises(TypeError, match="not built in"):
         through_onnx(KernelRidge(kernel="precomputed").fit(np.eye(2), [1, 2]), np.eye(2))
+
+
+@pytest.mark.parametrize("name", ["regressor", "classifier"])
+def test_estimators_of_version_3_open(name):
+    """The regressor has a model of its errors' size, and the classifier has biases."""
+    folder = Path(__file__).parent / "fixtures" / "v3"
+    unpickled = pickle.loads((folder / "estimators.pickle").read_bytes())[name]
+    with np.load(folder / "estimator_answers.npz") as answers:
+        for fitted in (load(folder / f"{name}.npz"), unpickled):
+            if name == "classifier":
+                found = fitted.predict_proba(answers["X"])
+            else:
+                found = [
+                    *fitted.predict(answers["X"], True),
+                    *fitted.predict_interval(answers["X"]),
+                ]
+            assert_allclose(found, answers[name], rtol=1e-8)

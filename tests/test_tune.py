@@ -245,6 +245,12 @@ class TestChoices:
         model = fitted(x, y, loss=rf.losses.CustomLoss(rounded))
         assert rmse(model.predict(x), np.sin(x[:, 0])) < 0.06
 
+    def test_a_median_that_is_zero_everywhere(self):
+        rng = np.random.default_rng(2)
+        A, rare = rng.uniform(-1, 1, (200, 4)), rng.random(200)
+        y = (rare < 0.2 + 0.15 * A[:, 0]) * rng.lognormal(size=200)
+        assert np.abs(fitted(A, y, loss="absolute").predict(A)).max() < 0.01
+
     def test_extreme_rows_set_no_scale(self):
         A = X.copy()
         A[0, 0], A[1, 1] = 1e7, -1e4

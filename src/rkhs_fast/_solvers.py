@@ -16,7 +16,7 @@ from ._fit.units import fit_units
 from ._gp.process import GaussianProcess
 from ._problem import State
 from ._runtime.report import show_config
-from ._tuning.trials import Trial, Tuning
+from ._selection.trials import Trial, Tuning
 
 __version__ = version("rkhs_fast")
 

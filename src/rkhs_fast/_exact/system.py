@@ -150,6 +150,10 @@ class System:
 
     def cholesky(self, dtype: np.dtype[Any] = FLOAT64) -> Triangle | None:
         """M's factor, or None if rounding leaves it indefinite. Entries are computed in float64."""
+        if self.m <= 2 * ALIGN and dtype == FLOAT64 and self._kept is None:
+            self.columns.lower_block(self.columns.whole, M := np.empty((self.m, self.m)))
+            M.ravel()[:: self.m + 1] += self.noise
+            return triangle if (triangle := Triangle([M])).factor() else None
         triangle = Triangle.empty(self.m, dtype)
 
         def fill(task: tuple[int, slice]) -> None:

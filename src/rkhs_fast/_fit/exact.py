@@ -9,7 +9,7 @@ from .._problem import Problem, Solution, State
 from .._problem.arguments import as_problem
 from .._runtime.clock import Clock
 from .._runtime.scalars import as_choice
-from .._tuning.exact import tuned_exact
+from .._selection.exact import tuned_exact
 from ..kernels import Kernel
 from ..losses import Loss
 from .outputs import as_regs, each_output, one_reg

@@ -102,15 +102,29 @@ def on_shared_centers(
 
 def rescaled(model: KernelModel, problem: Problem, units: Array) -> KernelModel:
     """The square-loss model of y, from that of y / units. Its weights are as good as they were."""
+    model = model._but(weights=model.weights * units, intercept=model.intercept * units)
+    return _with_info(model, objective=_objective(model, problem), history=())
+
+
+def shifted(model: KernelModel, problem: Problem, shift: Array) -> KernelModel:
+    """With an intercept that left-out rows have moved away from the minimum of E."""
     assert model.info is not None
-    W, b, value = model.weights * units, model.intercept * units, 0.0
+    info, shift = model.info, shift.reshape(np.shape(model.intercept))
+    value = _objective(model := model._but(intercept=model.intercept + shift), problem)
+    gap = None if info.gap is None else max(info.gap + value - info.objective, 0.0)
+    reason = "validation" if info.converged else info.stop_reason
+    return _with_info(model, objective=value, gap=gap, converged=False, stop_reason=reason)
+
+
+def _objective(model: KernelModel, problem: Problem) -> float:
+    assert model.info is not None
+    W, b, value = arrays.as_matrix(model.weights), np.atleast_1d(model.intercept), 0.0
     with serial_blas():
         for outputs, part in parts(
             problem.but(kernel=model.kernel), np.full(len(b), model.info.reg)
         ):
             value += objective(part, model.centers, W.take(outputs, axis=1), b[outputs]).value
-    info = dataclasses.replace(model.info, objective=value, history=())
-    return model._but(weights=W, intercept=b, info=info)
+    return value
 
 
 def _with_info(model: KernelModel, **changes: Any) -> KernelModel:

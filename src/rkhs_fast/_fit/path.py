@@ -14,7 +14,7 @@ from .._problem.problem import OPEN
 from .._runtime import arrays
 from .._runtime.blas_limit import serial_blas
 from .._runtime.scalars import as_number
-from .._tuning.reg import least
+from .._selection.reg import least
 from .._weights.ridge import solve_ridge
 from .._weights.spectrum import Spectrum
 from ..kernels import Kernel

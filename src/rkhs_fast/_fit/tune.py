@@ -12,8 +12,8 @@ from .._problem.arguments import as_problem
 from .._problem.problem import OPEN
 from .._runtime.arrays import as_array
 from .._runtime.scalars import as_count, as_flag, as_generator
-from .._tuning.search import search
-from .._tuning.trials import Log, Request, Tuning
+from .._selection.search import search
+from .._selection.trials import Log, Request, Tuning
 from ..kernels import Gaussian, Kernel
 from ..losses import Loss
 from .outputs import as_regs, one_reg
@@ -86,13 +86,15 @@ def tune(
     if fixed is None and number is not OPEN:
         fixed = problem.reg
     request = Request.of(problem, kernel, fixed, n_units=n_units)
-    labels = None if groups is None else _as_groups(groups, problem)
+    labels = as_groups(groups, problem)
     with tqdm() if shown else nullcontext() as bar:
-        return search(problem.rows, request, rng, Log(clock, bar), labels)
+        return search(problem, request, rng, Log(clock, bar), labels).tuning
 
 
-def _as_groups(groups: Any, problem: Problem) -> Array:
+def as_groups(groups: Any, problem: Problem) -> Array | None:
     """A whole number for each of the problem's rows."""
+    if groups is None:
+        return None
     labels = as_array(groups, "groups")
     m = problem.rows.shape[0] if problem.counted is None else len(problem.counted)
     if labels.shape != (m,):

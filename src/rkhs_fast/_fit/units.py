@@ -18,7 +18,7 @@ from .._problem.arguments import as_problem
 from .._runtime.arrays import distinct_rows, is_dense, stack
 from .._runtime.clock import Clock
 from .._runtime.scalars import as_choice, as_count, as_flag, as_number
-from .._tuning.budget import timed_units
+from .._selection.budget import timed_units
 from ..kernels import Kernel
 from ..losses import Loss
 from .outputs import as_regs, on_shared_centers, one_reg

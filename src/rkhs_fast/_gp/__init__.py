@@ -1,1 +1,1 @@
-"""Gaussian processes: posteriors, exact and variational, and the search for their prior."""
+"""Gaussian processes: their posteriors, exact and variational."""

@@ -144,6 +144,9 @@ class Triangle:
 
     def invert(self) -> "Triangle":
         """Overwrite L with L^-1, and what the bands hold above the diagonal with zeros."""
+        if len(self.bands) == 1:
+            blas.trtri(self.bands[0])
+            return self
 
         def work(task: _Task) -> None:
             i, j, k = task
@@ -215,7 +218,7 @@ class Triangle:
 
         For L x = b, the first entries of each x may be `known`, and `block_inverses` saves time.
         """
-        if len(self.bands) == len(B) == 1:
+        if len(self.bands) == 1 and len(B) <= _SINGLY:
             blas.solve_rows(self.bands[0], B, transposed)
             return B
         steps = list(zip(self.spans, self.bands, strict=True))

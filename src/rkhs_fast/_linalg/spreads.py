@@ -30,3 +30,7 @@ def deviations(values: Array, p: Array) -> Array:
     values -= np.einsum("i,ij", p, values)
     unit = np.maximum(np.abs(values).max(axis=0), 1e-300)
     return np.asarray(unit * np.sqrt(np.einsum("i,ij->j", p, (values / unit) ** 2)))
+
+
+def robust_deviations(values: Array, p: Array) -> Array:
+    return deviations(tamed(values, p), p)

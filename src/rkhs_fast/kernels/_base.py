@@ -148,11 +148,18 @@ class Kernel(ABC):
         return new.reshape(old.shape)
 
     @property
+    def _fields_of_parameters(self) -> Array:
+        """For each parameter, the name of its field."""
+        fields = [(name, getattr(k, name)) for k, _ in walk(self) for name in k._learned]
+        names = np.array([name for name, _ in fields], str)
+        return names.repeat([np.size(value) for _, value in fields])
+
+    @property
     def _is_scale(self) -> Array:
         """For each parameter, whether it is the logarithm of a length scale or of a period."""
-        fields = [(name, getattr(k, name)) for k, _ in walk(self) for name in k._learned]
-        flags = np.array([name in ("length_scale", "period") for name, _ in fields], bool)
-        return flags.repeat([np.size(value) for _, value in fields])
+        return np.asarray(
+            ((names := self._fields_of_parameters) == "length_scale") | (names == "period")
+        )
 
     @property
     def _scale(self) -> Array:

@@ -1,6 +1,7 @@
 """Parameters that suit some data, whatever their units: where a search starts, and its steps."""
 
 import dataclasses
+import itertools
 import math
 from typing import Any, cast
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from .._native.types import Array, Points
 from .._runtime import arrays
+from .._runtime.deferred import imported
 from ._algebra import Amplified, Constant, Product
 from ._base import Kernel
 from ._mapped import Transformed
@@ -18,6 +20,10 @@ from ._tree import fold, walk
 #: The first length scale of a nested kernel starts at this multiple of the last. Terms that
 #: started alike would have equal gradients, and so could never part.
 _STAGGER = 4.0
+#: The length scale of a feature that is ignored, over its size. No value of it then matters.
+IGNORED = 1e30
+#: The peaks of a periodogram that are tried as a period.
+_PEAKS = 3
 
 
 def amplified(kernel: Kernel, factor: float) -> Kernel:
@@ -41,7 +47,7 @@ def amplified(kernel: Kernel, factor: float) -> Kernel:
 def suited(kernel: Kernel, X: Points, stretch: float = 1.0) -> Kernel:
     """With length scales of `stretch` times the radius of X, and terms of equal height.
 
-    A periodic part stays as it is: no moment of X says anything of a period.
+    A constant feature with a scale of its own is ignored. A periodic part stays as it is.
     """
     count = sum(isinstance(k, ScaledKernel) for k, _ in walk(kernel))
     stretches = iter(stretch * _STAGGER ** (np.linspace(0.5, -0.5, count) * (count > 1)))
@@ -58,13 +64,83 @@ def suited(kernel: Kernel, X: Points, stretch: float = 1.0) -> Kernel:
         elif isinstance(k, Constant):
             changes["value"] = 1.0
         elif isinstance(k, ScaledKernel):
-            sizes = spreads(points, centred=not isinstance(k, DotKernel))
-            each = isinstance(k.length_scale, tuple)
-            radius = sizes * math.sqrt(len(sizes)) if each else np.hypot.reduce(sizes)
+            sizes = spreads(_seen(k, points), centred=not isinstance(k, DotKernel))
+            radius = np.hypot.reduce(sizes[~(ignored := _ignored(k, points))])
+            if isinstance(k.length_scale, tuple):
+                radius = sizes * np.where(ignored, IGNORED, math.sqrt((~ignored).sum()))
             changes["length_scale"] = next(stretches) * radius
         return _with(own(k, points), changes)
 
     return fold(walk(kernel, X, lambda whole, _, points: _seen(own(whole, points), points)), visit)
+
+
+def of_constant_features(kernel: Kernel, X: Points) -> Array:
+    """Which parameters are the length scales that `suited` makes endless."""
+    found = np.zeros(len(kernel.parameters), bool)
+    order = walk(kernel, X, lambda whole, _, points: _seen(whole, points))
+    parts = (part for part in order if isinstance(part[0], ScaledKernel))
+    for span, (k, points) in zip(scale_spans(kernel), parts, strict=True):
+        found[span] = _ignored(k, points) if len(span) > 1 else False
+    return found
+
+
+def stretched(kernel: Kernel, factor: float) -> Kernel:
+    """With every length scale and period multiplied."""
+    return kernel.with_parameters(kernel.parameters + math.log(factor) * kernel._is_scale)
+
+
+def ignoring(kernel: Kernel, features: Array) -> Kernel:
+    """For a kernel with a matrix, or one whose terms all have a scale for each feature."""
+    inner, matrix = kernel._unmapped()
+    if matrix is not None:
+        matrix = matrix.copy()
+        matrix[features] = 0
+        return Transformed(inner, matrix)
+    parameters = kernel.parameters
+    for span in scale_spans(kernel):
+        parameters[span[features]] += math.log(IGNORED)
+    return kernel.with_parameters(parameters)
+
+
+def with_periods(kernel: Kernel, X: Points, y: Array) -> list[Kernel]:
+    """The kernel with periods at each of the highest peaks of y's Lomb-Scargle periodogram.
+
+    Several periodic parts take different peaks.
+    """
+    order = walk(kernel, X, lambda whole, _, points: _seen(whole, points))
+    if not any(isinstance(k, Periodic) for k, _ in order):
+        return []
+    ranks = itertools.count()
+
+    def visit(k: Any, points: Points, parts: list[list[Kernel]]) -> list[Kernel]:
+        if not isinstance(k, Periodic):
+            named = (dict(zip(k._parts, each, strict=True)) for each in zip(*parts, strict=True))
+            return [_with(k, changes) for changes in named] or [k] * _PEAKS
+        first = next(ranks)
+        found = np.array([_periods(column, y, first + _PEAKS)[first:] for column in points.T]).T
+        found = np.where(found > 0, found, k.period)
+        return [_with(k, {"period": row if np.ndim(k.period) else row[0]}) for row in found]
+
+    return fold(order, visit)
+
+
+def _periods(t: Array, y: Array, count: int) -> Array:
+    """Those of the highest peaks, once a linear trend is gone, and then zeros."""
+    found, t = np.zeros(count), arrays.clean(t) - t.min()
+    if len(gaps := np.diff(np.unique(t))) < 4:
+        return found
+    # From one cycle in all the rows to two usual gaps in a cycle, beyond which peaks repeat.
+    cycles = np.arange(1, min(t.max() / np.median(gaps) / 2, 4 * len(t)), 1 / 8)
+    t, y = t / t.max(), y - y.mean(axis=0)
+    y = y - np.outer(t - t.mean(), np.einsum("i,ij", t, y) / (len(t) * t.var()))
+    signal = imported("scipy.signal")
+    power = sum(
+        signal.lombscargle(t, own / own.std(), math.tau * cycles) for own in y.T if own.any()
+    )
+    tops = signal.find_peaks(np.append(0, power))[0] - 1
+    tops = tops[np.argsort(-np.atleast_1d(power)[tops])][:count]
+    found[: len(tops)] = gaps.sum() / cycles[tops]
+    return found
 
 
 def natural_steps(kernel: Kernel, X: Points) -> Array:
@@ -83,6 +159,16 @@ def natural_steps(kernel: Kernel, X: Points) -> Array:
     return np.concatenate(steps)
 
 
+def scale_spans(kernel: Kernel) -> list[Array]:
+    """For each part that has length scales in the units of X, their places in `parameters`."""
+    spans, start = [], 0
+    for k, _ in walk(kernel):
+        if isinstance(k, ScaledKernel):
+            spans.append(start + np.arange(np.size(k.length_scale)))
+        start += sum(np.size(getattr(k, name)) for name in k._learned)
+    return spans
+
+
 def spreads(X: Points, *, centred: bool = True) -> Array:
     """Each feature's root mean square about its mean, or about 0. A constant has its size, or 1."""
     X = arrays.clean(X if arrays.is_dense(X) else X.toarray())
@@ -91,6 +177,14 @@ def spreads(X: Points, *, centred: bool = True) -> Array:
     X = X / size
     spread = X.std(axis=0) if centred else np.sqrt((X * X).mean(axis=0))
     return np.asarray(size * np.where(spread > 0, spread, 1))
+
+
+def _ignored(kernel: ScaledKernel, points: Points) -> Array:
+    """The features that are constant, or for a product zero, unless all of them are."""
+    seen = _seen(kernel, points)
+    seen = seen if arrays.is_dense(seen) else seen.toarray()
+    found = (seen == seen[0] * (not isinstance(kernel, DotKernel))).all(axis=0)
+    return np.asarray(found & ~found.all())
 
 
 def _seen(kernel: Kernel, points: Points) -> Points:

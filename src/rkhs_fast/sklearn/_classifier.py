@@ -13,12 +13,13 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.metaestimators import available_if
 
 from .._fit.running import as_clock
+from .._fit.tune import as_groups
 from .._model import KernelModel
 from .._native.types import Array, Points
 from .._runtime import threads
 from .._runtime.clock import Clock
 from .._runtime.scalars import as_choice
-from .._tuning.odds import calibrated
+from .._selection.probabilities import calibrated
 from ..kernels import Kernel
 from ..losses import Hinge, Logistic, Loss, Softmax, _as_loss
 from ._base import all_or_nothing, as_labels
@@ -28,6 +29,8 @@ from ._learner import FITTING, Learner, in_memory, iterations
 
 #: A class without weight scores this far below the others, which makes its probability 0.
 _ABSENT = 1000.0
+#: Where another class would be likelier, the predicted one gets this lead, which float32 keeps.
+_LEAD = 1e-6
 #: The model's outputs are turned into results about this many at a time.
 _BLOCK = 1 << 21
 #: But a call to the model gets at least this many rows, to repay its fixed cost.
@@ -88,6 +91,8 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
     __module__ = "rkhs_fast.sklearn"  # pickles hold this name, which outlasts the private layout
     #: The probabilities are the softmax of this times the margins. Pickles of version 0.1 lack it.
     _slope: float | None = None
+    #: What is then added for each class. Releases before 0.3 kept none.
+    _bias: Any = 0.0
 
     def __init__(
         self,
@@ -133,8 +138,12 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
         self.class_weight = class_weight
 
     @all_or_nothing
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit to labels of any type. Only the ratios of the weights matter."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Fit to labels of any type. Only the ratios of the weights matter.
+
+        Rows with the same label in ``groups`` are left out together, so that the kernel, ``reg``
+        and the probabilities suit new groups, such as new patients.
+        """
         clock, loss = as_clock(self.max_time), _as_loss(self.loss)
         scheme = as_choice(self.multi_class, "multi_class", ("auto", "ovr", "ovo"))
         if loss._coupled and scheme != "auto":
@@ -164,9 +173,10 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
 
         targets = labels.each_row(_targets(places, len(present), loss))
         problem = self._problem(X, targets, weight)
-        kernel, reg = self._choose(problem, clock, own_regs=False)
+        groups, rows = as_groups(groups, problem), None
+        (kernel, reg, _), drawn = self._choose(problem, groups, clock, own_regs=False)
         if pairwise:
-            model, n_iter = self._solve_pairs(
+            model, rows, n_iter = self._solve_pairs(
                 X, labels.each_row(places), weight, kernel, reg, clock
             )
         else:
@@ -175,11 +185,13 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
         self.classes_, self._present = labels.classes, present
         self._pairs = None if not pairwise else "odds" if loss == Logistic() else "votes"
         self._keep(model, reg, n_iter, problem)
-        self._slope = 1.0
+        self._slope, self._bias = 1.0, 0.0
         if not _is_log_odds(loss):
-            left = self._unseen(problem, clock, _pairing(len(present)) if pairwise else None)
-            margins = _margins(left.f, len(present)) if pairwise else left.f
-            self._slope = calibrated(margins, left.y > 0, left.p).slope
+            mixing = _pairing(len(present)) if pairwise else None
+            (sample, f, _), _ = self._left_out(problem, groups, drawn, clock, rows, mixing)
+            margins = _margins(f, len(present)) if pairwise else f
+            n = sample.counts.sum()
+            self._slope, self._bias, *_ = calibrated(margins, sample.y > 0, sample.p, n)
         return self
 
     def _factors(self, classes: Array, totals: Array) -> Array:
@@ -205,7 +217,7 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
         kernel: Kernel,
         reg: float,
         clock: Clock,
-    ) -> tuple[KernelModel, int]:
+    ) -> tuple[KernelModel, Array, int]:
         """Each pair's loss keeps its share of the whole, so all pairs have the same C."""
         totals, parts, n_iter = np.bincount(labels, weight), [], 0
         pairs, fitting = list(combinations(range(len(totals)), 2)), clock.part(FITTING)
@@ -223,7 +235,8 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
             clock.cut_short |= bool(model.info and model.info.stop_reason == "time")
             parts.append(Part.of(model, [output], rows))
             n_iter = max(n_iter, iterations(model))
-        return combine(kernel, X, parts, len(parts)), n_iter
+        used = np.unique(np.concatenate([part.rows for part in parts]))
+        return combine(kernel, X, parts, len(parts)), used, n_iter
 
     def decision_function(self, X: Any) -> Array:
         """A score for each class, of shape (q, classes); for two, the second's less the first's."""
@@ -243,7 +256,7 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
         """Of shape (q, classes). The largest in each row is that of the predicted label.
 
         Under "logistic" and "softmax" they are the softmax of the scores. Under another loss the
-        scores are first multiplied by one number, which is fitted to left-out scores.
+        scores first get a slope, and a bias for each class, which are fitted to left-out scores.
         """
         return self._by_blocks(partial(self._chances, special.softmax), X)
 
@@ -277,10 +290,11 @@ class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
     def _chances(self, softmax: Callable[..., Array], f: Array) -> Array:
         scores = self._scores(f)
         rows, best = np.arange(len(f)), scores.argmax(axis=1)
-        if self._pairs == "votes":
-            scores = _margins(f, len(self._present))
-            scores[rows, best] = scores.max(axis=1)  # where the votes go round in a circle
-        chances = softmax(self._with_absent((self._slope or 1.0) * scores), axis=1)
+        scores = _margins(f, len(self._present)) if self._pairs == "votes" else scores
+        scores = (self._slope or 1.0) * scores + self._bias
+        top, own = scores.max(axis=1), scores[rows, best]
+        scores[rows, best] = np.where(own < top, top + _LEAD, own)
+        chances = softmax(self._with_absent(scores), axis=1)
         tied = np.flatnonzero(chances.argmax(axis=1) != (best := self._present[best]))
         chances[tied, best[tied]] = np.nextafter(chances[tied].max(axis=1), 1)
         return chances

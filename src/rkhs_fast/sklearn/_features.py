@@ -15,7 +15,7 @@ from .._problem.arguments import as_problem
 from .._runtime import arrays, memory
 from .._runtime.blas_limit import serial_blas
 from .._runtime.scalars import as_choice, as_count, as_generator
-from .._tuning.groups import draw, radius
+from .._selection.sample import draw, radius
 from ..kernels import Gaussian, Kernel
 from ..kernels._base import as_kernel, indefinite
 from ._base import Estimator, all_or_nothing, as_weights

@@ -19,10 +19,12 @@ from .._runtime.arrays import is_dense, is_lazy
 from .._runtime.clock import Clock
 from .._runtime.frames import by_name
 from .._runtime.scalars import as_flag, as_generator, as_number
-from .._tuning.exact import TUNING
-from .._tuning.search import search
-from .._tuning.trials import Log, Request
-from .._tuning.unseen import Unseen, unseen
+from .._selection.exact import TUNING
+from .._selection.judge import Candidate
+from .._selection.leave_one_out import LeftOut, of_model
+from .._selection.sample import Sample, draw, has_labels
+from .._selection.search import search
+from .._selection.trials import Log, Request
 from ..kernels import Gaussian, Kernel
 from ..kernels._products import by_chunks
 from ..losses import Loss
@@ -32,6 +34,8 @@ from ._base import Estimator, as_weights
 FITTING = 0.85
 #: Importances take about this many kernel values, on rows that number between the other two.
 _GRADIENT_WORK, _FEWEST_ROWS, _MOST_ROWS = 1 << 23, 32, 1024
+#: The rows whose left-out predictions calibrate an n-unit model, and fewer if the time is up.
+_CALIBRATION_ROWS, _HURRIED_ROWS = 2000, 256
 _UNIT_DEFAULTS = {
     "n_units": None,
     "centers": "auto",
@@ -145,13 +149,18 @@ class Learner(Estimator):
             max_norm=self.max_norm,
         )
 
-    def _choose(self, problem: Problem, clock: Clock, *, own_regs: bool) -> tuple[Kernel, Any]:
-        """The kernel and reg, from the data where the parameters leave them open."""
+    def _choose(
+        self, problem: Problem, groups: Array | None, clock: Clock, *, own_regs: bool
+    ) -> tuple[Candidate, Sample | None]:
+        """The kernel and reg, from the data where the parameters leave them open.
+
+        With them comes any sample of the rows that was drawn.
+        """
         reg: Any = as_regs(self.reg, problem)
         reg = reg if problem.reg_is_open else problem.reg
         learns = not _is(self.learn_scale, False)
         if self.kernel is not None and (reg is not None or learns):
-            return self.kernel, "auto" if reg is None else reg
+            return Candidate(self.kernel, "auto" if reg is None else reg), None
         n_units = self.n_units if isinstance(self.n_units, numbers.Integral) else None
         if n_units is None and self._unit_options() is not None:
             n_units = problem.rows.shape[0]
@@ -164,9 +173,11 @@ class Learner(Estimator):
             own_regs=own_regs and self.max_norm is None and self.max_excess is None and not learns,
         )
         log = Log(Clock(TUNING * clock.left))
-        best = search(problem.rows, request, as_generator(self.random_state), log)
+        rng = as_generator(self.random_state)
+        best, freedom, sample = search(problem, request, rng, log, groups)
         # As the kernel changes, so does the reg that suits it.
-        return best.kernel, "auto" if learns and reg is None else best.reg
+        reg = "auto" if learns and reg is None else best.reg
+        return Candidate(best.kernel, reg, freedom), sample
 
     def _solve(
         self, X: Any, y: Any, weight: Any, kernel: Kernel, reg: Any, units: Any, seconds: float
@@ -199,13 +210,35 @@ class Learner(Estimator):
             if is_dense(rows.X):
                 self.feature_importances_ = importances(model.predict_gradient, rows.X, rows.p, k)
 
-    def _unseen(self, problem: Problem, clock: Clock, mixing: Array | None = None) -> Unseen:
-        """What the fitted model would have predicted for some rows, had it not seen them."""
-        info = self.model_.info
-        late = info.stop_reason == "time" if info else clock.cut_short
-        regs = np.full(np.size(self.model_.intercept), info.effective_reg if info else self.reg_)
-        exact = self._unit_options() is None and not late
-        return unseen(self.model_, problem, regs, exact=exact, hurried=late, mixing=mixing)
+    def _left_out(
+        self,
+        problem: Problem,
+        groups: Array | None,
+        sample: Sample | None,
+        clock: Clock,
+        rows: Array | None = None,
+        mixing: Array | None = None,
+    ) -> tuple[LeftOut, Array | None]:
+        """What the model would have predicted for its own rows, had it not seen them.
+
+        With it come the rows that are an exact model's centres. `rows` are those of a model without
+        a record, as the caller numbers them.
+        """
+        model, (m, d) = self.model_, problem.rows.shape
+        late = info.stop_reason == "time" if (info := model.info) else clock.cut_short
+        regs = np.full(np.size(model.intercept), info.effective_reg if info else self.reg_)
+        # A singular K leaves the weights to a few rows, which stand for the others.
+        singular = (info and info.solver == "pivoted") or model.kernel._dimension(d) <= m
+        rows = info.center_indices if info else rows
+        if self._unit_options() is not None or late or singular or rows is None:
+            rows, m = None, _HURRIED_ROWS if late else _CALIBRATION_ROWS
+        elif problem.counted is not None:
+            rows = np.flatnonzero(problem.counted).searchsorted(rows)
+        rng, labels = np.random.default_rng(0), has_labels(problem)
+        if sample is None or (rows is not None and sample.share < 1):
+            sample = draw(problem.rows, m, rng, self.kernel, labels=labels, groups=groups)
+        sample = sample if rows is not None else sample.thinned(m, rng)
+        return of_model(model, problem, sample, regs, rows, mixing), rows
 
 
 def in_memory(*columns: Any) -> tuple[Any, ...]:

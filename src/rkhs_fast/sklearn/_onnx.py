@@ -14,7 +14,7 @@ from .._model import KernelModel
 from .._model.export import Graph, predictions
 from .._runtime.arrays import FLOAT32, FLOAT64, as_matrix
 from ..losses import Poisson, _short_form
-from ._classifier import _ABSENT, KernelClassifier
+from ._classifier import _ABSENT, _LEAD, KernelClassifier
 from ._features import KernelFeatures
 from ._gp import GaussianProcessRegressor
 from ._gp_kernels import translate
@@ -127,10 +127,14 @@ def _classified(graph: Graph, classifier: Any, f: str, opset: int, *, raw: bool)
         # For two classes, skl2onnx expects decision_function's negative and then itself.
         two = len(classifier.classes_) == 2
         return labels, graph("MatMul", scores, [[1, -1], [-1, 1]]) if two else scores
-    if classifier._pairs == "votes":
-        wins = graph("Equal", best, graph.constant(np.arange(k), np.int64))
-        margins = graph("Where", wins, reduced("ReduceMax", margins, keepdims=1), margins)
-    chances = graph("Softmax", graph("Mul", margins, classifier._slope or 1.0), axis=1)
+    logits = graph("Mul", margins, classifier._slope or 1.0)
+    logits = graph("Add", logits, np.zeros(k) + classifier._bias)
+    wins = graph("Equal", best, graph.constant(np.arange(k), np.int64))
+    behind = graph(
+        "And", wins, graph("Less", logits, top := reduced("ReduceMax", logits, keepdims=1))
+    )
+    logits = graph("Where", behind, graph("Add", top, _LEAD), logits)
+    chances = graph("Softmax", logits, axis=1)
     return labels, graph("MatMul", chances, everyone)
 
 

@@ -7,14 +7,15 @@ import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 
-from .._fit.outputs import rescaled
+from .._fit.outputs import rescaled, shifted
 from .._fit.running import as_clock
+from .._fit.tune import as_groups
 from .._native.types import Array
 from .._runtime.arrays import as_real, is_lazy
 from .._runtime.frames import by_name
-from .._runtime.scalars import as_flag
-from .._tuning.error_bars import deviations_at, fitted_bars
-from ..losses import _UNSAVED, _as_loss
+from .._runtime.scalars import as_flag, as_number
+from .._selection.error_bars import deviations_at, fitted_bars, residual_quantiles, warn_of_outliers
+from ..losses import _UNSAVED, Quantile, _as_loss
 from ._base import all_or_nothing
 from ._learner import FITTING, Learner, in_memory, iterations
 
@@ -72,15 +73,20 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Learner):  # type: ignor
     _bars: dict[str, Array] | None = None
 
     @all_or_nothing
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit to y of shape (m,) or (m, k). Only the ratios of the weights matter."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Fit to y of shape (m,) or (m, k). Only the ratios of the weights matter.
+
+        Rows with the same label in ``groups`` are left out together, so that the kernel, ``reg``
+        and the error bars suit new groups, such as new patients.
+        """
         clock, loss = as_clock(self.max_time), _as_loss(self.loss)
         if loss._targets in ("signs", "probabilities"):
             raise ValueError(f"the loss {self.loss!r} is for classes; use KernelClassifier")
         units = self._unit_options()
         X, y, weight = self._data(X, y, sample_weight, units, multi_output=True, y_numeric=True)
         problem = self._problem(X, y := y if is_lazy(y) else as_real(y, "y"), weight)
-        kernel, reg = self._choose(problem, clock, own_regs=True)
+        groups = as_groups(groups, problem)
+        (kernel, reg, freedom), sample = self._choose(problem, groups, clock, own_regs=True)
         unbounded = self.max_norm is None and self.max_excess is None
         if units and self.kernel is None and problem.k > 1 and loss._quadratic and unbounded:
             # The outputs share the centres, so none may count for more by its units.
@@ -90,9 +96,17 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Learner):  # type: ignor
         else:
             model = self._solve(X, y, weight, kernel, reg, units, FITTING * clock.left)
         self._keep(model, reg, iterations(model), problem)
-        self._bars = (
-            fitted_bars(model, self._unseen(problem, clock), problem) if loss._quadratic else None
-        )
+        self._bars = None
+        if loss._targets == "values":
+            left, rows = self._left_out(problem, groups, sample, clock)
+            chosen = problem.reg_is_open and not np.ndim(self.reg)
+            if loss._quadratic and chosen:
+                warn_of_outliers(left.sample, left.f, problem)
+            if isinstance(loss, Quantile) and chosen and problem.intercept:
+                # A fit passes through some of its own rows, so it leaves more new ones outside.
+                shift = loss._constant(left.sample.y - left.f, left.sample.p)
+                self.model_, left = shifted(model, problem, shift), left._replace(f=left.f + shift)
+            self._bars = fitted_bars(self.model_, left, problem, freedom, rows)
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
@@ -106,12 +120,42 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, Learner):  # type: ignor
         f = self._by_chunks(self._values, X)
         if return_std is False or not as_flag(return_std, "return_std"):
             return f
-        if self._bars is None:
+        if self._bars is None or (self.model_.info and self.model_.info.loss != "square"):
             raise ValueError(
-                'return_std needs a fit with loss="square" by this release. For intervals under '
-                "another loss, fit two losses.Quantile."
+                'return_std needs a fit with loss="square" by release 0.2 or later. Under another '
+                "loss, use predict_interval."
             )
         return f, self._by_chunks(partial(deviations_at, self.model_, self._bars), X)
+
+    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[Any, Any]:
+        """The ends of an interval that holds a new y with the probability ``level``.
+
+        They are quantiles of the left-out residuals, scaled to the size of the errors near each
+        row, so the noise need be neither normal nor the same everywhere. A new y is equally likely
+        to be below the interval and above it.
+
+        Parameters
+        ----------
+        X : array-like of shape (q, d)
+        level : float
+            Between 0 and 1.
+
+        Returns
+        -------
+        low, high : ndarray
+            Each is shaped as the predictions.
+        """
+        if (level := as_number(level, "level", above=0)) >= 1:
+            raise ValueError(f"level must be less than 1, got {level:g}")
+        f = self._by_chunks(self._values, X)
+        if self._bars is None or "residuals" not in self._bars:
+            raise ValueError(
+                "predict_interval needs a loss of the residual, which Poisson's and a CustomLoss "
+                "are not, and a fit by release 0.3 or later"
+            )
+        sizes = self._by_chunks(partial(deviations_at, self.model_, self._bars), X)
+        low, high = (residual_quantiles(self._bars, (1 + side * level) / 2) for side in (-1, 1))
+        return f + low * sizes, f + high * sizes
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The weighted R^2, as a mean over the outputs."""

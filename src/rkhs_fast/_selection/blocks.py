@@ -15,7 +15,7 @@ from .._native.types import Array, Points
 from .._runtime import threads
 from .._runtime.arrays import clean, is_dense
 from ..kernels import Kernel
-from .groups import Groups
+from .sample import Sample, with_every_class
 
 Result = TypeVar("Result")
 
@@ -69,13 +69,20 @@ def _positions(images: Array) -> Array:
     return np.asarray(np.round(along / (np.abs(along).max() or 1.0) / _RESOLUTION))
 
 
-def some_blocks(sample: Groups, kernel: Kernel, size: int, most: int) -> list[Array]:
-    """The rows of blocks from all over the sample, about `most` in all."""
+def some_blocks(sample: Sample, kernel: Kernel, size: int, most: int) -> list[Array]:
+    """The rows of blocks from all over the sample, about `most` in all, and of every class."""
     if len(sample.p) <= size:
         return [np.arange(len(sample.p))]
     blocks = neighbours(images_of(kernel, sample.X, sample.p), size)
     count = min(len(blocks), -(-most * len(blocks) // len(sample.p)))
-    return [blocks[index * len(blocks) // count] for index in range(count)]
+    chosen = [blocks[index * len(blocks) // count] for index in range(count)]
+    if sample.labels:
+        rows = np.concatenate(chosen)
+        rare = np.setdiff1d(with_every_class(rows, sample.y), rows)
+        chosen = [
+            np.append(*pair) for pair in zip(chosen, np.array_split(rare, count), strict=True)
+        ]
+    return chosen
 
 
 def each(function: Callable[[int], Result], count: int, parallel: bool = True) -> list[Result]:

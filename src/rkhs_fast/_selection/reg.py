@@ -9,13 +9,13 @@ from .._native.types import Array, Points
 from .._problem import Problem, Solution
 from .._weights.spectrum import Spectrum
 
-#: reg over the kernel's height: from where rounding begins to where every model is a constant.
-_GRID = np.logspace(-11, 2, 53)
 #: The least reg, over the kernel's height, to which a search lets the kernel adapt. Float64 still
 #: solves such a problem well.
 LEAST_REG = 1e-10
-#: A step along a grid must bring the error below this share.
-_BETTER = 0.999
+#: The most, at which every model is a constant.
+MOST_REG = 100.0
+#: The ratio of neighbours on the grid.
+REG_STEP = 10**0.25
 
 
 class Path(Protocol):
@@ -28,7 +28,8 @@ class Path(Protocol):
 
 
 def default_regs(scale: float) -> Array:
-    return np.asarray(scale * _GRID)
+    """From where rounding begins to `MOST_REG`."""
+    return np.asarray(scale * np.logspace(-11, 2, 53))
 
 
 def least(regs: Array, errors: Array, slack: float = 0.0) -> float:
@@ -49,22 +50,15 @@ def left_out_reg(
     return best_reg(Spectrum(problem, centers), slack)
 
 
-def nearest(reg: float, scale: float) -> int:
-    """The place in `default_regs` that is nearest to a reg."""
-    return int(np.abs(np.log(_GRID) - np.log(max(reg / scale, _GRID[0]))).argmin())
+def walk(is_better: Callable[[int, int], bool], stride: int = 1) -> int:
+    """The same rule where each place on a grid costs a fit: from 0, go on while the next is better.
 
-
-def walk(error: Callable[[int], float], start: int, low: int, high: int, stride: int = 1) -> int:
-    """The same rule where each place on a grid costs a fit: go on while the error clearly falls.
-
-    Higher places are tried first, and keep a tie.
+    Higher places are tried first.
     """
-    place = start
+    place = 0
     for direction in (stride, -stride):
-        while low <= place + direction <= high and error(place + direction) < _BETTER * error(
-            place
-        ):
+        while is_better(place + direction, place):
             place += direction
-        if place != start:
+        if place:
             break
     return place

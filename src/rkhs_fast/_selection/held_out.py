@@ -13,8 +13,7 @@ from .._centers.beginning import begin, middling_reg
 from .._centers.loop import Judge, Loop
 from .._centers.plan import Plan
 from .._centers.solve import move
-from .._linalg.dense import dot
-from .._native.types import Points
+from .._native.types import Array, Points
 from .._problem import Problem, Rows, Settings, Solution
 from .._problem.sums import best_constant, data_term, sampled_height, valued
 from .._problem.targets import moments
@@ -22,7 +21,8 @@ from .._runtime.clock import Clock
 from .._weights.solve import solve_weights
 from .._weights.spectrum import Spectrum
 from .chance import freedom, may_be_noise
-from .reg import default_regs, least, nearest, walk
+from .judge import z_score
+from .reg import default_regs, least, walk
 
 #: One row in this many is held out, and there must be at least two of those.
 _PARTS = 5
@@ -57,15 +57,14 @@ class HeldOut(Judge):
     def score(self, solution: Solution) -> float:
         return data_term(self._problem.but(rows=self._held), solution)
 
-    def signal(self, solution: Solution) -> float:
-        """By how many standard errors it beats the best constant."""
-        held, evaluate = self._held, self._problem.loss._pointwise().evaluate
-        level = np.tile(best_constant(self.kept, solution).intercept, (self.n_rows, 1))
-        gains = (
-            evaluate(level, held.y)[0] - evaluate(solution.function().predict(held.X), held.y)[0]
-        )
-        mean = dot(held.p, gains)
-        return float(mean / (np.hypot.reduce(held.p * (gains - mean)) or np.inf))
+    def _losses(self, solution: Solution) -> Array:
+        f = solution.function().predict(self._held.X)
+        return np.asarray(self._problem.loss._pointwise().evaluate(f, self._held.y)[0])
+
+    def lead(self, solution: Solution, other: Solution | None = None) -> float:
+        """By how many standard errors it beats another, or else the best constant."""
+        other = other or best_constant(self.kept, solution)
+        return z_score(self._losses(other) - self._losses(solution), self._held.p)
 
     def compares(self, first: Solution, second: Solution) -> bool:
         return True
@@ -85,20 +84,23 @@ class HeldOut(Judge):
         return least(regs, spectrum.error_on(self._held, regs), slack)
 
     def _walked_reg(self, problem: Problem, centers: Points, near: Solution | None) -> float:
-        regs = default_regs(height := sampled_height(problem, self._settings))
-        first = nearest(middling_reg(problem, self._settings) if near is None else near.reg, height)
+        regs = default_regs(sampled_height(problem, self._settings))
+        first = middling_reg(problem, self._settings) if near is None else near.reg
+        start = int(np.abs(np.log(regs) - np.log(max(first, regs[0]))).argmin())
 
         @functools.cache
-        def error(place: int) -> float:
+        def error(step: int) -> float:
             nonlocal near
-            trial = problem.but(reg=float(regs[place]))
+            if not 0 <= start + step < len(regs):
+                return np.inf
+            trial = problem.but(reg=float(regs[start + step]))
             near = solve_weights(trial, centers, self._settings.inner(trial, _ROUGH), near)
             return self.score(near)
 
-        return float(regs[walk(error, first, 0, len(regs) - 1, _STRIDE)])
+        return float(regs[start + walk(lambda new, old: error(new) < 0.999 * error(old), _STRIDE)])
 
 
-class Trial:
+class TrialFit:
     """A fit on a judge's kept rows, which can be run for some steps and then taken further."""
 
     def __init__(

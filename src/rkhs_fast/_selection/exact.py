@@ -33,7 +33,7 @@ def tuned_exact(
     if problem.reg_is_open:
         request = Request.of(problem, problem.kernel, None, own_regs=False)
         log = Log(Clock(TUNING * clock.left))
-        problem = problem.but(reg=search(rows, request, settings.rng, log).reg)
+        problem = problem.but(reg=search(problem, request, settings.rng, log).tuning.reg)
     if clock.left == math.inf or _has_time(problem, rows, clock):
         return solve_exact(problem, settings, solver, start)
     clock.cut_short = True

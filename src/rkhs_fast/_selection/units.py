@@ -3,16 +3,20 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from .._centers.beginning import begin, middling_reg
 from .._centers.loop import MAX_STEPS
 from .._centers.plan import Plan
 from .._centers.search import search
 from .._centers.solve import solve_units
 from .._centers.sweep import pays
-from .._problem import Problem, Settings, Solution
+from .._problem import Problem, Rows, Settings, Solution
+from .._weights.solve import solve_weights
 from .chance import count_coordinates, freedom, may_be_noise
-from .held_out import LEAST_ROWS, HeldOut, Trial
+from .held_out import LEAST_ROWS, HeldOut, TrialFit
 from .reg import left_out_reg
+from .sample import draw, without_copies
 from .shapes import from_data, shapes, well_started
 
 #: Leave-one-out error does not see what the centres have fitted. At a `freedom` of 1, the largest
@@ -36,7 +40,26 @@ _HEAT_SHARE, _TRIAL_SHARE = 0.5, 0.7
 def tuned_units(
     problem: Problem, plan: Plan, settings: Settings, start: Solution | None
 ) -> Solution:
-    """`solve_units` and any search, with an open reg chosen, and learned widths guarded."""
+    """`solve_units` and any search, with an open reg chosen, and learned widths guarded.
+
+    A copy of a row would give it away when it is left out, so each record is there once until the
+    last solve.
+    """
+    rows, tuned = problem.rows, plan.learn or problem.reg_is_open
+    if not (tuned and isinstance(rows, Rows) and rows.shape[0] <= _TRIAL_ROWS):
+        return _tuned(problem, plan, settings, start)
+    sample = draw(rows, rows.shape[0], np.random.default_rng(0), problem.kernel)
+    once, kept = without_copies(problem, sample, weighted=True)
+    if once is problem:
+        return _tuned(problem, plan, settings, start)
+    plan = replace(plan, n_units=min(plan.n_units, len(kept) + len(start.weights if start else ())))
+    found = _tuned(once, plan, settings, start and start.but(center_indices=None))
+    indices = None if found.center_indices is None else kept[found.center_indices]
+    final = solve_weights(whole := problem.at(found), found.centers, settings.inner(whole), found)
+    return final.but(center_indices=indices, stop_reason=found.stop_reason, solver=found.solver)
+
+
+def _tuned(problem: Problem, plan: Plan, settings: Settings, start: Solution | None) -> Solution:
     forms = [(well_started(*form, settings, start), form[1]) for form in shapes(problem, plan)]
     (problem, plan), m = forms[0], problem.rows.shape[0]
     walked = problem.reg_is_open and not problem.loss._quadratic
@@ -89,13 +112,13 @@ def _judged(
     count = max(_TRIAL_ROWS, _TRIAL_ROWS_PER_COORDINATE * count_coordinates(problem, plan))
     judge = HeldOut(problem, settings, count)
     trial = _best_trial(judge, forms, settings, start)
-    for share in _NARROWER if plan.learn and judge.signal(trial.loop.best) < _SURE else ():
+    for share in _NARROWER if plan.learn and judge.lead(trial.loop.best) < _SURE else ():
         if settings.monitor.stopped or settings.clock.is_up():
             break
         fresh = [
             (each.but(kernel=from_data(each, its, settings, share)), its) for each, its in forms
         ]
-        if judge.signal((again := _best_trial(judge, fresh, settings, start)).loop.best) > _SURER:
+        if judge.lead((again := _best_trial(judge, fresh, settings, start)).loop.best) > _SURER:
             trial = again
             break
     (problem, plan), loop = (trial.problem, trial.plan), trial.loop
@@ -120,18 +143,18 @@ def _judged(
 
 def _best_trial(
     judge: HeldOut, forms: list[tuple[Problem, Plan]], settings: Settings, start: Solution | None
-) -> Trial:
+) -> TrialFit:
     """The forms get the same random numbers, so each fares as it would have alone."""
     cap, seed = settings.cap(MAX_STEPS), int(settings.rng.integers(1 << 62))
     # Without a sweep the first steps say little of the last, and whole trials are cheap.
     raced = len(forms) > 1 and pays(judge.kept, forms[0][1].n_units)
     clock = settings.clock.part(_HEAT_SHARE if raced else _TRIAL_SHARE)
-    trials: list[Trial] = []
+    trials: list[TrialFit] = []
     for problem, plan in forms:
         if trials and (settings.monitor.stopped or clock.is_up()):
             break
         own = settings.reseeded(seed).but(clock=clock.part(1 / (len(forms) - len(trials))))
-        trials.append(Trial(judge, problem, plan, own, _under(problem, start)))
+        trials.append(TrialFit(judge, problem, plan, own, _under(problem, start)))
         if plan.descends and not settings.monitor.stopped:
             trials[-1].run(own.clock, min(_HEAT, cap) if raced else cap)
     scores = [trial.loop.best_score for trial in trials]
@@ -146,4 +169,7 @@ def _best_trial(
         for done, trial in enumerate(trials):
             if not settings.monitor.stopped:
                 trial.run(clock.part(1 / (len(trials) - done)), cap)
-    return min(trials, key=lambda trial: trial.loop.best_score)
+    best = trials[0]
+    for richer in trials[1:]:
+        best = richer if judge.lead(richer.loop.best, best.loop.best) > 1 else best
+    return best

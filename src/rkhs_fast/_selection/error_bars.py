@@ -1,0 +1,244 @@
+"""How far a new y may be from a model's prediction, calibrated on left-out residuals.
+
+Its variance is s(x)^2 (floor^2 + gain^2 v(x)). v is the variance that a Gaussian process with the
+model's kernel and reg has left after the centres, and s is a small model of the residuals' size.
+Intervals take the quantiles of the residuals over their deviations, as conformal prediction does.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from scipy import special
+
+from .._centers.beginning import begin
+from .._centers.plan import Plan
+from .._gp.exact import ExactPosterior
+from .._linalg.dense import magnitudes, quantiles
+from .._linalg.spreads import robust_deviations
+from .._model import KernelModel
+from .._native.types import Array, Points
+from .._problem import Monitor, Problem, Settings
+from .._problem.arguments import as_problem
+from .._runtime.alerts import AccuracyWarning, warn
+from .._runtime.arrays import distinct_rows
+from .._runtime.blas_limit import serial_blas
+from .._runtime.clock import Clock
+from ..kernels import Matern
+from .blocks import images_of, neighbours, some_blocks
+from .cross_validation import stiffness
+from .forms import FIRST, Forms
+from .judge import optimism
+from .learner import NEGLIGIBLE
+from .leave_one_out import BLOCK, LeftOut, Neighbourhoods, height
+from .likelihood import Hypothesis
+from .reg import LEAST_REG
+from .sample import Sample, as_numbers, rounded
+from .standard import Standard
+from .trials import Log
+
+#: What an estimator keeps beside its model, as its files and pickles hold it.
+#:
+#: "units" are centres, a block of neighbours after another; "ends" says where each block ends, and
+#: "mass" what share of the data each unit stands for. "reg", "floor" and "gain" are per output.
+#: "scale" is the model of log s, if s varies. The deviation grows by "gap_widening" as v goes from
+#: the first row of "gap_variances" to the second. "residuals" are sorted for each output.
+Bars: TypeAlias = dict[str, Any]
+
+#: Ratios of floor to gain, over the one that the process itself has.
+_RATIOS = np.logspace(-6, 12, 73)
+#: The units of the model of s.
+_SCALE_UNITS = 64
+#: An outlier is this many deviations from the median of y, where extreme values set neither.
+_FAR = 20.0
+#: The most residuals that are kept for intervals.
+_KEPT = 1000
+
+
+@serial_blas()
+def fitted_bars(
+    model: KernelModel, left: LeftOut, problem: Problem, freedom: float, rows: Array | None
+) -> Bars:
+    """`freedom` counts the parameters that were fitted to the very rows that were left out.
+
+    An exact model comes with the `rows` of the problem that are its centres.
+    """
+    assert model.info is not None
+    sample, m, k = left.sample, problem.rows.shape[0], problem.k
+    if rows is None:
+        units = distinct_rows(model.centers)[0]
+        mass = np.full(len(units), 1 / max(len(units), 1))
+    else:
+        points, units = np.unique(sample.point[sample.records_of(rows)], return_index=True)
+        mass = np.bincount(sample.point, sample.mass)[points]
+    blocks = [np.arange(len(units))]
+    if len(units) > BLOCK:
+        blocks = neighbours(images_of(model.kernel, model.centers[units], mass), BLOCK)
+    reg, order = np.full(k, model.info.effective_reg), np.concatenate(blocks)
+    if not problem.loss._quadratic:
+        reg = reg / stiffness(sample, problem.loss, robust_deviations(sample.y - left.f, sample.p))
+    bars: Bars = {
+        "units": units[order],
+        "ends": np.cumsum([len(block) for block in blocks]),
+        "mass": mass[order],
+        "reg": np.maximum(reg, LEAST_REG * height(sample, model.kernel) / m),
+        "intercept": np.array(problem.intercept),
+    }
+    v = _variances(model, bars, sample.X) if rows is None else left.variances
+    unit, n = magnitudes(residuals := sample.y - left.f), sample.n_independent
+    residuals, noise = residuals / unit, bars["reg"] * sample.counts.sum() / sample.share
+    floor, gain = _sizes(residuals, v, sample, noise)
+    many = n > FIRST.size and not sample.grouped  # a group's residuals would pass for a pattern
+    if many and (scale := _scale_model(sample, _over(residuals, np.sqrt(floor + gain * v)))):
+        residuals, bars["scale"] = residuals / np.exp(scale.predict(sample.X)), scale
+        floor, gain = _sizes(residuals, v, sample, noise)
+    z = _over(residuals, np.sqrt(floor + gain * v))
+    factor, size = widening(z, sample), unit * widening(z, sample, freedom)
+    levels = (np.arange(count := int(min(sample.counts.sum(), _KEPT))) + 0.5) / count
+    order = np.argsort(z, axis=0)
+    places = [np.cumsum(sample.p[own]).searchsorted(levels) for own in order.T]
+    z = np.take_along_axis(np.sort(z, axis=0), np.transpose(places), axis=0)
+    sizes = {"floor": size * np.sqrt(floor), "gain": size * np.sqrt(gain)}
+    bars |= sizes | {"residuals": z / factor}
+    if many and rows is not None and problem.loss._quadratic:
+        bars |= _across_gaps(model, bars, sample, v)
+    return bars
+
+
+def _across_gaps(model: KernelModel, bars: Bars, sample: Sample, v: Array) -> Bars:
+    """How much wider the bars must be where a whole cluster of neighbours is left out.
+
+    Rows along lines or in bursts predict each other well, and say little of the space between them.
+    """
+    points = sample.merged()
+    blocks = some_blocks(points, model.kernel, *FIRST)
+    points = points.take(np.concatenate(blocks))
+    blocks = np.split(np.arange(len(points.p)), np.cumsum([len(block) for block in blocks[:-1]]))
+    images, group = images_of(model.kernel, points.X, points.p), np.zeros(len(points.p), np.intp)
+    for block in blocks:
+        for cluster in neighbours(images[block], max(len(block) // 8, 1)):
+            group[block[cluster]] = block[cluster[0]]
+    near = Neighbourhoods(points._replace(group=group), blocks, bool(bars["intercept"]))
+    residuals, far = np.empty((2, *points.y.shape))
+    for reg in np.unique(bars["reg"]):
+        found, own = near.left_out(model.kernel, reg / points.mass), bars["reg"] == reg
+        residuals[:, own], far[:, own] = found[0][:, own], found[1]
+    z = _over(residuals, _deviations(bars, points.X, far))
+    ends = np.stack([quantiles(v, sample.p, 0.5), quantiles(far, points.p, 0.5)])
+    return {"gap_variances": ends, "gap_widening": widening(z, points)}
+
+
+def warn_of_outliers(sample: Sample, f: Array, problem: Problem) -> None:
+    """Name the rows far outside the range of y that hold most of the left-out square error."""
+    errors = (sample.y - f) ** 2 * sample.p[:, None]
+    middle = quantiles(sample.y, sample.p, 0.5)
+    far = np.abs(sample.y - middle) > _FAR * robust_deviations(sample.y, sample.p)
+    far &= (errors * far).sum(axis=0) > errors.sum(axis=0) / 2
+    if (rows := np.sort(sample.indices[far.any(axis=1)])).size:
+        rows = rows if problem.counted is None else np.flatnonzero(problem.counted)[rows]
+        warn(
+            f"y is so extreme in {'row' if len(rows) == 1 else 'rows'} "
+            f"{', '.join(map(str, rows[:10]))}{', ...' * (len(rows) > 10)} that most of the square "
+            "error is there, which spoils the fit elsewhere. Correct or drop them, or use a robust "
+            'loss such as "absolute".',
+            AccuracyWarning,
+        )
+
+
+def widening(z: Array, sample: Sample, freedom: float = 0.0) -> Array:
+    """The factor by which each column's deviation must grow to have a true 95% band.
+
+    z holds left-out residuals over their deviations. So many parameters were fitted to the rows.
+    """
+    n, p = sample.counts.sum(), sample.p
+    needed = quantiles(np.abs(z), p, min(0.95 * (n + 1) / n, 1.0)) / special.ndtri(0.975)
+    return np.asarray(np.maximum(needed, 1) * min(optimism(freedom, sample.n_independent), 3))
+
+
+def _over(residuals: Array, sizes: Array) -> Array:
+    return np.asarray(residuals / np.where(sizes > 0, sizes, 1))
+
+
+def _sizes(residuals: Array, v: Array, sample: Sample, noise: Array) -> tuple[Array, Array]:
+    """The likeliest squares of floor and gain, with their ratio as near the process's as may be."""
+    found, p = [], sample.p
+    for squares, own, level in zip(residuals.T**2, v.T, noise, strict=True):
+        shapes = own + level * _RATIOS[:, None]
+        gains = np.einsum("j,ij->i", p * squares, 1 / shapes)
+        costs = np.log(np.maximum(gains, 1e-300)) + np.einsum("j,ij->i", p, np.log(shapes))
+        plausible = np.flatnonzero(costs - costs.min() <= 2 * NEGLIGIBLE / sample.n_independent)
+        best = plausible[np.abs(np.log(_RATIOS[plausible])).argmin()]
+        found.append((gains[best] * level * _RATIOS[best], gains[best]))
+    floor, gain = np.transpose(found)
+    return floor, gain
+
+
+def _scale_model(sample: Sample, z: Array) -> KernelModel | None:
+    """A model of the logarithm of the size of z, if the likelihood finds that this varies."""
+    if as_numbers(sample.X) is None or not z.any():
+        return None
+    logs = np.log(np.abs(z) + 0.1)  # a residual near 0 says no more than a small one
+    logs = rounded(logs - np.einsum("i,ij", sample.p, logs))
+    standard = Standard(sample._replace(y=logs, labels=False))
+    forms = Forms(points := standard.sample.merged(), None, LEAST_REG, Log(Clock()))
+    learner, k = forms.learner(kernel := Matern(forms.radius / 2), FIRST), z.shape[1]
+    found = learner.likelihood(Hypothesis(kernel, np.full(k, 10.0)))
+    if found.log_likelihood < (constant := learner.likelihood.of_constant):
+        return None
+    found = learner.informed(learner.learn(found, forms.prior), forms.prior)
+    if found.log_likelihood < constant + 2 * NEGLIGIBLE + found.freedom:
+        return None
+    _, reg, _ = forms.candidate(found)
+    options = {"reg": reg / sample.share, "sample_weight": sample.p, "intercept": True}
+    problem = as_problem(sample.X, logs, standard.restored(found.kernel), **options)
+    settings = Settings(np.random.default_rng(0), Monitor(problem), tol=1e-6)
+    plan = Plan(min(_SCALE_UNITS, len(points.p)), "uniform")
+    model = begin(problem, plan, settings, None).function()
+    # The logarithms understate the contrast, so the likeliest power of s is taken.
+    logs, powers = model.predict(sample.X) - model.intercept, np.linspace(0.5, 2, 16)
+    costs = [
+        np.log(np.einsum("i,ij", sample.p, z**2 * np.exp(-2 * each * logs)) + 1e-300)
+        + 2 * each * np.einsum("i,ij", sample.p, logs)
+        for each in powers
+    ]
+    power = powers[np.argmin(costs, axis=0)]
+    return model._but(weights=model.weights * power, intercept=0 * model.intercept)
+
+
+def _variances(model: KernelModel, bars: Bars, X: Points) -> Array:
+    """Each block bounds v from above, and the least bound is taken."""
+    found = np.full((X.shape[0], len(bars["reg"])), np.inf)
+    if not len(bars["units"]):
+        return np.zeros_like(found)
+    for block in np.split(np.arange(len(bars["units"])), bars["ends"][:-1]):
+        centers, y = model.centers[bars["units"][block]], np.zeros((len(block), 1))
+        for reg in np.unique(bars["reg"]):
+            noise, own = reg / bars["mass"][block], bars["reg"] == reg
+            posterior = ExactPosterior(model.kernel, centers, y, noise, bool(bars["intercept"]))
+            found[:, own] = np.minimum(found[:, own], posterior.variance(X)[:, None])
+    return found
+
+
+def _deviations(bars: Bars, X: Points, v: Array) -> Array:
+    found = np.hypot(bars["floor"], bars["gain"] * np.sqrt(v))
+    if "scale" in bars:
+        found *= np.exp(bars["scale"].predict(X))
+    if "gap_widening" in bars:
+        near, far = np.log(np.maximum(bars["gap_variances"], 1e-300))
+        shares = (np.log(np.maximum(v, 1e-300)) - near) / np.maximum(far - near, 1)
+        found *= bars["gap_widening"] ** shares.clip(0, 1)
+    return np.asarray(found)
+
+
+@serial_blas()
+def deviations_at(model: KernelModel, bars: Bars, X: Points) -> Array:
+    """Shaped like the model's predictions."""
+    found = _deviations(bars, X := model._queries(X), _variances(model, bars, X))
+    return np.asarray(found if model.weights.ndim == 2 else found[:, 0])
+
+
+def residual_quantiles(bars: Bars, level: float) -> Array:
+    """For each output, in deviations. Beyond the last residual the tail is taken to be normal."""
+    z = bars["residuals"]
+    levels = np.arange(1, len(z) + 1) / (len(z) + 1)
+    beyond = special.ndtri(level) - special.ndtri(np.clip(level, levels[0], levels[-1]))
+    return np.asarray([np.interp(level, levels, own) for own in z.T] + beyond)

@@ -1,0 +1,167 @@
+"""What a model predicts for rows that it has not seen, in closed form and without refitting.
+
+Without the rows g, an exact square-loss model's values there fall by V w_g: the covariance that the
+other rows leave at them, times their weights (Rasmussen and Williams, section 5.4.2). Under another
+loss, each row gets the noise at which the square loss would give it the same weight and residual.
+Only a row's block of neighbours counts in V.
+
+Where a point was observed several times, one observation is left out and the others stay.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._exact.factorization import factored
+from .._linalg import dense
+from .._model import KernelModel
+from .._native.types import Array
+from .._problem import Problem
+from .._runtime.arrays import as_matrix
+from .._runtime.blas_limit import serial_blas
+from .._runtime.deferred import linalg
+from ..kernels import Kernel
+from .blocks import each, some_blocks
+from .reg import LEAST_REG
+from .sample import Sample
+
+#: The most rows in a block of neighbours.
+BLOCK = 512
+#: Units that move may be far from the exact model, so no row counts as more fitted than this.
+_MOST_LEVERAGE = 0.5
+
+
+class LeftOut(NamedTuple):
+    """Some records, with their left-out predictions and the variances of those, without noise."""
+
+    sample: Sample
+    f: Array
+    variances: Array
+
+
+def height(sample: Sample, kernel: Kernel) -> float:
+    return dense.dot(sample.p, kernel._diagonal(sample.X)) or 1.0
+
+
+def _in_block(
+    block: Sample, kernel: Kernel, noise: Array, intercept: bool, weights: Array | None
+) -> tuple[Array, Array]:
+    """The left-out residuals of points with these weights, or else of the block's own fit, and V.
+
+    With A the inverse of K + diag(noise), less its part along the constant if there is an
+    intercept, the residuals of a group g are A_gg^-1 w_g.
+    """
+    y = block.y - intercept * np.einsum("i,ij", block.p, block.y)
+    if block.n_groups == 1:  # nothing is left to learn from
+        return y, kernel._diagonal(block.X)
+    factor, m = factored(kernel, block.X, noise)._factor, len(y)
+    solved = factor.solve(np.column_stack([np.ones(m), y[:, : y.shape[1] * (weights is None)]]))
+    along, inverse = intercept * solved[:, :1] / np.sqrt(solved[:, 0].sum()), factor.invert()
+    if weights is None:
+        weights = solved[:, 1:] - along * np.einsum("ij,ik->k", along, y)
+    diagonal = -(along[:, 0] ** 2)
+    for band in inverse.bands:
+        diagonal[: band.shape[1]] += dense.column_dots(band, band)
+    variances = 1 / np.maximum(diagonal, 1e-300)
+    residuals = weights * variances[:, None]
+    if (shared := np.flatnonzero(np.bincount(block.group) > 1)).size:
+        whole = inverse._copy_rows(np.zeros((m, m)))
+        for rows in (np.flatnonzero(block.group == label) for label in shared):
+            A = dense.matmul(whole[:, rows].T, whole[:, rows]) - along[rows] * along[rows].T
+            C = linalg.pinvh(A, check_finite=False)
+            residuals[rows], variances[rows] = dense.matmul(C, weights[rows]), C.diagonal()
+    return residuals, np.maximum(variances - noise, 0)
+
+
+class Neighbourhoods:
+    """Points in blocks of neighbours, which hold each of them once."""
+
+    def __init__(self, points: Sample, blocks: list[Array], intercept: bool) -> None:
+        self._blocks, self._intercept = [(rows, points.take(rows)) for rows in blocks], intercept
+        self._order = np.argsort(np.concatenate(blocks))
+
+    def left_out(
+        self, kernel: Kernel, noise: Array, weights: Array | None = None
+    ) -> tuple[Array, Array]:
+        """Each point's residuals, and its V as a column."""
+
+        def leave_out(index: int) -> tuple[Array, Array]:
+            rows, block = self._blocks[index]
+            own = None if weights is None else weights[rows]
+            return _in_block(block, kernel, noise[rows], self._intercept, own)
+
+        found = each(leave_out, len(self._blocks), kernel._thread_safe)
+        residuals, variances = map(np.concatenate, zip(*found, strict=True))
+        return residuals[self._order], variances[self._order, None]
+
+
+def of_records(sample: Sample, points: Sample, f: Array, variances: Array, noise: Array) -> LeftOut:
+    """From the predictions without a whole point to those without one of its observations."""
+    at = sample.point
+    f, variances = f[at], variances[at]
+    if not sample.grouped and points.counts.max() > 1:
+        staying = ((1 - sample.p / sample.counts / points.p[at]) * (points.counts[at] > 1))[:, None]
+        gain = variances * staying / (variances * staying + noise[at])
+        others = sample.y + (points.y[at] - sample.y) / np.where(staying > 0, staying, 1)
+        f, variances = f + gain * (others - f), variances * (1 - gain)
+    return LeftOut(sample, f, variances)
+
+
+@serial_blas()
+def of_model(
+    model: KernelModel,
+    problem: Problem,
+    sample: Sample,
+    reg: Array,
+    rows: Array | None,
+    mixing: Array | None = None,
+) -> LeftOut:
+    """For a sample of the problem's rows. `reg` has an entry for each output.
+
+    An exact model comes with the `rows` of the problem that are its centres, and with a sample of
+    them all. The model was fitted to y @ mixing, if that is given.
+    """
+    targets = sample if mixing is None else sample._replace(y=dense.matmul(sample.y, mixing))
+    targets = targets._replace(scatter=np.zeros_like(targets.y))
+    if not (square := problem.loss._quadratic and mixing is None):  # replicates act apart
+        apart = np.arange(len(sample.p))
+        targets = targets._replace(point=apart, group=sample.group if sample.grouped else apart)
+    points = targets.merged()
+    f, size = as_matrix(model.predict(points.X)), height(points, model.kernel)
+    noise = np.maximum(reg / points.mass[:, None], LEAST_REG * size)
+    if rows is None:
+        pulled = problem.loss._pointwise().evaluate(f, points.y)[1] != 0
+        weights = (points.y - f) / noise * (pulled if mixing is None else pulled & (points.y != 0))
+    else:
+        weights = np.zeros_like(f)
+        np.add.at(weights, targets.point[sample.records_of(rows)], as_matrix(model.weights))
+    parts = [(reg == own, np.arange(len(f))) for own in np.unique(reg)]
+    if rows is not None and not square:
+        with np.errstate(all="ignore"):
+            noise = np.nan_to_num(np.abs((points.y - f) / weights))
+        noise = noise.clip(LEAST_REG * size, size / LEAST_REG)
+        parts = [(np.arange(len(reg)) == o, np.flatnonzero(w)) for o, w in enumerate(weights.T)]
+    variances = np.zeros_like(f)
+    for outputs, support in parts:
+        if len(support):
+            place, own = np.ix_(support, outputs), noise[support, outputs.argmax()]
+            some = points._replace(y=points.y[:, outputs], labels=False).take(support)
+            blocks = some_blocks(some, model.kernel, BLOCK, len(support))
+            near = Neighbourhoods(some, blocks, problem.intercept)
+            residuals, v = near.left_out(model.kernel, own, weights[place])
+            share = 1.0 if rows is not None else _share_fitted(model, problem, v / own[:, None])
+            f[place] -= share * (residuals - own[:, None] * weights[place])
+            variances[place] = share * v
+    return of_records(targets, points, f, variances, noise)._replace(sample=sample)
+
+
+def _share_fitted(model: KernelModel, problem: Problem, odds: Array) -> Array:
+    """The share of an exact model's V that n units have, whose leverages add up to their freedom.
+
+    `odds` is each row's V over its noise, which is h / (1 - h) for its leverage h.
+    """
+    (m, d), moved = problem.rows.shape, bool(model.info and model.info.center_indices is None)
+    share = min(model.n_units, model.kernel._dimension(d)) / m
+    freedom, h = share * (1 + moved * d / np.size(model.intercept)), odds / (1 + odds)
+    h = np.minimum(h * min(freedom / (float(h.mean()) or 1), 1), max(share, _MOST_LEVERAGE))
+    return np.asarray(h / np.maximum((1 - h) * odds, 1e-300))

@@ -1,0 +1,80 @@
+"""From scores to the probabilities of classes: Platt's method, for any number of classes.
+
+The probabilities are softmax(slope * scores + bias), with one slope and a bias for each class.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._linalg.dense import dot, matmul, row_dots
+from .._native.types import Array
+
+#: The prior deviation of a bias.
+_BIAS_DEVIATION = 1.0
+#: That of the slope, times the scores' spread.
+_SLOPE_DEVIATION = 50.0
+#: Newton's method ends when a step would lower the mean log loss by less than this.
+_TOLERANCE = 1e-7
+#: The least slope, times the scores' spread. It keeps the order of scores that say nothing.
+_FLATTEST = 1e-3
+_MAX_STEPS = 50
+
+
+class Calibration(NamedTuple):
+    slope: float
+    bias: Array
+    #: The slope times the scores' spread.
+    steepness: float
+    #: The log loss of each row.
+    losses: Array
+
+
+def calibrated(
+    scores: Array, chosen: Array, p: Array, n: float, near: Calibration | None = None
+) -> Calibration:
+    """The most probable slope and biases, for rows of weights p that stand for n observations.
+
+    `chosen` is true at each row's class. One column is the second of two classes, whose first
+    scores 0. The labels are doubted by one observation's worth, so that scores which part the
+    classes still give a finite slope. The search starts from one that is `near`.
+    """
+    if scores.shape[1] == 1:
+        scores, chosen = np.hstack([0 * scores, scores]), np.hstack([~chosen, chosen])
+    p, k = p / p.sum(), scores.shape[1]
+    scores = scores - scores.mean(axis=1, keepdims=True)
+    scores = scores / (spread := dot(p, np.ptp(scores, axis=1)) or 1.0)
+    targets = (n * chosen + 1 / k) / (n + 1)
+    aims = np.append(np.einsum("i,ij", p, targets), dot(p, row_dots(targets, scores)))
+    # The biases are free to undo what the slope does to the mean scores.
+    means = np.einsum("i,ij", p, scores)
+    means /= np.hypot.reduce(means) or 1.0
+    precision = np.eye(k + 1) / (n * _SLOPE_DEVIATION**2)
+    precision[:k, :k] += (np.eye(k) - np.outer(means, means)) / (n * _BIAS_DEVIATION**2)
+
+    def evaluate(x: Array) -> tuple[float, Array, Array]:
+        tops = (logits := x[-1] * scores + x[:-1]).max(axis=1)
+        odds = np.exp(logits - tops[:, None])
+        logs = np.log(totals := odds.sum(axis=1)) + tops
+        return dot(p, logs) + dot(x, precision @ x / 2 - aims), odds / totals[:, None], logs
+
+    x = np.append(np.zeros(k), 2.0) if near is None else np.append(near.bias, near.steepness)
+    value, chances, logs = evaluate(x)
+    for _ in range(_MAX_STEPS):
+        weighted = p[:, None] * chances
+        means = np.column_stack([chances, row_dots(chances, scores)])
+        moments = np.diag(np.append(weighted.sum(axis=0), dot(weighted, scores**2))) + precision
+        moments[-1, :-1] = moments[:-1, -1] = np.einsum("ij,ij->j", weighted, scores)
+        hessian = matmul(means.T, p[:, None] * means, add_to=moments, factor=-1.0)
+        gradient = np.einsum("i,ij", p, means) - aims + precision @ x
+        step = np.linalg.solve(hessian, gradient)
+        if x[-1] - step[-1] < _FLATTEST:
+            step[-1] = x[-1] - _FLATTEST
+            step[:-1] = np.linalg.solve(hessian[:k, :k], gradient[:k] - hessian[:k, k] * step[-1])
+        while dot(step, gradient) > _TOLERANCE and not (found := evaluate(x - step))[0] < value:
+            step /= 2
+        if not dot(step, gradient) > _TOLERANCE:
+            break
+        x, (value, chances, logs) = x - step, found
+    losses = logs - row_dots(x[-1] * scores + x[:-1], chosen.astype(float))
+    return Calibration(float(x[-1] / spread), x[:-1], float(x[-1]), losses)

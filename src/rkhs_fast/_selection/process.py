@@ -1,0 +1,333 @@
+"""Choosing the kernel and the noise of a Gaussian process, for `fit_gp`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from operator import add
+from typing import Any, cast
+
+import numpy as np
+
+from .._centers.loop import MAX_STEPS
+from .._centers.selection import select
+from .._gp.posterior import NUGGET, harmonic_mean
+from .._gp.process import GaussianProcess, conditioned
+from .._linalg.spreads import tamed
+from .._native.types import Array, Points
+from .._problem import Problem, Rows, Settings
+from .._problem.sums import kernel_height
+from .._runtime.arrays import FLOAT64, clean, is_dense
+from .._runtime.clock import Clock
+from ..kernels import Kernel
+from ..kernels._centring import centred
+from ..kernels._starts import amplified, of_constant_features, suited, with_periods
+from .bound import Bound, swept
+from .error_bars import warn_of_outliers, widening
+from .judge import Candidate, SquareJudge
+from .learner import NEGLIGIBLE, NOISE_RATIOS, Learner, Space, Stop, ascent, climb, likeliest, peaks
+from .likelihood import Block, Hypothesis, Likelihood
+from .prior import Belief, Prior
+from .reg import MOST_REG
+from .replicates import without_false_replicates
+from .sample import Sample, draw, without_copies
+from .trials import Log
+
+#: By default a search ends when ten steps gain less than this for each target.
+_TOL = 1e-6
+#: The same for a start, and for a bound, whose centres could creep on for thousands of steps.
+_ROUGH_TOL = 5e-4
+#: The most points on which starts are compared.
+_SAMPLE = 800
+#: The rows that show K's height and the features' spreads.
+_TYPICAL = 2048
+#: A variance beyond this or its inverse leaves no room for the arithmetic.
+_RANGE = 1e250
+
+
+@dataclass(frozen=True)
+class Options:
+    #: None if it is learned.
+    noise: Array | None
+    #: Whether the kernel is learned, and if so which of its parameters.
+    learn: bool
+    free: Array
+    belief: Belief
+    #: Whether the kernel is the caller's, so that its parameters are a start.
+    given: bool
+    n_units: int | None
+
+
+def fit_process(problem: Problem, settings: Settings, options: Options) -> GaussianProcess:
+    with np.errstate(all="ignore"):  # a trial that overflows is seen to have failed
+        sample, problem = _prepared(problem, settings.rng, options)
+        return _Search(problem, sample, settings, options).process()
+
+
+def _prepared(
+    problem: Problem, rng: np.random.Generator, options: Options
+) -> tuple[Sample, Problem]:
+    """Copies of a record look like proof that there is no noise, so the problem loses them."""
+    rows, in_memory = problem.rows, isinstance(problem.rows, Rows) and not problem.rows.mapped
+    if options.noise is not None or options.belief is None:
+        return Sample.of(*rows.sample(_SAMPLE if options.n_units else rows.shape[0], rng)), problem
+    count = rows.shape[0] if in_memory or not options.n_units else _SAMPLE
+    sample = draw(rows, count, rng, None if options.learn else problem.kernel)
+    sample = without_false_replicates(sample)
+    if count == rows.shape[0] and isinstance(rows, Rows):
+        problem, _ = without_copies(problem, sample, weighted=False)
+    return sample._replace(p=sample.counts / sample.counts.sum()), problem
+
+
+class _Search:
+    def __init__(
+        self, problem: Problem, sample: Sample, settings: Settings, options: Options
+    ) -> None:
+        self._problem, self._sample, self._settings, self._options = (
+            problem,
+            sample,
+            settings,
+            options,
+        )
+        self._varies, self._sizes = _sizes(problem)
+        self._log, self._learn_noise = Log(Clock()), options.noise is None
+        #: Whether the kernel's parameters come from the data, if only from their spreads.
+        self._adapts = options.learn or not options.given
+        X = self._typical = _typical_rows(problem, settings, tame=self._adapts)
+        kernel = centred(problem.kernel, X) if problem.intercept else problem.kernel
+        free = options.free | (not options.given)
+        if self._adapts:
+            constant = free & of_constant_features(kernel, X)
+            changes = free if not options.given else constant
+            values = np.where(changes, suited(kernel, X).parameters, kernel.parameters)
+            kernel, free = kernel.with_parameters(values), free & ~constant
+        # A kernel that has no amplitude gains one, unless that would move a fixed parameter.
+        moved = amplified(kernel, 2.0).parameters[: len(free)] != kernel.parameters
+        self._scalable = self._adapts and not (moved & ~options.free & options.given).any()
+        self._kernel = self._to_height(kernel)
+        added = np.ones(len(self._kernel.parameters) - len(free), bool)
+        #: The parameters that a start may change, and those that are learned.
+        self._open = np.append(free, added)
+        self._free = np.append(free & options.free, added & options.learn)
+        self._amplitude: Any = "none"
+        if options.learn and self._learn_noise:
+            solved = self._scalable and not callable(options.belief)
+            self._amplitude = "each" if solved else "relative"
+
+    def _to_height(self, kernel: Kernel) -> Kernel:
+        if not self._scalable:
+            return kernel
+        sizes = self._sizes[self._varies] if self._varies.any() else self._sizes
+        return amplified(kernel, _geometric_mean(sizes) / kernel_height(kernel, self._typical))
+
+    def _start(self, form: Kernel, stretch: float = 1.0) -> Kernel:
+        """With length scales of this multiple of the data's radius."""
+        values = suited(form, self._typical, stretch).parameters
+        return self._to_height(
+            form.with_parameters(np.where(self._open, values, self._kernel.parameters))
+        )
+
+    def _likelihood(self, points: Sample) -> Likelihood:
+        options = {"typical": self._typical, "amplitude": self._amplitude, "log": self._log}
+        intercept, rows = self._problem.intercept, np.arange(len(points.p))
+        found = Likelihood.of(points, [rows], intercept, nugget=NUGGET, **options)
+        if (noise := self._options.noise) is None:
+            return found
+        weights = noise[points.indices] if noise.ndim else np.full(len(rows), noise)
+        return replace(found, terms=[Block(points.X, points.y, weights, intercept)])
+
+    def _prior(self, like: Kernel | None = None) -> Prior:
+        """For the first kernel's form, or `like` a sum of several such."""
+        kernel, free = self._start(self._kernel) if self._adapts else self._kernel, self._free
+        if like is not None and (terms := len(like.parameters) // max(len(free), 1)) > 1:
+            kernel, free = reduce(add, [kernel] * terms), np.tile(free, terms)
+        belief, count = self._options.belief, len(self._options.free)
+        if callable(function := belief) and self._options.given:
+            # The caller's function knows of no amplitude that was added.
+            return Prior(kernel, self._typical, free, lambda values: function(values[:count]))
+        return Prior(kernel, self._typical, free, belief)
+
+    def _guess(self, ratio: float) -> Hypothesis:
+        kernel, ones = self._kernel, np.ones(self._problem.k)
+        kernel = self._start(kernel) if self._adapts else kernel
+        noise = ratio * kernel_height(kernel, self._typical) if self._learn_noise else 1.0
+        return Hypothesis(kernel, noise * ones, variances=ones)
+
+    def process(self) -> GaussianProcess:
+        problem, options, varies = self._problem, self._options, self._varies
+        if varies.any() and (self._adapts or self._learn_noise or options.n_units):
+            found, steps = self._learned()
+        else:  # a constant y says nothing of the kernel
+            found, steps = self._guess(1e-6), 0
+        kernel, noise, variances = found.kernel, found.noise, found.variances
+        height = kernel_height(kernel, self._typical)
+        if self._learn_noise:
+            noise = np.where(varies, noise, noise[varies.argmax()]) + NUGGET * height
+        if self._amplitude == "each":
+            variances = np.where(varies, variances, self._sizes / height)
+            common = _geometric_mean(variances) if problem.k > 1 else float(variances[0])
+            kernel, noise, variances = amplified(kernel, common), noise * common, variances / common
+        problem, centers = problem.but(kernel=kernel), found.centers
+        if options.n_units and centers is None:
+            centers = select(problem, "pivoted", options.n_units, self._settings).X
+        level = np.asarray(noise[0]) if options.noise is None else options.noise
+        scales = np.sqrt(variances).reshape(problem.outputs)
+        reason = "max_iter" if steps >= self._settings.cap(MAX_STEPS) else "tolerance"
+        return conditioned(problem, centers, level, noise / noise[0], scales, reason, steps)
+
+    def _learned(self) -> tuple[Hypothesis, int]:
+        """On a sample from several starts, and then on all the rows."""
+        options, settings, points = self._options, self._settings, self._sample.merged()
+        likelihood = self._likelihood(points.thinned(_SAMPLE, settings.rng))
+        stop = Stop(_ROUGH_TOL * likelihood.n_targets, max_steps=100, window=3)
+        learner = Learner(likelihood, stop, self._learn_noise)
+        if not likelihood.varies.any():  # the sample has missed a rare event
+            first = self._guess(NOISE_RATIOS[0])
+        else:
+            first = self._from_starts(learner)
+        found, judged = first, options.belief == "auto" and first.information is not None
+        default = judged and not options.given and options.free.all()
+        if default:
+            found = self._with_own_terms(learner, first)
+        if options.n_units:
+            space, curvatures = self._of_bound(found)
+        else:
+            whole, curvatures = self._likelihood(points), None
+            space = Space(whole, self._prior(found.kernel), found, self._learn_noise)
+        n, tol = (
+            space.likelihood.n_targets,
+            settings.tolerance(_ROUGH_TOL if options.n_units else _TOL),
+        )
+        # Each centre's slope is small long before they have all arrived.
+        flat = n * (min(tol, _TOL) if options.n_units else tol)
+        found, steps = climb(
+            ascent(space, curvatures), Stop(n * tol, settings.cap(MAX_STEPS), 10, flat)
+        )
+        if judged and self._amplitude == "each" and not options.n_units:
+            idle = (
+                partial(learner.idle_features, first) if default else lambda: np.zeros(0, np.intp)
+            )
+            found = self._judged(found, space.likelihood, idle)
+        return found, steps
+
+    def _from_starts(self, learner: Learner) -> Hypothesis:
+        """The best scales that the data suggest, the best periods, and the caller's parameters."""
+        kernel, prior = self._kernel, self._prior()
+        noise = None if self._learn_noise else np.ones(self._problem.k)
+        starts = learner.scanned([kernel], noise) if self._options.given else []
+        if self._adapts:
+            (block,) = cast(list[Block], learner.likelihood.terms)
+            scans = [
+                learner.scanned([self._start(form, 3.0**-step) for step in range(4)], noise)
+                for form in (kernel, *with_periods(kernel, block.X, block.y))
+            ]
+            best = max(scans, key=lambda scan: likeliest(scan).log_likelihood)
+            starts = peaks(best)[:2] + [likeliest(scans[0])] * (best is not scans[0]) + starts
+        found = learner.from_starts(starts, prior)
+        if self._free.any():
+            found = learner.retried(found, self._start(kernel), prior)
+        found = learner.with_own_noises(found, prior)
+        return learner.at_best_width(found, prior) if self._options.belief == "auto" else found
+
+    def _with_own_terms(self, learner: Learner, shared: Hypothesis) -> Hypothesis:
+        """A sum of each output's own kernel, if the outputs depend on different features."""
+        terms, noise = learner.own_terms(shared, self._prior())
+        if not terms:
+            return shared
+        prior = self._prior(kernel := reduce(add, terms))
+        summed = learner.informed(
+            learner.learn(shared._replace(kernel=kernel, noise=noise), prior), prior
+        )
+        gain = summed.log_likelihood - summed.freedom - shared.log_likelihood + shared.freedom
+        return summed if gain > NEGLIGIBLE else shared
+
+    def _of_bound(self, found: Hypothesis) -> tuple[Space, Array]:
+        """Where the search on all the rows starts, with the curvatures that guide it."""
+        problem, options, settings = self._problem, self._options, self._settings
+        assert options.n_units is not None
+        centers = select(problem.but(kernel=found.kernel), "pivoted", options.n_units, settings).X
+        found, prior = (
+            found._replace(centers=found.kernel._own(centers, FLOAT64)),
+            self._prior(found.kernel),
+        )
+        bound = Bound(
+            problem, weights=1.0 if options.noise is None else harmonic_mean(options.noise)
+        )
+        rest = self._typical, self._amplitude, NUGGET, self._log
+        likelihood = Likelihood([bound], self._varies, problem.rows.shape[0], *rest)
+        if self._learn_noise:
+            # The bound counts what the centres cannot explain as noise, so it may want much more.
+            floors = likelihood.height(found.kernel) * np.array([0, *NOISE_RATIOS])
+            louder = (found._replace(noise=np.maximum(found.noise, floor)) for floor in floors)
+            found = likeliest(map(likelihood, louder))
+        found, bends = swept(
+            Space(likelihood, prior, found, self._learn_noise), bound, settings.rng
+        )
+        space = Space(likelihood, prior, found, self._learn_noise)
+        # The centres move together, which bends the bound more than any one's slope suggests.
+        steepest = np.abs(space.first.gradient / bends).max(initial=1)
+        return space, bends * steepest * (50 if "centers" in space.wrt else 1)
+
+    def _judged(
+        self, found: Hypothesis, likelihood: Likelihood, idle: Callable[[], Array]
+    ) -> Hypothesis:
+        """With variances at which the band of a new y covers the left-out ones.
+
+        First it loses its idle features, and becomes a constant if that is clearly better.
+        """
+        problem, units, n = self._problem, np.sqrt(self._sizes), self._sample.n_independent
+        if n < 3:
+            return found
+        sample = self._sample._replace(y=(self._sample.y - problem.offset) / units, share=1.0)
+        judge = SquareJudge(
+            sample, found.kernel, problem.intercept, 0.0, self._log, units=units, every=True
+        )
+        height = likelihood.height(found.kernel)
+        best = judge.without(idle, Candidate(found.kernel, (found.noise + NUGGET * height) / n))
+        found = found._replace(kernel=best.kernel)
+        if judge.beats(constant := best._replace(reg=np.full(problem.k, MOST_REG * height)), best):
+            best, found = constant, likelihood(found._replace(noise=n * constant.reg))
+        rows, f, variances = judge.left_out(best.kernel, best.reg)
+        warn_of_outliers(rows, f, problem)
+        variances = (variances + n * best.reg) * found.variances / self._sizes
+        factors = widening((rows.y - f) / np.sqrt(variances), rows, found.freedom)
+        return found._replace(variances=found.variances * factors**2)
+
+
+def _typical_rows(problem: Problem, settings: Settings, *, tame: bool) -> Points:
+    """If `tame`, no entry is extreme, and no feature is constant unless it is in all the rows."""
+    X = settings.sample(problem.rows, _TYPICAL).X
+    if not (tame and is_dense(X)):
+        return X
+    X = np.median(X := clean(X), axis=0) + tamed(X, np.full(len(X), 1 / len(X)))
+    if len(X) < problem.rows.shape[0] and (constant := np.ptp(X, axis=0) == 0).any():
+        X[0] += constant * len(X) * problem.rows.sum(_distances, X[0])
+    return X
+
+
+def _distances(rows: Rows, point: Array) -> Array:
+    """The mean distance from a point along each feature."""
+    parts = (rows[block] for block in rows.blocks())
+    return np.asarray(sum(np.einsum("i,ij", part.p, np.abs(part.X - point)) for part in parts))
+
+
+def _sizes(problem: Problem) -> tuple[Array, Array]:
+    """Which outputs vary about their prior mean, and the variance of each.
+
+    A constant output says nothing of the prior. Its variance is taken as its square, or as 1.
+    """
+    _, _, low, high = problem.moments
+    varies = np.asarray(low < high if problem.intercept else (low != 0) | (high != 0))
+    with np.errstate(over="ignore"):
+        sizes = np.where(varies, problem.spread, np.where(high == 0, 1, high**2))
+    if not (usable := (sizes > 1 / _RANGE) & (sizes < _RANGE)).all():
+        at = np.argmin(usable)
+        raise ValueError(
+            f"y runs from {low[at]:.3g} to {high[at]:.3g}, so its variance is too near the end of "
+            "the range of floats; rescale y"
+        )
+    return varies, sizes
+
+
+def _geometric_mean(values: Array) -> float:
+    return math.exp(np.log(values).mean())

@@ -1,1 +1,0 @@
-"""Every choice that is made from held-out or left-out error."""
