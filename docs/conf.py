@@ -14,7 +14,7 @@ myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 
 autodoc_default_options = {"members": True}
-autodoc_mock_imports = ["torch", "jax"]
+autodoc_mock_imports = ["torch"]  # a mock of JAX would not take our primitives' rules
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"  # the docstrings give shapes, which say more
 napoleon_google_docstring = False
