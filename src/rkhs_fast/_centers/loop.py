@@ -100,9 +100,6 @@ class Loop:
     def interrupted(self) -> bool:
         return self.reason in ("callback", "time")
 
-    def resume(self, max_steps: float) -> None:
-        self.reason, self._max_steps = None, max_steps
-
     def set_out(self, start: Solution) -> None:
         """Measure progress afresh, from a point that the next stepper starts at."""
         self._values.clear()

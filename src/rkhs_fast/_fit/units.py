@@ -81,8 +81,8 @@ def fit_units(
     learn_scale : bool, "matrix" or "auto"
         True learns the kernel's length scales too, keeping their shapes. "matrix" learns a linear
         map of the features, and the model's kernel is a :class:`Transformed`: from the identity,
-        or from the matrix of a ``Transformed`` kernel, whose d x r shape it keeps. "auto" lets
-        held-out rows choose among one scale, a scale for each feature and a matrix.
+        or from the matrix of a ``Transformed`` kernel, whose d x r shape it keeps. "auto" learns
+        a scale for each feature or a matrix, whichever :func:`tune` chooses.
     search : str, optional
         Look for a better minimum by "restarts", "noisy", "anneal" or "genetic".
     max_norm : float, optional

@@ -11,11 +11,9 @@ from .._problem import Problem, Rows, Settings, Solution
 from .._runtime.arrays import FLOAT64
 from .._runtime.clock import Clock
 from .budget import timed_units
-from .search import search
+from .search import TUNING, search
 from .trials import Log, Request
 
-#: The share of the time for choosing a kernel or reg.
-TUNING = 0.4
 #: The first timed factorisation has this many rows, and no fit of so few is cut down. They double
 #: until one takes this share of the time.
 _FIRST_ROWS, _TIMED = 256, 0.01

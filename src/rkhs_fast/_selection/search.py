@@ -44,6 +44,8 @@ from .sample import Sample, draw, has_labels, rounded
 from .standard import Standard
 from .trials import Log, Request, Trial, Tuning
 
+#: The share of a time limit that goes to choosing a kernel or reg.
+TUNING = 0.4
 #: The most rows in the sample.
 SAMPLE_ROWS = 8192
 #: The most entries of X in it.

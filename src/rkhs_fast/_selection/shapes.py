@@ -1,4 +1,4 @@
-"""The forms in which a kernel's widths can be learned, and where learning starts from."""
+"""The kernel from which an n-unit fit starts to learn its length scales or its matrix."""
 
 from dataclasses import replace
 
@@ -9,73 +9,88 @@ from .._centers.plan import Plan
 from .._native.types import Array
 from .._problem import Problem, Settings, Solution
 from ..kernels import Kernel, Transformed
+from ..kernels._starts import stretched
+from .search import TUNING, search
+from .trials import Log, Request
 
 #: The rows on which a start is examined, or this many for each unit.
 _ROWS, _ROWS_PER_UNIT = 1024, 4
 #: A start is in doubt if a feature's length is further than this factor from the usual one.
 _PLAUSIBLE = 20.0
-#: The tolerance of the fits that compare two starts.
-_ROUGH = 1e-3
 
 
-def shapes(problem: Problem, plan: Plan) -> list[tuple[Problem, Plan]]:
-    """The problem and plan of each form that the plan asks for, the simplest first."""
-    kernel, d = problem.kernel, problem.rows.shape[1]
-    mapped = kernel._unmapped()[1] is not None
-    forms: list[tuple[Kernel, str | None]] = [(kernel, plan.learn)]
-    if plan.learn in ("matrix", "auto"):
-        forms = [(kernel if mapped else Transformed(kernel, np.eye(d)), "matrix")]
-    if plan.learn == "auto":
-        simple = [kernel] if kernel._is_scale.any() else []
-        if "length_scale" in kernel._learned and d > 1:
-            lengths = np.broadcast_to(kernel._own_fields()["length_scale"], d)
-            one = np.exp(np.log(lengths).mean()) if np.ptp(lengths) else lengths[0]
-            simple = [kernel._rescaled(one), kernel._rescaled(lengths)]
-        forms = [(each, "scales") for each in simple] + forms * (d > 1 or not simple)
-    return [(problem.but(kernel=each), replace(plan, learn=learn)) for each, learn in forms]
-
-
-def well_started(
+def first_kernel(
     problem: Problem, plan: Plan, settings: Settings, start: Solution | None
-) -> Problem:
-    """With widths taken from the data, if the caller's are far from those and fit worse.
+) -> tuple[Problem, Plan]:
+    """The caller's kernel in the form that is to be learned, with lengths that have a gradient.
 
-    A kernel that is much too narrow or too wide has no gradient to follow.
+    For "auto", `tune` chooses the form and proposes lengths. Otherwise the features' spreads
+    propose them, if the caller's are far from those. The caller's stay if they fit better.
     """
-    kernel = problem.kernel
-    if plan.learn is None or (abs(np.log(_factors(problem, settings))) <= np.log(_PLAUSIBLE)).all():
-        return problem
+    kernel, d, lengths = problem.kernel, problem.rows.shape[1], None
+    if plan.learn is None:
+        return problem, plan
+    if plan.learn == "auto":
+        lengths = (tuned := _tuned(problem, plan, settings))._lengths(d)
+        needs_matrix = tuned._unmapped()[1] is not None or not kernel._is_scale.any()
+        plan = replace(plan, learn="matrix" if needs_matrix else "scales")
+        if not needs_matrix and "length_scale" in kernel._learned and d > 1:
+            kernel = kernel._rescaled(np.broadcast_to(kernel._scale, d))
+    if plan.learn == "matrix" and kernel._unmapped()[1] is None:
+        kernel = Transformed(kernel, np.eye(d))
+    problem = problem.but(kernel=kernel)
+    if lengths is None and (abs(np.log(_factors(problem, settings))) <= np.log(_PLAUSIBLE)).all():
+        return problem, plan
     n = plan.n_units if start is None else len(start.weights)
     few = problem.but(rows=settings.sample(problem.rows, max(_ROWS, _ROWS_PER_UNIT * n)))
     if problem.reg_is_open:
         few = few.but(reg=middling_reg(few, settings))
     fixed = Plan(min(n, few.rows.shape[0] // _ROWS_PER_UNIT + 1), "uniform")
 
-    def value(candidate: Kernel) -> float:
-        known = start and start.but(kernel=candidate, weights=0 * start.weights)
-        return begin(few.but(kernel=candidate), fixed, settings.inner(few, _ROUGH), known).objective
+    def value(kernel: Kernel) -> float:
+        known = start and start.but(kernel=kernel, weights=0 * start.weights)
+        return begin(few.but(kernel=kernel), fixed, settings.inner(few, 1e-3), known).objective
 
-    return problem.but(kernel=min(kernel, from_data(problem, plan, settings), key=value))
+    proposed = _with_lengths(problem, plan, settings, lengths)
+    return problem.but(kernel=min(kernel, proposed, key=value)), plan
 
 
-def from_data(problem: Problem, plan: Plan, settings: Settings, share: float = 1.0) -> Kernel:
-    """The kernel with this share of the usual widths: each feature's spread times sqrt(d)."""
-    kernel, factors = problem.kernel, _factors(problem, settings)
+def with_tuned_lengths(problem: Problem, plan: Plan, settings: Settings) -> Problem:
+    """With the length that `tune` chooses for each feature, as far as the kernel's form allows."""
+    lengths = _tuned(problem, plan, settings)._lengths(problem.rows.shape[1])
+    return problem.but(kernel=_with_lengths(problem, plan, settings, lengths))
+
+
+def _tuned(problem: Problem, plan: Plan, settings: Settings) -> Kernel:
+    options = {"n_units": plan.n_units, "matrix": plan.learn == "auto", "own_regs": False}
+    log = Log(settings.clock.part(TUNING))
+    return search(problem, Request.of(problem, None, None, **options), settings.rng, log)[0].kernel
+
+
+def _with_lengths(
+    problem: Problem, plan: Plan, settings: Settings, lengths: Array | None
+) -> Kernel:
+    """A kernel with one scale, or with several parts, is stretched as a whole to reach as far."""
+    kernel, factors = problem.kernel, _factors(problem, settings, lengths)
     inner, matrix = kernel._unmapped()
     if plan.learn == "matrix" and matrix is not None:
-        return Transformed(inner, matrix / (share * factors[:, None]))
-    if "length_scale" in kernel._learned and np.ndim(own := kernel._own_fields()["length_scale"]):
-        return kernel._rescaled(share * factors * own)
-    common = np.hypot.reduce(seen := factors[factors != 1], initial=0) / np.sqrt(len(seen) or 1)
-    return kernel.with_parameters(
-        kernel.parameters + np.log(share * common or 1) * kernel._is_scale
-    )
+        return Transformed(inner, matrix / factors[:, None])
+    if "length_scale" in kernel._learned and kernel._scale.ndim:
+        return kernel._rescaled(factors * kernel._scale)
+    reach = _factors(problem, settings) * (factors != 1)
+    return stretched(kernel, np.hypot.reduce(reach) / (np.hypot.reduce(reach / factors) or 1) or 1)
 
 
-def _factors(problem: Problem, settings: Settings) -> Array:
-    """Each feature's usual width over its length; 1 where K or the data have none."""
+def _factors(problem: Problem, settings: Settings, lengths: Array | None = None) -> Array:
+    """Each of these lengths over the kernel's, or 1 where the kernel or the data have none.
+
+    By default a feature's length is its spread times sqrt(d).
+    """
     spreads = settings.sample(problem.rows, _ROWS).X.std(axis=0, dtype=np.float64)
-    lengths, factors = problem.kernel._lengths(len(spreads)), np.ones(len(spreads))
-    used = (spreads > 0) & (lengths < np.inf) & (problem.kernel._height < np.inf)
-    factors[used] = spreads[used] * np.sqrt(used.sum()) / lengths[used]
+    own, factors = problem.kernel._lengths(len(spreads)), np.ones(len(spreads))
+    used = (spreads > 0) & (own < np.inf) & (problem.kernel._height < np.inf)
+    usual = spreads * np.sqrt(used.sum())
+    # A feature that `tune` ignores keeps a length from which it can come back.
+    wanted = usual if lengths is None else np.minimum(lengths, _PLAUSIBLE * usual)
+    factors[used] = wanted[used] / own[used]
     return factors

@@ -19,11 +19,10 @@ from .._runtime.arrays import is_dense, is_lazy
 from .._runtime.clock import Clock
 from .._runtime.frames import by_name
 from .._runtime.scalars import as_flag, as_generator, as_number
-from .._selection.exact import TUNING
 from .._selection.judge import Candidate
 from .._selection.leave_one_out import LeftOut, of_model
 from .._selection.sample import Sample, draw, has_labels
-from .._selection.search import search
+from .._selection.search import TUNING, search
 from .._selection.trials import Log, Request
 from ..kernels import Gaussian, Kernel
 from ..kernels._products import by_chunks
