@@ -11,7 +11,7 @@ from scipy import optimize, sparse
 from sklearn.kernel_ridge import KernelRidge
 
 import rkhs_fast as rf
-from rkhs_fast._exact.system import System
+from rkhs_fast._exact.system import KernelSystem
 
 every_solver = pytest.mark.parametrize("solver", ["auto", "cholesky", "cg"])
 both_solvers = pytest.mark.parametrize("solver", ["cholesky", "cg"])
@@ -73,14 +73,14 @@ class TestAnswers:
 
     @with_and_without_intercept
     def test_a_float32_factor_is_refined_to_float64(self, rng, monkeypatch, intercept):
-        monkeypatch.setattr(System, "suits_float32", True)
+        monkeypatch.setattr(KernelSystem, "suits_float32", True)
         X, y = reference.make_data(rng, 700, 3, k=2)
         model = rf.fit_exact(X, y, GAUSSIAN, reg=1e-6, intercept=intercept, solver="cholesky")
         assert_optimal(model, X, y, 1e-6, intercept=intercept)
         assert 1 < model.info.n_iter < 12
 
     def test_a_float32_factor_that_fails_gives_way_to_float64(self, data, monkeypatch):
-        monkeypatch.setattr(System, "suits_float32", True)
+        monkeypatch.setattr(KernelSystem, "suits_float32", True)
         X, y = data[0], np.sin(data[0][:, 0])
         model = rf.fit_exact(X, y, rf.Gaussian(9), reg=1e-11, solver="cholesky")
         weights, _ = reference.ridge(model.kernel, X, y, 1e-11)

@@ -17,10 +17,10 @@ from rkhs_fast._gp import variational
 from rkhs_fast._problem.arguments import as_problem
 from rkhs_fast._runtime.clock import Clock
 from rkhs_fast._selection import bound
-from rkhs_fast._selection.learner import Space
-from rkhs_fast._selection.likelihood import Hypothesis, Likelihood
+from rkhs_fast._selection.learner import ParameterSpace
+from rkhs_fast._selection.likelihood import Hypothesis, MarginalLikelihood
 from rkhs_fast._selection.prior import Prior
-from rkhs_fast._selection.trials import Log
+from rkhs_fast._selection.trials import SearchLog
 from rkhs_fast.kernels._starts import amplified
 
 KERNEL = 2 * rf.Matern([1.0, 2.0], nu=2.5)
@@ -242,14 +242,14 @@ class TestBeliefs:
 
 def test_a_failed_trial_does_not_end_the_search(rng, monkeypatch):
     X, y = wave(rng)
-    best, point, calls = rf.fit_gp(X, y, prior=None), Space.point, iter(range(9999))
+    best, point, calls = rf.fit_gp(X, y, prior=None), ParameterSpace.point, iter(range(9999))
 
     def fails_at_times(*arguments):
         if arguments[1].any() and next(calls) % 3 == 1:
             raise ValueError("not positive definite")
         return point(*arguments)
 
-    monkeypatch.setattr(Space, "point", fails_at_times)
+    monkeypatch.setattr(ParameterSpace, "point", fails_at_times)
     assert rf.fit_gp(X, y, prior=None).log_likelihood == pytest.approx(
         best.log_likelihood, abs=1e-3
     )
@@ -301,9 +301,11 @@ def test_a_batch_stands_for_all_the_rows(rng):
 
     def gradient(batch):
         terms = [bound.Bound(thrice, batch)]
-        likelihood = Likelihood(terms, np.ones(1, bool), 90, X, "each", 1e-11, Log(Clock()))
+        likelihood = MarginalLikelihood(
+            terms, np.ones(1, bool), 90, X, "each", 1e-11, SearchLog(Clock())
+        )
         start = Hypothesis(KERNEL, np.array([0.1]), centers=X[:4])
-        return Space(likelihood, Prior(KERNEL, X), start, True).first.gradient
+        return ParameterSpace(likelihood, Prior(KERNEL, X), start, True).first.gradient
 
     assert_allclose(gradient(as_problem(X, y, KERNEL, reg=0).rows), gradient(None), atol=1e-7)
 

@@ -13,7 +13,7 @@ from rkhs_fast._linalg.cg import conjugate_gradients
 from rkhs_fast._linalg.cholesky import Triangle
 from rkhs_fast._native import blas
 from rkhs_fast._runtime.blas_limit import serial_blas
-from rkhs_fast._weights.lowrank import LowRank, woodbury
+from rkhs_fast._weights.lowrank import PivotedCholesky, woodbury
 
 
 @pytest.fixture(autouse=True)
@@ -112,7 +112,7 @@ class TestLowRank:
     @pytest.mark.parametrize("greedy", [True, False])
     def test_is_the_nystrom_approximation_on_its_pivots(self, rng, kernel, greedy):
         X = rng.normal(size=(600, 4))
-        factor = LowRank(kernel, X, 40).grow(None if greedy else rng, rank=7)
+        factor = PivotedCholesky(kernel, X, 40).grow(None if greedy else rng, rank=7)
         first = factor.pivots.tolist()
         factor.grow(None if greedy else rng)
         assert (len(first), factor.rank, factor.pivots[:7].tolist()) == (7, 40, first)
@@ -128,19 +128,19 @@ class TestLowRank:
     )
     def test_stops_at_the_rank(self, rng, greedy, kernel, rank):
         X = np.tile(rng.normal(size=(25, 3)), (30, 1))
-        factor = LowRank(kernel, X, len(X)).grow(None if greedy else rng)
+        factor = PivotedCholesky(kernel, X, len(X)).grow(None if greedy else rng)
         assert (factor.rank, factor.exhausted) == (rank, True)
         F = factor.F[:25]
         np.testing.assert_allclose(F @ F.T, reference.gram(kernel, X[:25]), atol=1e-9)
 
     def test_stops_at_a_weighted_trace(self, rng):
         X, importance = rng.normal(size=(500, 2)), np.repeat([0.0, 10.0], 250)
-        factor = LowRank(rf.Gaussian(), X, 500, importance).grow(rng, trace=1.0)
+        factor = PivotedCholesky(rf.Gaussian(), X, 500, importance).grow(rng, trace=1.0)
         assert 1e-6 < importance @ factor.residual <= 1
         assert factor.pivots.min() >= 250
 
     def test_a_zero_matrix(self):
-        factor = LowRank(rf.Linear(), np.zeros((4, 2)), 4).grow(None)
+        factor = PivotedCholesky(rf.Linear(), np.zeros((4, 2)), 4).grow(None)
         assert (factor.rank, factor.exhausted) == (0, True)
 
     @pytest.mark.parametrize("rank", [0, 1, 12])
@@ -171,7 +171,11 @@ def test_a_float32_factor_preconditions_as_well_as_a_float64_one(rng):
     M = reference.gram(rf.Gaussian(), X) + np.diag(noise)
     root, conditions = np.linalg.cholesky(M), []
     for dtype in map(np.dtype, "fd"):
-        F = LowRank(rf.Gaussian(), X, 200, 1 / noise, dtype).grow(np.random.default_rng(0)).F
+        F = (
+            PivotedCholesky(rf.Gaussian(), X, 200, 1 / noise, dtype)
+            .grow(np.random.default_rng(0))
+            .F
+        )
         values = np.linalg.eigvalsh(root.T @ woodbury(F, noise)(root))
         assert values[0] > 0.5
         conditions.append(values[-1] / values[0])

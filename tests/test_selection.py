@@ -17,14 +17,14 @@ from rkhs_fast._problem import Rows
 from rkhs_fast._problem.arguments import as_problem
 from rkhs_fast._runtime.clock import Clock
 from rkhs_fast._selection import likelihood as likelihood_module
-from rkhs_fast._selection.bound import Bound
-from rkhs_fast._selection.learner import Space
-from rkhs_fast._selection.leave_one_out import of_model
-from rkhs_fast._selection.likelihood import Hypothesis, Likelihood
+from rkhs_fast._selection.bound import VariationalBound
+from rkhs_fast._selection.learner import ParameterSpace
+from rkhs_fast._selection.leave_one_out import left_out_of_model
+from rkhs_fast._selection.likelihood import Hypothesis, MarginalLikelihood
 from rkhs_fast._selection.prior import Prior
 from rkhs_fast._selection.probabilities import calibrated
-from rkhs_fast._selection.sample import draw
-from rkhs_fast._selection.trials import Log
+from rkhs_fast._selection.sample import draw_records
+from rkhs_fast._selection.trials import SearchLog
 from rkhs_fast.kernels._starts import suited
 from rkhs_fast.sklearn import KernelClassifier, KernelRegressor
 
@@ -36,14 +36,19 @@ KERNEL = rf.Gaussian([1.5, 1.0])
 
 def sample_of(X, y, count=10**6, **options):
     rows = Rows.normalised(X, y.reshape(len(y), -1), None)
-    return draw(rows, count, np.random.default_rng(0), **options)
+    return draw_records(rows, count, np.random.default_rng(0), **options)
 
 
 def likelihood_of(sample, blocks=1, amplitude="each", nugget=0.0, intercept=True):
     points = sample.merged()
-    options = {"typical": points.X, "amplitude": amplitude, "nugget": nugget, "log": Log(Clock())}
+    options = {
+        "typical": points.X,
+        "amplitude": amplitude,
+        "nugget": nugget,
+        "log": SearchLog(Clock()),
+    }
     parts = np.array_split(np.arange(len(points.p)), blocks)
-    return Likelihood.of(points, parts, intercept, **options)
+    return MarginalLikelihood.of(points, parts, intercept, **options)
 
 
 class TestSample:
@@ -117,13 +122,15 @@ class TestLikelihood:
         if seed % 2 and amplitude != "labels":
             monkeypatch.setattr(variational, "_PLAIN_ERROR", 1e-10 * (seed % 3))
             options = {"intercept": seed < 8, "sample_weight": 1 + X[:, 0] ** 2}
-            terms = [Bound(as_problem(X, y, kernel, reg=0, **options))]
-            likelihood = Likelihood(terms, y.any(axis=0), len(X), X, amplitude, 0.01, Log(Clock()))
+            terms = [VariationalBound(as_problem(X, y, kernel, reg=0, **options))]
+            likelihood = MarginalLikelihood(
+                terms, y.any(axis=0), len(X), X, amplitude, 0.01, SearchLog(Clock())
+            )
             start = start._replace(centers=rng.normal(size=(3, 3)))
         else:
             sample = sample_of(X, y, groups=np.arange(len(X)) // 3 if seed % 3 else None)
             likelihood = likelihood_of(sample, 2, amplitude, 0.01, intercept=seed < 8)
-        space = Space(likelihood, Prior(kernel, X), start, learn_noise=True)
+        space = ParameterSpace(likelihood, Prior(kernel, X), start, learn_noise=True)
         x = 0.01 * rng.normal(size=space.size)
         slopes = {"x": space.point(x).gradient}
         assert_slopes(rng, lambda x: space.point(x).value, {"x": x}, slopes, h=1e-5)
@@ -153,7 +160,9 @@ def test_left_out_scores_are_those_of_fits_without_the_rows(rng, loss, tolerance
     model = rf.fit_exact(X, y, KERNEL, reg=2e-3, **options)
     sample = sample_of(X, y, groups=groups if kind == "groups" else None)
     problem = as_problem(X, y, KERNEL, reg=2e-3, **options)
-    found = of_model(model, problem, sample, np.r_[2e-3], model.info.center_indices).f[:, 0]
+    found = left_out_of_model(model, problem, sample, np.r_[2e-3], model.info.center_indices).f[
+        :, 0
+    ]
     expected = np.empty(60)
     for kept in groups != np.unique(groups)[:, None]:
         refit = rf.fit_exact(X[kept], y[kept], KERNEL, reg=2e-3 * 60 / kept.sum(), **options)

@@ -9,10 +9,10 @@ import reference
 import rkhs_fast as rf
 from rkhs_fast._certificate.ascent import ascend
 from rkhs_fast._exact import working_set
-from rkhs_fast._exact.active_set import _Solver, by_active_set
+from rkhs_fast._exact.active_set import _FreeSetSolver, by_active_set
 from rkhs_fast._exact.kernel_rows import KernelRows
 from rkhs_fast._exact.newton_factors import JointFactor
-from rkhs_fast._exact.system import System
+from rkhs_fast._exact.system import KernelSystem
 from rkhs_fast._linalg.cholesky import Triangle
 from rkhs_fast._native.lbfgs import Point, lbfgs
 from rkhs_fast._problem import Monitor, Settings
@@ -64,7 +64,7 @@ def test_the_interior_point_method_needs_few_factorisations(rng, monkeypatch):
 def test_the_joint_factor_is_exact_where_every_entry_matters(rng):
     X, noise = rng.normal(size=(30, 2)), rng.uniform(0.01, 0.1, (30, 4))
     residual = rng.normal(size=noise.shape)
-    step = JointFactor(System(KERNEL, X, np.zeros(30), 4), noise).inverse()(residual)
+    step = JointFactor(KernelSystem(KERNEL, X, np.zeros(30), 4), noise).inverse()(residual)
     left = residual - reference.gram(KERNEL, X) @ step - noise * step
     np.testing.assert_allclose(step.sum(axis=1), 0, atol=1e-9)
     np.testing.assert_allclose(np.ptp(left, axis=1), 0, atol=1e-9)  # a multiplier for each row
@@ -102,8 +102,8 @@ def test_the_sup_distance_covers_an_error_in_the_intercept_alone(rng):
 def test_an_amended_factor_inverts_the_new_rows(rng, come, gone):
     X, order = rng.normal(size=(220, 8)), rng.permutation(220)
     old, new = np.sort(order[:200]), np.sort(order[gone : 200 + come])
-    solver, B = _Solver(KernelRows(KERNEL, X)), rng.normal(size=(len(new), 2))
-    solver._last = old, System(KERNEL, X[old], np.zeros(200)).cholesky(np.dtype("f"))
+    solver, B = _FreeSetSolver(KernelRows(KERNEL, X)), rng.normal(size=(len(new), 2))
+    solver._last = old, KernelSystem(KERNEL, X[old], np.zeros(200)).cholesky(np.dtype("f"))
     image = reference.gram(KERNEL, X[new]) @ solver._amended(new)(B)
     np.testing.assert_allclose(image, B, atol=1e-4)
 
@@ -121,7 +121,7 @@ def test_conjugate_gradients_step_in_float32_only_where_it_resolves_k(rng, kerne
     X, y = reference.make_data(rng, 4200, 3)
     X, weight = X + offset, rng.uniform(0.5, 2, 4200)
     noise = 1e-4 * weight.sum() / weight
-    assert (System(kernel, X, noise).rough is not None) == rough
+    assert (KernelSystem(kernel, X, noise).rough is not None) == rough
     model = rf.fit_exact(X, y, kernel, reg=1e-4, sample_weight=weight, intercept=True, solver="cg")
     assert model.info.stop_reason == "tolerance"
     np.testing.assert_allclose(model.predict(X) + noise * model.weights, y, atol=1e-8)

@@ -25,8 +25,8 @@ def random_model(kernel, rng, d=2, k=None):
 def test_sup_height(kernel, rng):
     bounded = name_of(kernel) not in ("polynomial", "linear")
     expected = reference.gram(kernel, rng.normal(size=(1, 2)))[0, 0] if bounded else math.inf
-    assert kernel._height == pytest.approx(expected, rel=1e-14)
-    assert rf.CustomKernel(kernel)._height == math.inf
+    assert kernel._diagonal_bound == pytest.approx(expected, rel=1e-14)
+    assert rf.CustomKernel(kernel)._diagonal_bound == math.inf
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=name_of)

@@ -11,7 +11,7 @@ from scipy import sparse
 
 import rkhs_fast as rf
 from rkhs_fast._weights import passes, ridge
-from rkhs_fast._weights.costs import Costs, Pass, Plan
+from rkhs_fast._weights.costs import Costs, Pass, SketchChoice
 
 M, N, REG = 1500, 100, 1e-4
 KERNEL = rf.Gaussian(1.5)
@@ -24,7 +24,7 @@ def sketched(monkeypatch):
 
     def choose(kind):
         monkeypatch.setattr(ridge.SmallRidge, "of", lambda *_: None)
-        monkeypatch.setattr(Costs, "sketched", lambda *_: Plan(0.0, 192, kind))
+        monkeypatch.setattr(Costs, "sketched", lambda *_: SketchChoice(0.0, 192, kind))
         monkeypatch.setattr(Costs, "patience", lambda *_: 100)
 
     return choose

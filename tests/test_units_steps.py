@@ -7,15 +7,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reference import make_data, name_of
 
 import rkhs_fast as rf
-from rkhs_fast._centers.beginning import begin
-from rkhs_fast._centers.marquardt import Marquardt
+from rkhs_fast._centers.beginning import initial_solution
+from rkhs_fast._centers.marquardt import LevenbergMarquardt
 from rkhs_fast._centers.mover import Mover
-from rkhs_fast._centers.plan import Plan
-from rkhs_fast._centers.surface import Surface
+from rkhs_fast._centers.plan import UnitPlan
+from rkhs_fast._centers.surface import ReducedObjective
 from rkhs_fast._centers.sweep import sweep
 from rkhs_fast._problem import Monitor, Settings
 from rkhs_fast._problem.arguments import as_problem
-from rkhs_fast.kernels._columns.jacobian import Units
+from rkhs_fast.kernels._columns.jacobian import GaussNewton
 
 MATRIX = np.array([[1.0, 0.3], [-0.4, 0.8], [0.2, 0.1]])
 FORMS = {
@@ -33,8 +33,8 @@ def mover_and_start(X, y, kernel, learn, loss="square", n=4):
     options = {"sample_weight": None, "intercept": True, "max_norm": None}
     problem = as_problem(X, y, kernel, reg=1e-4, loss=loss, **options)
     settings = Settings(np.random.default_rng(0), Monitor(problem))
-    plan = Plan(n, "uniform", move=True, learn=learn)
-    start = begin(problem, plan, settings, None)
+    plan = UnitPlan(n, "uniform", move=True, learn=learn)
+    start = initial_solution(problem, plan, settings, None)
     return Mover(problem, plan, settings, start, 0.1), start
 
 
@@ -42,7 +42,7 @@ def mover_and_start(X, y, kernel, learn, loss="square", n=4):
 def test_the_gradient_in_the_coordinates(rng, form):
     X, y = make_data(rng, 80, 3, k=2)
     mover, start = mover_and_start(X * [1, 2, 0.5] + 3, y, *FORMS[form])
-    surface = Surface(mover.solve, mover.space(start))
+    surface = ReducedObjective(mover.solve, mover.space(start))
     x = surface.space.start + 0.05 * rng.normal(size=len(surface.space.start))
     point = surface.evaluate(x, start)
     steps = 1e-5 * np.eye(len(x))
@@ -73,7 +73,7 @@ def test_the_matrix_of_gauss_and_newton(rng, kernel, extra, m, n):
     v = np.r_[Z.ravel(), np.zeros(extra), W.ravel(), 0, 0]
     directions = rng.normal(size=(3, len(v)))
     JV = np.array([(f(v + 1e-6 * h) - f(v - 1e-6 * h)) / 2e-6 for h in directions])
-    units = Units(kernel._radial, Z, W, extra)
+    units = GaussNewton(kernel._radial, Z, W, extra)
     H = units.squares(inputs @ MATRIX, roots, inputs if extra == 6 else None, 0.0)
     H = np.tril(H) + np.tril(H, -1).T
     assert_allclose(directions @ H @ directions.T, JV @ JV.T, atol=2e-4 * (JV**2).sum(1).max())
@@ -81,7 +81,7 @@ def test_the_matrix_of_gauss_and_newton(rng, kernel, extra, m, n):
 
 def test_the_penalty_in_that_matrix_is_a_squared_distance(rng):
     (Z, dZ), (W, dW), kernel = rng.normal(size=(2, 3, 5)), rng.normal(size=(2, 2, 5)), rf.Gaussian()
-    H = Units(kernel._radial, Z, W, 0).squares(np.zeros((1, 3)), np.zeros((1, 2)), None, 1.0)
+    H = GaussNewton(kernel._radial, Z, W, 0).squares(np.zeros((1, 3)), np.zeros((1, 2)), None, 1.0)
     v, h = np.r_[dZ.ravel(), dW.ravel(), 0, 0], 1e-3
     weights = np.r_[(W + h * dW).T, -(W - h * dW).T] / (2 * h)
     K = reference.gram(kernel, np.r_[(Z + h * dZ).T, (Z - h * dZ).T])
@@ -111,7 +111,7 @@ def test_second_order_steps_pay_on_data_without_noise(monkeypatch):
         return np.exp(np.mean([np.log(objective(np.random.default_rng(s))) for s in range(5)]))
 
     both = typical()
-    monkeypatch.setattr(Marquardt, "suits", lambda *_: False)
+    monkeypatch.setattr(LevenbergMarquardt, "suits", lambda *_: False)
     assert both < typical() / 2
 
 

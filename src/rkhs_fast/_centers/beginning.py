@@ -4,18 +4,20 @@ import numpy as np
 
 from .._native.types import Array, Points
 from .._problem import Problem, Settings, Solution
-from .._problem.sums import promising, sampled_height, valued
+from .._problem.sums import promising, sampled_diagonal_mean, valued
 from .._runtime.arrays import FLOAT64, stack
 from .._weights.hessian import require_matrices
 from .._weights.solve import solve_weights
-from .plan import Plan
-from .selection import select
+from .plan import UnitPlan
+from .selection import select_centers
 
 #: A ratio of noise to signal that will do until reg can be chosen.
 _MIDDLING_NOISE = 0.01
 
 
-def begin(problem: Problem, plan: Plan, settings: Settings, start: Solution | None) -> Solution:
+def initial_solution(
+    problem: Problem, plan: UnitPlan, settings: Settings, start: Solution | None
+) -> Solution:
     """With the start's centres, and as many new ones as the plan lacks."""
     require_matrices(min(plan.n_units, problem.rows.shape[0]))
     centers, indices = _centers(problem, plan, settings, start)
@@ -28,20 +30,20 @@ def begin(problem: Problem, plan: Plan, settings: Settings, start: Solution | No
     return solution.but(center_indices=indices)
 
 
-def middling_reg(problem: Problem, settings: Settings) -> float:
+def provisional_reg(problem: Problem, settings: Settings) -> float:
     """Small enough to leave a signal in the fit, and large enough to keep its weights tame."""
-    return _MIDDLING_NOISE * sampled_height(problem, settings) / problem.rows.shape[0]
+    return _MIDDLING_NOISE * sampled_diagonal_mean(problem, settings) / problem.rows.shape[0]
 
 
 def _centers(
-    problem: Problem, plan: Plan, settings: Settings, start: Solution | None
+    problem: Problem, plan: UnitPlan, settings: Settings, start: Solution | None
 ) -> tuple[Points, Array | None]:
     if start is not None and len(start.weights) >= plan.n_units:
         return start.centers, start.center_indices
     if problem.reg_is_open:
-        problem = problem.but(reg=middling_reg(problem, settings))
+        problem = problem.but(reg=provisional_reg(problem, settings))
     count = plan.n_units - (0 if start is None else len(start.weights))
-    found = select(problem, plan.selection, count, settings, start, rough=plan.move)
+    found = select_centers(problem, plan.selection, count, settings, start, rough=plan.move)
     if start is None:
         return problem.kernel._own(found.X, FLOAT64), found.indices
     centers = problem.kernel._own(stack(start.centers, found.X), FLOAT64)

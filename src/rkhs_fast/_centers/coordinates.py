@@ -31,7 +31,7 @@ def coordinates(
     """The kind that suits the kernel."""
     _, matrix = origin._unmapped()
     mapped = move and learn != "scales" and matrix is not None and matrix.shape[1] <= len(matrix)
-    return (Mapped if mapped else Coordinates)(start, points, origin, learn, move)
+    return (MappedCoordinates if mapped else Coordinates)(start, points, origin, learn, move)
 
 
 class Coordinates:
@@ -163,7 +163,7 @@ class Coordinates:
         return np.append(np.sqrt(row_dots(units, units)), abs(vector[self._size :]).max(initial=0))
 
 
-class Mapped(Coordinates):
+class MappedCoordinates(Coordinates):
     """For a `Transformed` kernel: the centres as they are after its d x r matrix.
 
     They then have r coordinates each, in which a unit is round. Of the points of the input space

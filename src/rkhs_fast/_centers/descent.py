@@ -7,10 +7,10 @@ from itertools import islice
 from .._native.lbfgs import Point, lbfgs
 from .._native.types import Array
 from .._problem import Solution
-from .surface import Surface
+from .surface import ReducedObjective
 
 #: Yields ever lower points, and ends only when no step finds another.
-Stepper = Callable[[Surface, Point[Solution]], Iterator[Point[Solution]]]
+Stepper = Callable[[ReducedObjective, Point[Solution]], Iterator[Point[Solution]]]
 
 #: The first step moves no centre further than this many lengths.
 _FIRST_STEP = 0.2
@@ -18,7 +18,7 @@ _FIRST_STEP = 0.2
 _TURN = 10
 
 
-def quasi_newton(surface: Surface, first: Point[Solution]) -> Iterator[Point[Solution]]:
+def quasi_newton(surface: ReducedObjective, first: Point[Solution]) -> Iterator[Point[Solution]]:
     """L-BFGS, from a diagonal guess at the inverse Hessian."""
     space = surface.space
     step = space.metric(first.x, first.detail.weights) * first.gradient
@@ -45,7 +45,7 @@ class Descent:
         if name not in self._steppers:
             self._steppers[name], self._rates[name], self.gains[name] = stepper, math.inf, 0.0
 
-    def steps(self, surface: Surface, start: Solution) -> Iterator[Solution]:
+    def steps(self, surface: ReducedObjective, start: Solution) -> Iterator[Solution]:
         point, rates = surface.evaluate(surface.space.start, start), self._rates
         running, stuck = None, set[str]()
         while able := [name for name in rates if name not in stuck]:

@@ -6,9 +6,9 @@ from .._linalg.dense import row_dots
 from .._native.types import Array
 from .._problem import Problem, Settings, Solution
 from .._weights.hessian import Hessian
-from .._weights.products import Anchor
+from .._weights.products import Expansion
 from .._weights.solve import solve_weights
-from .selection import select
+from .selection import select_centers
 
 #: One unit in this many is relocated at a time, so that the rest still hold the function.
 _RELOCATED = 20
@@ -16,7 +16,7 @@ _RELOCATED = 20
 
 def usefulness(problem: Problem, solution: Solution) -> Array:
     """How much E would rise without each unit once the others adapt, to second order."""
-    n, anchor = len(solution.weights), Anchor(problem.loss, solution.function(), pull=1.0)
+    n, anchor = len(solution.weights), Expansion(problem.loss, solution.function(), pull=1.0)
     penalised = problem.but(reg=solution.effective_reg or solution.reg)
     hessian = Hessian(penalised, problem.rows, solution.centers, anchor, whiten=False)
     freedom = hessian.solve(np.eye(n + 1)).diagonal()[:n]
@@ -30,7 +30,7 @@ def exchange(
     """The centres, with these `units` chosen anew by `method`."""
     rest = np.delete(solution.centers, units, axis=0)
     without = solve_weights(problem, rest, settings, solution) if len(rest) else None
-    found = select(problem, method, len(units), settings, without, rough=True).X
+    found = select_centers(problem, method, len(units), settings, without, rough=True).X
     centers = np.array(solution.centers)
     centers[units[: len(found)]] = found
     return centers

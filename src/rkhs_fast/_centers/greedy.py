@@ -10,7 +10,7 @@ from .._native.types import Array, Points
 from .._problem import Problem, Solution
 from .._runtime.arrays import stack
 from .._weights.hessian import require_matrices
-from .._weights.products import Anchor, feature_products
+from .._weights.products import Expansion, feature_products
 
 #: A candidate whose distance from the span is below this part of its norm, both squared, is noise.
 _DEPENDENT = 1e-11
@@ -25,7 +25,7 @@ def forward_select(problem: Problem, current: Solution, pool: Points, count: int
     """
     n, points = len(current.weights), stack(current.centers, pool)
     require_matrices(points.shape[0])
-    anchor = Anchor(problem.loss, current.function(), pull=1.0)
+    anchor = Expansion(problem.loss, current.function(), pull=1.0)
     squares, b = problem.rows.sum(feature_products, problem.kernel, points, None, anchor)
     A = dense.mirror(squares[0])
     A[:-1, :-1] += problem.reg * problem.kernel._columns(points).symmetric_gram()

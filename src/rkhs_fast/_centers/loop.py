@@ -21,7 +21,7 @@ _WINDOW = 10
 _YOUTH = 50
 
 
-class Judge:
+class Criterion:
     """Scores a solution by its own objective. Lower is better."""
 
     #: The steps without a better score that end a run, unless half the best one's age is more.
@@ -39,7 +39,7 @@ class Judge:
         return solution
 
 
-class TrueLoss(Judge):
+class TrueLoss(Criterion):
     """Scores by a problem's E, for steps that lower a smoothed one."""
 
     def __init__(self, problem: Problem) -> None:
@@ -60,13 +60,13 @@ class Loop:
     def __init__(
         self,
         start: Solution,
-        judge: Judge | None = None,
+        judge: Criterion | None = None,
         monitor: Monitor | None = None,
         *,
         max_steps: float = MAX_STEPS,
         goal: float = -math.inf,
     ) -> None:
-        self._judge, self._monitor = judge or Judge(), monitor
+        self._judge, self._monitor = judge or Criterion(), monitor
         self._max_steps, self._goal = max_steps, goal
         self.last, self.last_score = start, self._judge.score(start)
         self.best, self.best_score = self._judge.shown(start, self.last_score), self.last_score

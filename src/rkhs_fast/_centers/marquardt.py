@@ -17,9 +17,9 @@ from .._native.types import Array
 from .._problem import Problem, Rows, Settings, Solution
 from .._runtime import memory
 from .._runtime.arrays import clean
-from ..kernels._columns.jacobian import HEIGHT, Units
+from ..kernels._columns.jacobian import HEIGHT, GaussNewton
 from .coordinates import Coordinates
-from .surface import Surface
+from .surface import ReducedObjective
 
 #: J has this many rows for each unknown. Fewer leave directions unseen, and more gain little.
 _ROWS_PER_UNKNOWN = 3
@@ -45,7 +45,7 @@ _ENTRY = 8
 _MOST_SHARE = 0.5
 
 
-class Marquardt:
+class LevenbergMarquardt:
     """It keeps its damping from one descent to the next."""
 
     def __init__(self, problem: Problem, settings: Settings) -> None:
@@ -59,7 +59,7 @@ class Marquardt:
         size = min(self._problem.rows.shape[0], int(-(-_ROWS_PER_UNKNOWN * order // k)))
         return order, size, size * k * order * (order / 4 + _ENTRY) + order**3 / 8
 
-    def suits(self, surface: Surface) -> bool:
+    def suits(self, surface: ReducedObjective) -> bool:
         order, _, work = self._shape(surface.space)
         return (
             surface.space.radial is not None
@@ -67,7 +67,7 @@ class Marquardt:
             and memory.fits(4 * order * (2 * order + HEIGHT))
         )
 
-    def steps(self, surface: Surface, point: Point[Solution]) -> Iterator[Point[Solution]]:
+    def steps(self, surface: ReducedObjective, point: Point[Solution]) -> Iterator[Point[Solution]]:
         _, size, work = self._shape(surface.space)
         reuse = int(_REUSE * work / surface.price)
         while self._settings.clock.allows(work + surface.price, _MOST_SHARE):
@@ -85,7 +85,7 @@ class Marquardt:
                 yield (point := found)
 
     def _attempt(
-        self, surface: Surface, curvature: "_Curvature", point: Point[Solution]
+        self, surface: ReducedObjective, curvature: "_Curvature", point: Point[Solution]
     ) -> Point[Solution]:
         """The end of a step at the present damping, or `point` if that is no lower."""
         if curvature.factor(self._damping):
@@ -99,14 +99,14 @@ class Marquardt:
         return point
 
     def _curvature(self, space: Coordinates, point: Point[Solution], size: int) -> "_Curvature":
-        solution, height = point.detail, point.detail.kernel._height
+        solution, height = point.detail, point.detail.kernel._diagonal_bound
         X, bends = self._sample(solution, size)
         U, Z = space.seen(point.x, X)
         # Both are brought near 1, so that float32 holds the products whatever the units of y.
         weight, bend = height * abs(solution.weights).max() or 1.0, bends.sum() or 1.0
         W = np.ascontiguousarray(solution.weights.T * (height / weight))
         assert space.radial is not None
-        units = Units(space.radial, np.ascontiguousarray(Z.T), W, space.count)
+        units = GaussNewton(space.radial, np.ascontiguousarray(Z.T), W, space.count)
         reg = 2 * solution.penalty / (height * bend)
         H = units.squares(U, np.sqrt(bends / bend), space.inputs(X), reg)
         return _Curvature(H, weight * bend**0.5, space, point.x)
@@ -130,7 +130,7 @@ class Marquardt:
 
 
 class _Curvature:
-    """size^2 H stands for E's Hessian in the unknowns of `Units`."""
+    """size^2 H stands for E's Hessian in the unknowns of `GaussNewton`."""
 
     def __init__(self, H: Array, size: float, space: Coordinates, x: Array) -> None:
         n, scales = space.shape[0], space.scales(x)

@@ -11,9 +11,9 @@ from ..kernels import Kernel
 from .coordinates import Coordinates, coordinates
 from .descent import Descent, quasi_newton
 from .exchange import relocated
-from .marquardt import Marquardt
-from .plan import Plan
-from .surface import Surface
+from .marquardt import LevenbergMarquardt
+from .plan import UnitPlan
+from .surface import ReducedObjective
 
 #: An inner solve's error in E, as a share of it. The gradient in the centres errs by about its
 #: square root, so it is small; but other losses pay a Newton step for each further few digits.
@@ -33,7 +33,7 @@ _EXTRA_SOLVES, _EXTRA_SHARE = 5, 0.2
 
 class Mover:
     def __init__(
-        self, problem: Problem, plan: Plan, settings: Settings, near: Solution, width: float
+        self, problem: Problem, plan: UnitPlan, settings: Settings, near: Solution, width: float
     ) -> None:
         """Any kinks are rounded over the share `width` of a typical residual of `near`."""
         share = ordinary_share(problem, settings, near)
@@ -45,7 +45,7 @@ class Mover:
         plain = problem.loss._quadratic and problem.max_norm is None
         self._small = SmallRidge.of(problem.at(near), near.centers, self._tol) if plain else None
         self.descent = Descent({"lbfgs": quasi_newton})
-        self._second = Marquardt(self.problem, self.quiet)
+        self._second = LevenbergMarquardt(self.problem, self.quiet)
 
     @property
     def quiet(self) -> Settings:
@@ -84,7 +84,7 @@ class Mover:
         return coordinates(start, points, origin, self.plan.learn, self.plan.move)
 
     def descend(self, start: Solution) -> Iterator[Solution]:
-        surface = Surface(self.solve, self.space(start), self._price)
+        surface = ReducedObjective(self.solve, self.space(start), self._price)
         if self._second.suits(surface):
             self.descent.admit("marquardt", self._second.steps)
         return self.descent.steps(surface, start)

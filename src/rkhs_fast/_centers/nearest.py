@@ -16,11 +16,11 @@ from ..kernels import Kernel
 from .coordinates import coordinates
 from .descent import Descent, quasi_newton
 from .greedy import best_pivots
-from .loop import GAIN, Judge, Loop
-from .surface import Surface
+from .loop import GAIN, Criterion, Loop
+from .surface import ReducedObjective
 
 
-class _Distance(Judge):
+class _Distance(Criterion):
     """Huge weights that cancel can make a distance look smaller than it is."""
 
     def __init__(self, height: float) -> None:
@@ -30,7 +30,7 @@ class _Distance(Judge):
         return solution.objective + self._rounding * dot(solution.weights, solution.weights)
 
 
-def nearest(kernel: Kernel, centers: Points, W: Array, n: int) -> Solution:
+def nearest_function(kernel: Kernel, centers: Points, W: Array, n: int) -> Solution:
     """Forward selection among the centres, then descent. The objective is the squared distance."""
     columns = kernel._columns(centers)
     memory.require(8 * n * (columns.n + 3 * n), f"a compression to {n} units", "Use fewer.")
@@ -56,6 +56,6 @@ def nearest(kernel: Kernel, centers: Points, W: Array, n: int) -> Solution:
         return best
     start = best.but(centers=coordinates(best, centers, kernel).off_cusps(np.random.default_rng(0)))
     loop = Loop(best, _Distance(diagonal.max()))
-    surface = Surface(project, coordinates(start, centers, kernel))
+    surface = ReducedObjective(project, coordinates(start, centers, kernel))
     loop.run(Descent({"lbfgs": quasi_newton}).steps(surface, start), GAIN)
     return loop.best

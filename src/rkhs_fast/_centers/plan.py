@@ -9,7 +9,7 @@ from .loop import GAIN
 
 
 @dataclass(frozen=True)
-class Plan:
+class UnitPlan:
     n_units: int
     selection: str = "auto"
     move: bool = False

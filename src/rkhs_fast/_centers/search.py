@@ -17,8 +17,8 @@ from .exchange import exchange, usefulness
 from .greedy import forward_select
 from .loop import GAIN, Loop, TrueLoss
 from .mover import Mover
-from .plan import Plan
-from .selection import select
+from .plan import UnitPlan
+from .selection import select_centers
 from .solve import minimise
 from .sweep import sweep
 
@@ -46,7 +46,7 @@ def _restart(mover: Mover, plain: Solution, steps: int) -> Solution:
     problem, n = mover.problem.at(plain), len(plain.weights)
     method = str(mover.quiet.rng.choice(["pivoted", "uniform"]))
     centers = np.array(plain.centers)
-    found = select(problem, method, n, mover.quiet).X
+    found = select_centers(problem, method, n, mover.quiet).X
     centers[: len(found)] = found
     return _settle(mover, centers, plain, steps)
 
@@ -116,7 +116,9 @@ SEARCHES: dict[str, Callable[[Mover, Solution], Iterator[Solution]]] = {
 }
 
 
-def search(problem: Problem, plan: Plan, settings: Settings, plain: Solution) -> Solution:
+def global_search(
+    problem: Problem, plan: UnitPlan, settings: Settings, plain: Solution
+) -> Solution:
     """The better of the plain fit and the end of a descent from the best candidate."""
     assert plan.search is not None
     mover = Mover(problem, plan, settings, plain, _WIDTH)

@@ -9,14 +9,14 @@ from .._problem import Problem, Settings, Solution
 from .._problem.robust import smoothed
 from .._runtime import memory
 from .._runtime.arrays import FLOAT64, is_dense, stack
-from .._weights.lowrank import LowRank
+from .._weights.lowrank import PivotedCholesky
 from .._weights.solve import solve_weights
 from .candidates import Candidates, draw_candidates
 from .greedy import forward_select
 from .kmeans import medoids
 
 #: Given the present centres, picks up to a number of the candidates.
-Method = Callable[[Problem, Solution, Candidates, int, Settings], Array]
+Selector = Callable[[Problem, Solution, Candidates, int, Settings], Array]
 
 #: Greedy selection examines every row if there are no more than this.
 _WHOLE_POOL = 2048
@@ -41,7 +41,7 @@ _ROUNDS, _ROUND_TOLERANCE = (0.125, 0.25, 0.5, 1.0), 1e-3
 _GIVEN_BLOCK = 1024
 
 
-def select(
+def select_centers(
     problem: Problem,
     method: str,
     count: int,
@@ -82,7 +82,7 @@ def _rough_pool(count: int) -> int:
 
 
 def selection_work(method: str, m: int, n: int, entry: float, *, rough: bool) -> float:
-    """About the multiply-adds of `select`, where an entry of K costs `entry`."""
+    """About the multiply-adds of `select_centers`, where an entry of K costs `entry`."""
     if method not in ("auto", "greedy"):
         return 0 if method == "uniform" else min(m, 16 * n + 8192) * n * (n + entry)
     count = min(n, _MOST_GREEDY) if method == "auto" else n
@@ -103,7 +103,7 @@ def _pivoted(
     size = 8 * (n + count) * (n + len(found.p))
     memory.require(size, f"pivoted selection of {count} centres", 'Use centers="uniform".')
     importance = np.concatenate([np.full(n, found.p.mean()), found.p])
-    factor = LowRank(problem.kernel, stack(start.centers, found.X), n + count, importance)
+    factor = PivotedCholesky(problem.kernel, stack(start.centers, found.X), n + count, importance)
     for first in range(0, n, _GIVEN_BLOCK):
         factor.add(np.arange(first, min(first + _GIVEN_BLOCK, n)))
     pivots = factor.grow(settings.rng, rank=factor.rank + count).pivots
@@ -151,12 +151,12 @@ def _pool_size(count: int, available: int) -> int:
 def _auto(
     problem: Problem, start: Solution, found: Candidates, count: int, settings: Settings
 ) -> Array:
-    """Greedy as far as that is affordable. `select` draws the rest uniformly."""
+    """Greedy as far as that is affordable. `select_centers` draws the rest uniformly."""
     room = count if count <= _MOST_GREEDY else _MOST_GREEDY - len(start.weights)
     return _greedy(problem, start, found, room, settings) if room > 0 else np.empty(0, np.intp)
 
 
-METHODS: dict[str, Method] = {
+METHODS: dict[str, Selector] = {
     "auto": _auto,
     "greedy": _greedy,
     "pivoted": _pivoted,

@@ -5,11 +5,11 @@ from itertools import chain
 
 from .._problem import Problem, Settings, Solution
 from .._weights.solve import solve_weights
-from .beginning import begin, middling_reg
+from .beginning import initial_solution, provisional_reg
 from .loop import MAX_STEPS, Loop, TrueLoss
 from .mover import Mover
-from .plan import Plan
-from .sweep import pays, sweep
+from .plan import UnitPlan
+from .sweep import sweep, sweep_pays
 
 #: The widths, as shares of a typical residual, over which kinks are rounded in turn.
 _WIDTHS = (0.1, 0.02)
@@ -18,17 +18,17 @@ _FIRST_REVIEW = 10
 
 
 def solve_units(
-    problem: Problem, plan: Plan, settings: Settings, start: Solution | None = None
+    problem: Problem, plan: UnitPlan, settings: Settings, start: Solution | None = None
 ) -> Solution:
     """The start's centres are kept, and more are added if the plan has more units."""
     if not plan.descends:
-        return begin(problem, plan, settings, start)
-    first = begin(problem, plan, settings.inner(problem), start)
+        return initial_solution(problem, plan, settings, start)
+    first = initial_solution(problem, plan, settings.inner(problem), start)
     return minimise(problem, plan, settings, first, first)
 
 
 def minimise(
-    problem: Problem, plan: Plan, settings: Settings, start: Solution, solved: Solution
+    problem: Problem, plan: UnitPlan, settings: Settings, start: Solution, solved: Solution
 ) -> Solution:
     """The best solution on the way down from `start`; or `solved`, if that is better.
 
@@ -45,7 +45,9 @@ def minimise(
     return best.but(solver=solver, stop_reason=loop.reason or "tolerance", center_indices=indices)
 
 
-def move(loop: Loop, problem: Problem, plan: Plan, settings: Settings, current: Solution) -> str:
+def move(
+    loop: Loop, problem: Problem, plan: UnitPlan, settings: Settings, current: Solution
+) -> str:
     """Take the loop through a sweep of noisy steps, and then a descent on all the rows.
 
     Returns the name of the stepper that gained the most in the descent.
@@ -67,12 +69,12 @@ def move(loop: Loop, problem: Problem, plan: Plan, settings: Settings, current: 
 def _explored(loop: Loop, mover: Mover, start: Solution) -> Solution:
     """Where the descent is to start."""
     plan, most = mover.plan, math.inf
-    if not (plan.move and pays(mover.problem, len(start.weights))):
+    if not (plan.move and sweep_pays(mover.problem, len(start.weights))):
         start = mover.refit(start.kernel, start.centers, start)
     else:
         if plan.learn and plan.choose_reg:
             # Until the kernel has found the signal, the best reg leaves none of it to follow.
-            most = middling_reg(mover.problem, mover.quiet)
+            most = provisional_reg(mover.problem, mover.quiet)
         if start.reg > most or mover.problem.loss._unsmoothed is not mover.problem.loss:
             start = mover.solve(start.kernel, start.centers, start.but(reg=min(start.reg, most)))
         loop.run(sweep(mover, start, most_reg=most))

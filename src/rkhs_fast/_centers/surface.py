@@ -12,7 +12,7 @@ from .coordinates import Coordinates
 Eliminator = Callable[[Kernel, Array, Solution, Collection[str]], Solution]
 
 
-class Surface:
+class ReducedObjective:
     """It counts the work that is done on it, in multiply-adds. An evaluation costs `price`."""
 
     def __init__(self, solve: Eliminator, space: Coordinates, price: float = 1.0) -> None:

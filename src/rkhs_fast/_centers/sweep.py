@@ -49,7 +49,7 @@ def _batch_size(m: int, n: int) -> int:
     return max(_ROWS_PER_UNIT * n, _LEAST_BATCH, min(m, _POOL) // _BATCHES)
 
 
-def pays(problem: Problem, n: int) -> bool:
+def sweep_pays(problem: Problem, n: int) -> bool:
     """Whether there are rows enough for a minibatch to be cheaper than all of them."""
     return (m := problem.rows.shape[0]) >= 2 * _batch_size(m, n)
 
@@ -61,7 +61,7 @@ def sweep(
 
     `noise` adds a random move of that many lengths to each step, falling with the rate.
     """
-    clock, steps = mover.clock.part(_SHARE / 2), _Steps(mover, start, noise, most_reg)
+    clock, steps = mover.clock.part(_SHARE / 2), _MinibatchSteps(mover, start, noise, most_reg)
     work = partial(solve_work, mover.problem.but(loss=_SQUARE), start.centers, len(start.weights))
     longest = 0 if noise else _SOLVES * work() / work(steps.size)
     worth = _WORTH_LEARNING if mover.plan.learn else _WORTH
@@ -75,7 +75,7 @@ def sweep(
         yield steps.stage(rates)
 
 
-class _Steps:
+class _MinibatchSteps:
     def __init__(self, mover: Mover, start: Solution, noise: float, most_reg: float) -> None:
         self._mover, self._noise, self._most_reg = mover, noise, most_reg
         self._space = space = mover.space(start)

@@ -8,7 +8,7 @@ import numpy as np
 from .._exact.rows import balanced_weights
 from .._exact.solve import solve_exact
 from .._exact.square import summing_to_zero
-from .._exact.system import System
+from .._exact.system import KernelSystem
 from .._linalg.cg import conjugate_gradients
 from .._linalg.dense import dot
 from .._native.types import Array
@@ -64,7 +64,7 @@ def _conjugate_ascent(
 ) -> Array:
     """Each step of conjugate gradients on M c = y raises the dual, reg (2 c'y - c'M c)."""
     y, p, reg = rows.y - problem.offset, rows.p, problem.reg
-    system = System(problem.kernel, rows.X, reg / p, problem.k)
+    system = KernelSystem(problem.kernel, rows.X, reg / p, problem.k)
     rank = min(system.affordable_rank(), max(_LEAST_RANK, int(_RANK_PER_ROOT * system.m**0.5)))
     inverse = summing_to_zero(problem, system.low_rank_inverse(rank, settings.rng), p)
     c = balanced_weights(problem, rows, start)

@@ -131,7 +131,7 @@ def _room(problem: Problem, model: Solution, gap: float) -> float:
 
 
 def _sup_distance(problem: Problem, model: Solution, room: float, distance: float) -> float:
-    height = problem.kernel._height
+    height = problem.kernel._diagonal_bound
     if math.isinf(height) or math.isinf(distance):
         return math.inf
     apart = math.sqrt(height) * distance

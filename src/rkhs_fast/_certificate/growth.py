@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from .._centers.loop import Judge, Loop
-from .._centers.plan import Plan
+from .._centers.loop import Criterion, Loop
+from .._centers.plan import UnitPlan
 from .._problem import Problem, Settings, Solution
 from ..kernels import Kernel
 from .bound import lower_bound, upper_bound
 
-Fit = Callable[[Problem, Plan, Settings, Solution | None], Solution]
+UnitSolver = Callable[[Problem, UnitPlan, Settings, Solution | None], Solution]
 
 #: The lower bound is worked out to within this share of the excess that is allowed.
 _SLACK = 0.03
@@ -20,7 +20,7 @@ _LEAST_GROWTH, _MOST_GROWTH, _LAST_GROWTH, _NEAR = 1.15, 2.0, 1.4, 4
 _CAUTION = 0.7
 
 
-class _Excess(Judge):
+class _Excess(Criterion):
     """Scores by the certified excess."""
 
     def __init__(self, problem: Problem, settings: Settings, slack: float) -> None:
@@ -39,9 +39,9 @@ class _Excess(Judge):
 
 
 def grow_until_certified(
-    fit: Fit,
+    fit: UnitSolver,
     problem: Problem,
-    plan: Plan,
+    plan: UnitPlan,
     settings: Settings,
     start: Solution | None,
     max_excess: float,

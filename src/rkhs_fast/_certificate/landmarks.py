@@ -6,7 +6,7 @@ r = diag(K - F F'), any beta has beta'K beta <= |F'beta|^2 + (sum_i |beta_i| sqr
 
 import numpy as np
 
-from .._centers.selection import select
+from .._centers.selection import select_centers
 from .._linalg import dense
 from .._linalg.cholesky import Triangle
 from .._native.types import Array
@@ -32,7 +32,7 @@ def landmark_multipliers(problem: Problem, model: Solution, settings: Settings) 
     n = len(model.weights)
     count = int(np.clip(_PER_UNIT * n, _FEWEST, _MOST))
     given = model if 0 < n < count else None
-    centers = select(problem, "pivoted", count - n * (given is not None), settings, given).X
+    centers = select_centers(problem, "pivoted", count - n * (given is not None), settings, given).X
     centers = problem.kernel._own(
         centers if given is None else stack(model.centers, centers), FLOAT64
     )

@@ -43,7 +43,7 @@ class _Evidence(NamedTuple):
     residual: float = 0.0
 
 
-def checked(
+def checked_solution(
     problem: Problem,
     settings: Settings,
     solution: Solution,

@@ -12,7 +12,7 @@ from .._native.types import Array
 from .._runtime import memory
 from .._runtime.arrays import FLOAT32, FLOAT64
 from .kernel_rows import KernelRows
-from .system import System
+from .system import KernelSystem
 from .working_set import Dual, with_sum
 
 #: The method tends to cycle if more weights than this share of the free ones want to join them.
@@ -34,7 +34,7 @@ def by_active_set(K: KernelRows, dual: Dual, b: float, floor: float) -> Dual:
     kink at zero, and frees those whose slope, at the intercept b, exceeds `floor`.
     """
     at, free, side = dual, dual.is_free(), np.sign(dual.weights)
-    every, solve, fewest, strikes = np.arange(len(free)), _Solver(K), math.inf, 0
+    every, solve, fewest, strikes = np.arange(len(free)), _FreeSetSolver(K), math.inf, 0
 
     def moved(weights: Array) -> Dual:
         change = K.product(every, every, weights - at.weights)
@@ -66,7 +66,7 @@ def by_active_set(K: KernelRows, dual: Dual, b: float, floor: float) -> Dual:
     return moved(with_sum(dual._replace(weights=clipped), 0.0))
 
 
-class _Solver:
+class _FreeSetSolver:
     """Factors in float32 and refines, until that fails once."""
 
     def __init__(self, K: KernelRows) -> None:
@@ -76,7 +76,7 @@ class _Solver:
     def __call__(self, rows: Array, pull: Array) -> Array | None:
         """K[rows, rows]^-1 [pull, 1], if that can be had."""
         kernel, Z = self._K.kernel, self._K.X[rows]
-        system = System(kernel, Z, _RIDGE * kernel._diagonal(Z), k=2)
+        system = KernelSystem(kernel, Z, _RIDGE * kernel._diagonal(Z), k=2)
         if not len(rows) or not memory.fits(system.cholesky_bytes(FLOAT64)):
             return None
         B = np.column_stack([pull, np.ones(len(rows))])
@@ -127,7 +127,7 @@ class _Solver:
         return solve
 
 
-def _refined(system: System, inverse: Operator | None, B: Array) -> Array | None:
+def _refined(system: KernelSystem, inverse: Operator | None, B: Array) -> Array | None:
     if inverse is None:
         return None
     iterates = conjugate_gradients(system.apply, inverse, np.zeros_like(B), B)

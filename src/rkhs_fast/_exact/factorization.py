@@ -17,9 +17,9 @@ from .._runtime.blas_limit import serial_blas
 from .._runtime.frames import Names, by_name, names_of
 from ..kernels import Kernel
 from ..kernels._base import as_kernel, indefinite
-from .likelihood import Likelihood, by_columns, gradient, log_density
-from .posterior import covariance, require_covariance, variance
-from .system import System
+from .likelihood import Likelihood, by_columns, likelihood_gradient, log_density
+from .posterior import posterior_covariance, posterior_variance, require_covariance
+from .system import KernelSystem
 
 #: A squared pivot below this part of K(x, x) is mostly rounding.
 _LEAST_PIVOT = 1e-14
@@ -45,7 +45,7 @@ class Factorization:
     #: Those of X's columns, if `factorize` was given a frame.
     _names: Names = None
 
-    def __init__(self, system: System, factor: Triangle, asked: Array) -> None:
+    def __init__(self, system: KernelSystem, factor: Triangle, asked: Array) -> None:
         """`asked` is the noise without jitter: one number, or one for each row."""
         self._system, self._factor, self._asked = system, factor, asked
         self.jitter = float((system.noise - asked).max())
@@ -108,7 +108,7 @@ class Factorization:
             value = self._density(z := self._whitened(y))
             a = self._factor.solve_rows(z, transposed=True)
             W = self._factor.copy().invert()
-            d_parameters, d_noise = gradient(by_columns(system.columns), W, a)
+            d_parameters, d_noise = likelihood_gradient(by_columns(system.columns), W, a)
         return Likelihood(
             value, d_parameters, d_noise if self._asked.ndim else float(d_noise.sum())
         )
@@ -116,14 +116,14 @@ class Factorization:
     def variance(self, X_new: Any) -> Array:
         """``K(x, x) - K(x, X) M^-1 K(X, x)`` for each row x: the posterior variance, no noise."""
         X = self._queries(X_new, "X_new")
-        return variance(self._system.kernel, self._system.columns, self._factor, X)
+        return posterior_variance(self._system.kernel, self._system.columns, self._factor, X)
 
     def covariance(self, X_new: Any) -> Array:
         """The posterior covariance of the rows, whose diagonal is their :meth:`variance`."""
         X = self._queries(X_new, "X_new")
         require_covariance(X.shape[0], self._system.m)
         with serial_blas():
-            return covariance(self._system.kernel, X, self._features(X))
+            return posterior_covariance(self._system.kernel, X, self._features(X))
 
     def extended(self, X_more: Any, *, noise: Any = None) -> "Factorization":
         """The factorisation with k more rows after the m, in O(m^2 k) time.
@@ -161,7 +161,7 @@ class Factorization:
         if k == 0:
             return self
         X = old.kernel._own(arrays.stack(old.X, X_more), FLOAT64)
-        new = System(old.kernel, X[old.m :], np.full(k, more))
+        new = KernelSystem(old.kernel, X[old.m :], np.full(k, more))
         memory.require(16 * k * (old.m + k), f"an extension by {k} rows", "Add fewer.")
         with serial_blas():
             old.kernel._check_definite(X)
@@ -169,7 +169,7 @@ class Factorization:
             corner = _schur_factor(new, below)
             if corner is None:
                 return factored(old.kernel, X, asked)
-        system = System(old.kernel, X, np.append(old.noise, new.noise))
+        system = KernelSystem(old.kernel, X, np.append(old.noise, new.noise))
         return Factorization(system, self._factor.extended(below, corner), asked)
 
     def _queries(self, X: Any, name: str) -> Points:
@@ -228,7 +228,7 @@ def factorize(X: Any, kernel: Kernel, *, noise: Any) -> Factorization:
 
 def factored(kernel: Kernel, X: Points, noise: Array) -> Factorization:
     """With the least jitter that works, and no warning. It keeps X and `noise`."""
-    system = System(kernel, X, np.full(X.shape[0], noise))
+    system = KernelSystem(kernel, X, np.full(X.shape[0], noise))
     system.require_cholesky(
         FLOAT64, 'For the posterior mean alone, use fit_exact with solver="cg".'
     )
@@ -242,7 +242,7 @@ def factored(kernel: Kernel, X: Points, noise: Array) -> Factorization:
     raise indefinite("its Cholesky factorisation fails even with jitter")
 
 
-def _schur_factor(new: System, below: Array) -> Triangle | None:
+def _schur_factor(new: KernelSystem, below: Array) -> Triangle | None:
     """The factor of the new rows' M, less what the old rows explain. It may raise their noise."""
     schur = new.columns.symmetric_gram()
     dense.matmul(below, below.T, add_to=schur, factor=-1.0)
@@ -254,7 +254,7 @@ def _schur_factor(new: System, below: Array) -> Triangle | None:
     return None
 
 
-def _has_pivots(factor: Triangle, system: System) -> bool:
+def _has_pivots(factor: Triangle, system: KernelSystem) -> bool:
     return bool((factor.diagonal() ** 2 > _LEAST_PIVOT * system.diagonal).all())
 
 

@@ -16,7 +16,7 @@ from .._problem.sums import objective, promising
 from .._runtime import memory, threads
 from .._runtime.arrays import FLOAT64, distinct_rows
 from .._weights.basis import Basis
-from .._weights.lowrank import LowRank
+from .._weights.lowrank import PivotedCholesky
 from .._weights.solve import solve_weights
 
 #: For each entry of the low-rank factor: itself, its copies and its singular vectors.
@@ -35,7 +35,7 @@ _CLEAR_PIVOT = 1e-9
 _LEAST_SINGULAR = 1e-9
 
 
-def _finite_basis(problem: Problem, rows: Rows) -> tuple[LowRank, bool] | None:
+def _finite_basis(problem: Problem, rows: Rows) -> tuple[PivotedCholesky, bool] | None:
     """A factor of K with fewer columns than rows, and whether it surely misses no dimension."""
     m, dimension = rows.shape[0], problem.kernel._dimension(rows.shape[1])
     if (distinct := len(distinct_rows(rows.X)[0])) <= _MAX_FOUND:
@@ -44,7 +44,7 @@ def _finite_basis(problem: Problem, rows: Rows) -> tuple[LowRank, bool] | None:
     max_rank = min(m - 1, _MAX_FOUND) if unknown else dimension
     if max_rank >= m or not memory.fits(ENTRY_BYTES * m * max_rank):
         return None
-    factor = LowRank(problem.kernel, rows.X, int(max_rank)).grow(None)
+    factor = PivotedCholesky(problem.kernel, rows.X, int(max_rank)).grow(None)
     floors = _CLEAR_PIVOT * factor.diagonal[factor.pivots]
     if unknown and (factor.triangle().diagonal() ** 2 < floors).any():
         return None
@@ -80,7 +80,7 @@ def solve_in_basis(problem: Problem, settings: Settings, start: Solution | None)
     return solution.but(caveat=_caveat(problem, factor))
 
 
-def _caveat(problem: Problem, factor: LowRank) -> str:
+def _caveat(problem: Problem, factor: PivotedCholesky) -> str:
     return (
         f"the kernel matrix is singular to working precision at reg={problem.reg:g}, with rank "
         f"{factor.rank} for {len(factor.diagonal)} rows. The model is the best over the "
@@ -105,7 +105,7 @@ def solve_singular(problem: Problem, rows: Rows, indices: Array) -> Solution:
     """
     m = rows.shape[0]
     max_rank = int(min(memory.available() / (ENTRY_BYTES * m), m))
-    factor = LowRank(problem.kernel, rows.X, max_rank).grow(None)
+    factor = PivotedCholesky(problem.kernel, rows.X, max_rank).grow(None)
     if not factor.exhausted:
         memory.require(
             ENTRY_BYTES * m * m,
@@ -115,7 +115,9 @@ def solve_singular(problem: Problem, rows: Rows, indices: Array) -> Solution:
     return _least_squares(problem, rows, indices, factor)
 
 
-def _least_squares(problem: Problem, rows: Rows, indices: Array, factor: LowRank) -> Solution:
+def _least_squares(
+    problem: Problem, rows: Rows, indices: Array, factor: PivotedCholesky
+) -> Solution:
     p = rows.p
     mean = np.einsum("i,ij", p, factor.F) * problem.intercept
     root = np.sqrt(p)[:, None]

@@ -53,7 +53,7 @@ def by_columns(columns: Columns) -> Contraction:
     return contract
 
 
-def gradient(contract: Contraction, W: Triangle, a: Array) -> tuple[Array, Array]:
+def likelihood_gradient(contract: Contraction, W: Triangle, a: Array) -> tuple[Array, Array]:
     """In the kernel's parameters and in each row's noise. The k rows of `a` are M^-1 y.
 
     The gradient in M is (a'a - k M^-1) / 2. Each tile of one triangle of that is formed from

@@ -31,7 +31,7 @@ _FLAT, _SEARCH_TOLERANCE = 0.05, 0.01
 _LONGEST, _SAFE_ROUNDING = 4, 1e-8
 
 
-class _Point(NamedTuple):
+class _NewtonPoint(NamedTuple):
     c: Array
     Kc: Array
     b: Array
@@ -83,13 +83,15 @@ def solve_newton(
     )
 
 
-def _at(problem: Problem, rows: Rows, c: Array, Kc: Array, b: Array) -> _Point:
+def _at(problem: Problem, rows: Rows, c: Array, Kc: Array, b: Array) -> _NewtonPoint:
     values, slopes, curvatures = problem.loss._pointwise().evaluate(Kc + b, rows.y)
     objective = dot(rows.p, values) + problem.reg * max(dot(c, Kc), 0.0)
-    return _Point(c, Kc, b, objective, values, slopes, curvatures)
+    return _NewtonPoint(c, Kc, b, objective, values, slopes, curvatures)
 
 
-def _first(problem: Problem, rows: Rows, system: NewtonSystem, start: Solution | None) -> _Point:
+def _first(
+    problem: Problem, rows: Rows, system: NewtonSystem, start: Solution | None
+) -> _NewtonPoint:
     zero = np.zeros(rows.y.shape)
     cold = _at(problem, rows, zero, zero, problem.level - problem.offset)
     c = balanced_weights(problem, rows, start)
@@ -101,7 +103,7 @@ def _first(problem: Problem, rows: Rows, system: NewtonSystem, start: Solution |
 
 
 def _certified(
-    problem: Problem, rows: Rows, system: NewtonSystem, point: _Point
+    problem: Problem, rows: Rows, system: NewtonSystem, point: _NewtonPoint
 ) -> tuple[Array, float, Array]:
     """Multipliers, their duality gap, and E's gradient in c."""
     loss, p, alpha = problem.loss, rows.p[:, None], -point.slopes
@@ -124,7 +126,7 @@ def _direction(
     problem: Problem,
     rows: Rows,
     system: NewtonSystem,
-    point: _Point,
+    point: _NewtonPoint,
     gradient: Array,
     damping: float,
     relative_gap: float,
@@ -149,8 +151,8 @@ def _direction(
 
 
 def _line_search(
-    problem: Problem, rows: Rows, system: NewtonSystem, point: _Point, s: Array, d: Array
-) -> tuple[_Point, float]:
+    problem: Problem, rows: Rows, system: NewtonSystem, point: _NewtonPoint, s: Array, d: Array
+) -> tuple[_NewtonPoint, float]:
     """The whole step if it ends near the least E along its line, and else that least."""
     Ks = system.K.apply(s)
     weighted = rows.p[:, None] * (Ks + d)
@@ -159,7 +161,7 @@ def _line_search(
     rounding = 1e-16 * problem.reg * dot(abs(s).sum(axis=1), np.sqrt(system.K.diagonal)) ** 2
     longest = _LONGEST if rounding < _SAFE_ROUNDING * abs(point.objective) else 1
 
-    def moved(length: float) -> _Point:
+    def moved(length: float) -> _NewtonPoint:
         c, Kc, b = point.c + length * s, point.Kc + length * Ks, point.b + length * d
         return _at(problem, rows, c, Kc, b)
 

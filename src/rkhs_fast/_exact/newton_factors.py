@@ -8,7 +8,7 @@ from .._linalg.dense import matmul
 from .._native.types import Array
 from .._runtime import memory
 from .._runtime.arrays import FLOAT32, FLOAT64
-from .system import System
+from .system import KernelSystem
 
 #: Entries whose K_ii / noise add up to less than this hardly affect the condition number.
 _NEGLIGIBLE = 10.0
@@ -33,7 +33,7 @@ class OutputFactor:
     """For one output, which may use `share` of the memory."""
 
     def __init__(
-        self, whole: System, noise: Array, solver: str, share: float, rng: np.random.Generator
+        self, whole: KernelSystem, noise: Array, solver: str, share: float, rng: np.random.Generator
     ) -> None:
         self._diagonal, self._noise = whole.diagonal, noise
         self._rows = _mattering(whole.diagonal / noise)
@@ -41,7 +41,7 @@ class OutputFactor:
         self._inverse: Operator = np.copy
         if not len(self._rows):
             return
-        system = System(whole.kernel, whole.X[self._rows], noise[self._rows])
+        system = KernelSystem(whole.kernel, whole.X[self._rows], noise[self._rows])
         dtype = FLOAT32 if system.suits_float32 else FLOAT64
         rank = min(system.affordable_rank(share), max(_LEAST_RANK, system.useful_rank // 2))
         if direct := solver == "cholesky":
@@ -73,7 +73,7 @@ class JointFactor:
     the unknowns. A small reg leaves few that matter, just when separate factors do worst.
     """
 
-    def __init__(self, whole: System, noise: Array) -> None:
+    def __init__(self, whole: KernelSystem, noise: Array) -> None:
         self._whole, self._noise = whole, noise
         self._leading = np.arange(whole.m), noise.argmin(axis=1)
         self._diagonal = 2 * whole.diagonal[:, None] + noise + noise[self._leading][:, None]

@@ -14,7 +14,7 @@ from .._native.types import Array, Points
 from .._problem import Problem
 from .._runtime import memory
 from .newton_factors import JointFactor, OutputFactor
-from .system import System
+from .system import KernelSystem
 
 _MAX_STEPS = 1000
 #: The cost of one output's share of a step in Python, in multiply-adds.
@@ -35,9 +35,9 @@ class NewtonSystem:
 
     def __init__(self, problem: Problem, X: Points, solver: str, rng: np.random.Generator) -> None:
         self._problem, self._solver, self._rng = problem, solver, rng
-        self.K = System(problem.kernel, X, np.zeros(X.shape[0]), problem.k)
+        self.K = KernelSystem(problem.kernel, X, np.zeros(X.shape[0]), problem.k)
         if solver == "auto":
-            self.K.keep_if_dear()
+            self.K.keep_if_costly()
         self._factors: dict[int, OutputFactor] = {}
         self._expected_steps = _FIRST_GUESS
         #: Whether the last solve met its allowance, or at least ran until only rounding was left.

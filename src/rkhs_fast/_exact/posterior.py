@@ -16,14 +16,14 @@ from ..kernels._columns import Columns
 _TASK, _TASK_ROWS = 2e10, (32, 256)
 
 
-def variance(
+def posterior_variance(
     kernel: Kernel,
     columns: Columns,
     factor: Triangle,
     X: Points,
     doubts: Callable[[Array], Array] | None = None,
 ) -> Array:
-    """The diagonal of `covariance`, from a block of rows' features at a time."""
+    """The diagonal of `posterior_covariance`, from a block of rows' features at a time."""
     found = kernel._diagonal(X)
 
     def adjust(rows: slice) -> None:
@@ -44,7 +44,9 @@ def require_covariance(q: int, features: int) -> None:
     memory.require(8 * q * (q + features), f"the covariance of {q} rows", advice)
 
 
-def covariance(kernel: Kernel, X: Points, features: Array, doubts: Array | None = None) -> Array:
+def posterior_covariance(
+    kernel: Kernel, X: Points, features: Array, doubts: Array | None = None
+) -> Array:
     """K(X, X) - features features' + doubts doubts', with no negative variance."""
     C = kernel._columns(X).symmetric_gram()
     dense.add_squares(features.T, C, -1.0)

@@ -4,7 +4,7 @@ import numpy as np
 
 from .._problem import Problem, Settings, Solution
 from .._problem.norm_bound import solve_bounded
-from .._problem.sums import kernel_height
+from .._problem.sums import diagonal_mean
 from ..losses import Loss
 from .dual import TOLERANCE, solve_dual
 from .finite_rank import solve_in_basis
@@ -40,7 +40,7 @@ def solve_exact(
 
 
 def _is_delicate(problem: Problem) -> bool:
-    height = kernel_height(problem.kernel, problem.rows.in_memory("fit_exact").X)
+    height = diagonal_mean(problem.kernel, problem.rows.in_memory("fit_exact").X)
     steepest = float(np.abs(problem.loss._box(np.ones((1, 1)))).max())
     slope = min(steepest, problem.loss._curvature * problem.scale)
     if problem.loss._steep:

@@ -19,7 +19,7 @@ from .._runtime import memory
 from .._runtime.arrays import FLOAT32, FLOAT64, distinct_rows
 from .finite_rank import ENTRY_BYTES, solve_finite_rank, solve_singular
 from .rows import balanced_weights, counted_rows, require_room
-from .system import USUAL_STEPS, System
+from .system import USUAL_STEPS, KernelSystem
 
 #: Relative residuals: the default goal, and the least that float64 can show.
 _TOLERANCE, _LEAST_RESIDUAL = 1e-11, 1e-15
@@ -36,26 +36,26 @@ _CHOLESKY_STEPS, _LOW_RANK_STEPS = 25, 2000
 _LEAST_RANK = 16
 
 
-class _Method(NamedTuple):
+class _Preconditioner(NamedTuple):
     inverse: Operator | None
     steps: int
     low_rank: bool
 
 
-class _Ridge:
+class _ExactRidge:
     """The system. Its y, and the weights being iterated, are divided by `unit`."""
 
     def __init__(self, problem: Problem) -> None:
         rows, self.indices = counted_rows(problem)
         self.problem, self.unit = problem, magnitudes(rows.y)
-        self.system = System(problem.kernel, rows.X, problem.reg / rows.p, problem.k)
+        self.system = KernelSystem(problem.kernel, rows.X, problem.reg / rows.p, problem.k)
         self.constant = 0.0  # what merging repeated rows takes out of E
         if self.system.condition_bound > _DELICATE:
             first, group = distinct_rows(rows.X)
             total, mean = group_means(group, rows.p, rows.y)
             self.constant = dot(rows.p, ((rows.y - mean[group]) ** 2).sum(axis=1))
             rows, self.indices = Rows(rows.X[first], mean, total, 1.0), self.indices[first]
-            self.system = System(problem.kernel, rows.X, problem.reg / total, problem.k)
+            self.system = KernelSystem(problem.kernel, rows.X, problem.reg / total, problem.k)
         self.rows, self.y, self.p = rows, rows.y / self.unit, rows.p
 
     def first(self, weights: Array | None) -> tuple[Array, Array]:
@@ -66,7 +66,9 @@ class _Ridge:
         helps = column_dots(c, 2 * self.y - image) > 0
         return np.where(helps, c, 0), self.y - np.where(helps, image, 0)
 
-    def solution(self, method: _Method, c: Array, residual: Array) -> tuple[Solution, float]:
+    def solution(
+        self, method: _Preconditioner, c: Array, residual: Array
+    ) -> tuple[Solution, float]:
         """All that the residual y - M c tells without another product, and its relative size."""
         problem, y, p, unit = self.problem, self.y, self.p[:, None], self.unit
         b = np.einsum("i,ij", self.p, residual) * problem.intercept
@@ -91,7 +93,7 @@ class _Ridge:
 def solve_square(
     problem: Problem, settings: Settings, solver: str, start: Solution | None
 ) -> Solution:
-    ridge, solution = _Ridge(problem), None
+    ridge, solution = _ExactRidge(problem), None
     if ridge.system.condition_bound > _DELICATE:
         solution = solve_finite_rank(problem, ridge.rows, ridge.indices)
     if solution is None:
@@ -104,12 +106,12 @@ def solve_square(
 
 
 def _by_iteration(
-    ridge: _Ridge, solver: str, weights: Array | None, settings: Settings
+    ridge: _ExactRidge, solver: str, weights: Array | None, settings: Settings
 ) -> Solution | None:
     """None means that the matrix is too near singular."""
     system, unfinished, stalled = ridge.system, None, False
     if solver == "auto":
-        system.keep_if_dear()
+        system.keep_if_costly()
     for method in _methods(system, solver, settings):
         if method.inverse is not None:
             solution, relative = _iterate(ridge, method, weights, settings)
@@ -123,7 +125,7 @@ def _by_iteration(
     return None if pivoting or system.condition_bound > _SINGULAR else unfinished
 
 
-def _methods(system: System, solver: str, settings: Settings) -> Iterator[_Method]:
+def _methods(system: KernelSystem, solver: str, settings: Settings) -> Iterator[_Preconditioner]:
     """The methods to try, in order of predicted time. Each is built when its turn comes."""
     precisions = [FLOAT32, FLOAT64] if system.suits_float32 else [FLOAT64]
     if solver == "cholesky":
@@ -133,23 +135,25 @@ def _methods(system: System, solver: str, settings: Settings) -> Iterator[_Metho
     precisions = [t for t in precisions if solver != "cg" and memory.fits(system.cholesky_bytes(t))]
     rank = system.affordable_rank()
 
-    def low_rank(steps: float) -> _Method:
+    def low_rank(steps: float) -> _Preconditioner:
         least = system.low_rank_bytes(min(system.m, _LEAST_RANK))
         require_room(least, "conjugate gradients", system.m)
-        return _Method(system.low_rank_inverse(rank, settings.rng), int(steps), True)
+        return _Preconditioner(system.low_rank_inverse(rank, settings.rng), int(steps), True)
 
     if solver == "auto" and precisions:
         advantage = system.cholesky_cost(precisions[0]) / system.low_rank_cost(rank)
         if advantage > 1:
             yield low_rank(USUAL_STEPS * advantage)
     for dtype in precisions:
-        yield _Method(getattr(system.cholesky(dtype), "solve", None), _CHOLESKY_STEPS, False)
+        yield _Preconditioner(
+            getattr(system.cholesky(dtype), "solve", None), _CHOLESKY_STEPS, False
+        )
     if solver != "cholesky" and FLOAT64 not in precisions:
         yield low_rank(settings.cap(_LOW_RANK_STEPS))
 
 
 def _iterate(
-    ridge: _Ridge, method: _Method, weights: Array | None, settings: Settings
+    ridge: _ExactRidge, method: _Preconditioner, weights: Array | None, settings: Settings
 ) -> tuple[Solution, float]:
     """Conjugate gradients, restarted from the true residual until that is small or stalls."""
     assert method.inverse is not None

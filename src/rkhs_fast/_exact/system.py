@@ -13,7 +13,7 @@ from .._native.types import Array, Points
 from .._runtime import memory, threads
 from .._runtime.arrays import FLOAT32, FLOAT64
 from .._runtime.caching import cached_property
-from .._weights.lowrank import LowRank, woodbury
+from .._weights.lowrank import PivotedCholesky, woodbury
 from ..kernels import Kernel
 from ..kernels._columns import WORTH_KEEPING, Columns, TiledColumns
 
@@ -47,7 +47,7 @@ _NO_NOISE = 1e-200
 _SERIAL_ROWS = 500
 
 
-class System:
+class KernelSystem:
     """Costs are in float64 multiply-adds at the speed of BLAS."""
 
     def __init__(self, kernel: Kernel, X: Points, noise: Array, k: int = 1) -> None:
@@ -88,7 +88,7 @@ class System:
     def _within_float32(self) -> bool:
         return bool(1 / _FLOAT32_RANGE < self.noise.min() <= self.noise.max() < _FLOAT32_RANGE)
 
-    def keep_if_dear(self) -> None:
+    def keep_if_costly(self) -> None:
         """Store K, if its entries take longer to compute than to fetch and memory is ample."""
         if self.columns.cost > WORTH_KEEPING and memory.spare(8 * self.m**2):
             self._kept = self.columns.symmetric_gram()
@@ -212,11 +212,11 @@ class System:
 
     def low_rank_inverse(self, rank: int, rng: np.random.Generator) -> Operator:
         noise = np.maximum(self.noise, _LEAST_NOISE * (self.diagonal.sum() or 1))
-        factor = LowRank(self.kernel, self.X, rank, 1 / noise, self._factor_type)
+        factor = PivotedCholesky(self.kernel, self.X, rank, 1 / noise, self._factor_type)
         if self._factor_type == FLOAT32:
             early, late = (factor.grow(rng, rank=rank // part).trace for part in (8, 4))
             if late**3 <= _ROUNDED_TRACE * early**2:  # if each doubling gains as the last did
                 del factor
                 rank = rank if memory.spare(2 * self.low_rank_bytes(rank)) else max(rank // 2, 1)
-                factor = LowRank(self.kernel, self.X, rank, 1 / noise)
+                factor = PivotedCholesky(self.kernel, self.X, rank, 1 / noise)
         return woodbury(factor.grow(rng, trace=_TRACE).F, noise)

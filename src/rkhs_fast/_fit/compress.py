@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from .._centers.nearest import nearest
+from .._centers.nearest import nearest_function
 from .._linalg.dense import magnitudes
 from .._model import KernelModel, as_model
 from .._runtime.arrays import FLOAT64, as_matrix, clean
@@ -33,7 +33,7 @@ def compress(model: KernelModel, n_units: int) -> KernelModel:
     W = clean(as_matrix(model.weights))
     unit = magnitudes(W.ravel())  # squared distances must neither overflow nor vanish
     with serial_blas():
-        found = nearest(kernel, kernel._own(model.centers, FLOAT64), W / unit, n)
+        found = nearest_function(kernel, kernel._own(model.centers, FLOAT64), W / unit, n)
     weights = unit * found.weights.reshape(-1, *model.weights.shape[1:])
     if info is not None:
         unknown = dict.fromkeys(("center_indices", "residual", "gap", "multipliers", "excess"))

@@ -13,7 +13,7 @@ from .._selection.exact import tuned_exact
 from ..kernels import Kernel
 from ..losses import Loss
 from .outputs import as_regs, each_output, one_reg
-from .running import as_clock, as_start, check_penalised, run, with_origin
+from .running import as_clock, as_start, check_penalised, run_solver, with_origin
 
 
 def fit_exact(
@@ -113,7 +113,7 @@ def fit_exact(
     start, regs = as_start(init, problem), as_regs(reg, problem)
 
     def fit(problem: Problem, start: Solution | None, clock: Clock) -> KernelModel:
-        return run(
+        return run_solver(
             problem,
             lambda problem, settings: tuned_exact(problem, settings, solver, start),
             rival=start,

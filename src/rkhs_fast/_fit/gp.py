@@ -16,7 +16,7 @@ from .._runtime import memory
 from .._runtime.alerts import ConvergenceWarning, warn
 from .._runtime.blas_limit import serial_blas
 from .._runtime.scalars import as_choice, as_count, as_flag, as_generator, as_number
-from .._selection.process import Options, fit_process
+from .._selection.process import ProcessOptions, fit_process
 from ..kernels import Kernel, Matern
 
 #: The square matrices of the centres that a step holds at once.
@@ -108,7 +108,7 @@ def fit_gp(
         problem.kernel._require_gradient("learn=True", settings.sample(problem.rows, 1).X)
     if not (prior is None or callable(prior)):
         as_choice(prior, "prior, if not None or a function,", ["auto"])
-    options = Options(
+    options = ProcessOptions(
         known, learn, ~_as_fixed(fixed, problem.kernel) & learn, prior, given, n_units
     )
     _require_memory(problem, n_units)

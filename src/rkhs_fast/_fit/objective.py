@@ -10,7 +10,7 @@ from .._model import KernelModel, as_intercept
 from .._native.types import Array, Points
 from .._problem import Problem, Rows
 from .._problem.arguments import as_source
-from .._problem.levels import levelled
+from .._problem.levels import without_loss_floor
 from .._problem.sums import objective
 from .._problem.targets import check_labels, moments
 from .._runtime import arrays
@@ -20,7 +20,7 @@ from .._weights.solve import solve_weights
 from ..kernels import Kernel
 from ..kernels._base import EXAMINED
 from ..losses import Loss, _as_loss
-from .running import as_centers, check_penalised, run
+from .running import as_centers, check_penalised, run_solver
 
 _VARIABLES = ("weights", "centers", "intercept", "length_scale", "parameters")
 #: The variables whose gradients need the kernel's.
@@ -175,8 +175,10 @@ class UnitObjective:
         check_penalised(problem)
         check_labels(problem.rows, problem.loss, problem.outputs, fitting=True)
         points = as_centers(centers, problem, fitting=True)
-        problem = levelled(problem)
-        return run(problem, lambda problem, settings: solve_weights(problem, points, settings))
+        problem = without_loss_floor(problem)
+        return run_solver(
+            problem, lambda problem, settings: solve_weights(problem, points, settings)
+        )
 
     def _at(self, length_scale: Any, parameters: Any) -> Problem:
         kernel = self._problem.kernel

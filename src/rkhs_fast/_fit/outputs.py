@@ -11,7 +11,7 @@ import numpy as np
 from .._model import FitInfo, KernelModel
 from .._native.types import Array
 from .._problem import Problem, Settings, Solution
-from .._problem.levels import levelled
+from .._problem.levels import without_loss_floor
 from .._problem.problem import OPEN
 from .._problem.sums import objective
 from .._problem.targets import moments
@@ -19,7 +19,7 @@ from .._runtime import arrays
 from .._runtime.blas_limit import serial_blas
 from .._runtime.clock import Clock
 from .._weights.solve import solve_weights
-from .running import check_penalised, open_if_auto, run
+from .running import check_penalised, open_if_auto, run_solver
 
 #: The share of the time for placing centres, before each reg gets its weights.
 _PLACING = 0.7
@@ -53,7 +53,7 @@ def parts(problem: Problem, regs: Array) -> Iterator[tuple[Array, Problem]]:
     for reg in np.unique(regs):
         rows = problem.rows.picked(outputs := np.flatnonzero(regs == reg))
         own = problem.but(rows=rows, reg=float(reg), outputs=outputs.shape, moments=moments(rows))
-        yield outputs, levelled(own.but(loss=problem.loss._stated, target_names=None))
+        yield outputs, without_loss_floor(own.but(loss=problem.loss._stated, target_names=None))
 
 
 def restricted(solution: Solution, outputs: Array) -> Solution:
@@ -93,7 +93,7 @@ def on_shared_centers(
         return solve_weights(part, first.centers, settings)
 
     placed = problem.but(kernel=first.kernel)
-    model = each_output(placed, regs, lambda part, *_: run(part, solve), None, clock)
+    model = each_output(placed, regs, lambda part, *_: run_solver(part, solve), None, clock)
     assert first.info is not None
     unfinished = {"converged": False, "stop_reason": first.info.stop_reason}
     changes: dict[str, Any] = {} if first.info.converged else unfinished

@@ -14,11 +14,11 @@ from .._problem.problem import OPEN
 from .._runtime import arrays
 from .._runtime.blas_limit import serial_blas
 from .._runtime.scalars import as_number
-from .._selection.reg import least
+from .._selection.reg import least_error_reg
 from .._weights.ridge import solve_ridge
 from .._weights.spectrum import Spectrum
 from ..kernels import Kernel
-from .running import as_centers, run, with_origin
+from .running import as_centers, run_solver, with_origin
 
 #: Below this share of the kernel's height, reg is too near the eigenvalues' rounding.
 _RESOLVED = 1e-9
@@ -42,7 +42,7 @@ class RegPath:
         errors = path.loo_error(regs)
         self.regs = regs
         self.loo_error = arrays.frozen(errors.reshape(len(regs), *problem.outputs))
-        self.best_reg = least(regs, errors)
+        self.best_reg = least_error_reg(regs, errors)
 
     def model(self, reg: float | None = None) -> KernelModel:
         """The model at any reg, by default the best, without another decomposition."""
@@ -56,7 +56,7 @@ class RegPath:
                 return solve_exact(problem, settings)
             return solve_ridge(problem, path.centers, settings)
 
-        return run(problem, solve)
+        return run_solver(problem, solve)
 
 
 def reg_path(

@@ -7,11 +7,11 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from .._certificate.verdict import checked
+from .._certificate.verdict import checked_solution
 from .._model import KernelModel, as_model
 from .._native.types import Points
 from .._problem import Monitor, Problem, Settings, Solution
-from .._problem.fence import fence_for
+from .._problem.fence import clipping_for
 from .._problem.problem import OPEN
 from .._problem.sums import data_term
 from .._runtime.alerts import AccuracyWarning, ConvergenceWarning, warn
@@ -80,7 +80,7 @@ def as_start(init: Any, problem: Problem, name: str = "init") -> Solution | None
     return problem.start_from(model)
 
 
-def run(
+def run_solver(
     problem: Problem,
     solve: Callable[[Problem, Settings], Solution],
     *,
@@ -105,7 +105,7 @@ def run(
         solved, solution, surplus = _solve_fenced(problem, solve, settings)
         if monitor.stopped or clock.cut_short:
             solution = solution.but(stop_reason=monitor.reason if monitor.stopped else "time")
-        solution = checked(solved, settings, solution, rival, moved=moving)
+        solution = checked_solution(solved, settings, solution, rival, moved=moving)
         if surplus is not None:
             solution = solution.but(objective=solution.objective + surplus(solution))
         model = solved.model(solution, monitor.history)
@@ -117,7 +117,7 @@ def _solve_fenced(
     problem: Problem, solve: Callable[[Problem, Settings], Solution], settings: Settings
 ) -> tuple[Problem, Solution, Callable[[Solution], float] | None]:
     """The problem that was solved, its solution, and what its E lacks of the true one."""
-    monitor, fence = settings.monitor, fence_for(problem)
+    monitor, fence = settings.monitor, clipping_for(problem)
     while fence is not None and fence.clips(problem):
         monitor.surplus = partial(fence.surplus, problem)
         solution = solve(fenced := fence.around(problem), settings)

@@ -12,8 +12,8 @@ from .._problem.arguments import as_problem
 from .._problem.problem import OPEN
 from .._runtime.arrays import as_array
 from .._runtime.scalars import as_count, as_flag, as_generator
-from .._selection.search import search
-from .._selection.trials import Log, Request, Tuning
+from .._selection.search import select_model
+from .._selection.trials import Request, SearchLog, Tuning
 from ..kernels import Gaussian, Kernel
 from ..losses import Loss
 from .outputs import as_regs, one_reg
@@ -88,7 +88,7 @@ def tune(
     request = Request.of(problem, kernel, fixed, n_units=n_units)
     labels = as_groups(groups, problem)
     with tqdm() if shown else nullcontext() as bar:
-        return search(problem, request, rng, Log(clock, bar), labels).tuning
+        return select_model(problem, request, rng, SearchLog(clock, bar), labels).tuning
 
 
 def as_groups(groups: Any, problem: Problem) -> Array | None:

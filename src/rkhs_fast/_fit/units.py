@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._centers.loop import GAIN
-from .._centers.plan import Plan
+from .._centers.plan import UnitPlan
 from .._centers.search import SEARCHES
 from .._centers.selection import METHODS
 from .._certificate.growth import grow_until_certified
@@ -22,7 +22,7 @@ from .._selection.budget import timed_units
 from ..kernels import Kernel
 from ..losses import Loss
 from .outputs import as_regs, on_shared_centers, one_reg
-from .running import as_centers, as_clock, as_start, check_penalised, run
+from .running import as_centers, as_clock, as_start, check_penalised, run_solver
 
 
 def fit_units(
@@ -151,7 +151,7 @@ def fit_units(
             raise ValueError("max_excess ties the outputs together, so reg must be one number")
         max_excess = as_number(max_excess, "max_excess", above=0)
     start = _start(problem, centers, init)
-    plan = Plan(
+    plan = UnitPlan(
         n_units=_count(n_units, start, problem, growing=max_excess is not None),
         selection=as_choice(centers, "centers", METHODS) if isinstance(centers, str) else "auto",
         move=_moves(move_centers, problem, start),
@@ -172,7 +172,7 @@ def fit_units(
         return grow_until_certified(timed_units, problem, plan, settings, start, max_excess)
 
     def fit(problem: Problem, clock: Clock) -> KernelModel:
-        return run(
+        return run_solver(
             problem,
             solve,
             rival=None if init is None or plan.learn or problem.reg_is_open else start,

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from .._exact.factorization import Factorization, as_noise, factored
-from .._exact.likelihood import by_columns, gradient
+from .._exact.likelihood import by_columns, likelihood_gradient
 from .._linalg import dense
 from .._linalg.cholesky import Triangle
 from .._model import KernelModel
@@ -16,7 +16,7 @@ from .._runtime.arrays import clean
 from .._runtime.caching import cached_property
 from ..kernels import Kernel
 from ..kernels._columns import Columns
-from .posterior import Fit, Posterior, Reader, Slopes
+from .posterior import FieldReader, Posterior, PosteriorMean, Slopes
 
 #: The equations are checked on this many rows, and on those that jitter changes most.
 _CHECKED = 24
@@ -57,7 +57,7 @@ class ExactPosterior(Posterior):
         return self.whitening[1].solve_rows(np.array(y.T, order="C"), known=known)
 
     @cached_property
-    def fit(self) -> Fit:
+    def fit(self) -> PosteriorMean:
         z, level = self._whitened[: self.y.shape[1]].copy(), np.zeros(self.y.shape[1])
         if self.has_intercept:
             ones = self._whitened[-1:]
@@ -66,7 +66,7 @@ class ExactPosterior(Posterior):
             level = self.y[0] + shift[:, 0]
         squares = dense.row_dots(z, z)
         weights = self.whitening[1].solve_rows(z, transposed=True).T
-        return Fit(np.ascontiguousarray(weights), level, squares)
+        return PosteriorMean(np.ascontiguousarray(weights), level, squares)
 
     def doubts(self, features: Array) -> Array:
         if not self.has_intercept:
@@ -82,7 +82,7 @@ class ExactPosterior(Posterior):
         a = np.ascontiguousarray((self.fit.weights / np.sqrt(variances)).T[np.isfinite(variances)])
         contract = by_columns(columns) if "parameters" in wrt else lambda *_: np.zeros(0)
         del self.factorization  # its memory serves for the inverse
-        return Slopes(*gradient(contract, factor.invert(), a))
+        return Slopes(*likelihood_gradient(contract, factor.invert(), a))
 
     def picked(self, outputs: Array, factor: float = 1.0) -> Self:
         if factor == 1 and len(outputs) == self.y.shape[1]:
@@ -126,7 +126,7 @@ class ExactPosterior(Posterior):
         return {"y": self.y, "jittered": self.noise}
 
     @classmethod
-    def restored(cls, model: KernelModel, k: int, intercept: bool, read: Reader) -> Self:
+    def restored(cls, model: KernelModel, k: int, intercept: bool, read: FieldReader) -> Self:
         m = model.n_units
         noise = as_noise(read("jittered", (m,)), m)
         return cls(model.kernel, model.centers, clean(read("y", (m, k))), noise, intercept)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from .._exact.likelihood import log_density
-from .._exact.posterior import covariance, require_covariance, variance
+from .._exact.posterior import posterior_covariance, posterior_variance, require_covariance
 from .._linalg.cholesky import Triangle
 from .._model import KernelModel
 from .._native.types import Array, Points
@@ -19,10 +19,10 @@ from ..kernels._columns import Columns
 NUGGET = 1e-11
 
 #: Gives a saved field by its name, and refuses one that has none of the shapes after that.
-Reader: TypeAlias = Callable[..., Any]
+FieldReader: TypeAlias = Callable[..., Any]
 
 
-class Fit(NamedTuple):
+class PosteriorMean(NamedTuple):
     """The posterior mean. With M = K + diag(noise), `squares` holds each (y - b)' M^-1 (y - b)."""
 
     weights: Array
@@ -53,7 +53,7 @@ class Posterior(ABC):
 
     @property
     @abstractmethod
-    def fit(self) -> Fit: ...
+    def fit(self) -> PosteriorMean: ...
 
     @property
     @abstractmethod
@@ -96,7 +96,7 @@ class Posterior(ABC):
 
     @classmethod
     @abstractmethod
-    def restored(cls, model: KernelModel, k: int, intercept: bool, read: Reader) -> Self:
+    def restored(cls, model: KernelModel, k: int, intercept: bool, read: FieldReader) -> Self:
         """The posterior of k of the model's outputs."""
 
     def evidence(self, variances: Array) -> float:
@@ -108,13 +108,13 @@ class Posterior(ABC):
 
     def variance(self, X: Points) -> Array:
         self.doubts(np.empty((0, self.centers.shape[0])))  # fills the caches that threads share
-        return variance(self.kernel, *self.whitening, X, self.doubts)
+        return posterior_variance(self.kernel, *self.whitening, X, self.doubts)
 
     def covariance(self, X: Points) -> Array:
         columns, factor = self.whitening
         require_covariance(X.shape[0], 2 * factor.n)
         features = factor.solve_rows(columns.gram(X))
-        return covariance(self.kernel, X, features, self.doubts(features))
+        return posterior_covariance(self.kernel, X, features, self.doubts(features))
 
 
 def harmonic_mean(noise: Array) -> float:

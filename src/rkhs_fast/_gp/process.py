@@ -25,7 +25,7 @@ from .._runtime.scalars import as_count, as_generator
 from ..kernels import Kernel
 from .exact import ExactPosterior
 from .posterior import Posterior, harmonic_mean
-from .variational import VariationalPosterior, condition
+from .variational import VariationalPosterior, variational_posterior
 
 #: A mean that misses its equations by more than this share of y's spread is not the one asked for.
 _MISFIT = 1e-4
@@ -279,7 +279,7 @@ def conditioned(
             memory.require(8 * len(alike) * Triangle.entries(len(y)), what, "Pass n_units.")
         whole = ExactPosterior(kernel, X, y, noise, problem.intercept)
     else:
-        whole = condition(problem, kernel._own(centers, FLOAT64), harmonic_mean(noise))
+        whole = variational_posterior(problem, kernel._own(centers, FLOAT64), harmonic_mean(noise))
     groups = []
     for outputs in alike:
         factor = float(factors[outputs[0]])

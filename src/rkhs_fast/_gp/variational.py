@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.linalg import lapack
 
-from .._exact.posterior import covariance
+from .._exact.posterior import posterior_covariance
 from .._linalg import dense
 from .._linalg.cholesky import Triangle
 from .._model import KernelModel
@@ -30,7 +30,7 @@ from .._runtime.caching import cached_property
 from ..kernels import Kernel
 from ..kernels._columns import Columns
 from ..kernels._gradients import diagonal_gradient
-from .posterior import NUGGET, Fit, Posterior, Reader, Slopes
+from .posterior import NUGGET, FieldReader, Posterior, PosteriorMean, Slopes
 
 #: Sums of plain columns take half the time of sums of features. They serve while their rounding
 #: moves the bound by less than this for each row, and K's height is within this factor of 1.
@@ -50,7 +50,7 @@ _COPIES = 6
 _BOTH = ("parameters", "centers")
 
 
-class Sums(NamedTuple):
+class FeatureSums(NamedTuple):
     """Over the rows, with a = (phi, 1) and y less its offset. They add."""
 
     squares: Array  # of w a a'
@@ -60,7 +60,7 @@ class Sums(NamedTuple):
     logs: float  # of log w
     m: int
 
-    def padded(self, count: int) -> "Sums":
+    def padded(self, count: int) -> "FeatureSums":
         """With `count` more features, which are zero on these rows."""
         places = [len(self.squares) - 1] * count
         squares = np.insert(np.insert(self.squares, places, 0, axis=0), places, 0, axis=1)
@@ -74,7 +74,7 @@ class VariationalPosterior(Posterior):
     kernel: Kernel
     centers: Points
     L: Array
-    sums: Sums
+    sums: FeatureSums
     offset: Array
     noise: float
     has_intercept: bool
@@ -106,10 +106,12 @@ class VariationalPosterior(Posterior):
         return R.solve_rows(c, transposed=True), squares
 
     @cached_property
-    def fit(self) -> Fit:
+    def fit(self) -> PosteriorMean:
         (beta, squares), n = self._solved, len(self.L)
         weights = self.whitening[1].solve_rows(beta[:, :n].copy(), transposed=True)
-        return Fit(np.ascontiguousarray(weights.T), self.offset + beta[:, n:].sum(axis=1), squares)
+        return PosteriorMean(
+            np.ascontiguousarray(weights.T), self.offset + beta[:, n:].sum(axis=1), squares
+        )
 
     def checked(self, asked: Array, tolerance: float) -> tuple[Self, Array, float]:
         beta, n = self._solved[0].T, len(self.L)
@@ -206,7 +208,7 @@ class VariationalPosterior(Posterior):
         if not len(poor):
             return self
         roots = np.sqrt(allowed[poor])
-        C = covariance(self.kernel, X[poor], features[poor]) + np.diag(nugget[poor])
+        C = posterior_covariance(self.kernel, X[poor], features[poor]) + np.diag(nugget[poor])
         U, order, count, _ = lapack.dpstrf(C / roots / roots[:, None], tol=1.0)
         n, pivots = len(self.L), order[:count] - 1
         advice = "Fit a new one to all the rows, with n_units."
@@ -221,10 +223,10 @@ class VariationalPosterior(Posterior):
         return {"L": self.L, "offset": self.offset, "level": self.noise} | self.sums._asdict()
 
     @classmethod
-    def restored(cls, model: KernelModel, k: int, intercept: bool, read: Reader) -> Self:
+    def restored(cls, model: KernelModel, k: int, intercept: bool, read: FieldReader) -> Self:
         n = model.n_units
         shapes = (n + 1, n + 1), (n + 1, k), (k,), (), (), ()
-        sums = Sums._make(map(read, Sums._fields, shapes))
+        sums = FeatureSums._make(map(read, FeatureSums._fields, shapes))
         L, offset, noise = read("L", (n, n)), read("offset", (k,)), read("level", ())
         if min(L.diagonal().min(), noise, sums.m) <= 0:
             raise ValueError("its L, level and m must be positive")
@@ -240,7 +242,7 @@ def require_noise(noise: Array) -> None:
         )
 
 
-def condition(
+def variational_posterior(
     problem: Problem,
     centers: Points,
     noise: float,
@@ -286,7 +288,7 @@ def _inverse(L: Array) -> Array:
 
 def _row_sums(
     rows: Rows, kernel: Kernel, centers: Points, L: Triangle | None, offset: Array, mass: float
-) -> Sums:
+) -> FeatureSums:
     """With w = mass p. Without L they are sums of K(Z, x) itself."""
 
     def weigh(part: slice) -> tuple[Array | None, Array]:
@@ -304,7 +306,7 @@ def _row_sums(
     if rows.weight is None:
         squares *= mass * rows.unit
     rest = threads.add_up(term, rows.blocks(), parallel=False)
-    return Sums(dense.mirror(squares[0]), targets, *rest, len(rows.y))
+    return FeatureSums(dense.mirror(squares[0]), targets, *rest, len(rows.y))
 
 
 class _Adjoint(NamedTuple):
@@ -315,7 +317,7 @@ class _Adjoint(NamedTuple):
 
     L: Triangle | None
     through: Array
-    fit: Fit
+    fit: PosteriorMean
     variances: Array
 
 

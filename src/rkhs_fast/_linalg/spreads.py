@@ -11,7 +11,7 @@ from .dense import quantiles
 _ORDINARY, _EXTREME = 0.7937, 4.0
 
 
-def tamed(values: Array, p: Array, ordinary: float = _ORDINARY) -> Array:
+def winsorised(values: Array, p: Array, ordinary: float = _ORDINARY) -> Array:
     """Each column about its median, with extreme entries pulled in. A constant becomes 0.
 
     The bound comes from the entries that differ from the median, so a rare flag keeps its size.
@@ -33,4 +33,4 @@ def deviations(values: Array, p: Array) -> Array:
 
 
 def robust_deviations(values: Array, p: Array) -> Array:
-    return deviations(tamed(values, p), p)
+    return deviations(winsorised(values, p), p)

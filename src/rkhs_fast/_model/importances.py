@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .._linalg.spreads import deviations, tamed
+from .._linalg.spreads import deviations, winsorised
 from .._native.types import Array
 from .._runtime import threads
 from .._runtime.arrays import clean
@@ -16,7 +16,7 @@ _BLOCK, _SPREAD_ROWS = 1 << 20, 1 << 14
 def importances(gradient: Callable[[Array], Array], X: Array, p: Array, k: int) -> Array:
     """For a function with k outputs, among rows with the weights p."""
     (m, d), some = X.shape, slice(None, None, -(-len(X) // _SPREAD_ROWS))
-    spread = deviations(tamed(X[some], p[some]), p[some] / p[some].sum())
+    spread = deviations(winsorised(X[some], p[some]), p[some] / p[some].sum())
     sizes = np.zeros((k, d))
     for rows in threads.slices(m, max(_BLOCK // (k * d), 1)):
         slopes = gradient(clean(X[rows])).reshape(-1, k, d) * spread

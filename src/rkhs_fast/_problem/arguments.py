@@ -11,7 +11,7 @@ from .._runtime.scalars import as_flag, as_number
 from ..kernels import Kernel
 from ..kernels._base import as_kernel
 from ..losses import _as_loss
-from .levels import levelled
+from .levels import without_loss_floor
 from .problem import OPEN, Problem
 from .rows import Rows, Source, not_in_memory, owned
 from .sample_weight import as_sample_weight, weight_divisor
@@ -83,7 +83,7 @@ def as_problem(
     problem = Problem(
         source, kernel, loss, reg, intercept, max_norm, outputs, weighted, moments(source), counted
     )
-    return levelled(problem.but(**names))
+    return without_loss_floor(problem.but(**names))
 
 
 def _without_idle_rows(rows: Rows) -> tuple[Rows, Array | None]:

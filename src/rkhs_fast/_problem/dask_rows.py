@@ -18,7 +18,17 @@ from .._dask.worker import places_counted_from
 from .._native.types import Array
 from .._runtime import arrays, memory, threads
 from ..kernels import Kernel
-from .rows import Arguments, Ranked, Rows, Sample, Sum, draw, highest, not_in_memory, owned
+from .rows import (
+    Arguments,
+    Ranked,
+    Rows,
+    RowSample,
+    Sum,
+    highest,
+    not_in_memory,
+    owned,
+    priority_sample,
+)
 from .sample_weight import as_sample_weight, weight_divisor
 from .scatter import Scatter
 
@@ -39,7 +49,7 @@ class _Survey(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _ChunkReader:
     """Makes `Rows` of a chunk of X, y and perhaps sample_weight."""
 
     kernel: Kernel
@@ -90,7 +100,7 @@ class DaskRows:
     """A `Source`. Only a sample's rows ever reach the calling process."""
 
     chunks: Chunks
-    reader: _Reader
+    reader: _ChunkReader
     places: tuple[_Place, ...]  # of the chunks that have rows
     #: What validation found in each of them.
     surveys: tuple[_Survey, ...] = ()
@@ -122,10 +132,10 @@ class DaskRows:
         work = partial(_on_chunk, self.reader, function, args)
         return self.chunks.reduce(work, merge, details)
 
-    def sample(self, count: int, rng: np.random.Generator) -> Sample:
+    def sample(self, count: int, rng: np.random.Generator) -> RowSample:
         priorities = None if self.reader.divisor is None else self.priorities
-        indices, floor = draw(self.shape[0], priorities, count, rng)
-        return Sample(self.take(indices).standing_for_all(floor), indices)
+        indices, floor = priority_sample(self.shape[0], priorities, count, rng)
+        return RowSample(self.take(indices).standing_for_all(floor), indices)
 
     def priorities(self, count: int, seed: int) -> Ranked:
         before = accumulate((survey.positive for survey in self.surveys), initial=0)
@@ -163,7 +173,7 @@ class DaskRows:
 
 
 def _on_chunk(
-    reader: _Reader,
+    reader: _ChunkReader,
     function: Callable[..., Sum],
     args: tuple[Any, ...],
     chunk: tuple[Array, ...],
@@ -204,7 +214,7 @@ def as_dask_rows(
     chunks = Chunks(columns, thread_safe=kernel._thread_safe)
     spans = zip(accumulate(chunks.heights, initial=0), chunks.heights, strict=False)
     places = tuple(_Place(i, first, height) for i, (first, height) in enumerate(spans) if height)
-    reader = _Reader(kernel, tuple(a.shape[1:] for a in columns))
+    reader = _ChunkReader(kernel, tuple(a.shape[1:] for a in columns))
     found = DaskRows(chunks, reader, places).reduce(_survey, _joined)
     largest = max(chunk.largest for chunk in found)
     divisor = weight_divisor(largest)

@@ -26,7 +26,7 @@ _WIDENING = 1e3
 _SAMPLE = 1024
 
 
-class Fence(NamedTuple):
+class Clipping(NamedTuple):
     """For each output, y is clipped to within `reach` of `middle`."""
 
     middle: Array
@@ -36,8 +36,8 @@ class Fence(NamedTuple):
     def ends(self) -> tuple[Array, Array]:
         return self.middle - self.reach, self.middle + self.reach
 
-    def widened(self) -> "Fence":
-        return Fence(self.middle, _WIDENING * self.reach)
+    def widened(self) -> "Clipping":
+        return Clipping(self.middle, _WIDENING * self.reach)
 
     def clips(self, problem: Problem) -> bool:
         low, high = self.ends
@@ -56,7 +56,7 @@ class Fence(NamedTuple):
         return problem.rows.sum(_surplus, self, problem.loss, solution.function())[1] > 0
 
 
-def fence_for(problem: Problem) -> Fence | None:
+def clipping_for(problem: Problem) -> Clipping | None:
     """None if the loss is not robust, or no target lies so far out."""
     if not problem.loss._robust:
         return None
@@ -64,7 +64,7 @@ def fence_for(problem: Problem) -> Fence | None:
     middle = quantiles(rows.y, rows.p, 0.5)
     edges = np.array([_edge(abs(column), rows.p) for column in (rows.y - middle).T])
     # Without an intercept, the function may stay near zero wherever y is.
-    fence = Fence(middle, _JUMP * (edges + abs(middle) * (not problem.intercept)))
+    fence = Clipping(middle, _JUMP * (edges + abs(middle) * (not problem.intercept)))
     return fence if fence.clips(problem) else None
 
 
@@ -78,7 +78,7 @@ def _edge(distances: Array, p: Array) -> float:
     return min(float(tail[last]), _LONGEST_TAIL * median)
 
 
-def _surplus(rows: Rows, fence: Fence, loss: Loss, function: KernelModel) -> tuple[float, int]:
+def _surplus(rows: Rows, fence: Clipping, loss: Loss, function: KernelModel) -> tuple[float, int]:
     value, changed, evaluate = 0.0, 0, loss._pointwise().evaluate
     for part in (rows[block] for block in rows.blocks()):
         part = part[np.flatnonzero((part.y != part.y.clip(*fence.ends)).any(axis=1) & (part.p > 0))]

@@ -27,7 +27,7 @@ _DIGITS = 8e-16
 
 
 @dataclass(frozen=True, eq=False)
-class Levelled(Loss):
+class ShiftedLoss(Loss):
     """`loss` less its floor."""
 
     loss: Loss
@@ -55,7 +55,7 @@ class Levelled(Loss):
         return self.loss._box(y)
 
 
-class Deviance(Levelled):
+class Deviance(ShiftedLoss):
     """Half of Poisson's deviance, which is computed without the terms that cancel."""
 
     _targets = "counts"
@@ -76,7 +76,7 @@ class Deviance(Levelled):
 
 
 @dataclass(frozen=True, eq=False)
-class Tabulated(Levelled):
+class Tabulated(ShiftedLoss):
     """A custom loss. Its floor is interpolated between some targets, so it is not a bound."""
 
     knots: Any = None
@@ -97,7 +97,7 @@ class Tabulated(Levelled):
         return self.loss._dual(alpha, y)
 
 
-def levelled(problem: Problem) -> Problem:
+def without_loss_floor(problem: Problem) -> Problem:
     if problem.loss._targets not in ("counts", "any"):
         return problem
     loss = _deviance(problem) if problem.loss._has_dual else _tabulated(problem)

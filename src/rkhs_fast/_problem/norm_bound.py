@@ -11,10 +11,10 @@ from typing import NamedTuple
 from .problem import Problem, Solution
 from .robust import ordinary_share
 from .settings import Settings
-from .sums import data_term, sampled_height
+from .sums import data_term, sampled_diagonal_mean
 
 #: Solves the problem without its constraint, starting from an earlier solution if there is one.
-Solver = Callable[[Problem, Solution | None], Solution]
+PenalisedSolver = Callable[[Problem, Solution | None], Solution]
 
 #: Enough for bisection alone to reach float64's precision.
 _TRIALS = 60
@@ -30,7 +30,7 @@ _FIRST_SLOPE, _FLATTEST = -0.5, -1e-9
 _REACH = 4.6
 
 
-class _Trial(NamedTuple):
+class _Penalised(NamedTuple):
     log_reg: float
     log_excess: float  # ln(norm / max_norm)
     square: float  # of the norm
@@ -39,7 +39,7 @@ class _Trial(NamedTuple):
 
 def solve_bounded(
     problem: Problem,
-    solve: Solver,
+    solve: PenalisedSolver,
     settings: Settings,
     precision: float,
     guess: float | None = None,
@@ -47,19 +47,19 @@ def solve_bounded(
     """`precision` is the share of E to which the bound must be met, and also of a smooth norm."""
     assert problem.max_norm is not None
     bound, constant = problem.max_norm, abs(data_term(problem, None))
-    height = sampled_height(problem, settings)
+    height = sampled_diagonal_mean(problem, settings)
     # reg |f|^2 <= E(0), so this penalty is enough, unless a rounded kink makes V negative.
     ceiling = max((constant or height) / bound**2, problem.reg, 1e-300)
     floor = lowest = problem.reg or min(_LEAST_OF_HEIGHT * height, _LEAST_OF_CEILING * ceiling)
     reg = min(guess or ceiling / _FIRST_DROP, ceiling)
-    trials: list[_Trial] = []
+    trials: list[_Penalised] = []
     solution = best = None
     for _ in range(settings.cap(_TRIALS)):
         solution = solve(problem.but(reg=(reg := max(reg, floor)), max_norm=None), solution)
         norm = solution.function().rkhs_norm()
         feasible = _within_bound(problem, solution, norm)
         log_excess, loss = math.log(max(norm / bound, 1e-300)), solution.objective - reg * norm**2
-        trials.append(_Trial(math.log(reg), log_excess, norm**2, loss))
+        trials.append(_Penalised(math.log(reg), log_excess, norm**2, loss))
         goal = precision * abs(feasible.objective) * ordinary_share(problem, settings, feasible)
         # A penalty that adds less than the goal to E is as good as none.
         floor = problem.reg or max(lowest, goal / bound**2 / 2)
@@ -82,7 +82,7 @@ def solve_bounded(
     return best.but(stop_reason="max_iter")
 
 
-def _inactive(problem: Problem, solve: Solver, solution: Solution) -> Solution:
+def _inactive(problem: Problem, solve: PenalisedSolver, solution: Solution) -> Solution:
     """The answer when the least penalty tried is within the bound."""
     assert problem.max_norm is not None
     if problem.reg == 0 and problem.loss._quadratic:  # which alone is solved with no penalty
@@ -117,17 +117,17 @@ def _within_bound(problem: Problem, solution: Solution, norm: float) -> Solution
     )
 
 
-def _bracket(trials: list[_Trial]) -> tuple[float, float]:
+def _bracket(trials: list[_Penalised]) -> tuple[float, float]:
     low = max((t.log_reg for t in trials if t.log_excess > 0), default=-math.inf)
     return low, min((t.log_reg for t in trials if t.log_excess <= 0), default=math.inf)
 
 
-def _bracket_width(trials: list[_Trial]) -> float:
+def _bracket_width(trials: list[_Penalised]) -> float:
     low, high = _bracket(trials)
     return high - low
 
 
-def _next_penalty(trials: list[_Trial]) -> float:
+def _next_penalty(trials: list[_Penalised]) -> float:
     """A secant step in logarithms, kept inside the bracket."""
     last, slope = trials[-1], _FIRST_SLOPE
     if len(trials) > 1 and trials[-2].log_reg != last.log_reg:

@@ -38,7 +38,7 @@ class Source(Protocol):
     ) -> Sum:
         """Add up, as `threads.add` does, a module-level function over blocks of the rows."""
 
-    def sample(self, count: int, rng: np.random.Generator) -> "Sample":
+    def sample(self, count: int, rng: np.random.Generator) -> "RowSample":
         """Up to `count` rows of positive weight, reweighted to stand for all."""
 
     def scatter(self) -> Scatter:
@@ -54,7 +54,7 @@ class Source(Protocol):
         """All the rows, or an error which says that `purpose` needs them."""
 
 
-class Sample(NamedTuple):
+class RowSample(NamedTuple):
     rows: "Rows"
     indices: Array
 
@@ -111,10 +111,10 @@ class Rows:
     ) -> Sum:
         return function(self, *args, **kwargs)
 
-    def sample(self, count: int, rng: np.random.Generator) -> Sample:
+    def sample(self, count: int, rng: np.random.Generator) -> RowSample:
         priorities = None if self.weight is None else self.priorities
-        indices, floor = draw(len(self.y), priorities, count, rng)
-        return Sample(self[indices].standing_for_all(floor), indices)
+        indices, floor = priority_sample(len(self.y), priorities, count, rng)
+        return RowSample(self[indices].standing_for_all(floor), indices)
 
     def batches(self, count: int, rng: np.random.Generator) -> Iterator["Rows"]:
         """One sample after another. With equal weights, each pass over the rows repeats none."""
@@ -130,7 +130,7 @@ class Rows:
                     yield Rows(self.X.take(chosen, 0), self.y.take(chosen, 0), None, 1 / count)
 
     def standing_for_all(self, floor: float | None) -> "Rows":
-        """These rows, reweighted as the sample that `draw` chose them for."""
+        """These rows, reweighted as the sample that `priority_sample` chose them for."""
         return Rows.normalised(self.X, self.y, None if floor is None else np.maximum(self.p, floor))
 
     def priorities(self, count: int, seed: int, skip: int = 0) -> Ranked:
@@ -164,15 +164,15 @@ class Rows:
     def in_memory(self, purpose: str) -> "Rows":
         return self
 
-    def positive(self) -> Sample:
+    def positive(self) -> RowSample:
         """The rows that count."""
         if self.weight is None or self.weight.all():
-            return Sample(self[:], np.arange(len(self.y)))
+            return RowSample(self[:], np.arange(len(self.y)))
         indices = np.flatnonzero(self.weight)
-        return Sample(self[indices], indices)
+        return RowSample(self[indices], indices)
 
 
-def draw(
+def priority_sample(
     m: int, priorities: Callable[[int, int], Ranked] | None, count: int, rng: np.random.Generator
 ) -> tuple[Array, float | None]:
     """Ascending indices of up to `count` of m rows, and the floor to which their p are raised.

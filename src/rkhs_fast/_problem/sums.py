@@ -106,13 +106,13 @@ def best_constant(problem: Problem, like: Solution) -> Solution:
     return like.but(weights=np.zeros_like(like.weights), intercept=level, objective=value)
 
 
-def kernel_height(kernel: Kernel, X: Points) -> float:
+def diagonal_mean(kernel: Kernel, X: Points) -> float:
     """The mean of K(x, x), which is the scale of `reg`; 1 if that is zero."""
     return float(kernel._diagonal(X).mean()) or 1.0
 
 
-def sampled_height(problem: Problem, settings: Settings) -> float:
-    return kernel_height(problem.kernel, settings.sample(problem.rows, _HEIGHT_SAMPLE).X)
+def sampled_diagonal_mean(problem: Problem, settings: Settings) -> float:
+    return diagonal_mean(problem.kernel, settings.sample(problem.rows, _HEIGHT_SAMPLE).X)
 
 
 def mean_curvature(problem: Problem, solution: Solution) -> float:

@@ -15,7 +15,10 @@ from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
-from . import config, forks  # noqa: F401  (forks registers its handlers)
+from . import (
+    config,
+    forks,  # noqa: F401  (forks registers its handlers)
+)
 from .blas_limit import limit_this_thread, threaded_blas
 
 Task = TypeVar("Task")

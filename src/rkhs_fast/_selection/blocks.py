@@ -10,12 +10,12 @@ from typing import TypeVar
 import numpy as np
 
 from .._linalg.dense import matmul, quantiles
-from .._linalg.spreads import tamed
+from .._linalg.spreads import winsorised
 from .._native.types import Array, Points
 from .._runtime import threads
 from .._runtime.arrays import clean, is_dense
 from ..kernels import Kernel
-from .sample import Sample, with_every_class
+from .sample import Records, with_every_class
 
 Result = TypeVar("Result")
 
@@ -35,7 +35,7 @@ def images_of(kernel: Kernel, X: Points, p: Array) -> Array:
     if not (kernel._differentiable and is_dense(X)):
         return kernel._columns(X[:: -(-len(p) // _ANCHORS)]).gram(X)
     some, (inner, matrix) = _spaced(len(p)), kernel._unmapped()
-    tame = tamed(X[some], p[some])
+    tame = winsorised(X[some], p[some])
     images = (clean(X) - quantiles(clean(X[some]), p[some], 0.5)).clip(tame.min(0), tame.max(0))
     images = images if matrix is None else matmul(images, matrix)
     return clean(images / inner._lengths(images.shape[1]))
@@ -69,7 +69,7 @@ def _positions(images: Array) -> Array:
     return np.asarray(np.round(along / (np.abs(along).max() or 1.0) / _RESOLUTION))
 
 
-def some_blocks(sample: Sample, kernel: Kernel, size: int, most: int) -> list[Array]:
+def some_blocks(sample: Records, kernel: Kernel, size: int, most: int) -> list[Array]:
     """The rows of blocks from all over the sample, about `most` in all, and of every class."""
     if len(sample.p) <= size:
         return [np.arange(len(sample.p))]
@@ -85,7 +85,9 @@ def some_blocks(sample: Sample, kernel: Kernel, size: int, most: int) -> list[Ar
     return chosen
 
 
-def each(function: Callable[[int], Result], count: int, parallel: bool = True) -> list[Result]:
+def map_blocks(
+    function: Callable[[int], Result], count: int, parallel: bool = True
+) -> list[Result]:
     """The result for each block's number, with the blocks shared among threads."""
     found: dict[int, Result] = {}
     threads.run(lambda i: found.update({i: function(i)}), range(count), parallel=parallel)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from .._gp.posterior import Posterior
-from .._gp.variational import condition
+from .._gp.variational import variational_posterior
 from .._native.types import Array
 from .._problem import Problem, Rows
 from ..kernels import Kernel
-from .learner import Space
+from .learner import ParameterSpace
 from .likelihood import Hypothesis
 
 #: A batch has this many rows for each centre, so that the mean fits little of its noise.
@@ -28,7 +28,7 @@ _RATE = 0.1
 
 
 @dataclass(frozen=True)
-class Bound:
+class VariationalBound:
     """The one term of a likelihood, for all of a problem's rows. A `batch` may stand for those."""
 
     problem: Problem
@@ -42,10 +42,12 @@ class Bound:
             own = type(problem.moments)(mean[places], variance[places], low[places], high[places])
             rows, batch = problem.rows.picked(places), batch and batch.picked(places)
             problem = problem.but(rows=rows, moments=own, outputs=places.shape, target_names=None)
-        return condition(problem, centers, float(noise), rough=True, batch=batch)
+        return variational_posterior(problem, centers, float(noise), rough=True, batch=batch)
 
 
-def swept(space: Space, bound: Bound, rng: np.random.Generator) -> tuple[Hypothesis, Array]:
+def swept(
+    space: ParameterSpace, bound: VariationalBound, rng: np.random.Generator
+) -> tuple[Hypothesis, Array]:
     """The end of a run of Adam on minibatches, if its bound is the higher, or else the start.
 
     With it comes a multiple of the curvature in each entry of the space, for which the mean square

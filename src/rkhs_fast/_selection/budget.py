@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._centers.beginning import begin, middling_reg
-from .._centers.plan import Plan
+from .._centers.beginning import initial_solution, provisional_reg
+from .._centers.plan import UnitPlan
 from .._centers.selection import selection_work
 from .._problem import Problem, Rows, Settings, Solution
 from .._weights.solve import solve_weights, solve_work
@@ -31,7 +31,7 @@ _ROUGH = 1e-6
 
 
 def timed_units(
-    problem: Problem, plan: Plan, settings: Settings, start: Solution | None
+    problem: Problem, plan: UnitPlan, settings: Settings, start: Solution | None
 ) -> Solution:
     """`tuned_units`, on a sample of the rows or with fewer units if the whole would be late."""
     clock, m = settings.clock, problem.rows.shape[0]
@@ -66,12 +66,12 @@ def timed_units(
 class _Sizes:
     """The problem cut down to some rows and units, and how long a solve of that takes."""
 
-    def __init__(self, problem: Problem, plan: Plan, settings: Settings) -> None:
+    def __init__(self, problem: Problem, plan: UnitPlan, settings: Settings) -> None:
         # Its own random numbers, so that a limit which never binds changes no bit of the fit.
         self._settings = Settings(np.random.default_rng(0), settings.monitor, clock=settings.clock)
         self._clock, self._m, self._n = settings.clock, problem.rows.shape[0], plan.n_units
         if problem.reg_is_open:
-            problem = problem.but(reg=middling_reg(problem, self._settings))
+            problem = problem.but(reg=provisional_reg(problem, self._settings))
         self._problem = problem
         self._point = self._rows(1).X
         self.entry = problem.kernel._columns(self._point).cost
@@ -88,7 +88,9 @@ class _Sizes:
         rows = min(_ROWS_PER_UNIT * n, self._m)
         while True:
             small, before = self._problem.but(rows=self._rows(rows)), clock.left
-            begin(small, Plan(n, "uniform"), self._settings.inner(small, _ROUGH), None)
+            initial_solution(
+                small, UnitPlan(n, "uniform"), self._settings.inner(small, _ROUGH), None
+            )
             clock.pace = (spent := before - clock.left) / self._work(rows, n)
             whole = (rows, n) == (self._m, self._n)
             if (

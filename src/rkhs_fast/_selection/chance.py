@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .._centers.beginning import begin
-from .._centers.plan import Plan
+from .._centers.beginning import initial_solution
+from .._centers.plan import UnitPlan
 from .._linalg.dense import dot
 from .._problem import Problem, Settings, Solution
 from .._problem.sums import best_constant, data_term
@@ -24,19 +24,19 @@ _TAIL_ROWS = 1 << 16
 _SOLVES = 10
 
 
-def count_coordinates(problem: Problem, plan: Plan) -> int:
+def count_coordinates(problem: Problem, plan: UnitPlan) -> int:
     """Those that are optimised, beside the weights."""
     d, (_, matrix) = problem.rows.shape[1], problem.kernel._unmapped()
     width = d if matrix is None else min(matrix.shape)
     return plan.n_units * width * plan.descends + _ENTRY * d * width * (plan.learn == "matrix")
 
 
-def freedom(problem: Problem, plan: Plan) -> float:
+def noise_capacity(problem: Problem, plan: UnitPlan) -> float:
     """Their number, as a share of that which could fit all the noise."""
     return _ROWS_PER_COORDINATE * count_coordinates(problem, plan) / problem.rows.shape[0]
 
 
-def may_be_noise(problem: Problem, plan: Plan, settings: Settings, solution: Solution) -> bool:
+def may_be_noise(problem: Problem, plan: UnitPlan, settings: Settings, solution: Solution) -> bool:
     """Whether it has gained no more than its coordinates could from noise alone.
 
     A learned kernel is held against a constant. A fit that chooses its own reg is also held against
@@ -63,7 +63,7 @@ def _left_by_chance(problem: Problem, n: int, share: float, settings: Settings) 
 
     Where noise has a heavy tail, a unit gains most by giving itself to one row.
     """
-    fixed = begin(problem, Plan(n, choose_reg=left_out_reg), settings, None)
+    fixed = initial_solution(problem, UnitPlan(n, choose_reg=left_out_reg), settings, None)
     rows = settings.sample(problem.rows, _TAIL_ROWS)
     losses = problem.loss._pointwise().evaluate(fixed.function().predict(rows.X), rows.y)[0]
     worst = np.sort(rows.p * losses)[::-1][: n * len(losses) // problem.rows.shape[0]]

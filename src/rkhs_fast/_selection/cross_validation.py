@@ -11,16 +11,16 @@ from .._model import KernelModel
 from .._native.types import Array
 from .._problem import Monitor, Settings
 from .._problem.arguments import as_problem
-from .._problem.fence import fence_for
+from .._problem.fence import clipping_for
 from .._problem.levels import best_shift
 from ..kernels import Kernel
 from ..losses import Loss
 from .judge import Candidate, Judge, Score
-from .leave_one_out import height
+from .leave_one_out import mean_diagonal
 from .probabilities import calibrated
 from .reg import MOST_REG
-from .sample import Sample
-from .trials import Log, Trial
+from .sample import Records
+from .trials import SearchLog, Trial
 
 #: The most rows that are cross-validated.
 FOLD_ROWS = 1000
@@ -31,7 +31,7 @@ _TOLERANCE = 1e-3
 LEAST_NOISE = 1e-4
 
 
-def best_level(sample: Sample, loss: Loss) -> Array:
+def best_level(sample: Records, loss: Loss) -> Array:
     """The best constant prediction for each output, or one near it."""
     if loss._targets != "any":
         return loss._constant(sample.y, sample.p)
@@ -39,7 +39,7 @@ def best_level(sample: Sample, loss: Loss) -> Array:
     return np.where(found, level, 0)
 
 
-def ignores_outliers(sample: Sample, loss: Loss) -> bool:
+def ignores_outliers(sample: Records, loss: Loss) -> bool:
     """Whether the loss is about linear far out. One that does not know is tried."""
     if loss._quadratic or sample.labels or loss._targets != "any":
         return loss._robust and not sample.labels
@@ -49,7 +49,7 @@ def ignores_outliers(sample: Sample, loss: Loss) -> bool:
     return bool(far < 3 * near)
 
 
-def stiffness(sample: Sample, loss: Loss, sizes: Array | None = None) -> Array:
+def stiffness(sample: Records, loss: Loss, sizes: Array | None = None) -> Array:
     """For each output, the ratio of this loss's reg to the square loss's reg that acts alike.
 
     It is the loss over the square loss at residuals of these sizes, by default y's deviations.
@@ -70,7 +70,7 @@ def stiffness(sample: Sample, loss: Loss, sizes: Array | None = None) -> Array:
 class FoldJudge(Judge):
     """Judges by real fits. A reg is that of all the data."""
 
-    def __init__(self, sample: Sample, loss: Loss, intercept: bool, log: Log) -> None:
+    def __init__(self, sample: Records, loss: Loss, intercept: bool, log: SearchLog) -> None:
         ratios = stiffness(sample, loss)
         least = LEAST_NOISE * sample.share / sample.counts.sum()
         super().__init__(sample, (least * ratios, MOST_REG * ratios), log)
@@ -95,7 +95,7 @@ class FoldJudge(Judge):
             options: dict[str, Any] = {"loss": self._loss, "intercept": self._intercept}
             y, own = sample.y[:, outputs], reg / mass.sum()
             problem = as_problem(sample.X, y, kernel, reg=own, sample_weight=mass, **options)
-            if (fence := fence_for(problem)) is not None:
+            if (fence := clipping_for(problem)) is not None:
                 problem = fence.around(problem)
             # Not the public fits, which warn: a fit that stops short is judged as it stands.
             monitor = Monitor(problem, clock=self._log.clock)
@@ -139,7 +139,7 @@ class FoldJudge(Judge):
 
     def constant(self, like: Candidate) -> Candidate:
         """With so much reg that its fit is the best constant."""
-        size = height(self.rows, like.kernel)
+        size = mean_diagonal(self.rows, like.kernel)
         return like._replace(reg=self._within_bounds(np.full(np.shape(like.reg), np.inf), size))
 
     def searched(self, start: Candidate) -> Candidate:
@@ -157,7 +157,7 @@ def _can_be_fitted(y: Array, loss: Loss) -> Array:
     return np.asarray((y > 0).any(axis=0) & ((y <= 0).any(axis=0) | (loss._targets == "counts")))
 
 
-def _held_shares(sample: Sample, loss: Loss) -> Array:
+def _held_shares(sample: Records, loss: Loss) -> Array:
     """For each record and fold, the share of the record's observations that is held out."""
     each = sample.group if sample.grouped else np.arange(len(sample.p))
     first = np.random.default_rng(0).permutation(each.max() + 1)[each]

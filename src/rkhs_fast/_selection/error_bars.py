@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy import special
 
-from .._centers.beginning import begin
-from .._centers.plan import Plan
+from .._centers.beginning import initial_solution
+from .._centers.plan import UnitPlan
 from .._gp.exact import ExactPosterior
 from .._linalg.dense import magnitudes, quantiles
 from .._linalg.spreads import robust_deviations
@@ -29,12 +29,12 @@ from .cross_validation import stiffness
 from .forms import FIRST, Forms
 from .judge import optimism
 from .learner import NEGLIGIBLE
-from .leave_one_out import BLOCK, LeftOut, Neighbourhoods, height
+from .leave_one_out import BLOCK, LeftOut, Neighbourhoods, mean_diagonal
 from .likelihood import Hypothesis
 from .reg import LEAST_REG
-from .sample import Sample, as_numbers, rounded
-from .standard import Standard
-from .trials import Log
+from .sample import Records, dense_numbers, rounded
+from .standard import Standardiser
+from .trials import SearchLog
 
 #: What an estimator keeps beside its model, as its files and pickles hold it.
 #:
@@ -80,7 +80,7 @@ def fitted_bars(
         "units": units[order],
         "ends": np.cumsum([len(block) for block in blocks]),
         "mass": mass[order],
-        "reg": np.maximum(reg, LEAST_REG * height(sample, model.kernel) / m),
+        "reg": np.maximum(reg, LEAST_REG * mean_diagonal(sample, model.kernel) / m),
         "intercept": np.array(problem.intercept),
     }
     v = _variances(model, bars, sample.X) if rows is None else left.variances
@@ -104,7 +104,7 @@ def fitted_bars(
     return bars
 
 
-def _across_gaps(model: KernelModel, bars: Bars, sample: Sample, v: Array) -> Bars:
+def _across_gaps(model: KernelModel, bars: Bars, sample: Records, v: Array) -> Bars:
     """How much wider the bars must be where a whole cluster of neighbours is left out.
 
     Rows along lines or in bursts predict each other well, and say little of the space between them.
@@ -127,7 +127,7 @@ def _across_gaps(model: KernelModel, bars: Bars, sample: Sample, v: Array) -> Ba
     return {"gap_variances": ends, "gap_widening": widening(z, points)}
 
 
-def warn_of_outliers(sample: Sample, f: Array, problem: Problem) -> None:
+def warn_of_outliers(sample: Records, f: Array, problem: Problem) -> None:
     """Name the rows far outside the range of y that hold most of the left-out square error."""
     errors = (sample.y - f) ** 2 * sample.p[:, None]
     middle = quantiles(sample.y, sample.p, 0.5)
@@ -144,7 +144,7 @@ def warn_of_outliers(sample: Sample, f: Array, problem: Problem) -> None:
         )
 
 
-def widening(z: Array, sample: Sample, freedom: float = 0.0) -> Array:
+def widening(z: Array, sample: Records, freedom: float = 0.0) -> Array:
     """The factor by which each column's deviation must grow to have a true 95% band.
 
     z holds left-out residuals over their deviations. So many parameters were fitted to the rows.
@@ -158,7 +158,7 @@ def _over(residuals: Array, sizes: Array) -> Array:
     return np.asarray(residuals / np.where(sizes > 0, sizes, 1))
 
 
-def _sizes(residuals: Array, v: Array, sample: Sample, noise: Array) -> tuple[Array, Array]:
+def _sizes(residuals: Array, v: Array, sample: Records, noise: Array) -> tuple[Array, Array]:
     """The likeliest squares of floor and gain, with their ratio as near the process's as may be."""
     found, p = [], sample.p
     for squares, own, level in zip(residuals.T**2, v.T, noise, strict=True):
@@ -172,14 +172,14 @@ def _sizes(residuals: Array, v: Array, sample: Sample, noise: Array) -> tuple[Ar
     return floor, gain
 
 
-def _scale_model(sample: Sample, z: Array) -> KernelModel | None:
+def _scale_model(sample: Records, z: Array) -> KernelModel | None:
     """A model of the logarithm of the size of z, if the likelihood finds that this varies."""
-    if as_numbers(sample.X) is None or not z.any():
+    if dense_numbers(sample.X) is None or not z.any():
         return None
     logs = np.log(np.abs(z) + 0.1)  # a residual near 0 says no more than a small one
     logs = rounded(logs - np.einsum("i,ij", sample.p, logs))
-    standard = Standard(sample._replace(y=logs, labels=False))
-    forms = Forms(points := standard.sample.merged(), None, LEAST_REG, Log(Clock()))
+    standard = Standardiser(sample._replace(y=logs, labels=False))
+    forms = Forms(points := standard.sample.merged(), None, LEAST_REG, SearchLog(Clock()))
     learner, k = forms.learner(kernel := Matern(forms.radius / 2), FIRST), z.shape[1]
     found = learner.likelihood(Hypothesis(kernel, np.full(k, 10.0)))
     if found.log_likelihood < (constant := learner.likelihood.of_constant):
@@ -191,8 +191,8 @@ def _scale_model(sample: Sample, z: Array) -> KernelModel | None:
     options = {"reg": reg / sample.share, "sample_weight": sample.p, "intercept": True}
     problem = as_problem(sample.X, logs, standard.restored(found.kernel), **options)
     settings = Settings(np.random.default_rng(0), Monitor(problem), tol=1e-6)
-    plan = Plan(min(_SCALE_UNITS, len(points.p)), "uniform")
-    model = begin(problem, plan, settings, None).function()
+    plan = UnitPlan(min(_SCALE_UNITS, len(points.p)), "uniform")
+    model = initial_solution(problem, plan, settings, None).function()
     # The logarithms understate the contrast, so the likeliest power of s is taken.
     logs, powers = model.predict(sample.X) - model.intercept, np.linspace(0.5, 2, 16)
     costs = [

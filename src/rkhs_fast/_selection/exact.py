@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 
-from .._centers.plan import Plan
+from .._centers.plan import UnitPlan
 from .._exact.solve import solve_exact
-from .._exact.system import System
+from .._exact.system import KernelSystem
 from .._problem import Problem, Rows, Settings, Solution
 from .._runtime.arrays import FLOAT64
 from .._runtime.clock import Clock
 from .budget import timed_units
-from .search import TUNING, search
-from .trials import Log, Request
+from .search import TUNING, select_model
+from .trials import Request, SearchLog
 
 #: The first timed factorisation has this many rows, and no fit of so few is cut down. They double
 #: until one takes this share of the time.
@@ -30,21 +30,23 @@ def tuned_exact(
     rows, clock = problem.rows.in_memory("fit_exact"), settings.clock
     if problem.reg_is_open:
         request = Request.of(problem, problem.kernel, None, own_regs=False)
-        log = Log(Clock(TUNING * clock.left))
-        problem = problem.but(reg=search(problem, request, settings.rng, log).tuning.reg)
+        log = SearchLog(Clock(TUNING * clock.left))
+        problem = problem.but(reg=select_model(problem, request, settings.rng, log).tuning.reg)
     if clock.left == math.inf or _has_time(problem, rows, clock):
         return solve_exact(problem, settings, solver, start)
     clock.cut_short = True
-    plan = Plan(min(rows.shape[0], _MOST_UNITS), "uniform")
+    plan = UnitPlan(min(rows.shape[0], _MOST_UNITS), "uniform")
     return timed_units(problem, plan, settings.but(tol=None), None)
 
 
 def _has_time(problem: Problem, rows: Rows, clock: Clock) -> bool:
-    def system(count: int) -> System:
+    def system(count: int) -> KernelSystem:
         X = problem.kernel._own(rows.X[:count], FLOAT64)
-        return System(problem.kernel, X, problem.kernel._diagonal(X) + np.ones(count), problem.k)
+        return KernelSystem(
+            problem.kernel, X, problem.kernel._diagonal(X) + np.ones(count), problem.k
+        )
 
-    def factoring(each: System) -> float:
+    def factoring(each: KernelSystem) -> float:
         return each.cholesky_cost(FLOAT64) + each.product_cost
 
     if (m := rows.shape[0]) <= _FIRST_ROWS:

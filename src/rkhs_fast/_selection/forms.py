@@ -11,7 +11,7 @@ import numpy as np
 
 from .._exact.factorization import factored
 from .._linalg import dense
-from .._linalg.spreads import deviations, tamed
+from .._linalg.spreads import deviations, winsorised
 from .._model import KernelModel
 from .._native.types import Array
 from .._runtime.arrays import distinct_rows, is_dense
@@ -19,11 +19,11 @@ from ..kernels import Exponential, Gaussian, Kernel, LaplacianL1, Matern, Transf
 from ..kernels._starts import suited
 from .blocks import some_blocks
 from .judge import Candidate
-from .learner import NOISE_RATIOS, Learner, Stop, peaks
-from .likelihood import Hypothesis, Likelihood
+from .learner import NOISE_RATIOS, KernelLearner, StoppingRule, peaks
+from .likelihood import Hypothesis, MarginalLikelihood
 from .prior import WIDTHS, Prior
-from .sample import Sample
-from .trials import Log
+from .sample import Records
+from .trials import SearchLog
 
 
 class Stage(NamedTuple):
@@ -56,7 +56,7 @@ _TARGETS_PER_ENTRY = 5
 class Forms:
     """`reg` is that of the square loss, if it is not to be learned, and `least` its least value."""
 
-    def __init__(self, points: Sample, reg: float | None, least: float, log: Log) -> None:
+    def __init__(self, points: Records, reg: float | None, least: float, log: SearchLog) -> None:
         self._points, self._log, (self._m, self._d) = points, log, points.X.shape
         self._mass = points.share / points.counts.sum()  # of a usual observation
         self._noise = None if reg is None else np.full(points.y.shape[1], reg / self._mass)
@@ -64,7 +64,7 @@ class Forms:
         floor = _LABEL_NOISE if points.labels else NOISE_RATIOS[-1] * (ties / self._m) ** 2
         self._least = max(least / self._mass, floor)
         self._dense = is_dense(points.X)
-        self._typical = tamed(points.X, points.p) if self._dense else points.X[:1]
+        self._typical = winsorised(points.X, points.p) if self._dense else points.X[:1]
         #: The radius of the rows, as a kernel's scales.
         self.radius = np.full(self._d, math.sqrt(self._d)) if self._dense else np.array(1.0)
         #: That of every kernel of one term. The likelihood has no gradient for sparse rows.
@@ -72,9 +72,9 @@ class Forms:
             Matern(self.radius), self._typical, np.full(self.radius.size, self._dense)
         )
 
-    def learner(self, near: Kernel, stage: Stage) -> Learner:
+    def learner(self, near: Kernel, stage: Stage) -> KernelLearner:
         """On blocks of rows that are neighbours under a kernel."""
-        likelihood = Likelihood.of(
+        likelihood = MarginalLikelihood.of(
             self._points,
             some_blocks(self._points, near, *stage),
             intercept=False,
@@ -83,8 +83,8 @@ class Forms:
             nugget=self._least,
             log=self._log,
         )
-        stop = Stop(min(_GAIN, _TOTAL_GAIN / self._m) * likelihood.n_targets, max_steps=20)
-        return Learner(likelihood, stop, learn_noise=self._noise is None)
+        stop = StoppingRule(min(_GAIN, _TOTAL_GAIN / self._m) * likelihood.n_targets, max_steps=20)
+        return KernelLearner(likelihood, stop, learn_noise=self._noise is None)
 
     def candidate(self, found: Hypothesis) -> Candidate:
         """What the rows of a group share is noise to a model that must serve new groups."""
@@ -93,7 +93,9 @@ class Forms:
         regs = (found.noise + (self._noise is None) * (shared + self._least)) * self._mass
         return Candidate(found.kernel, regs if np.ptp(regs) else float(regs[0]), found.freedom)
 
-    def _widths(self, learner: Learner, family: Callable[[Array], Kernel]) -> list[Hypothesis]:
+    def _widths(
+        self, learner: KernelLearner, family: Callable[[Array], Kernel]
+    ) -> list[Hypothesis]:
         """The peaks of a scan of one shared scale, from the rows' radius down to their spacing."""
         # The rows may lie near a curve or a plane, so no more dimensions than that are counted on.
         count = math.ceil(math.log(2 * self._m ** (1 / min(self._d, 2)), 3))
@@ -103,7 +105,7 @@ class Forms:
     def of_one_scale(self, family: Callable[[Array], Kernel]) -> Hypothesis:
         return self._widths(self.learner(family(self.radius), _FINAL), family)[0]
 
-    def first(self) -> tuple[list[Hypothesis], Learner]:
+    def first(self) -> tuple[list[Hypothesis], KernelLearner]:
         """Matérn kernels with a scale for each feature, and their learner.
 
         For values there is one, at the width of the prior that the evidence prefers.
@@ -121,7 +123,7 @@ class Forms:
             found = (learner := self.learner(found.kernel, _RACE)).learn(found, prior)
         return [learner.informed(found, prior)], learner
 
-    def _of_labels(self) -> tuple[list[Hypothesis], Learner]:
+    def _of_labels(self) -> tuple[list[Hypothesis], KernelLearner]:
         """The evidence of labels overstates what they say of the scales, so the judge must choose.
 
         It gets ever wider priors, and scales that follow the gradients of a fit.

@@ -8,16 +8,16 @@ import functools
 
 import numpy as np
 
-from .._centers.beginning import middling_reg
-from .._centers.loop import Judge
+from .._centers.beginning import provisional_reg
+from .._centers.loop import Criterion
 from .._native.types import Points
 from .._problem import Problem, Rows, Settings, Solution
-from .._problem.sums import data_term, sampled_height, valued
+from .._problem.sums import data_term, sampled_diagonal_mean, valued
 from .._problem.targets import moments
 from .._weights.solve import solve_weights
 from .._weights.spectrum import Spectrum
 from .judge import z_score
-from .reg import default_regs, least, walk
+from .reg import default_regs, descend_grid, least_error_reg
 
 #: One row in this many is held out, and there must be at least two of those.
 _PARTS = 5
@@ -28,7 +28,7 @@ _LEAST_SLACK = 0.002
 _STRIDE, _ROUGH = 3, 1e-3
 
 
-class HeldOut(Judge):
+class HeldOut(Criterion):
     """Splits up to `count` of a problem's rows, and scores by the loss on the smaller part."""
 
     #: A held-out error is uneven, and often falls again after a long pause.
@@ -71,11 +71,11 @@ class HeldOut(Judge):
         regs = default_regs(spectrum.scale)
         # Tuning one number to some rows lowers their error by about 1 / their count, by chance.
         slack = max(1 / self.n_rows, _LEAST_SLACK)
-        return least(regs, spectrum.error_on(self._held, regs), slack)
+        return least_error_reg(regs, spectrum.error_on(self._held, regs), slack)
 
     def _walked_reg(self, problem: Problem, centers: Points, near: Solution | None) -> float:
-        regs = default_regs(sampled_height(problem, self._settings))
-        first = middling_reg(problem, self._settings) if near is None else near.reg
+        regs = default_regs(sampled_diagonal_mean(problem, self._settings))
+        first = provisional_reg(problem, self._settings) if near is None else near.reg
         start = int(np.abs(np.log(regs) - np.log(max(first, regs[0]))).argmin())
 
         @functools.cache
@@ -87,4 +87,6 @@ class HeldOut(Judge):
             near = solve_weights(trial, centers, self._settings.inner(trial, _ROUGH), near)
             return self.score(near)
 
-        return float(regs[start + walk(lambda new, old: error(new) < 0.999 * error(old), _STRIDE)])
+        return float(
+            regs[start + descend_grid(lambda new, old: error(new) < 0.999 * error(old), _STRIDE)]
+        )

@@ -13,11 +13,11 @@ from .._native.types import Array
 from ..kernels import Kernel
 from ..kernels._starts import ignoring, stretched
 from .blocks import some_blocks
-from .leave_one_out import BLOCK, LeftOut, Neighbourhoods, height, of_records
+from .leave_one_out import BLOCK, LeftOut, Neighbourhoods, mean_diagonal, of_records
 from .probabilities import Calibration, calibrated
-from .reg import MOST_REG, REG_STEP, walk
-from .sample import Sample
-from .trials import Log, Trial
+from .reg import MOST_REG, REG_STEP, descend_grid
+from .sample import Records
+from .trials import SearchLog, Trial
 
 #: What a fitted parameter costs in log likelihood. Akaike's 1 is too little for the best of several
 #: kernels.
@@ -63,9 +63,9 @@ class Judge(ABC):
     """Judges fits to a sample. `bounds` are those of each output's reg, over K's height."""
 
     #: The rows that are left out.
-    rows: Sample
+    rows: Records
 
-    def __init__(self, sample: Sample, bounds: tuple[Any, Any], log: Log) -> None:
+    def __init__(self, sample: Records, bounds: tuple[Any, Any], log: SearchLog) -> None:
         self._bounds, self._log, self._n = bounds, log, sample.n_independent
         self._scores: dict[tuple[Kernel, bytes], Score] = {}
 
@@ -101,7 +101,10 @@ class Judge(ABC):
         self, start: Candidate, by: float = 0.0, stride: int = 2, output: int | None = None
     ) -> Candidate:
         """All the regs move together while that wins `by` so much, or one output's by its error."""
-        size, moving = height(self.rows, start.kernel), np.arange(self.rows.y.shape[1]) == output
+        size, moving = (
+            mean_diagonal(self.rows, start.kernel),
+            np.arange(self.rows.y.shape[1]) == output,
+        )
 
         def moved(step: int) -> Candidate:
             reg = start.reg * REG_STEP ** (step if output is None else step * moving)
@@ -112,7 +115,7 @@ class Judge(ABC):
                 return self._improves(moved(new), moved(old), by)
             return bool(np.less(*(self.score(moved(step)).errors[output] for step in (new, old))))
 
-        return moved(walk(is_better, stride))
+        return moved(descend_grid(is_better, stride))
 
     def _within_bounds(self, reg: Any, size: float) -> Any:
         """For a kernel of this height. Regs that are all equal become one number."""
@@ -137,13 +140,13 @@ class Judge(ABC):
             (kernel, reg, freedom), factor = reached[old], _STRETCH ** (new - old)
             # A wider kernel needs less reg to be as flexible.
             if with_reg:
-                reg = self._within_bounds(reg / factor**2, height(self.rows, kernel))
+                reg = self._within_bounds(reg / factor**2, mean_diagonal(self.rows, kernel))
             trial = Candidate(stretched(kernel, factor), reg, freedom)
             if better := abs(new) <= 3 and self._improves(trial, reached[old], by):
                 reached[new] = self.at_best_reg(trial, by) if with_reg else trial
             return better
 
-        return reached[walk(is_better)]
+        return reached[descend_grid(is_better)]
 
     def with_own_regs(self, start: Candidate) -> Candidate:
         """Each output takes a reg of its own, if that lowers its error by a tenth."""
@@ -191,11 +194,11 @@ class SquareJudge(Judge):
 
     def __init__(
         self,
-        sample: Sample,
+        sample: Records,
         near: Kernel,
         intercept: bool,
         least: float,
-        log: Log,
+        log: SearchLog,
         *,
         units: Array,
         summed: bool = False,

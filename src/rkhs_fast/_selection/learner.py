@@ -14,7 +14,7 @@ from .._runtime.caching import cached_property
 from .._runtime.clock import TimeUp
 from ..kernels import Kernel
 from ..kernels._starts import natural_steps, spreads
-from .likelihood import Hypothesis, Likelihood
+from .likelihood import Hypothesis, MarginalLikelihood
 from .prior import Prior
 
 #: Ratios of noise to signal from which a search may start.
@@ -31,7 +31,7 @@ _SCALE_CURVATURE = 0.5
 _MOST_TERMS = 4
 
 
-class Stop(NamedTuple):
+class StoppingRule(NamedTuple):
     """A search ends once `window` steps gain less than `tol` in all, or after `max_steps`."""
 
     tol: float
@@ -41,7 +41,7 @@ class Stop(NamedTuple):
     flat: float = 0.0
 
 
-class Space:
+class ParameterSpace:
     """A hypothesis as a vector of natural steps from a start, and its log posterior there.
 
     The vector holds the free parameters, the logarithm of each distinct noise, that of the groups'
@@ -49,7 +49,7 @@ class Space:
     """
 
     def __init__(
-        self, likelihood: Likelihood, prior: Prior, start: Hypothesis, learn_noise: bool
+        self, likelihood: MarginalLikelihood, prior: Prior, start: Hypothesis, learn_noise: bool
     ) -> None:
         self.likelihood, self.prior, self.start = likelihood, prior, start
         self._origin, self._steps = start.kernel.parameters, np.empty(0)
@@ -85,7 +85,7 @@ class Space:
         effect *= math.exp(x[self.effect].sum())
         return Hypothesis(kernel, noise, effect, centers, width, freedom=self.start.freedom)
 
-    def point(self, x: Array, likelihood: Likelihood | None = None) -> Point[Hypothesis]:
+    def point(self, x: Array, likelihood: MarginalLikelihood | None = None) -> Point[Hypothesis]:
         """Minus the log posterior, with its gradient."""
         prior = self.prior
         at, _, found = (likelihood or self.likelihood).evaluate(self.hypothesis(x), self.wrt)
@@ -123,7 +123,7 @@ class Space:
         return found
 
 
-def ascent(space: Space, curvatures: Array | None = None) -> Iterator[Point[Hypothesis]]:
+def ascent(space: ParameterSpace, curvatures: Array | None = None) -> Iterator[Point[Hypothesis]]:
     """The start, and then each step while any gains. A trial that fails only shortens a step."""
 
     def evaluate(x: Array, near: Point[Hypothesis]) -> Point[Hypothesis]:
@@ -143,8 +143,8 @@ def ascent(space: Space, curvatures: Array | None = None) -> Iterator[Point[Hypo
             yield from lbfgs(evaluate, precondition, space.first)
 
 
-def climb(
-    points: Iterable[Point[Hypothesis]], stop: Stop, rival: float = -math.inf
+def run_ascent(
+    points: Iterable[Point[Hypothesis]], stop: StoppingRule, rival: float = -math.inf
 ) -> tuple[Hypothesis, int]:
     """The end of an ascent, and its steps. It is given up once it will not reach a rival."""
     values: list[float] = []
@@ -158,18 +158,18 @@ def climb(
     return point.detail, len(values) - 1
 
 
-class Learner(NamedTuple):
+class KernelLearner(NamedTuple):
     """The ways in which a likelihood is searched. Each takes a hypothesis and gives a better."""
 
-    likelihood: Likelihood
-    stop: Stop
+    likelihood: MarginalLikelihood
+    stop: StoppingRule
     learn_noise: bool = True
 
     def learn(self, start: Hypothesis, prior: Prior, rival: float = -math.inf) -> Hypothesis:
         """The most probable hypothesis near a start, at the start's width."""
         self.likelihood.log.clock.check()
-        space = Space(self.likelihood, prior, start, self.learn_noise)
-        return climb(ascent(space), self.stop, rival)[0]._replace(information=None)
+        space = ParameterSpace(self.likelihood, prior, start, self.learn_noise)
+        return run_ascent(ascent(space), self.stop, rival)[0]._replace(information=None)
 
     def informed(self, found: Hypothesis, prior: Prior) -> Hypothesis:
         """With its information and its freedom."""

@@ -21,9 +21,9 @@ from .._runtime.arrays import as_matrix
 from .._runtime.blas_limit import serial_blas
 from .._runtime.deferred import linalg
 from ..kernels import Kernel
-from .blocks import each, some_blocks
+from .blocks import map_blocks, some_blocks
 from .reg import LEAST_REG
-from .sample import Sample
+from .sample import Records
 
 #: The most rows in a block of neighbours.
 BLOCK = 512
@@ -34,17 +34,17 @@ _MOST_LEVERAGE = 0.5
 class LeftOut(NamedTuple):
     """Some records, with their left-out predictions and the variances of those, without noise."""
 
-    sample: Sample
+    sample: Records
     f: Array
     variances: Array
 
 
-def height(sample: Sample, kernel: Kernel) -> float:
+def mean_diagonal(sample: Records, kernel: Kernel) -> float:
     return dense.dot(sample.p, kernel._diagonal(sample.X)) or 1.0
 
 
 def _in_block(
-    block: Sample, kernel: Kernel, noise: Array, intercept: bool, weights: Array | None
+    block: Records, kernel: Kernel, noise: Array, intercept: bool, weights: Array | None
 ) -> tuple[Array, Array]:
     """The left-out residuals of points with these weights, or else of the block's own fit, and V.
 
@@ -76,7 +76,7 @@ def _in_block(
 class Neighbourhoods:
     """Points in blocks of neighbours, which hold each of them once."""
 
-    def __init__(self, points: Sample, blocks: list[Array], intercept: bool) -> None:
+    def __init__(self, points: Records, blocks: list[Array], intercept: bool) -> None:
         self._blocks, self._intercept = [(rows, points.take(rows)) for rows in blocks], intercept
         self._order = np.argsort(np.concatenate(blocks))
 
@@ -90,12 +90,14 @@ class Neighbourhoods:
             own = None if weights is None else weights[rows]
             return _in_block(block, kernel, noise[rows], self._intercept, own)
 
-        found = each(leave_out, len(self._blocks), kernel._thread_safe)
+        found = map_blocks(leave_out, len(self._blocks), kernel._thread_safe)
         residuals, variances = map(np.concatenate, zip(*found, strict=True))
         return residuals[self._order], variances[self._order, None]
 
 
-def of_records(sample: Sample, points: Sample, f: Array, variances: Array, noise: Array) -> LeftOut:
+def of_records(
+    sample: Records, points: Records, f: Array, variances: Array, noise: Array
+) -> LeftOut:
     """From the predictions without a whole point to those without one of its observations."""
     at = sample.point
     f, variances = f[at], variances[at]
@@ -108,10 +110,10 @@ def of_records(sample: Sample, points: Sample, f: Array, variances: Array, noise
 
 
 @serial_blas()
-def of_model(
+def left_out_of_model(
     model: KernelModel,
     problem: Problem,
-    sample: Sample,
+    sample: Records,
     reg: Array,
     rows: Array | None,
     mixing: Array | None = None,
@@ -127,7 +129,7 @@ def of_model(
         apart = np.arange(len(sample.p))
         targets = targets._replace(point=apart, group=sample.group if sample.grouped else apart)
     points = targets.merged()
-    f, size = as_matrix(model.predict(points.X)), height(points, model.kernel)
+    f, size = as_matrix(model.predict(points.X)), mean_diagonal(points, model.kernel)
     noise = np.maximum(reg / points.mass[:, None], LEAST_REG * size)
     if rows is None:
         pulled = problem.loss._pointwise().evaluate(f, points.y)[1] != 0

@@ -17,9 +17,9 @@ from .._native.types import Array, Points
 from .._runtime.caching import cached_property
 from ..kernels import Gaussian, Kernel
 from ..kernels._gradients import diagonal_gradient
-from .blocks import each
-from .sample import Sample
-from .trials import Log
+from .blocks import map_blocks
+from .sample import Records
+from .trials import SearchLog
 
 #: The scale at which the numbers of two groups are unrelated.
 _UNRELATED = 0.01
@@ -47,7 +47,7 @@ class Hypothesis(NamedTuple):
     freedom: float = 0.0
 
 
-class Gradient(NamedTuple):
+class LikelihoodGradient(NamedTuple):
     parameters: Array
     log_effect: float
     #: Outputs with one noise share its slope equally.
@@ -55,7 +55,7 @@ class Gradient(NamedTuple):
     centers: Any
 
 
-class Term(Protocol):
+class LikelihoodTerm(Protocol):
     """Some rows. Each has the noise ``level * weights + floor``."""
 
     @property
@@ -78,7 +78,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Likelihood:
+class MarginalLikelihood:
     """Only the outputs that vary count, since the others have a likelihood without bound.
 
     The variances are solved for. With `amplitude` "each" every output has its own, with "relative"
@@ -86,7 +86,7 @@ class Likelihood:
     outputs' spreads, so that a rare class has its say, and a row's outputs are one observation.
     """
 
-    terms: Sequence[Term]
+    terms: Sequence[LikelihoodTerm]
     varies: Array
     m: int
     #: Some rows, which show the mean of K(x, x).
@@ -94,7 +94,7 @@ class Likelihood:
     amplitude: Literal["each", "labels", "relative", "none"]
     #: The share of that mean which is added to the noise, so that rounding does not take over.
     nugget: float
-    log: Log
+    log: SearchLog
     #: Replicates that were replaced by their means: how many, and their sums of squares.
     replicates: float = 0.0
     scatter: Any = 0.0
@@ -103,8 +103,8 @@ class Likelihood:
 
     @classmethod
     def of(
-        cls, sample: Sample, blocks: Sequence[Array], intercept: bool, **options: Any
-    ) -> "Likelihood":
+        cls, sample: Records, blocks: Sequence[Array], intercept: bool, **options: Any
+    ) -> "MarginalLikelihood":
         """For a merged sample. A noise is that of an observation of the sample's mean weight."""
         rows, usual = np.concatenate(blocks), sample.p.sum() / sample.counts.sum()
         X, y, weights = sample.X, sample.y, usual / sample.p
@@ -149,7 +149,7 @@ class Likelihood:
         return -self.n_outputs * ((self.m + self.replicates) * each + logdet) / 2
 
     def height(self, kernel: Kernel) -> float:
-        if math.isfinite(height := kernel._height):
+        if math.isfinite(height := kernel._diagonal_bound):
             return height
         return float(kernel._diagonal(self.typical).mean()) or 1.0
 
@@ -171,7 +171,7 @@ class Likelihood:
 
     def evaluate(
         self, hypothesis: Hypothesis, wrt: Container[str] | None = None
-    ) -> tuple[Hypothesis, Array, Gradient]:
+    ) -> tuple[Hypothesis, Array, LikelihoodGradient]:
         """The hypothesis with its log likelihood, that of each output, and the gradient.
 
         `wrt` may name "parameters" and "centers". None leaves the whole gradient as zeros.
@@ -187,7 +187,7 @@ class Likelihood:
             found = term.posterior(kernel, each_row, hypothesis.centers, outputs)
             return found, found.fit.squares, found.complexity()
 
-        found = each(condition, len(tasks), kernel._thread_safe)
+        found = map_blocks(condition, len(tasks), kernel._thread_safe)
         squares = self.scatter / (noise + floor)
         logdets = self.replicates * np.log(noise + floor)
         for (*_, outputs), (_, square, complexity) in zip(tasks, found, strict=True):
@@ -202,9 +202,9 @@ class Likelihood:
         self.log.tick()
         hypothesis = hypothesis._replace(variances=variances, log_likelihood=value)
         if wrt is None:
-            return hypothesis, values, Gradient(np.zeros(0), 0.0, np.zeros(k), None)
+            return hypothesis, values, LikelihoodGradient(np.zeros(0), 0.0, np.zeros(k), None)
 
-        slopes = each(lambda i: found[i][0].slopes(variances[tasks[i][2]], wrt), len(tasks))
+        slopes = map_blocks(lambda i: found[i][0].slopes(variances[tasks[i][2]], wrt), len(tasks))
         d_level = self.varies * (self.scatter / (noise + floor) / variances - self.replicates)
         d_floor = float((d_level := d_level / (noise + floor) / 2).sum())
         for (term, _, outputs), own in zip(tasks, slopes, strict=True):
@@ -221,7 +221,7 @@ class Likelihood:
         moved = [own.d_centers for own in slopes if own.d_centers is not None]
         d_centers = np.sum(moved, axis=0) if moved else None
         scaled = share * d_parameters, share * d_effect, share * d_level * noise
-        return hypothesis, values, Gradient(*scaled, d_centers)
+        return hypothesis, values, LikelihoodGradient(*scaled, d_centers)
 
     def _variances(self, squares: Array) -> Array:
         found, squares = np.ones(len(squares)), np.maximum(squares[self.varies], 1e-300)
@@ -251,5 +251,5 @@ class Likelihood:
             sums = (columns.pairing(columns.Z, u, v, ("parameters",)) for u, v in pairs)
             return np.asarray(np.square([each.d_parameters for each in sums]).mean(axis=0) / 2)
 
-        total = np.sum(each(term, len(self.terms)), axis=0) * self.n_outputs
+        total = np.sum(map_blocks(term, len(self.terms)), axis=0) * self.n_outputs
         return np.asarray(total[:-2] if self.grouped else total)

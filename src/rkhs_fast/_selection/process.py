@@ -10,28 +10,38 @@ from typing import Any, cast
 import numpy as np
 
 from .._centers.loop import MAX_STEPS
-from .._centers.selection import select
+from .._centers.selection import select_centers
 from .._gp.posterior import NUGGET, harmonic_mean
 from .._gp.process import GaussianProcess, conditioned
-from .._linalg.spreads import tamed
+from .._linalg.spreads import winsorised
 from .._native.types import Array, Points
 from .._problem import Problem, Rows, Settings
-from .._problem.sums import kernel_height
+from .._problem.sums import diagonal_mean
 from .._runtime.arrays import FLOAT64, clean, is_dense
 from .._runtime.clock import Clock
 from ..kernels import Kernel
 from ..kernels._centring import centred
 from ..kernels._starts import amplified, of_constant_features, suited, with_periods
-from .bound import Bound, swept
+from .bound import VariationalBound, swept
 from .error_bars import warn_of_outliers, widening
 from .judge import Candidate, SquareJudge
-from .learner import NEGLIGIBLE, NOISE_RATIOS, Learner, Space, Stop, ascent, climb, likeliest, peaks
-from .likelihood import Block, Hypothesis, Likelihood
+from .learner import (
+    NEGLIGIBLE,
+    NOISE_RATIOS,
+    KernelLearner,
+    ParameterSpace,
+    StoppingRule,
+    ascent,
+    likeliest,
+    peaks,
+    run_ascent,
+)
+from .likelihood import Block, Hypothesis, MarginalLikelihood
 from .prior import Belief, Prior
 from .reg import MOST_REG
 from .replicates import without_false_replicates
-from .sample import Sample, draw, without_copies
-from .trials import Log
+from .sample import Records, draw_records, without_copies
+from .trials import SearchLog
 
 #: By default a search ends when ten steps gain less than this for each target.
 _TOL = 1e-6
@@ -46,7 +56,7 @@ _RANGE = 1e250
 
 
 @dataclass(frozen=True)
-class Options:
+class ProcessOptions:
     #: None if it is learned.
     noise: Array | None
     #: Whether the kernel is learned, and if so which of its parameters.
@@ -58,30 +68,30 @@ class Options:
     n_units: int | None
 
 
-def fit_process(problem: Problem, settings: Settings, options: Options) -> GaussianProcess:
+def fit_process(problem: Problem, settings: Settings, options: ProcessOptions) -> GaussianProcess:
     with np.errstate(all="ignore"):  # a trial that overflows is seen to have failed
         sample, problem = _prepared(problem, settings.rng, options)
-        return _Search(problem, sample, settings, options).process()
+        return _ProcessSearch(problem, sample, settings, options).process()
 
 
 def _prepared(
-    problem: Problem, rng: np.random.Generator, options: Options
-) -> tuple[Sample, Problem]:
+    problem: Problem, rng: np.random.Generator, options: ProcessOptions
+) -> tuple[Records, Problem]:
     """Copies of a record look like proof that there is no noise, so the problem loses them."""
     rows, in_memory = problem.rows, isinstance(problem.rows, Rows) and not problem.rows.mapped
     if options.noise is not None or options.belief is None:
-        return Sample.of(*rows.sample(_SAMPLE if options.n_units else rows.shape[0], rng)), problem
+        return Records.of(*rows.sample(_SAMPLE if options.n_units else rows.shape[0], rng)), problem
     count = rows.shape[0] if in_memory or not options.n_units else _SAMPLE
-    sample = draw(rows, count, rng, None if options.learn else problem.kernel)
+    sample = draw_records(rows, count, rng, None if options.learn else problem.kernel)
     sample = without_false_replicates(sample)
     if count == rows.shape[0] and isinstance(rows, Rows):
         problem, _ = without_copies(problem, sample, weighted=False)
     return sample._replace(p=sample.counts / sample.counts.sum()), problem
 
 
-class _Search:
+class _ProcessSearch:
     def __init__(
-        self, problem: Problem, sample: Sample, settings: Settings, options: Options
+        self, problem: Problem, sample: Records, settings: Settings, options: ProcessOptions
     ) -> None:
         self._problem, self._sample, self._settings, self._options = (
             problem,
@@ -90,7 +100,7 @@ class _Search:
             options,
         )
         self._varies, self._sizes = _sizes(problem)
-        self._log, self._learn_noise = Log(Clock()), options.noise is None
+        self._log, self._learn_noise = SearchLog(Clock()), options.noise is None
         #: Whether the kernel's parameters come from the data, if only from their spreads.
         self._adapts = options.learn or not options.given
         X = self._typical = _typical_rows(problem, settings, tame=self._adapts)
@@ -118,7 +128,7 @@ class _Search:
         if not self._scalable:
             return kernel
         sizes = self._sizes[self._varies] if self._varies.any() else self._sizes
-        return amplified(kernel, _geometric_mean(sizes) / kernel_height(kernel, self._typical))
+        return amplified(kernel, _geometric_mean(sizes) / diagonal_mean(kernel, self._typical))
 
     def _start(self, form: Kernel, stretch: float = 1.0) -> Kernel:
         """With length scales of this multiple of the data's radius."""
@@ -127,10 +137,10 @@ class _Search:
             form.with_parameters(np.where(self._open, values, self._kernel.parameters))
         )
 
-    def _likelihood(self, points: Sample) -> Likelihood:
+    def _likelihood(self, points: Records) -> MarginalLikelihood:
         options = {"typical": self._typical, "amplitude": self._amplitude, "log": self._log}
         intercept, rows = self._problem.intercept, np.arange(len(points.p))
-        found = Likelihood.of(points, [rows], intercept, nugget=NUGGET, **options)
+        found = MarginalLikelihood.of(points, [rows], intercept, nugget=NUGGET, **options)
         if (noise := self._options.noise) is None:
             return found
         weights = noise[points.indices] if noise.ndim else np.full(len(rows), noise)
@@ -150,7 +160,7 @@ class _Search:
     def _guess(self, ratio: float) -> Hypothesis:
         kernel, ones = self._kernel, np.ones(self._problem.k)
         kernel = self._start(kernel) if self._adapts else kernel
-        noise = ratio * kernel_height(kernel, self._typical) if self._learn_noise else 1.0
+        noise = ratio * diagonal_mean(kernel, self._typical) if self._learn_noise else 1.0
         return Hypothesis(kernel, noise * ones, variances=ones)
 
     def process(self) -> GaussianProcess:
@@ -160,7 +170,7 @@ class _Search:
         else:  # a constant y says nothing of the kernel
             found, steps = self._guess(1e-6), 0
         kernel, noise, variances = found.kernel, found.noise, found.variances
-        height = kernel_height(kernel, self._typical)
+        height = diagonal_mean(kernel, self._typical)
         if self._learn_noise:
             noise = np.where(varies, noise, noise[varies.argmax()]) + NUGGET * height
         if self._amplitude == "each":
@@ -169,7 +179,7 @@ class _Search:
             kernel, noise, variances = amplified(kernel, common), noise * common, variances / common
         problem, centers = problem.but(kernel=kernel), found.centers
         if options.n_units and centers is None:
-            centers = select(problem, "pivoted", options.n_units, self._settings).X
+            centers = select_centers(problem, "pivoted", options.n_units, self._settings).X
         level = np.asarray(noise[0]) if options.noise is None else options.noise
         scales = np.sqrt(variances).reshape(problem.outputs)
         reason = "max_iter" if steps >= self._settings.cap(MAX_STEPS) else "tolerance"
@@ -179,8 +189,8 @@ class _Search:
         """On a sample from several starts, and then on all the rows."""
         options, settings, points = self._options, self._settings, self._sample.merged()
         likelihood = self._likelihood(points.thinned(_SAMPLE, settings.rng))
-        stop = Stop(_ROUGH_TOL * likelihood.n_targets, max_steps=100, window=3)
-        learner = Learner(likelihood, stop, self._learn_noise)
+        stop = StoppingRule(_ROUGH_TOL * likelihood.n_targets, max_steps=100, window=3)
+        learner = KernelLearner(likelihood, stop, self._learn_noise)
         if not likelihood.varies.any():  # the sample has missed a rare event
             first = self._guess(NOISE_RATIOS[0])
         else:
@@ -193,15 +203,15 @@ class _Search:
             space, curvatures = self._of_bound(found)
         else:
             whole, curvatures = self._likelihood(points), None
-            space = Space(whole, self._prior(found.kernel), found, self._learn_noise)
+            space = ParameterSpace(whole, self._prior(found.kernel), found, self._learn_noise)
         n, tol = (
             space.likelihood.n_targets,
             settings.tolerance(_ROUGH_TOL if options.n_units else _TOL),
         )
         # Each centre's slope is small long before they have all arrived.
         flat = n * (min(tol, _TOL) if options.n_units else tol)
-        found, steps = climb(
-            ascent(space, curvatures), Stop(n * tol, settings.cap(MAX_STEPS), 10, flat)
+        found, steps = run_ascent(
+            ascent(space, curvatures), StoppingRule(n * tol, settings.cap(MAX_STEPS), 10, flat)
         )
         if judged and self._amplitude == "each" and not options.n_units:
             idle = (
@@ -210,7 +220,7 @@ class _Search:
             found = self._judged(found, space.likelihood, idle)
         return found, steps
 
-    def _from_starts(self, learner: Learner) -> Hypothesis:
+    def _from_starts(self, learner: KernelLearner) -> Hypothesis:
         """The best scales that the data suggest, the best periods, and the caller's parameters."""
         kernel, prior = self._kernel, self._prior()
         noise = None if self._learn_noise else np.ones(self._problem.k)
@@ -229,7 +239,7 @@ class _Search:
         found = learner.with_own_noises(found, prior)
         return learner.at_best_width(found, prior) if self._options.belief == "auto" else found
 
-    def _with_own_terms(self, learner: Learner, shared: Hypothesis) -> Hypothesis:
+    def _with_own_terms(self, learner: KernelLearner, shared: Hypothesis) -> Hypothesis:
         """A sum of each output's own kernel, if the outputs depend on different features."""
         terms, noise = learner.own_terms(shared, self._prior())
         if not terms:
@@ -241,35 +251,37 @@ class _Search:
         gain = summed.log_likelihood - summed.freedom - shared.log_likelihood + shared.freedom
         return summed if gain > NEGLIGIBLE else shared
 
-    def _of_bound(self, found: Hypothesis) -> tuple[Space, Array]:
+    def _of_bound(self, found: Hypothesis) -> tuple[ParameterSpace, Array]:
         """Where the search on all the rows starts, with the curvatures that guide it."""
         problem, options, settings = self._problem, self._options, self._settings
         assert options.n_units is not None
-        centers = select(problem.but(kernel=found.kernel), "pivoted", options.n_units, settings).X
+        centers = select_centers(
+            problem.but(kernel=found.kernel), "pivoted", options.n_units, settings
+        ).X
         found, prior = (
             found._replace(centers=found.kernel._own(centers, FLOAT64)),
             self._prior(found.kernel),
         )
-        bound = Bound(
+        bound = VariationalBound(
             problem, weights=1.0 if options.noise is None else harmonic_mean(options.noise)
         )
         rest = self._typical, self._amplitude, NUGGET, self._log
-        likelihood = Likelihood([bound], self._varies, problem.rows.shape[0], *rest)
+        likelihood = MarginalLikelihood([bound], self._varies, problem.rows.shape[0], *rest)
         if self._learn_noise:
             # The bound counts what the centres cannot explain as noise, so it may want much more.
             floors = likelihood.height(found.kernel) * np.array([0, *NOISE_RATIOS])
             louder = (found._replace(noise=np.maximum(found.noise, floor)) for floor in floors)
             found = likeliest(map(likelihood, louder))
         found, bends = swept(
-            Space(likelihood, prior, found, self._learn_noise), bound, settings.rng
+            ParameterSpace(likelihood, prior, found, self._learn_noise), bound, settings.rng
         )
-        space = Space(likelihood, prior, found, self._learn_noise)
+        space = ParameterSpace(likelihood, prior, found, self._learn_noise)
         # The centres move together, which bends the bound more than any one's slope suggests.
         steepest = np.abs(space.first.gradient / bends).max(initial=1)
         return space, bends * steepest * (50 if "centers" in space.wrt else 1)
 
     def _judged(
-        self, found: Hypothesis, likelihood: Likelihood, idle: Callable[[], Array]
+        self, found: Hypothesis, likelihood: MarginalLikelihood, idle: Callable[[], Array]
     ) -> Hypothesis:
         """With variances at which the band of a new y covers the left-out ones.
 
@@ -299,7 +311,7 @@ def _typical_rows(problem: Problem, settings: Settings, *, tame: bool) -> Points
     X = settings.sample(problem.rows, _TYPICAL).X
     if not (tame and is_dense(X)):
         return X
-    X = np.median(X := clean(X), axis=0) + tamed(X, np.full(len(X), 1 / len(X)))
+    X = np.median(X := clean(X), axis=0) + winsorised(X, np.full(len(X), 1 / len(X)))
     if len(X) < problem.rows.shape[0] and (constant := np.ptp(X, axis=0) == 0).any():
         X[0] += constant * len(X) * problem.rows.sum(_distances, X[0])
     return X

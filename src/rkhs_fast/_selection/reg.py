@@ -18,7 +18,7 @@ MOST_REG = 100.0
 REG_STEP = 10**0.25
 
 
-class Path(Protocol):
+class LeftOutPath(Protocol):
     """The solutions of one square-loss problem at every reg."""
 
     scale: float  # the mean of K(x, x), or of the part that the centres explain
@@ -32,15 +32,15 @@ def default_regs(scale: float) -> Array:
     return np.asarray(scale * np.logspace(-11, 2, 53))
 
 
-def least(regs: Array, errors: Array, slack: float = 0.0) -> float:
+def least_error_reg(regs: Array, errors: Array, slack: float = 0.0) -> float:
     """The largest reg whose error, summed over outputs, is within `slack` of the least."""
     totals = errors.sum(axis=1)
     return float(regs[totals <= totals.min() * (1 + slack)].max())
 
 
-def best_reg(path: Path, slack: float = 0.0) -> float:
+def best_reg(path: LeftOutPath, slack: float = 0.0) -> float:
     regs = default_regs(path.scale)
-    return least(regs, path.loo_error(regs), slack)
+    return least_error_reg(regs, path.loo_error(regs), slack)
 
 
 def left_out_reg(
@@ -50,7 +50,7 @@ def left_out_reg(
     return best_reg(Spectrum(problem, centers), slack)
 
 
-def walk(is_better: Callable[[int, int], bool], stride: int = 1) -> int:
+def descend_grid(is_better: Callable[[int, int], bool], stride: int = 1) -> int:
     """The same rule where each place on a grid costs a fit: from 0, go on while the next is better.
 
     Higher places are tried first.

@@ -12,9 +12,9 @@ from .forms import FIRST, Forms, Stage
 from .learner import NEGLIGIBLE, NOISE_RATIOS
 from .likelihood import Hypothesis
 from .reg import LEAST_REG
-from .sample import Sample, as_numbers, clusters, rounded
-from .standard import Standard
-from .trials import Log
+from .sample import Records, clusters, dense_numbers, rounded
+from .standard import Standardiser
+from .trials import SearchLog
 
 #: Rows may be one record if their features are within this share of the usual spacing.
 _REACH = 0.1
@@ -22,12 +22,17 @@ _REACH = 0.1
 _AGREEING = 0.01
 
 
-def without_false_replicates(sample: Sample) -> Sample:
+def without_false_replicates(sample: Records) -> Records:
     """Rows at about one point are one record, if they agree far better than the noise allows.
 
     That is so if the likelihood gains when their scatter need not be the points' noise.
     """
-    if sample.labels or sample.grouped or sample.counts.max() > 1 or as_numbers(sample.X) is None:
+    if (
+        sample.labels
+        or sample.grouped
+        or sample.counts.max() > 1
+        or dense_numbers(sample.X) is None
+    ):
         return sample
     cluster = clusters(sample, _REACH)
     if (
@@ -39,7 +44,7 @@ def without_false_replicates(sample: Sample) -> Sample:
     points = sample._replace(y=y, point=cluster, group=cluster).merged()
     if np.einsum("i,ij", points.p, points.scatter).max() * len(cluster) / spare > _AGREEING:
         return sample
-    forms = Forms(Standard(points).sample, None, LEAST_REG, Log(Clock()))
+    forms = Forms(Standardiser(points).sample, None, LEAST_REG, SearchLog(Clock()))
     joint = forms.learner(kernel := Matern(forms.radius), Stage(2 * FIRST.size, FIRST.rows))
     if not (count := joint.likelihood.replicates):
         return sample

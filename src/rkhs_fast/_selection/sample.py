@@ -35,7 +35,7 @@ _NARROW = 256
 _BITS = 30
 
 
-class Sample(NamedTuple):
+class Records(NamedTuple):
     """Records, or after `merged` points, with weights p that sum to 1."""
 
     X: Points
@@ -59,7 +59,7 @@ class Sample(NamedTuple):
     members: Array
 
     @classmethod
-    def of(cls, rows: Rows, index: Array) -> "Sample":
+    def of(cls, rows: Rows, index: Array) -> "Records":
         """With every row as a point of its own."""
         m, y = len(index), clean(rows.y)
         columns = rows.X, y, np.full(m, 1 / m), np.ones(m), 0 * y, np.arange(m), np.arange(m), index
@@ -89,7 +89,7 @@ class Sample(NamedTuple):
         order, first = np.argsort(self.indices), self.members[1, self.members[0].searchsorted(rows)]
         return np.asarray(order[self.indices.searchsorted(first, sorter=order)])
 
-    def merged(self) -> "Sample":
+    def merged(self) -> "Records":
         """One row for each point, which leaves the square loss's minimiser as it is."""
         if self.point.max() + 1 == len(self.p):
             return self.take(np.argsort(self.point))
@@ -99,14 +99,14 @@ class Sample(NamedTuple):
         count = np.bincount(self.point, self.counts)
         return first._replace(y=y, p=p, counts=count, scatter=scatter, share=self.share)
 
-    def take(self, rows: Array) -> "Sample":
+    def take(self, rows: Array) -> "Records":
         """Some of the rows, with the same `mass`."""
         X, y, p, count, scatter, point, group, index = (column[rows] for column in self[:8])
         total, labels = float(p.sum()), (_numbered(point), _numbered(group))
         columns = X, y, p / total, count, scatter, *labels, index
-        return Sample(*columns, self.share * total, self.labels, self.grouped, self.members)
+        return Records(*columns, self.share * total, self.labels, self.grouped, self.members)
 
-    def joined(self, record: Array) -> "Sample":
+    def joined(self, record: Array) -> "Records":
         """The first row with each of these numbers, and with the weight of them all."""
         first, (rows, firsts) = np.unique(record, return_index=True)[1], self.members
         if len(first) == len(record):
@@ -116,7 +116,7 @@ class Sample(NamedTuple):
         members, p = np.stack([rows, moved[rows.searchsorted(firsts)]]), np.bincount(record, self.p)
         return self.take(first)._replace(p=p, share=self.share, members=members)
 
-    def thinned(self, count: int, rng: np.random.Generator) -> "Sample":
+    def thinned(self, count: int, rng: np.random.Generator) -> "Records":
         """About `count` of the rows, drawn by weight."""
         if len(self.p) <= count:
             return self
@@ -128,7 +128,7 @@ class Sample(NamedTuple):
         return self.take(kept)._replace(p=p[kept] / p[kept].sum(), share=share)
 
 
-def draw(
+def draw_records(
     source: Source,
     count: int,
     rng: np.random.Generator,
@@ -136,7 +136,7 @@ def draw(
     *,
     labels: bool = False,
     groups: Array | None = None,
-) -> Sample:
+) -> Records:
     """About `count` records. `groups` holds a whole number for each row of the source.
 
     Rows that a given `kernel` can tell apart are not near copies.
@@ -148,7 +148,7 @@ def draw(
     point = point if groups is None else distinct_rows(np.column_stack([point, group]))[1]
     first, record = distinct_rows(np.column_stack([point, y]))
     p = _rounded_weights(np.bincount(record, rows.p))
-    numbers, y, point = as_numbers(X), y[first], point[first]
+    numbers, y, point = dense_numbers(X), y[first], point[first]
     numbers = None if numbers is None else numbers[first]
     observed = _observations(numbers, y, point, np.bincount(record))
     order = np.arange(len(p)) if numbers is None else canonical_order(numbers, y, p / p.sum())[0]
@@ -156,7 +156,7 @@ def draw(
     # Indices stand in for X, so that only the rows that are kept are copied.
     columns = first[order], y[order], p[order], observed[order], np.zeros(y.shape), point, group
     members = np.stack([index, index[first[record]]])
-    sample = Sample(*columns, index[first[order]], share, labels, groups is not None, members)
+    sample = Records(*columns, index[first[order]], share, labels, groups is not None, members)
     sample = sample._replace(p=sample.p / sample.p.sum()).thinned(count, rng)
     sample = sample._replace(X=X[sample.X])
     if numbers is None or groups is not None:
@@ -164,7 +164,7 @@ def draw(
     return sample.joined(clusters(sample, _NEAR, kernel, with_y=True))
 
 
-def without_copies(problem: Problem, sample: Sample, *, weighted: bool) -> tuple[Problem, Array]:
+def without_copies(problem: Problem, sample: Records, *, weighted: bool) -> tuple[Problem, Array]:
     """The problem with each record's observations once, and the rows that those are.
 
     The sample must hold all the rows. If `weighted`, a record keeps the weight of its copies.
@@ -213,7 +213,7 @@ def with_every_class(rows: Array, y: Array) -> Array:
     return np.unique(np.concatenate([rows, *spaced]))
 
 
-def as_numbers(X: Points) -> Array | None:
+def dense_numbers(X: Points) -> Array | None:
     """X as a dense matrix of floats, if it is a matrix of numbers that can be stored so."""
     if is_dense(X):
         return clean(X) if X.dtype.kind in "fiub" else None
@@ -247,13 +247,13 @@ def _observations(X: Array | None, y: Array, point: Array, copies: Array) -> Arr
 
 
 def clusters(
-    sample: Sample, share: float, kernel: Kernel | None = None, *, with_y: bool = False
+    sample: Records, share: float, kernel: Kernel | None = None, *, with_y: bool = False
 ) -> Array:
     """A number for each row, which is the same within this share of the rows' usual spacing.
 
     Each round joins every cluster to its nearest one, if that is near enough.
     """
-    X = as_numbers(sample.X)
+    X = dense_numbers(sample.X)
     assert X is not None
     (m, d), values = X.shape, np.column_stack([X, sample.y]) if with_y else X
     some = slice(None, None, 1 + m // _NARROW)
@@ -310,7 +310,7 @@ def _numbered(labels: Array) -> Array:
     return np.asarray(np.unique(labels, return_inverse=True)[1])
 
 
-def radius(sample: Sample) -> float:
+def radius(sample: Records) -> float:
     """The root mean square distance of the rows from their mean, or 1 if they are all alike."""
     X, p = sample.X, sample.p
     if is_dense(X):

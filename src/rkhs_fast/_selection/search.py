@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._centers.selection import select
+from .._centers.selection import select_centers
 from .._exact.path import ExactPath
 from .._linalg.dense import quantiles
-from .._linalg.spreads import deviations, tamed
+from .._linalg.spreads import deviations, winsorised
 from .._native.types import Array
 from .._problem import Monitor, Problem, Settings
 from .._problem.arguments import as_problem
@@ -36,13 +36,13 @@ from .cross_validation import (
 from .forms import Forms
 from .judge import Candidate, Judge, SquareJudge
 from .learner import NOISE_RATIOS
-from .leave_one_out import height
+from .leave_one_out import mean_diagonal
 from .likelihood import Hypothesis
-from .reg import LEAST_REG, MOST_REG, best_reg, walk
+from .reg import LEAST_REG, MOST_REG, best_reg, descend_grid
 from .replicates import without_false_replicates
-from .sample import Sample, draw, has_labels, rounded
-from .standard import Standard
-from .trials import Log, Request, Trial, Tuning
+from .sample import Records, draw_records, has_labels, rounded
+from .standard import Standardiser
+from .trials import Request, SearchLog, Trial, Tuning
 
 #: The share of a time limit that goes to choosing a kernel or reg.
 TUNING = 0.4
@@ -58,14 +58,14 @@ _ROWS_PER_SECOND = 10_000
 _PATH_ORDER = 400
 
 
-class Selection(NamedTuple):
+class Choice(NamedTuple):
     tuning: Tuning
     #: The number of the kernel's parameters that were fitted to the rows.
     freedom: float
-    sample: Sample
+    sample: Records
 
 
-class _Step(NamedTuple):
+class _Shortlist(NamedTuple):
     """The best candidates so far, and the judge of the square loss once there is one."""
 
     finalists: list[Candidate]
@@ -73,36 +73,36 @@ class _Step(NamedTuple):
 
 
 @serial_blas()
-def search(
+def select_model(
     problem: Problem,
     request: Request,
     rng: np.random.Generator,
-    log: Log,
+    log: SearchLog,
     groups: Array | None = None,
-) -> Selection:
+) -> Choice:
     """`groups` holds a whole number for each row."""
     count = max(_SAMPLE_ENTRIES // problem.rows.shape[1] * (groups is None), _GROUPED_ROWS)
     count = int(min(count, SAMPLE_ROWS, max(_ROWS_PER_SECOND * log.clock.left, _PATH_ORDER)))
     given, labels = request.kernel, has_labels(problem)
-    sample = draw(problem.rows, count, rng, given, labels=labels, groups=groups)
+    sample = draw_records(problem.rows, count, rng, given, labels=labels, groups=groups)
     sample = drawn = sample if log.clock.is_up() else without_false_replicates(sample)
     restored: Callable[[Kernel], Kernel]
     if given is None:
-        standard = Standard(sample)
+        standard = Standardiser(sample)
         sample, restored = standard.sample, functools.cache(standard.restored)
     else:
         request = replace(request, kernel=centred(given, sample.X) if request.intercept else given)
         restored = lambda _: given  # noqa: E731
-    best, score = _Search(sample, request, rng, log).best()
+    best, score = _KernelSearch(sample, request, rng, log).best()
     trials = tuple(Trial(restored(each.kernel), each.reg, each.score) for each in log.trials)
-    return Selection(Tuning(restored(best.kernel), best.reg, score, trials), best.freedom, drawn)
+    return Choice(Tuning(restored(best.kernel), best.reg, score, trials), best.freedom, drawn)
 
 
-class _Search:
+class _KernelSearch:
     """Kernels are learned and first judged under the square loss, whatever the caller's."""
 
     def __init__(
-        self, sample: Sample, request: Request, rng: np.random.Generator, log: Log
+        self, sample: Records, request: Request, rng: np.random.Generator, log: SearchLog
     ) -> None:
         self._given, self._request, self._rng, self._log = sample, request, rng, log
         loss, self._robust = request.loss, ignores_outliers(sample, request.loss)
@@ -162,7 +162,7 @@ class _Search:
         finalists, judge = step
         assert judge is not None
         if square and request.reg is not None:
-            floor = LEAST_REG * height(sample, finalists[0].kernel)
+            floor = LEAST_REG * mean_diagonal(sample, finalists[0].kernel)
             yield finalists[0]._replace(reg=np.maximum(request.reg, floor)), judge
         elif square and own_regs:
             yield judge.with_own_regs(finalists[0]), judge
@@ -188,7 +188,7 @@ class _Search:
             return found if request.reg is None else found._replace(reg=request.reg)
         sizes = None if judge is None else np.sqrt(judge.score(found).errors)
         # What is noise to the square loss may be signal to another, so no start is a constant.
-        usual = height(self._sample, found.kernel) * self._mass
+        usual = mean_diagonal(self._sample, found.kernel) * self._mass
         regs = np.clip(found.reg, 4 * LEAST_NOISE * usual, 10 * usual)
         regs = regs * stiffness(self._given, request.loss, sizes) / 2
         shared = self._sample.labels or not request.own_regs or not np.ptp(regs)
@@ -213,21 +213,21 @@ class _Search:
         )
         return problem, few.share
 
-    def _of_kernel(self, kernel: Kernel) -> Iterator[_Step]:
+    def _of_kernel(self, kernel: Kernel) -> Iterator[_Shortlist]:
         """The best reg of the whole grid on a few rows, and from there a walk on more."""
         if self._reg is not None:
-            reg = max(self._reg, LEAST_REG * height(self._sample, kernel))
-            yield _Step([Candidate(kernel, reg)], self._judge(kernel))
+            reg = max(self._reg, LEAST_REG * mean_diagonal(self._sample, kernel))
+            yield _Shortlist([Candidate(kernel, reg)], self._judge(kernel))
             return
         problem, share = self._problem_of(_PATH_ORDER, kernel)
         path = ExactPath(problem)
         # A ratio of noise to signal is carried to all the rows.
         best = Candidate(kernel, max(best_reg(path) * share, LEAST_REG * path.scale))
-        yield _Step([best])
+        yield _Shortlist([best])
         if self._robust:
             self._discount_outliers(best)
         judge = self._judge(kernel)
-        yield _Step([judge.at_best_reg(judge.at_best_reg(best), stride=1)], judge)
+        yield _Shortlist([judge.at_best_reg(judge.at_best_reg(best), stride=1)], judge)
 
     def _discount_outliers(self, found: Candidate) -> bool:
         """Pull any y that is far from its left-out prediction near it. False if none was.
@@ -252,17 +252,17 @@ class _Search:
         least = max(self._least, ratio * self._mass)
         return Forms(self._sample.merged(), self._reg, least, self._log)
 
-    def _of_any_kernel(self) -> Iterator[_Step]:
+    def _of_any_kernel(self) -> Iterator[_Shortlist]:
         forms, request, sample = self._forms(), self._request, self._sample
         plain = Candidate(Matern(2 * forms.radius), self._reg or NOISE_RATIOS[0] * self._mass)
-        yield _Step([plain])
+        yield _Shortlist([plain])
         dense = is_dense(sample.X)
         if sample.n_independent < 3 or (dense and not sample.X.any()) or not sample.y.any():
-            yield _Step([plain], self._judge(plain.kernel))
+            yield _Shortlist([plain], self._judge(plain.kernel))
             return
         if dense:
             firsts, learner = forms.first()
-            yield _Step([forms.candidate(firsts[-1])])
+            yield _Shortlist([forms.candidate(firsts[-1])])
             # Outliers spoil the first kernel, and so their neighbours: they are sought twice.
             for _ in range(2 * self._robust):
                 if not self._discount_outliers(forms.candidate(firsts[-1])):
@@ -291,25 +291,25 @@ class _Search:
         for wider in firsts[1:]:
             if judge.beats(other := entered(wider), best, margin):
                 start, best = wider, other
-        yield _Step([best], judge)
+        yield _Shortlist([best], judge)
         found = forms.rivals(start, smooth=request.n_units is not None, matrix=request.matrix)
         rivals = [best if each.kernel is start.kernel else entered(each) for each in found]
         holder = rivals[0] if trusted else best
         field = sorted([best, *rivals], key=judge.loss)
         best = next((c for c in field if judge.beats(c, holder, margin)), holder)
         runner_up = next((each for each in field if each.kernel != best.kernel), best)
-        yield _Step([best], judge)
+        yield _Shortlist([best], judge)
         if best is not base or trusted:
             best = judge.adjusted(best, trusted, with_reg=with_reg)
         if dense:
             best = judge.without(functools.partial(learner.idle_features, firsts[-1]), best)
         constant = plain._replace(reg=MOST_REG)
         if with_reg and judge.explains_little(best) and not judge.beats(best, constant):
-            yield _Step([constant, best], judge)
+            yield _Shortlist([constant, best], judge)
         elif request.n_units is not None and request.n_units < min(len(sample.p), _PATH_ORDER):
-            yield _Step([self._widened(best, request.n_units)], judge)
+            yield _Shortlist([self._widened(best, request.n_units)], judge)
         else:
-            yield _Step([best, runner_up], judge)
+            yield _Shortlist([best, runner_up], judge)
 
     def _widened(self, found: Candidate, n_units: int) -> Candidate:
         """Few units must be wider than many, to cover the same rows. Fixed centres say how much."""
@@ -325,11 +325,15 @@ class _Search:
             kernel, reg, _ = widened(step)
             trial = problem.but(kernel=kernel, reg=float(np.max(reg)) / share)
             settings = Settings(np.random.default_rng(0), Monitor(trial))
-            spectrum = Spectrum(trial, select(trial, "auto", n_units, settings, rough=True).X)
+            spectrum = Spectrum(
+                trial, select_centers(trial, "auto", n_units, settings, rough=True).X
+            )
             return float(spectrum.loo_error(np.array([trial.reg])).sum())
 
-        return widened(walk(lambda new, old: 0 < new <= 6 and error(new) < 0.99 * error(old)))
+        return widened(
+            descend_grid(lambda new, old: 0 < new <= 6 and error(new) < 0.99 * error(old))
+        )
 
 
 def _pulled_in(values: Array, p: Array, **options: float) -> Array:
-    return np.asarray(quantiles(values, p, 0.5) + tamed(values, p, **options))
+    return np.asarray(quantiles(values, p, 0.5) + winsorised(values, p, **options))

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._centers.beginning import begin, middling_reg
-from .._centers.plan import Plan
+from .._centers.beginning import initial_solution, provisional_reg
+from .._centers.plan import UnitPlan
 from .._native.types import Array
 from .._problem import Problem, Settings, Solution
 from ..kernels import Kernel, Transformed
 from ..kernels._starts import stretched
-from .search import TUNING, search
-from .trials import Log, Request
+from .search import TUNING, select_model
+from .trials import Request, SearchLog
 
 #: The rows on which a start is examined, or this many for each unit.
 _ROWS, _ROWS_PER_UNIT = 1024, 4
@@ -20,8 +20,8 @@ _PLAUSIBLE = 20.0
 
 
 def first_kernel(
-    problem: Problem, plan: Plan, settings: Settings, start: Solution | None
-) -> tuple[Problem, Plan]:
+    problem: Problem, plan: UnitPlan, settings: Settings, start: Solution | None
+) -> tuple[Problem, UnitPlan]:
     """The caller's kernel in the form that is to be learned, with lengths that have a gradient.
 
     For "auto", `tune` chooses the form and proposes lengths. Otherwise the features' spreads
@@ -44,31 +44,35 @@ def first_kernel(
     n = plan.n_units if start is None else len(start.weights)
     few = problem.but(rows=settings.sample(problem.rows, max(_ROWS, _ROWS_PER_UNIT * n)))
     if problem.reg_is_open:
-        few = few.but(reg=middling_reg(few, settings))
-    fixed = Plan(min(n, few.rows.shape[0] // _ROWS_PER_UNIT + 1), "uniform")
+        few = few.but(reg=provisional_reg(few, settings))
+    fixed = UnitPlan(min(n, few.rows.shape[0] // _ROWS_PER_UNIT + 1), "uniform")
 
     def value(kernel: Kernel) -> float:
         known = start and start.but(kernel=kernel, weights=0 * start.weights)
-        return begin(few.but(kernel=kernel), fixed, settings.inner(few, 1e-3), known).objective
+        return initial_solution(
+            few.but(kernel=kernel), fixed, settings.inner(few, 1e-3), known
+        ).objective
 
     proposed = _with_lengths(problem, plan, settings, lengths)
     return problem.but(kernel=min(kernel, proposed, key=value)), plan
 
 
-def with_tuned_lengths(problem: Problem, plan: Plan, settings: Settings) -> Problem:
+def with_tuned_lengths(problem: Problem, plan: UnitPlan, settings: Settings) -> Problem:
     """With the length that `tune` chooses for each feature, as far as the kernel's form allows."""
     lengths = _tuned(problem, plan, settings)._lengths(problem.rows.shape[1])
     return problem.but(kernel=_with_lengths(problem, plan, settings, lengths))
 
 
-def _tuned(problem: Problem, plan: Plan, settings: Settings) -> Kernel:
+def _tuned(problem: Problem, plan: UnitPlan, settings: Settings) -> Kernel:
     options = {"n_units": plan.n_units, "matrix": plan.learn == "auto", "own_regs": False}
-    log = Log(settings.clock.part(TUNING))
-    return search(problem, Request.of(problem, None, None, **options), settings.rng, log)[0].kernel
+    log = SearchLog(settings.clock.part(TUNING))
+    return select_model(problem, Request.of(problem, None, None, **options), settings.rng, log)[
+        0
+    ].kernel
 
 
 def _with_lengths(
-    problem: Problem, plan: Plan, settings: Settings, lengths: Array | None
+    problem: Problem, plan: UnitPlan, settings: Settings, lengths: Array | None
 ) -> Kernel:
     """A kernel with one scale, or with several parts, is stretched as a whole to reach as far."""
     kernel, factors = problem.kernel, _factors(problem, settings, lengths)
@@ -88,7 +92,7 @@ def _factors(problem: Problem, settings: Settings, lengths: Array | None = None)
     """
     spreads = settings.sample(problem.rows, _ROWS).X.std(axis=0, dtype=np.float64)
     own, factors = problem.kernel._lengths(len(spreads)), np.ones(len(spreads))
-    used = (spreads > 0) & (own < np.inf) & (problem.kernel._height < np.inf)
+    used = (spreads > 0) & (own < np.inf) & (problem.kernel._diagonal_bound < np.inf)
     usual = spreads * np.sqrt(used.sum())
     # A feature that `tune` ignores keeps a length from which it can come back.
     wanted = usual if lengths is None else np.minimum(lengths, _PLAUSIBLE * usual)

@@ -12,19 +12,19 @@ from .._runtime.arrays import clean, is_dense, narrowed
 from ..kernels import Kernel, Transformed
 from ..kernels._starts import IGNORED
 from ..kernels._tree import fold, walk
-from .sample import Sample, as_numbers, canonical_order, radius, rounded
+from .sample import Records, canonical_order, dense_numbers, radius, rounded
 
 
-class Standard:
+class Standardiser:
     """Dense features get a median of 0 and, but for extreme rows, a deviation of 1.
 
     Constant ones are dropped. Many sparse features are usually alike, and too many to have a scale
     each, so they only get a common radius of 1.
     """
 
-    def __init__(self, sample: Sample) -> None:
+    def __init__(self, sample: Records) -> None:
         self._used: Array | None = None
-        if (X := as_numbers(sample.X)) is None:
+        if (X := dense_numbers(sample.X)) is None:
             self._spread: Array = np.array(radius(sample))
             self.sample = sample._replace(X=sample.X / float(self._spread))
             return

@@ -65,7 +65,7 @@ class Request:
         return cls(kernel, reg, problem.loss._stated, problem.intercept, **options)
 
 
-class Log:
+class SearchLog:
     """Holds the trials and the clock, and moves a progress bar."""
 
     def __init__(self, clock: Clock, bar: Any = None) -> None:

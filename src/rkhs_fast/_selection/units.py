@@ -5,21 +5,21 @@ from functools import partial
 
 import numpy as np
 
-from .._centers.beginning import begin, middling_reg
+from .._centers.beginning import initial_solution, provisional_reg
 from .._centers.loop import MAX_STEPS, Loop
-from .._centers.plan import Plan
-from .._centers.search import search
+from .._centers.plan import UnitPlan
+from .._centers.search import global_search
 from .._centers.solve import move, solve_units
 from .._problem import Problem, Rows, Settings, Solution
 from .._problem.sums import best_constant
 from .._weights.solve import solve_weights
-from .chance import count_coordinates, freedom, may_be_noise
+from .chance import count_coordinates, may_be_noise, noise_capacity
 from .held_out import LEAST_ROWS, HeldOut
 from .reg import left_out_reg
-from .sample import draw, without_copies
+from .sample import draw_records, without_copies
 from .shapes import first_kernel, with_tuned_lengths
 
-#: Leave-one-out error does not see what the centres have fitted. At a `freedom` of 1, the largest
+#: Leave-one-out error does not see what the centres have fitted. At a `noise_capacity` of 1, the largest
 #: reg within this share of the least error is taken. It falls quickly with more rows.
 _EQUALLY_WELL = 0.005
 #: A gain of this many standard errors is not chance, though it is the best of many steps.
@@ -33,7 +33,7 @@ _TRIAL_SHARE = 0.7
 
 
 def tuned_units(
-    problem: Problem, plan: Plan, settings: Settings, start: Solution | None
+    problem: Problem, plan: UnitPlan, settings: Settings, start: Solution | None
 ) -> Solution:
     """`solve_units` and any search, with an open reg chosen, and learned widths guarded.
 
@@ -43,7 +43,7 @@ def tuned_units(
     rows, tuned = problem.rows, plan.learn or problem.reg_is_open
     if not (tuned and isinstance(rows, Rows) and rows.shape[0] <= _TRIAL_ROWS):
         return _tuned(problem, plan, settings, start)
-    sample = draw(rows, rows.shape[0], np.random.default_rng(0), problem.kernel)
+    sample = draw_records(rows, rows.shape[0], np.random.default_rng(0), problem.kernel)
     once, kept = without_copies(problem, sample, weighted=True)
     if once is problem:
         return _tuned(problem, plan, settings, start)
@@ -54,13 +54,15 @@ def tuned_units(
     return final.but(center_indices=indices, stop_reason=found.stop_reason, solver=found.solver)
 
 
-def _tuned(problem: Problem, plan: Plan, settings: Settings, start: Solution | None) -> Solution:
+def _tuned(
+    problem: Problem, plan: UnitPlan, settings: Settings, start: Solution | None
+) -> Solution:
     problem, plan = first_kernel(problem, plan, settings, start)
     start, enough = start and start.but(kernel=problem.kernel), problem.rows.shape[0] >= LEAST_ROWS
     walked = problem.reg_is_open and not problem.loss._quadratic
-    guarded = walked or ((plan.learn or problem.reg_is_open) and freedom(problem, plan) >= 1)
+    guarded = walked or ((plan.learn or problem.reg_is_open) and noise_capacity(problem, plan) >= 1)
     if not (guarded and enough):
-        posed = problem.but(reg=middling_reg(problem, settings)) if walked else problem
+        posed = problem.but(reg=provisional_reg(problem, settings)) if walked else problem
         solution = _unguarded(posed, plan, settings, start)
         finished = solution.stop_reason == "tolerance" and not _cut_short(settings)
         guarded = enough and finished and may_be_noise(problem, plan, settings, solution)
@@ -68,7 +70,7 @@ def _tuned(problem: Problem, plan: Plan, settings: Settings, start: Solution | N
         solution, plan = _judged(problem, plan, settings, start), replace(plan, learn=None)
     if plan.search is None or settings.monitor.stopped:
         return solution
-    return search(problem.at(solution), plan, settings, solution)
+    return global_search(problem.at(solution), plan, settings, solution)
 
 
 def _cut_short(settings: Settings) -> bool:
@@ -76,26 +78,30 @@ def _cut_short(settings: Settings) -> bool:
 
 
 def _unguarded(
-    problem: Problem, plan: Plan, settings: Settings, start: Solution | None
+    problem: Problem, plan: UnitPlan, settings: Settings, start: Solution | None
 ) -> Solution:
     if not problem.reg_is_open:
         return solve_units(problem, plan, settings, start)
-    slack = _EQUALLY_WELL * min(freedom(problem, plan), 1) ** 4
+    slack = _EQUALLY_WELL * min(noise_capacity(problem, plan), 1) ** 4
     solution = solve_units(
         problem, replace(plan, choose_reg=partial(left_out_reg, slack=slack)), settings, start
     )
     if not plan.descends or _cut_short(settings):
         return solution
     closing = replace(plan, choose_reg=left_out_reg)
-    final = begin(problem.at(solution), closing, settings.inner(problem), solution)
+    final = initial_solution(problem.at(solution), closing, settings.inner(problem), solution)
     return final.but(stop_reason=solution.stop_reason, solver=solution.solver)
 
 
-def _judged(problem: Problem, plan: Plan, settings: Settings, start: Solution | None) -> Solution:
+def _judged(
+    problem: Problem, plan: UnitPlan, settings: Settings, start: Solution | None
+) -> Solution:
     """A trial on most of the rows settles the kernel and reg. All the rows then finish the fit."""
     if not plan.move:  # so that the centres are chosen among all the rows, and keep their indices
-        usual = problem.but(reg=middling_reg(problem, settings)) if problem.reg_is_open else problem
-        start = begin(usual, plan, settings.inner(problem), start)
+        usual = (
+            problem.but(reg=provisional_reg(problem, settings)) if problem.reg_is_open else problem
+        )
+        start = initial_solution(usual, plan, settings.inner(problem), start)
     count = max(_TRIAL_ROWS, _TRIAL_ROWS_PER_COORDINATE * count_coordinates(problem, plan))
     judge = HeldOut(problem, settings, count)
     loop = _trial(judge, problem, plan, settings, start)
@@ -112,12 +118,12 @@ def _judged(problem: Problem, plan: Plan, settings: Settings, start: Solution | 
         loop.last_score > _RISEN * loop.best_score,
         settings.cap(MAX_STEPS) - loop.steps,
     )
-    safe = left and problem.loss._quadratic and not overfits and freedom(problem, plan) < 1
+    safe = left and problem.loss._quadratic and not overfits and noise_capacity(problem, plan) < 1
     if safe and not (problem.reg_is_open and may_be_noise(problem, plan, settings, loop.best)):
         free, rest = problem.but(kernel=best.kernel), replace(settings, max_iter=left)
         return _unguarded(free, replace(plan, explore=False), rest, best)
     steps = min(left, loop.best_at // 4) if overfits else left
-    final = Plan(plan.n_units, move=plan.move and steps > 0, gain=plan.gain, explore=False)
+    final = UnitPlan(plan.n_units, move=plan.move and steps > 0, gain=plan.gain, explore=False)
     closing = replace(settings, max_iter=steps) if final.move else settings.inner(problem)
     solution = solve_units(problem.at(best), final, closing if plan.descends else settings, best)
     if not plan.descends or (left and not overfits):
@@ -126,7 +132,7 @@ def _judged(problem: Problem, plan: Plan, settings: Settings, start: Solution | 
 
 
 def _trial(
-    judge: HeldOut, problem: Problem, plan: Plan, settings: Settings, start: Solution | None
+    judge: HeldOut, problem: Problem, plan: UnitPlan, settings: Settings, start: Solution | None
 ) -> Loop:
     """A fit to the judge's kept rows, which the held-out ones guide and end."""
     kept, seed = judge.kept.but(kernel=problem.kernel), int(settings.rng.integers(1 << 62))
@@ -134,8 +140,11 @@ def _trial(
     plan = replace(plan, choose_reg=judge.choose_reg if problem.reg_is_open else None, explore=True)
     opening, posed = plan, kept
     if plan.choose_reg and plan.descends and not problem.loss._quadratic:  # the descent will choose
-        opening, posed = replace(plan, choose_reg=None), kept.but(reg=middling_reg(kept, settings))
-    first = begin(posed, opening, settings.inner(problem, 1e-6), start)
+        opening, posed = (
+            replace(plan, choose_reg=None),
+            kept.but(reg=provisional_reg(kept, settings)),
+        )
+    first = initial_solution(posed, opening, settings.inner(problem, 1e-6), start)
     loop = Loop(first, judge, settings.monitor, max_steps=settings.cap(MAX_STEPS))
     if plan.descends and not settings.monitor.stopped:
         move(loop, kept, plan, settings, first)

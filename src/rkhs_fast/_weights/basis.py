@@ -9,7 +9,7 @@ from .._linalg.dense import dot, row_dots
 from .._native.types import Array, Points
 from .._runtime.arrays import distinct_rows
 from ..kernels import Kernel
-from .lowrank import DEPENDENT, LowRank
+from .lowrank import DEPENDENT, PivotedCholesky
 
 #: Below this eigenvalue of their Gram matrix, some centres may add nothing but rounding.
 NEARLY_SINGULAR = 1e-11
@@ -55,7 +55,7 @@ class Basis(NamedTuple):
             if not (rough and least and dependent.mean() < _TOLERATED):
                 break
             kept = kept[~dependent]
-        factor = LowRank(kernel, centers[kept], len(kept)).grow(None)
+        factor = PivotedCholesky(kernel, centers[kept], len(kept)).grow(None)
         return cls(kept[factor.pivots], factor.triangle(), n, 0.0, crowds[kept[factor.pivots]])
 
     @property

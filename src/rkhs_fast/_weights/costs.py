@@ -41,7 +41,7 @@ class Pass(Enum):
     COMPUTED, ROUGH, KEPT = range(3)
 
 
-class Plan(NamedTuple):
+class SketchChoice(NamedTuple):
     time: float
     height: int  # of the sketch
     passes: Pass
@@ -87,7 +87,7 @@ class Costs(NamedTuple):
         steps = max(self.fall - 2 * _FIRST_FALL, 0) / math.log(100) + 2
         return self._of_all_rows(0.3) + steps * self._step()
 
-    def sketched(self, sketcher: Sketcher, most_steps: float) -> Plan:
+    def sketched(self, sketcher: Sketcher, most_steps: float) -> SketchChoice:
         """The quickest with a sketch, among those that are sure to need fewer steps than this."""
         m, n, r = self.problem.rows.shape[0], self.basis.n, len(self.basis.kept)
         row = r * r * (0.65 if sketcher.forming == FLOAT32 else 0.95) + _STORING * r
@@ -103,5 +103,9 @@ class Costs(NamedTuple):
             left = max(sketcher.crowding(height), _LEAST_LEFT)
             if left < 1 and 2 * (steps := self.fall / -math.log(left) + 1) < most_steps:
                 for kind, time in first.items():
-                    plans.append(Plan(time + height * row + steps * self._step(kind), height, kind))
-        return min(plans, key=lambda plan: plan.time, default=Plan(math.inf, 0, Pass.COMPUTED))
+                    plans.append(
+                        SketchChoice(time + height * row + steps * self._step(kind), height, kind)
+                    )
+        return min(
+            plans, key=lambda plan: plan.time, default=SketchChoice(math.inf, 0, Pass.COMPUTED)
+        )

@@ -14,7 +14,7 @@ from .._runtime import memory, threads
 from ..kernels._columns.base import squares_scratch
 from .basis import Basis, sound_factor
 from .passes import Passes
-from .products import Anchor, centred, column_products, feature_products
+from .products import Expansion, column_products, feature_products, without_trend
 
 #: Rounding in a Hessian of order n is about 1e-16 n, on the scale of its diagonal. A sound one has
 #: no eigenvalue below n times this.
@@ -46,7 +46,7 @@ class Hessian:
         problem: Problem,
         source: Source,
         centers: Points,
-        anchor: Anchor,
+        anchor: Expansion,
         whiten: bool,
         passes: Passes | None = None,
     ) -> None:
@@ -66,7 +66,9 @@ class Hessian:
         self.whitened = self.basis is not None
         self.start[-1] += anchor.function.intercept
 
-    def _factor_plain(self, source: Source, centers: Points, anchor: Anchor, held: Array) -> bool:
+    def _factor_plain(
+        self, source: Source, centers: Points, anchor: Expansion, held: Array
+    ) -> bool:
         problem, n = self._problem, self._n
         if self._passes is None:
             squares, targets = source.sum(feature_products, problem.kernel, centers, None, anchor)
@@ -90,7 +92,7 @@ class Hessian:
         return True
 
     def _factor_features(
-        self, source: Source, centers: Points, anchor: Anchor, held: Array
+        self, source: Source, centers: Points, anchor: Expansion, held: Array
     ) -> None:
         kernel = self._problem.kernel
         self.basis = basis = Basis.of(kernel, centers)
@@ -116,7 +118,7 @@ class Hessian:
             if factor.factor():
                 return factor.solve
         # The intercept is eliminated first, since it is not part of the norm to be kept least.
-        matrix, mean = centred(A, intercept)
+        matrix, mean = without_trend(A, intercept)
         mu, V = dense.eigh(matrix)
         mu = np.maximum(mu, 0) + reg
         seen = mu > _UNSEEN * scale

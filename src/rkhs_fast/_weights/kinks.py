@@ -15,12 +15,12 @@ from .._problem import Problem, Settings, Solution
 from .._problem.duality import span_bound, span_sums
 from .._problem.multipliers import Multipliers
 from .._problem.robust import ordinary_share
-from .._problem.sums import data_term, kernel_height
+from .._problem.sums import data_term, diagonal_mean
 from .._runtime.arrays import FLOAT64
 from .basis import Basis
 from .hessian import Hessian
 from .newton import solve_smooth
-from .products import Anchor
+from .products import Expansion
 
 #: The default gap, as a share of E, and more levels than float64 can tell apart.
 _TOLERANCE, _LEVELS = 1e-7, 40
@@ -54,7 +54,7 @@ class _Gap(NamedTuple):
         return self.value - self.slack - self.imbalance
 
 
-class _Level(NamedTuple):
+class _BarrierStage(NamedTuple):
     """The problem under one width of barrier, solved to `tol`."""
 
     problem: Problem
@@ -68,9 +68,9 @@ def solve_kinked(
 ) -> Solution:
     """The best solution seen, with the multipliers that give the best lower bound."""
     tol, basis = settings.tolerance(_TOLERANCE), Basis.of(problem.kernel, centers)
-    scale, height = problem.scale, kernel_height(problem.kernel, centers)
+    scale, height = problem.scale, diagonal_mean(problem.kernel, centers)
     width = max(data_term(problem, start) / problem.k, _LEAST_FIRST_WIDTH * scale)
-    levels: list[_Level] = []
+    levels: list[_BarrierStage] = []
     guess, best, proof = start, None, None
     for left in reversed(range(settings.cap(_LEVELS))):
         smooth = problem.but(loss=problem.loss._smoothed(width))
@@ -78,7 +78,7 @@ def solve_kinked(
         near = _NEAR * width / (width + (best.objective if best else scale))
         solution = solve_smooth(smooth, centers, settings.inner(smooth, near), guess)
         gap = _gap(problem, Multipliers(smooth.loss, solution.function()), basis)
-        levels.append(_Level(smooth, solution, near, gap.slack))
+        levels.append(_BarrierStage(smooth, solution, near, gap.slack))
         size = np.sqrt(dot(solution.weights, solution.weights))
         noise = _ROUNDING_Y * scale + _ROUNDING_F * height * size
         if gap.slack <= _PROMISING * tol * gap.value or width < noise or not left:
@@ -105,7 +105,7 @@ def solve_kinked(
     return best
 
 
-def _polished(level: _Level, settings: Settings, basis: Basis) -> tuple[Solution, _Gap]:
+def _polished(level: _BarrierStage, settings: Settings, basis: Basis) -> tuple[Solution, _Gap]:
     """The level solved closely, with the best multipliers that it gives."""
     smooth, closely = level.problem, settings.inner(level.problem, _CLOSER * level.tol)
     solution = solve_smooth(smooth, level.solution.centers, closely, level.solution)
@@ -113,7 +113,12 @@ def _polished(level: _Level, settings: Settings, basis: Basis) -> tuple[Solution
 
 
 def _best_proof(
-    proof: _Gap, wider: list[_Level], value: float, tol: float, settings: Settings, basis: Basis
+    proof: _Gap,
+    wider: list[_BarrierStage],
+    value: float,
+    tol: float,
+    settings: Settings,
+    basis: Basis,
 ) -> _Gap:
     """Where rounding spoils the multipliers of a narrow barrier, a wider one can prove more."""
     for level in wider[::-1]:
@@ -140,7 +145,7 @@ def _balanced_gap(smooth: Problem, level: Solution, basis: Basis) -> _Gap:
     weights to express. A step of the linearised slopes has no such limit.
     """
     function = level.function()
-    anchor = Anchor(smooth.loss, function, pull=0.0, shared=False)
+    anchor = Expansion(smooth.loss, function, pull=0.0, shared=False)
     hessian = Hessian(smooth, smooth.rows, level.centers, anchor, level.whitened)
     best = gap = _gap(smooth, Multipliers(smooth.loss, function), basis)
     theta = np.zeros_like(gap.gradient)

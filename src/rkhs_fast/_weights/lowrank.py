@@ -35,7 +35,7 @@ _GUARD = 4e-16
 _SINGLE_GUARD = 2.4e-7
 
 
-class LowRank:
+class PivotedCholesky:
     """A growing factor of K(X, X). Each pivot's own row and column are reproduced exactly.
 
     `importance` weighs the residual diagonal when pivots are chosen; by default every point
@@ -85,7 +85,7 @@ class LowRank:
 
     def grow(
         self, rng: np.random.Generator | None, *, rank: int | None = None, trace: float = 0.0
-    ) -> "LowRank":
+    ) -> "PivotedCholesky":
         """Add pivots up to `rank`, or until the weighted residual sums to `trace` or less.
 
         They are drawn in proportion to the weighted residual, or without `rng` taken greedily.

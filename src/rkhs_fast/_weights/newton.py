@@ -13,7 +13,7 @@ from .._problem import Problem, Settings, Solution
 from .._problem.sums import data_term, objective
 from ..kernels._columns import LossSums
 from .hessian import Hessian
-from .products import Anchor
+from .products import Expansion
 from .theta import stacked, stacked_gradient, to_solution
 from .thinning import Thinning
 
@@ -87,7 +87,7 @@ def _hessian(problem: Problem, centers: Points, at: Solution, *, rough: bool) ->
     """A rough one is cheaper, but needs a few steps to make up for it."""
     alike = problem.loss._coupled and not at.weights.any()  # all classes have one curvature
     thin = Thinning.of(problem, centers) if rough else None
-    anchor = Anchor(problem.loss, at.function(), pull=0.0, shared=alike, thin=thin)
+    anchor = Expansion(problem.loss, at.function(), pull=0.0, shared=alike, thin=thin)
     return Hessian(problem, problem.rows, centers, anchor, whiten=at.whitened)
 
 

@@ -16,7 +16,7 @@ from ..losses import Loss
 from .thinning import Thinning
 
 
-class Anchor(NamedTuple):
+class Expansion(NamedTuple):
     """The function g + b about which a loss is expanded to second order.
 
     The normal equations are those of the new function f + b that minimises `pull` times the
@@ -43,12 +43,14 @@ class Anchor(NamedTuple):
 
 
 def feature_products(
-    rows: Rows, kernel: Kernel, centers: Points, L: Triangle | None, anchor: Anchor
+    rows: Rows, kernel: Kernel, centers: Points, L: Triangle | None, anchor: Expansion
 ) -> Products:
     return column_products(rows, kernel._columns(centers), L, anchor)
 
 
-def column_products(rows: Rows, columns: Columns, L: Triangle | None, anchor: Anchor) -> Products:
+def column_products(
+    rows: Rows, columns: Columns, L: Triangle | None, anchor: Expansion
+) -> Products:
     """With h = p V''/2 at the anchor, and t = h g - pull p V'/2."""
     equal = anchor.loss._quadratic and rows.weight is None and anchor.thin is None
 
@@ -63,7 +65,7 @@ def column_products(rows: Rows, columns: Columns, L: Triangle | None, anchor: An
     return sums
 
 
-def _expansion(rows: Rows, anchor: Anchor) -> tuple[Array, Array]:
+def _expansion(rows: Rows, anchor: Expansion) -> tuple[Array, Array]:
     """The rows' weights in `squares`, and in `targets`."""
     g, p = anchor.units(rows.X), rows.p[:, None] / 2
     _, slopes, h = anchor.loss._pointwise().evaluate(g + anchor.function.intercept, rows.y)
@@ -73,7 +75,7 @@ def _expansion(rows: Rows, anchor: Anchor) -> tuple[Array, Array]:
     return h, h * g - anchor.pull * p * slopes
 
 
-def centred(squares: Array, intercept: bool) -> tuple[Array, Array]:
+def without_trend(squares: Array, intercept: bool) -> tuple[Array, Array]:
     """The features' full matrix once the intercept is eliminated, and their mean as a row."""
     matrix = dense.mirror(squares[:-1, :-1].copy())
     mean = squares[-1:, :-1] * (intercept / squares[-1, -1])

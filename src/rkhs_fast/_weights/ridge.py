@@ -21,7 +21,7 @@ from .basis import Basis
 from .costs import Costs, Pass
 from .hessian import Hessian, require_matrices
 from .passes import Passes
-from .products import Anchor
+from .products import Expansion
 from .sketch import SketchedHessian, Sketcher
 from .small import SmallRidge
 from .theta import stacked_gradient, to_solution
@@ -45,7 +45,7 @@ _TRUE_STEPS = 10
 _WORTHWHILE = 0.8
 
 
-class _Method(NamedTuple):
+class _RidgeMethod(NamedTuple):
     name: str
     passes: Passes
     hessian: Hessian
@@ -93,12 +93,12 @@ def _too_singular(problem: Problem, outcome: str) -> str:
 
 def _methods(
     problem: Problem, centers: Points, settings: Settings, start: Solution | None, moving: bool
-) -> Iterator[_Method]:
+) -> Iterator[_RidgeMethod]:
     """From the cheapest to the surest. `moving` asks for gradients beyond those in the weights."""
     tol = settings.tolerance(_TOLERANCE)
     m, n = problem.rows.shape[0], centers.shape[0]
     whiten = start is not None and start.whitened
-    cold = Anchor(problem.loss, problem.constant(centers).function(), pull=1.0)
+    cold = Expansion(problem.loss, problem.constant(centers).function(), pull=1.0)
     if m >= _ROWS_PER_CENTER * n and (start is None or n >= _LOOKING_PAYS):
         require_matrices(n)
         basis = Basis.of(problem.kernel, centers, rough=True)
@@ -114,20 +114,20 @@ def _methods(
     passes = Passes(problem, centers, keep=dear and not whiten and Passes.can_keep(problem, n))
     hessian = Hessian(problem, problem.rows, centers, cold, whiten, passes)
     if hessian.basis is None:
-        yield _Method("cholesky", passes, hessian, _TRUE_STEPS, tol)
+        yield _RidgeMethod("cholesky", passes, hessian, _TRUE_STEPS, tol)
         del hessian
         hessian = Hessian(problem, problem.rows, centers, cold, whiten=True)
-    yield _Method("features", passes, hessian, _TRUE_STEPS, tol)
+    yield _RidgeMethod("features", passes, hessian, _TRUE_STEPS, tol)
 
 
 def _rough_method(
     problem: Problem,
     centers: Points,
     basis: Basis,
-    cold: Anchor,
+    cold: Expansion,
     settings: Settings,
     start: Solution | None,
-) -> _Method | None:
+) -> _RidgeMethod | None:
     """The quickest with an estimate of the Hessian, unless the true one is about as quick."""
     costs = Costs.of(problem, centers, basis, tol := settings.tolerance(_TOLERANCE))
     sketcher = Sketcher(problem, centers, basis)
@@ -135,16 +135,20 @@ def _rough_method(
     worthwhile = _WORTHWHILE * costs.exact if problem.reg else 0
     if costs.single < min(plan.time, worthwhile):
         hessian = Hessian(problem, problem.rows, centers, cold._replace(single=True), whiten=False)
-        return _Method("cg", Passes(problem, centers), hessian, costs.patience(Pass.COMPUTED), tol)
+        return _RidgeMethod(
+            "cg", Passes(problem, centers), hessian, costs.patience(Pass.COMPUTED), tol
+        )
     if plan.time < worthwhile:
         passes = Passes(problem, centers, keep=plan.passes is Pass.KEPT)
         if (estimate := SketchedHessian(passes, sketcher, plan.height, start)).sound:
             steps = costs.patience(plan.passes)
-            return _Method("cg", passes, estimate, steps, tol, plan.passes is Pass.ROUGH)
+            return _RidgeMethod("cg", passes, estimate, steps, tol, plan.passes is Pass.ROUGH)
     return None
 
 
-def _refine(method: _Method, settings: Settings, wrt: Collection[str]) -> tuple[Solution, float]:
+def _refine(
+    method: _RidgeMethod, settings: Settings, wrt: Collection[str]
+) -> tuple[Solution, float]:
     """Steps from the true residual, restarted until it is small or stalls. Also the error in E."""
     passes, problem, centers = method.passes, method.passes.problem, method.passes.centers
     hessian, theta, monitor = method.hessian, method.hessian.start, settings.monitor

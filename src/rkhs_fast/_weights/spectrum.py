@@ -10,7 +10,7 @@ from .._runtime import threads
 from ..kernels import Kernel
 from .basis import Basis
 from .hessian import require_matrices
-from .products import Anchor, centred, feature_products
+from .products import Expansion, feature_products, without_trend
 
 #: Shares of the trace: an eigenvalue below the first is rounding, and a reg is raised to the second
 #: so that a zero eigenvalue can be divided by.
@@ -28,12 +28,12 @@ class Spectrum:
         require_matrices(centers.shape[0], 3)
         self.problem, self.centers = problem, centers
         self.basis = basis = Basis.of(problem.kernel, centers)
-        anchor = Anchor(problem.loss, problem.constant(centers).function(), pull=1.0)
+        anchor = Expansion(problem.loss, problem.constant(centers).function(), pull=1.0)
         squares, targets = problem.rows.sum(
             feature_products, problem.kernel, centers[basis.kept], basis.L, anchor
         )
         self.scale = float(squares[0, :-1, :-1].trace()) or 1.0
-        matrix, mean = centred(squares[0], problem.intercept)
+        matrix, mean = without_trend(squares[0], problem.intercept)
         mu, V = dense.eigh(matrix)
         self.mu, self.mean = np.maximum(mu, 0), dense.matmul(mean, V)
         self.z = dense.matmul(V.T, targets[:-1])

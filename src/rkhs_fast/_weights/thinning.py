@@ -6,7 +6,7 @@ import numpy as np
 
 from .._native.types import Array, Points
 from .._problem import Problem
-from .._problem.sums import kernel_height
+from .._problem.sums import diagonal_mean
 
 
 class Thinning(NamedTuple):
@@ -22,7 +22,7 @@ class Thinning(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, centers: Points) -> "Thinning":
-        return cls(2 * problem.reg / kernel_height(problem.kernel, centers), 1 / centers.shape[0])
+        return cls(2 * problem.reg / diagonal_mean(problem.kernel, centers), 1 / centers.shape[0])
 
     def __call__(self, h: Array, p: Array) -> Array:
         """New weights for a block of rows, given h, a column for each Hessian, and their p."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._runtime.scalars import as_number
 from ..kernels import Kernel
-from ._design import Design
+from ._design import WeightedRows
 from ._eigenvalues import enclose
 
 
@@ -76,4 +76,4 @@ def condition(X: Any, kernel: Kernel, *, reg: float = 0.0, sample_weight: Any = 
     (101, inf, 0.1)
     """
     reg = as_number(reg, "reg", at_least=0)
-    return Condition(*enclose(Design.of_inputs(X, kernel, sample_weight)), reg)
+    return Condition(*enclose(WeightedRows.of_inputs(X, kernel, sample_weight)), reg)

@@ -20,7 +20,7 @@ class HypothesisError(ValueError):
     """A bound does not apply to this problem. The message names the hypothesis that fails."""
 
 
-class Design:
+class WeightedRows:
     """The rows of positive weight. y is a matrix, and is centred if `problem.offset` says so."""
 
     def __init__(self, problem: Problem) -> None:
@@ -31,7 +31,7 @@ class Design:
         self.columns = self.kernel._columns(self.X)
 
     @classmethod
-    def of(cls, X: Any, y: Any, kernel: Kernel, **options: Any) -> "Design":
+    def of(cls, X: Any, y: Any, kernel: Kernel, **options: Any) -> "WeightedRows":
         problem = as_problem(X, y, kernel, needs_all="a bound", **options)
         problem.loss._require_dual("a bound", HypothesisError)
         if problem.loss._steep:
@@ -42,7 +42,7 @@ class Design:
         return cls(problem)
 
     @classmethod
-    def of_inputs(cls, X: Any, kernel: Kernel, sample_weight: Any) -> "Design":
+    def of_inputs(cls, X: Any, kernel: Kernel, sample_weight: Any) -> "WeightedRows":
         X = as_kernel(kernel)._points(X, "X")
         return cls.of(X, np.zeros(X.shape[0]), kernel, reg=0, sample_weight=sample_weight)
 

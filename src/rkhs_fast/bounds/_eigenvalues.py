@@ -16,7 +16,7 @@ from .._native.types import Array
 from .._runtime import memory, threads
 from .._runtime.arrays import clean
 from .._runtime.blas_limit import serial_blas
-from ._design import Design
+from ._design import WeightedRows
 
 #: Above this order a full decomposition costs far more than Lanczos.
 DENSE_ROWS = 3000
@@ -29,7 +29,7 @@ _TOLERANCE, _NEAR = 1e-8, 1e-6
 _EPS = float(np.finfo(np.float64).eps)
 
 
-def enclose(sample: Design) -> tuple[float, float, bool]:
+def enclose(sample: WeightedRows) -> tuple[float, float, bool]:
     """Its ends, and whether they are the extreme eigenvalues, up to rounding."""
     m = sample.m
     if not sample.diagonal.any():
@@ -41,13 +41,13 @@ def enclose(sample: Design) -> tuple[float, float, bool]:
     return max(low - rounding, 0.0), high + rounding, exact
 
 
-def _decomposed(sample: Design) -> tuple[float, float]:
+def _decomposed(sample: WeightedRows) -> tuple[float, float]:
     S = sample.weighted_gram()
     values = threads.interruptibly(lambda: np.linalg.eigvalsh(S))  # SciPy's holds the GIL
     return float(values[0]), float(values[-1])
 
 
-def _matrix_free(sample: Design) -> tuple[float, float]:
+def _matrix_free(sample: WeightedRows) -> tuple[float, float]:
     memory.require(
         8 * sample.m * (6 * _RITZ_PAIRS), f"Lanczos on {sample.m} rows", "Pass fewer rows."
     )
@@ -59,7 +59,7 @@ def _matrix_free(sample: Design) -> tuple[float, float]:
     # Gershgorin's discs of K P, which has the eigenvalues of S.
     sums = sample.reduce_rows(sample.X, lambda K, _: np.einsum("ij,j->i", np.abs(K), sample.p))
     low = float((2 * sample.p * sample.diagonal - sums).min())
-    if math.isfinite(sample.kernel._height):  # the bounded kernels have no negative value
+    if math.isfinite(sample.kernel._diagonal_bound):  # the bounded kernels have no negative value
         high = _ratio_bound(apply, _ritz_vectors(apply, root, 1))
     else:
         squares = sample.reduce_rows(sample.X, lambda K, _: np.einsum("ij,ij,j->i", K, K, sample.p))

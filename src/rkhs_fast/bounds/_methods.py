@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._certificate.verdict import checked
+from .._certificate.verdict import checked_solution
 from .._exact.solve import solve_exact
 from .._linalg.dense import dot, row_dots
 from .._native.types import Array
@@ -15,7 +15,7 @@ from .._runtime.blas_limit import serial_blas
 from .._runtime.scalars import as_choice
 from ..kernels import Kernel
 from ..losses import Loss, _short_form
-from ._design import Design, HypothesisError, check_penalty
+from ._design import HypothesisError, WeightedRows, check_penalty
 from ._eigenvalues import enclose
 from ._moduli import lipschitz_constant
 from ._rate import Rate
@@ -33,10 +33,10 @@ class Terms(NamedTuple):
 class _Exact:
     """The exact solution g = sum_j c_j K(., z_j), and the sums that the rates take from it."""
 
-    def __init__(self, sample: Design) -> None:
+    def __init__(self, sample: WeightedRows) -> None:
         problem = sample.problem
         settings = Settings(np.random.default_rng(0), Monitor(problem))
-        solution = checked(problem, settings, solve_exact(problem, settings))
+        solution = checked_solution(problem, settings, solve_exact(problem, settings))
         if solution.caveat or (solution.stop_reason == "max_iter" and solution.gap is None):
             raise HypothesisError(
                 f"the bound needs the exact solution, which cannot be computed accurately at "
@@ -66,7 +66,7 @@ class _Exact:
         return units, float(mean_square(self.values.T.copy(), slice(0)).sum())
 
 
-def from_solution(sample: Design) -> Terms:
+def from_solution(sample: WeightedRows) -> Terms:
     """Theorem 5.2, or its counterpart for a Lipschitz loss."""
     g, problem = _Exact(sample), sample.problem
     a = max(sample.height * g.variation**2 - g.norm**2, 0.0)
@@ -76,7 +76,7 @@ def from_solution(sample: Design) -> Terms:
     return Terms(problem.reg * a, slope * math.sqrt(a) + g.allowance)
 
 
-def from_spectrum(sample: Design) -> Terms:
+def from_spectrum(sample: WeightedRows) -> Terms:
     """Theorem 5.4."""
     _check_square(sample, "spectrum")
     low, high, _ = enclose(sample)
@@ -84,7 +84,7 @@ def from_spectrum(sample: Design) -> Terms:
     return _through_modulus(sample, bound.variance, bound.norm)
 
 
-def from_separation(sample: Design) -> Terms:
+def from_separation(sample: WeightedRows) -> Terms:
     """Corollary 6.1: with t the largest entry off K's diagonal, K P has small row sums."""
     _check_radial(sample, "separation")
 
@@ -97,14 +97,14 @@ def from_separation(sample: Design) -> Terms:
     return _through_modulus(sample, bound.variance, bound.norm)
 
 
-def from_outputs(sample: Design) -> Terms:
+def from_outputs(sample: WeightedRows) -> Terms:
     """Corollary 6.2."""
     _check_radial(sample, "outputs")
     reg = sample.problem.reg
     return Terms(0.0, 3 * (1 + reg) * float(row_dots(sample.y, sample.y).max()) / reg / reg)
 
 
-def sharp(sample: Design) -> Terms:
+def sharp(sample: WeightedRows) -> Terms:
     """Measure each unit by what it does to E, where the other rates use only its norm."""
     g, loss = _Exact(sample), sample.problem.loss
     if loss._quadratic:
@@ -146,13 +146,13 @@ def _harmonic(first: float, a: float, v: float) -> Terms:
     return Terms(a, v, a / first) if first > 0 else Terms(0.0, v)
 
 
-def _through_modulus(sample: Design, a: float, norm: float) -> Terms:
+def _through_modulus(sample: WeightedRows, a: float, norm: float) -> Terms:
     """(s^2 + reg) (t^2 + 2 |g| t) at t^2 = a / n."""
     quadratic = sample.height + sample.problem.reg
     return Terms(quadratic * a, 2 * quadratic * norm * math.sqrt(a) if a else 0.0)
 
 
-def _check_square(sample: Design, method: str) -> None:
+def _check_square(sample: WeightedRows, method: str) -> None:
     if not sample.problem.loss._quadratic:
         raise HypothesisError(
             f'method="{method}" needs the square loss, got {_short_form(sample.problem.loss)!r}; '
@@ -160,10 +160,10 @@ def _check_square(sample: Design, method: str) -> None:
         )
 
 
-def _check_radial(sample: Design, method: str) -> None:
+def _check_radial(sample: WeightedRows, method: str) -> None:
     """With the square loss. The built-in kernels that are bounded are radial and positive."""
     _check_square(sample, method)
-    name, height = type(sample.kernel).__name__, sample.kernel._height
+    name, height = type(sample.kernel).__name__, sample.kernel._diagonal_bound
     if math.isinf(height):
         failure = f"{name} is not known to be radial or bounded"
     elif height != 1:
@@ -229,7 +229,7 @@ def rate(
     3
     """
     terms_of = _TERMS[as_choice(method, "method", METHODS)]
-    sample = Design.of(
+    sample = WeightedRows.of(
         X, y, kernel, reg=reg, loss=loss, sample_weight=sample_weight, intercept=intercept
     )
     problem = sample.problem

@@ -14,7 +14,7 @@ from .._runtime.scalars import as_number
 from ..kernels import Kernel
 from ..kernels._products import as_pair
 from ..losses import Loss, _as_loss
-from ._design import Design, check_penalty
+from ._design import WeightedRows, check_penalty
 from ._numbers import as_numbers, unwrap
 
 #: A posterior variance is a difference, whose rounding error is below this part of K(x, x).
@@ -72,7 +72,7 @@ def modulus_of_continuity(
     Modulus(quadratic=2.0, linear=1.0)
     """
     norm = as_number(norm, "norm", at_least=0)
-    sample = Design.of(X, y, kernel, reg=reg, loss=loss, sample_weight=sample_weight)
+    sample = WeightedRows.of(X, y, kernel, reg=reg, loss=loss, sample_weight=sample_weight)
     problem = sample.problem
     if problem.loss._quadratic:
         quadratic = sample.height + problem.reg
@@ -132,7 +132,7 @@ def pointwise_distance(
     reg = check_penalty(as_number(reg, "reg", at_least=0))
     gain = math.sqrt(as_number(excess, "excess", at_least=0) / reg)
     X, X_new = as_pair(kernel, X, X_new, "X_new")
-    sample = Design.of_inputs(X, kernel, sample_weight)
+    sample = WeightedRows.of_inputs(X, kernel, sample_weight)
     heights = kernel._diagonal(X_new)
     if _as_loss(loss)._quadratic:
         variance = factorize(sample.X, kernel, noise=reg / sample.p).variance(X_new)

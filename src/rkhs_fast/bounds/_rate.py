@@ -97,7 +97,7 @@ class Rate(Guarantee):
         """The hypothesis whose failure makes :meth:`sup_distance` inf, if one fails."""
         if self.intercept and not _as_loss(self.loss)._quadratic:
             return "only the square loss bounds the difference between two intercepts"
-        if math.isinf(self.kernel._height):
+        if math.isinf(self.kernel._diagonal_bound):
             return (
                 f"a uniform bound needs a bounded kernel, but K(x, x) has no known bound for "
                 f"{type(self.kernel).__name__}; pointwise_distance gives bounds at given points"
@@ -112,7 +112,7 @@ class Rate(Guarantee):
         excess = np.asarray(self.excess(n, slack=slack))
         if self.intercept and not _as_loss(self.loss)._quadratic:
             return unwrap(np.full_like(excess, math.inf))
-        gain = self.kernel._height / self.reg
+        gain = self.kernel._diagonal_bound / self.reg
         if self.intercept:
             # For a difference h + b with mean t over the rows, |h(x) + b| <= 2 s |h| + |t|, and
             # the excess is at least reg |h|^2 + t^2.

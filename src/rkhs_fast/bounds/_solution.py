@@ -6,7 +6,7 @@ from typing import Any
 
 from .._runtime.scalars import as_flag
 from ..kernels import Kernel
-from ._design import Design, check_penalty
+from ._design import WeightedRows, check_penalty
 from ._eigenvalues import enclose
 
 
@@ -29,7 +29,7 @@ class SolutionBounds:
     variance: float
 
 
-def from_eigenvalues(sample: Design, low: float, high: float) -> SolutionBounds:
+def from_eigenvalues(sample: WeightedRows, low: float, high: float) -> SolutionBounds:
     """c = P^1/2 v with (S + reg) v = P^1/2 y, so |c|_1 <= |v| and |g|^2 = v'S v."""
     size = math.sqrt(sample.problem.spread.sum()) / (sample.problem.reg + low)
     return SolutionBounds(size, math.sqrt(high) * size, max(sample.height - low, 0.0) * size * size)
@@ -62,7 +62,9 @@ def solution_bounds(
     (3.0, 4.5)
     """
     simplified = as_flag(simplified, "simplified")
-    sample = Design.of(X, y, kernel, reg=reg, sample_weight=sample_weight, intercept=intercept)
+    sample = WeightedRows.of(
+        X, y, kernel, reg=reg, sample_weight=sample_weight, intercept=intercept
+    )
     check_penalty(sample.problem.reg)
     low, high, _ = enclose(sample)
     return from_eigenvalues(sample, 0.0 if simplified else low, high)

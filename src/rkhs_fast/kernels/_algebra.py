@@ -30,7 +30,7 @@ class Constant(Kernel):
         return ("value",)
 
     @property
-    def _height(self) -> float:
+    def _diagonal_bound(self) -> float:
         return self.value
 
     def _lengths(self, d: int) -> Array:

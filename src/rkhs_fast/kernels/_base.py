@@ -230,7 +230,7 @@ class Kernel(ABC):
         return self, None
 
     @property
-    def _height(self) -> float:
+    def _diagonal_bound(self) -> float:
         """The supremum of K(x, x) over all x; inf if it has none, or none is known.
 
         A kernel of finite height depends on x - z alone, and is never negative.

@@ -128,7 +128,7 @@ def _rounded(dtype: np.dtype[Any], sums: LossSums, d_W: Any) -> KernelGradients:
 
 def diagonal_gradient(kernel: Kernel, X: Points, weights: Array) -> Array:
     """The gradient of sum_i weights_i K(x_i, x_i) in the parameters."""
-    if math.isfinite(kernel._height):  # K(x, x) is the same everywhere
+    if math.isfinite(kernel._diagonal_bound):  # K(x, x) is the same everywhere
         X, weights = X[:1], weights.sum(keepdims=True)[: len(weights)]
 
     def term(rows: slice) -> Array:

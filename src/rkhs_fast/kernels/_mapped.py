@@ -113,7 +113,7 @@ class Transformed(Nested):
         return np.empty((0, self.matrix.shape[1]))
 
     def _map(self, Z: Points) -> Map:
-        stationary = math.isfinite(self.kernel._height)
+        stationary = math.isfinite(self.kernel._diagonal_bound)
         return Projection(self.matrix, origin_of(Z) if stationary else None)
 
     def _joint_lengths(self, d: int, parts: list[Array]) -> Array:

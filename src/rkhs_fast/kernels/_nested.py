@@ -81,8 +81,8 @@ class Nested(Kernel):
         return combine(self._operation, self._factor, parts)
 
     @property
-    def _height(self) -> float:
-        return float(self._fold(lambda leaf: leaf._height, Nested._combined))
+    def _diagonal_bound(self) -> float:
+        return float(self._fold(lambda leaf: leaf._diagonal_bound, Nested._combined))
 
     @property
     def _steepness(self) -> float:
@@ -90,7 +90,7 @@ class Nested(Kernel):
             slopes, heights = map(list, zip(*parts, strict=True))
             return kernel._joint_steepness(slopes, heights), kernel._combined(heights)
 
-        return float(self._fold(lambda leaf: (leaf._steepness, leaf._height), whole)[0])
+        return float(self._fold(lambda leaf: (leaf._steepness, leaf._diagonal_bound), whole)[0])
 
     def _lengths(self, d: int) -> Array:
         def visit(kernel: Any, d: int, parts: list[Array]) -> Array:

@@ -32,7 +32,7 @@ class Periodic(Kernel):
     _: KW_ONLY
     period: Any = 1.0
     _differentiable = True
-    _height = 1.0
+    _diagonal_bound = 1.0
 
     def __post_init__(self) -> None:
         for name in self._learned:

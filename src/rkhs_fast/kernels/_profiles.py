@@ -110,15 +110,15 @@ class RadialKernel(ScaledKernel):
         return None if self._has_cusp else self._profile
 
     @property
-    def _height(self) -> float:
+    def _diagonal_bound(self) -> float:
         tiles.apply_profile(self._profile, at_zero := np.zeros((1, 1)))
         return float(at_zero[0, 0])
 
     def _diagonal(self, X: Points) -> Array:
-        return np.full(X.shape[0], self._height)
+        return np.full(X.shape[0], self._diagonal_bound)
 
     def _close_distances(self, X: Array, Z: Array) -> Array:
-        most = 2 * self._height
+        most = 2 * self._diagonal_bound
         return self._by_radius(X, Z, lambda r: np.sqrt(most * self._fall(r)))
 
     def _log_unit_transform(self, squares: Array) -> Any:
@@ -273,7 +273,7 @@ class InverseMultiquadric(RadialKernel):
 
     @property
     def _slope(self) -> float:
-        return math.sqrt(2 * self.power * self._height) / self.offset
+        return math.sqrt(2 * self.power * self._diagonal_bound) / self.offset
 
     def _fall(self, r: Array) -> Any:
         return -np.expm1(-self.power * np.log1p((r / self.offset) ** 2))

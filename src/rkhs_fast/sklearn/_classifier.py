@@ -25,7 +25,7 @@ from ..losses import Hinge, Logistic, Loss, Softmax, _as_loss
 from ._base import all_or_nothing, as_labels
 from ._combine import Part, combine
 from ._labels import labels_of
-from ._learner import FITTING, Learner, in_memory, iterations
+from ._learner import FITTING, KernelEstimator, in_memory, iterations
 
 #: A class without weight scores this far below the others, which makes its probability 0.
 _ABSENT = 1000.0
@@ -50,7 +50,7 @@ def _gives_probabilities(classifier: "KernelClassifier") -> bool:
     return True
 
 
-class KernelClassifier(ClassifierMixin, Learner):  # type: ignore[misc]
+class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
     """Kernel classification with any loss, exact or with a few units.
 
     Parameters

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
-from .._centers.selection import select
+from .._centers.selection import select_centers
 from .._fit.running import as_centers
 from .._linalg import dense
 from .._model import KernelModel
@@ -15,7 +15,7 @@ from .._problem.arguments import as_problem
 from .._runtime import arrays, memory
 from .._runtime.blas_limit import serial_blas
 from .._runtime.scalars import as_choice, as_count, as_generator
-from .._selection.sample import draw, radius
+from .._selection.sample import draw_records, radius
 from ..kernels import Gaussian, Kernel
 from ..kernels._base import as_kernel, indefinite
 from ._base import Estimator, all_or_nothing, as_weights
@@ -100,14 +100,16 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
         weight = as_weights(sample_weight, len(y))
         if self.kernel is None:
             rows = Rows.normalised(arrays.as_points(X, "X"), np.zeros((len(y), 1)), weight)
-            kernel: Kernel = Gaussian(radius(draw(rows, _SAMPLE_ROWS, rng)) / np.sqrt(2))
+            kernel: Kernel = Gaussian(radius(draw_records(rows, _SAMPLE_ROWS, rng)) / np.sqrt(2))
         else:
             kernel = as_kernel(self.kernel)
         problem = as_problem(X, y, kernel, reg=0.0, sample_weight=weight, intercept=True)
         problem = problem.but(feature_names=self._feature_names)
         with serial_blas():
             if named:
-                found = select(problem, self.centers, count, Settings(rng, Monitor(problem)))
+                found = select_centers(
+                    problem, self.centers, count, Settings(rng, Monitor(problem))
+                )
                 found = found.take(_order(found.X))
                 centers, indices = kernel._own(found.X, arrays.FLOAT64), found.indices
                 if problem.counted is not None:

@@ -9,9 +9,9 @@ import numpy as np
 from sklearn import config_context, gaussian_process
 from sklearn.utils.validation import validate_data
 
-from .._exact.likelihood import Contraction, by_columns, gradient, log_density
-from .._exact.posterior import covariance, require_covariance, variance
-from .._exact.system import System
+from .._exact.likelihood import Contraction, by_columns, likelihood_gradient, log_density
+from .._exact.posterior import posterior_covariance, posterior_variance, require_covariance
+from .._exact.system import KernelSystem
 from .._linalg import dense
 from .._linalg.cholesky import Triangle
 from .._native.types import Array
@@ -69,11 +69,11 @@ class GaussianProcessRegressor(Named, Saved, gaussian_process.GaussianProcessReg
             return mean
         factor = Triangle.of(arrays.clean(self.L_))
         if return_std:
-            deviations = np.sqrt(variance(ours.kernel, columns, factor, X) + ours.white)
+            deviations = np.sqrt(posterior_variance(ours.kernel, columns, factor, X) + ours.white)
             return mean, _squeezed(np.multiply.outer(deviations, units))
         require_covariance(len(X), factor.n + len(X) * len(units))
         with serial_blas():
-            C = covariance(ours.kernel, X, factor.solve_rows(columns.gram(X)))
+            C = posterior_covariance(ours.kernel, X, factor.solve_rows(columns.gram(X)))
         C.flat[:: len(X) + 1] += ours.white
         return mean, _squeezed(np.multiply.outer(C, units**2))
 
@@ -103,7 +103,7 @@ class GaussianProcessRegressor(Named, Saved, gaussian_process.GaussianProcessReg
 
     def _natively(self, ours: Translation, slopes: bool) -> tuple[float, Any] | None:
         noise = np.full(len(self.X_train_), ours.white + self.alpha, FLOAT64)
-        system = System(ours.kernel, self.X_train_, noise)
+        system = KernelSystem(ours.kernel, self.X_train_, noise)
         system.require_cholesky(FLOAT64, "Use rkhs_fast.fit_gp with n_units.")
         with serial_blas():
             if (factor := system.cholesky()) is None:
@@ -134,7 +134,7 @@ class GaussianProcessRegressor(Named, Saved, gaussian_process.GaussianProcessReg
         if contract is None:
             return value, None
         a = factor.solve_rows(z, transposed=True)
-        return value, gradient(contract, factor.invert(), a)
+        return value, likelihood_gradient(contract, factor.invert(), a)
 
     def _constrained_optimization(self, obj_func: Any, initial_theta: Any, bounds: Any) -> Any:
         # BLAS's idle threads would spin against ours after each of the optimizer's own calls.

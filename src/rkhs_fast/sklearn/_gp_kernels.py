@@ -7,15 +7,7 @@ import numpy as np
 from sklearn.gaussian_process import kernels as theirs
 
 from .._native.types import Array
-from ..kernels import (
-    Constant,
-    Gaussian,
-    InverseMultiquadric,
-    Kernel,
-    Matern,
-    Periodic,
-    Polynomial,
-)
+from ..kernels import Constant, Gaussian, InverseMultiquadric, Kernel, Matern, Periodic, Polynomial
 
 #: A kernel, and the derivatives of its parameters in theta, with a row for each.
 _Part = tuple[Kernel, Array]
@@ -35,7 +27,7 @@ def translate(kernel: Any, X: Array, theta: Array | None = None) -> Translation 
 
     Reading theta here, and not through the kernel's own property, saves a millisecond.
     """
-    reader = _Reader(theta, X.shape[1] if X.ndim == 2 else 0)
+    reader = _ThetaReader(theta, X.shape[1] if X.ndim == 2 else 0)
     try:
         parts = [reader.term(term) for term in _terms(kernel)]
         found = [part for part in parts if part is not None]
@@ -56,7 +48,7 @@ def _terms(kernel: Any) -> list[Any]:
     return _terms(kernel.k1) + _terms(kernel.k2) if type(kernel) is theirs.Sum else [kernel]
 
 
-class _Reader:
+class _ThetaReader:
     """Takes theta in scikit-learn's order: left to right, and by name within a kernel.
 
     Classes are matched exactly, since a subclass may compute anything.
@@ -92,7 +84,7 @@ class _Reader:
             case theirs.Product:
                 (k1, rows1), (k2, rows2) = self._part(kernel.k1), self._part(kernel.k2)
                 if type(kernel.k1) is theirs.ConstantKernel:  # an amplitude costs less
-                    return k1._height * k2, np.vstack([rows2, rows1])
+                    return k1._diagonal_bound * k2, np.vstack([rows2, rows1])
                 return k1 * k2, np.vstack([rows1, rows2])
             case theirs.ConstantKernel:
                 value, rows = self._take(kernel, "constant_value")

@@ -20,10 +20,10 @@ from .._runtime.clock import Clock
 from .._runtime.frames import by_name
 from .._runtime.scalars import as_flag, as_generator, as_number
 from .._selection.judge import Candidate
-from .._selection.leave_one_out import LeftOut, of_model
-from .._selection.sample import Sample, draw, has_labels
-from .._selection.search import TUNING, search
-from .._selection.trials import Log, Request
+from .._selection.leave_one_out import LeftOut, left_out_of_model
+from .._selection.sample import Records, draw_records, has_labels
+from .._selection.search import TUNING, select_model
+from .._selection.trials import Request, SearchLog
 from ..kernels import Gaussian, Kernel
 from ..kernels._products import by_chunks
 from ..losses import Loss
@@ -45,7 +45,7 @@ _UNIT_DEFAULTS = {
 }
 
 
-class Learner(Estimator):
+class KernelEstimator(Estimator):
     max_time: float | None = None  # pickles of version 0.1 lack it
 
     def __init__(
@@ -150,7 +150,7 @@ class Learner(Estimator):
 
     def _choose(
         self, problem: Problem, groups: Array | None, clock: Clock, *, own_regs: bool
-    ) -> tuple[Candidate, Sample | None]:
+    ) -> tuple[Candidate, Records | None]:
         """The kernel and reg, from the data where the parameters leave them open.
 
         With them comes any sample of the rows that was drawn.
@@ -171,9 +171,9 @@ class Learner(Estimator):
             matrix=not learns,
             own_regs=own_regs and self.max_norm is None and self.max_excess is None and not learns,
         )
-        log = Log(Clock(TUNING * clock.left))
+        log = SearchLog(Clock(TUNING * clock.left))
         rng = as_generator(self.random_state)
-        best, freedom, sample = search(problem, request, rng, log, groups)
+        best, freedom, sample = select_model(problem, request, rng, log, groups)
         # As the kernel changes, so does the reg that suits it.
         reg = "auto" if learns and reg is None else best.reg
         return Candidate(best.kernel, reg, freedom), sample
@@ -213,7 +213,7 @@ class Learner(Estimator):
         self,
         problem: Problem,
         groups: Array | None,
-        sample: Sample | None,
+        sample: Records | None,
         clock: Clock,
         rows: Array | None = None,
         mixing: Array | None = None,
@@ -235,9 +235,9 @@ class Learner(Estimator):
             rows = np.flatnonzero(problem.counted).searchsorted(rows)
         rng, labels = np.random.default_rng(0), has_labels(problem)
         if sample is None or (rows is not None and sample.share < 1):
-            sample = draw(problem.rows, m, rng, self.kernel, labels=labels, groups=groups)
+            sample = draw_records(problem.rows, m, rng, self.kernel, labels=labels, groups=groups)
         sample = sample if rows is not None else sample.thinned(m, rng)
-        return of_model(model, problem, sample, regs, rows, mixing), rows
+        return left_out_of_model(model, problem, sample, regs, rows, mixing), rows
 
 
 def in_memory(*columns: Any) -> tuple[Any, ...]:

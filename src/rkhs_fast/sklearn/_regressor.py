@@ -17,10 +17,10 @@ from .._runtime.scalars import as_flag, as_number
 from .._selection.error_bars import deviations_at, fitted_bars, residual_quantiles, warn_of_outliers
 from ..losses import _UNSAVED, Quantile, _as_loss
 from ._base import all_or_nothing
-from ._learner import FITTING, Learner, in_memory, iterations
+from ._learner import FITTING, KernelEstimator, in_memory, iterations
 
 
-class KernelRegressor(MultiOutputMixin, RegressorMixin, Learner):  # type: ignore[misc]
+class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # type: ignore[misc]
     """Kernel regression with any loss, exact or with a few units.
 
     Parameters

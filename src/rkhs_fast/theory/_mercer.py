@@ -12,7 +12,7 @@ from .._runtime import arrays, memory
 from .._runtime.blas_limit import serial_blas
 from .._runtime.frames import Names, names_of
 from .._runtime.scalars import as_count, as_number
-from ..bounds._design import Design
+from ..bounds._design import WeightedRows
 from ..bounds._numbers import as_numbers, unwrap
 from ..kernels import Kernel
 from ..kernels._base import MARGIN, as_kernel, indefinite
@@ -72,7 +72,7 @@ def mercer_spectrum(X: Any, kernel: Kernel, *, sample_weight: Any = None) -> Mer
     >>> rf.theory.mercer_spectrum([[0.0], [0.0], [0.0], [99.0]], rf.Gaussian()).eigenvalues
     array([0.75, 0.25, 0.  , 0.  ])
     """
-    sample = Design.of_inputs(X, kernel, sample_weight)
+    sample = WeightedRows.of_inputs(X, kernel, sample_weight)
     _check_size(sample.m)
     with serial_blas():
         values, vectors = dense.eigh(sample.weighted_gram())

@@ -111,5 +111,5 @@ def uniform_bound(model: KernelModel, X: Any = None) -> Any:
     3.0
     """
     kernel = as_model(model, "model").kernel
-    heights = kernel._height if X is None else kernel._diagonal(model._queries(X))
+    heights = kernel._diagonal_bound if X is None else kernel._diagonal(model._queries(X))
     return unwrap(times(model.rkhs_norm(), np.sqrt(heights)))

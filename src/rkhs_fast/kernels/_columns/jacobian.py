@@ -17,7 +17,7 @@ HEIGHT = 2048
 _OWN = 640
 
 
-class Units(NamedTuple):
+class GaussNewton(NamedTuple):
     """f(u) = sum_j W[:, j] phi(|u - Z[:, j]|^2) / phi(0), with `extra` parameters of the kernel."""
 
     profile: Profile
