@@ -6,6 +6,7 @@ Kernels and losses are read only for their class names and parameters.
 import dataclasses
 
 import numpy as np
+import pytest
 from scipy import sparse, special
 
 import rkhs_fast as rf
@@ -259,3 +260,13 @@ def process(kernel, X, y, noise, X_new, intercept, centers=None, earlier=(0, 0))
     price = Y.shape[1] * (np.linalg.slogdet(2 * np.pi * M)[1] + lost)
     value = -(np.sum((Y - level) * (inverse @ (Y - level))) + price) / 2
     return mean.reshape(len(X_new), *np.shape(y)[1:]), covariance, value
+
+
+def assert_slopes(rng, function, point, gradients, h=1e-6):
+    for name, at in point.items():
+        assert gradients[name].shape == at.shape
+        direction = rng.normal(size=at.shape)
+        ahead, behind = (function(**point | {name: at + s * direction}) for s in (h, -h))
+        terms = gradients[name] * direction
+        allowed = 1e-6 * np.abs(terms).sum() + 1e-8 * (1 + abs(ahead))
+        assert terms.sum() == pytest.approx((ahead - behind) / (2 * h), abs=allowed), name

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 import rkhs_fast as rf
-from rkhs_fast._exact import system
+from rkhs_fast._solvers.exact import system
 
 from ..inputs import real, size
 from ..measure import timed

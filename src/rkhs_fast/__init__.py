@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import kernels, losses
-from ._fit.load import load
+from ._load import load
 from ._model import FitInfo, KernelModel
 from ._runtime.alerts import AccuracyWarning, ConvergenceWarning
 from ._runtime.config import config_context
@@ -26,12 +26,11 @@ from .kernels import (
     Sum,
     Transformed,
 )
-from .kernels._gradients import KernelGradients, gram_vjp, matvec_vjp
-from .kernels._products import gram, matvec
+from .kernels._gram import KernelGradients, gram, gram_vjp, matvec, matvec_vjp
 
 if _TYPE_CHECKING:
     from . import bounds, theory
-    from ._solvers import *  # noqa: F403
+    from ._api import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> object:
@@ -40,7 +39,7 @@ else:
             return _imported(f"{__name__}.{name}")
         if name not in __all__ and name != "__version__":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return globals().setdefault(name, getattr(_imported(f"{__name__}._solvers"), name))
+        return globals().setdefault(name, getattr(_imported(f"{__name__}._api"), name))
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__, "__version__"})

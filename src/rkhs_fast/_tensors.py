@@ -19,8 +19,7 @@ from . import kernels
 from ._native.types import Array
 from .kernels import Kernel
 from .kernels._base import as_kernel
-from .kernels._gradients import gram_gradients, matvec_gradients
-from .kernels._products import gram, matvec
+from .kernels._gram import gram, gram_gradients, matvec, matvec_gradients
 from .kernels._tree import walk
 
 #: The differentiable arguments, by the names that `Columns` has for their gradients.

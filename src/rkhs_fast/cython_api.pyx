@@ -15,8 +15,7 @@ from importlib.resources import files
 import numpy as np
 
 from . import losses
-from ._problem.arguments import as_source
-from ._problem.targets import check_labels
+from ._data.validation import as_source, check_labels
 from ._runtime import arrays, scalars
 from .kernels._base import as_kernel
 

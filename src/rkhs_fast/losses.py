@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ._linalg.dense import quantiles
+from ._linalg.statistics import quantiles
 from ._native import pointwise
 from ._native.types import Array
 from ._runtime.deferred import special

@@ -3,9 +3,9 @@
 import numpy as np
 import scipy.linalg
 
+from .._data import Solution
 from .._linalg.dense import matmul, row_dots
 from .._native.types import Array
-from .._problem import Solution
 from .._runtime.arrays import clean
 from ..kernels import Kernel
 

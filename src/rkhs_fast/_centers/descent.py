@@ -1,21 +1,49 @@
-"""Moving the centres downhill, by whichever stepper gains the most for its work."""
+"""E with the weights eliminated, as a function of the coordinates: variable projection.
+
+Moving the centres downhill, by whichever stepper gains the most for its work.
+"""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 
+from .._data import Solution
 from .._native.lbfgs import Point, lbfgs
 from .._native.types import Array
-from .._problem import Solution
-from .surface import ReducedObjective
+from ..kernels import Kernel
+from .coordinates import Coordinates
 
-#: Yields ever lower points, and ends only when no step finds another.
-Stepper = Callable[[ReducedObjective, Point[Solution]], Iterator[Point[Solution]]]
+#: The best weights for a kernel and centres, from a nearby solution, with the gradients named.
+Eliminator = Callable[[Kernel, Array, Solution, Collection[str]], Solution]
+
 
 #: The first step moves no centre further than this many lengths.
 _FIRST_STEP = 0.2
 #: The steps in a stepper's turn, over which its progress is measured.
 _TURN = 10
+
+
+class ReducedObjective:
+    """It counts the work that is done on it, in multiply-adds. An evaluation costs `price`."""
+
+    def __init__(self, solve: Eliminator, space: Coordinates, price: float = 1.0) -> None:
+        self._solve, self.space, self.price, self.work = solve, space, price, 0.0
+
+    def spend(self, work: float) -> None:
+        self.work += work
+
+    def at(self, x: Array, near: Point[Solution]) -> Point[Solution]:
+        return self.evaluate(x, near.detail)
+
+    def evaluate(self, x: Array, near: Solution) -> Point[Solution]:
+        space = self.space
+        self.spend(self.price)
+        solution = self._solve(space.kernel(x), space.centers(x), near, space.wrt)
+        return Point(x, solution.objective, space.gradient(x, solution), solution)
+
+
+#: Yields ever lower points, and ends only when no step finds another.
+Stepper = Callable[[ReducedObjective, Point[Solution]], Iterator[Point[Solution]]]
 
 
 def quasi_newton(surface: ReducedObjective, first: Point[Solution]) -> Iterator[Point[Solution]]:

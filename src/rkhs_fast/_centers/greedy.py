@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .._data import Problem, Solution
 from .._linalg import dense
 from .._linalg.cholesky import Triangle
 from .._native.types import Array, Points
-from .._problem import Problem, Solution
 from .._runtime.arrays import stack
-from .._weights.hessian import require_matrices
-from .._weights.products import Expansion, feature_products
+from .._solvers.weights.hessian import require_matrices
+from .._solvers.weights.normal_equations import Expansion, normal_equations
 
 #: A candidate whose distance from the span is below this part of its norm, both squared, is noise.
 _DEPENDENT = 1e-11
@@ -25,13 +25,13 @@ def forward_select(problem: Problem, current: Solution, pool: Points, count: int
     """
     n, points = len(current.weights), stack(current.centers, pool)
     require_matrices(points.shape[0])
-    anchor = Expansion(problem.loss, current.function(), pull=1.0)
-    squares, b = problem.rows.sum(feature_products, problem.kernel, points, None, anchor)
+    expansion = Expansion(problem.loss, current.function(), pull=1.0)
+    squares, b = normal_equations(problem.rows, problem.kernel, points, expansion)
     A = dense.mirror(squares[0])
     A[:-1, :-1] += problem.reg * problem.kernel._columns(points).symmetric_gram()
     free = slice(n, len(A) - 1)
     floor = _DEPENDENT * A.diagonal()[free]
-    given = np.r_[:n, len(A) - 1 : len(A) - 1 + problem.intercept]
+    given = np.r_[:n, len(A) - 1 : len(A) - 1 + problem.trend.size]
     A, b = _eliminate(A, b, given, free)
     return best_pivots(lambda j: A[j], A.diagonal(), b, floor, count)
 

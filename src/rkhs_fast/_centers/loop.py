@@ -2,6 +2,8 @@
 
 A stepper is any iterator of solutions. The loop shows each to a judge, keeps the best, reports it,
 and applies the one rule for stopping.
+
+What the caller asked of an n-unit fit.
 """
 
 import math
@@ -9,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 
-from .._problem import Monitor, Problem, Solution
-from .._problem.sums import valued
+from .._data import Monitor, Problem, Solution
+from .._data.objective import valued
 from .._runtime.clock import TimeUp
 
 #: The share of E that a window of steps must gain by default, and the default cap on steps.

@@ -1,19 +1,25 @@
-"""What the steppers ask of a problem: the best weights, wherever the units go."""
+"""What the steppers ask of a problem: the best weights, wherever the units go.
+
+Replacing some of a solution's centres by rows of X.
+"""
 
 from collections.abc import Collection, Iterator
 
+import numpy as np
+
+from .._data import Problem, Settings, Solution
+from .._data.outliers import ordinary_share, smoothed
+from .._linalg.dense import row_dots
 from .._native.types import Array
-from .._problem import Problem, Settings, Solution
-from .._problem.robust import ordinary_share, smoothed
-from .._weights.small import SmallRidge
-from .._weights.solve import solve_weights, solve_work
+from .._solvers.weights.hessian import Hessian
+from .._solvers.weights.normal_equations import Expansion, SmallRidge
+from .._solvers.weights.solve import solve_weights, solve_work
 from ..kernels import Kernel
 from .coordinates import Coordinates, coordinates
-from .descent import Descent, quasi_newton
-from .exchange import relocated
+from .descent import Descent, ReducedObjective, quasi_newton
 from .marquardt import LevenbergMarquardt
 from .plan import UnitPlan
-from .surface import ReducedObjective
+from .selection import select_centers
 
 #: An inner solve's error in E, as a share of it. The gradient in the centres errs by about its
 #: square root, so it is small; but other losses pay a Newton step for each further few digits.
@@ -29,6 +35,9 @@ _SPREAD_ROWS = 1024
 #: Choosing reg, or moving units elsewhere, costs about this many solves. Either is left out if it
 #: would take more than the second share of the time left.
 _EXTRA_SOLVES, _EXTRA_SHARE = 5, 0.2
+
+#: One unit in this many is relocated at a time, so that the rest still hold the function.
+_RELOCATED = 20
 
 
 class Mover:
@@ -104,6 +113,36 @@ class Mover:
         return self.clock.allows(_EXTRA_SOLVES * self._price, _EXTRA_SHARE)
 
     def _reg(self, kernel: Kernel, centers: Array, near: Solution) -> float:
-        if self.plan.choose_reg is None or not self._has_leisure():
+        if self.plan.validation is None or not self._has_leisure():
             return near.reg
-        return self.plan.choose_reg(self.problem.but(kernel=kernel), centers, near)
+        return self.plan.validation.choose_reg(self.problem.but(kernel=kernel), centers, near)
+
+
+def usefulness(problem: Problem, solution: Solution) -> Array:
+    """How much E would rise without each unit once the others adapt, to second order."""
+    n, expansion = len(solution.weights), Expansion(problem.loss, solution.function(), pull=1.0)
+    penalised = problem.but(reg=solution.effective_reg or solution.reg)
+    hessian = Hessian(penalised, problem.rows, solution.centers, expansion, whiten=False)
+    freedom = hessian.solve(np.eye(n + 1)).diagonal()[:n]
+    squares = row_dots(solution.weights, solution.weights)
+    return np.asarray(np.divide(squares, freedom, out=np.zeros(n), where=freedom > 0))
+
+
+def exchange(
+    problem: Problem, solution: Solution, units: Array, method: str, settings: Settings
+) -> Array:
+    """The centres, with these `units` chosen anew by `method`."""
+    rest = np.delete(solution.centers, units, axis=0)
+    without = solve_weights(problem, rest, settings, solution) if len(rest) else None
+    found = select_centers(problem, method, len(units), settings, without, will_move=True).X
+    centers = np.array(solution.centers)
+    centers[units[: len(found)]] = found
+    return centers
+
+
+def relocated(problem: Problem, solution: Solution, settings: Settings) -> Solution:
+    """With the least useful units chosen anew, which may be no better."""
+    worth = usefulness(problem, solution)
+    collapsed = np.argsort(worth)[: 1 + len(worth) // _RELOCATED]
+    centers = exchange(problem, solution, collapsed, "greedy", settings)
+    return solve_weights(problem, centers, settings, solution)

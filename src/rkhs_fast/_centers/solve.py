@@ -3,12 +3,18 @@
 import math
 from itertools import chain
 
-from .._problem import Problem, Settings, Solution
-from .._weights.solve import solve_weights
-from .beginning import initial_solution, provisional_reg
+import numpy as np
+
+from .._data import Problem, Settings, Solution
+from .._data.objective import promising, valued
+from .._native.types import Array, Points
+from .._runtime.arrays import FLOAT64, stack
+from .._solvers.weights.hessian import require_matrices
+from .._solvers.weights.solve import solve_weights
 from .loop import MAX_STEPS, Loop, TrueLoss
 from .mover import Mover
-from .plan import UnitPlan
+from .plan import UnitPlan, provisional_reg
+from .selection import select_centers
 from .sweep import sweep, sweep_pays
 
 #: The widths, as shares of a typical residual, over which kinks are rounded in turn.
@@ -72,7 +78,7 @@ def _explored(loop: Loop, mover: Mover, start: Solution) -> Solution:
     if not (plan.move and sweep_pays(mover.problem, len(start.weights))):
         start = mover.refit(start.kernel, start.centers, start)
     else:
-        if plan.learn and plan.choose_reg:
+        if plan.learn and plan.validation:
             # Until the kernel has found the signal, the best reg leaves none of it to follow.
             most = provisional_reg(mover.problem, mover.quiet)
         if start.reg > most or mover.problem.loss._unsmoothed is not mover.problem.loss:
@@ -102,3 +108,47 @@ def _descend(loop: Loop, mover: Mover, start: Solution) -> None:
             loop.set_out(changed)
         elif not going:
             return
+
+
+def initial_solution(
+    problem: Problem, plan: UnitPlan, settings: Settings, start: Solution | None
+) -> Solution:
+    """With the start's centres, and as many new ones as the plan lacks."""
+    require_matrices(min(plan.n_units, problem.rows.shape[0]))
+    centers, indices = _centers(problem, plan, settings, start)
+    if plan.validation is not None:
+        problem = problem.but(reg=plan.validation.choose_reg(problem, centers, None))
+    known = start if start is not None and start.weights.any() else None
+    solution = solve_weights(problem, centers, settings, promising(problem, known))
+    if known is not None:
+        solution = _no_worse(problem, solution, valued(problem, known))
+    return solution.but(center_indices=indices)
+
+
+def _centers(
+    problem: Problem, plan: UnitPlan, settings: Settings, start: Solution | None
+) -> tuple[Points, Array | None]:
+    if start is not None and len(start.weights) >= plan.n_units:
+        return start.centers, start.center_indices
+    if problem.reg_is_open:
+        problem = problem.but(reg=provisional_reg(problem, settings))
+    count = plan.n_units - (0 if start is None else len(start.weights))
+    found = select_centers(problem, plan.selection, count, settings, start, will_move=plan.move)
+    if start is None:
+        return problem.kernel._own(found.X, FLOAT64), found.indices
+    centers = problem.kernel._own(stack(start.centers, found.X), FLOAT64)
+    known = start.center_indices
+    return centers, None if known is None else np.concatenate([known, found.indices])
+
+
+def _no_worse(problem: Problem, solution: Solution, start: Solution) -> Solution:
+    """More centres cannot raise the least E, but a solver's tolerance could."""
+    fall = solution.objective - start.objective
+    if fall <= 1e-12 * solution.objective or not problem.allows(start):
+        return solution
+    weights = np.zeros_like(solution.weights)
+    weights[: len(start.weights)] = start.weights
+    gap = solution.gap and max(solution.gap - fall, 0.0)
+    return solution.but(
+        weights=weights, intercept=start.intercept, objective=start.objective, gap=gap
+    )

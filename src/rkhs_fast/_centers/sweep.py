@@ -11,10 +11,11 @@ from functools import partial
 
 import numpy as np
 
+from .._data import Problem, Rows, Solution
 from .._linalg.dense import dot
-from .._problem import Problem, Rows, Solution
-from .._weights.ridge import solve_ridge
-from .._weights.solve import solve_work
+from .._linalg.optimize import Adam
+from .._solvers.weights.ridge import solve_ridge
+from .._solvers.weights.solve import solve_work
 from ..kernels import Kernel
 from ..losses import Square
 from .mover import Mover
@@ -34,8 +35,6 @@ _LAST_RATE = 0.02
 _SHARE = 0.8
 #: The largest step of a centre, in length scales, and of a length scale's logarithm.
 _RATE, _SCALE_RATE = 0.38, 0.08
-#: Adam's rates of decay, which are quicker than usual because a sweep is short.
-_MOMENTUM, _MEMORY = 0.85, 0.95
 #: Batches are drawn from this many rows, which are read once.
 _POOL = 1 << 18
 #: Twice the mean curvature gives half of Newton's step, which averages out a batch's noise.
@@ -83,8 +82,11 @@ class _MinibatchSteps:
         self._settings = settings = mover.quiet.inner(mover.problem, _TOLERANCE)
         pool = settings.sample(mover.problem.rows, max(_POOL, 4 * self.size))
         self._batches = pool.batches(self.size, settings.rng)
-        self._x, self.whole, self.taken = space.start, start, 0
-        self._momentum, self._squares = np.zeros_like(space.start), np.zeros(len(start.weights) + 1)
+        self._x, self.whole, self._adam = space.start, start, Adam()
+
+    @property
+    def taken(self) -> int:
+        return self._adam.steps
 
     def stage(self, rates: Iterable[float]) -> Solution:
         """A step at each share of the full rate, and a refit, which may also correct reg."""
@@ -101,14 +103,9 @@ class _MinibatchSteps:
         space, x, settings = self._space, self._x, self._settings
         working = _working(self._mover.problem, next(self._batches), current, space.kernel(x), reg)
         current = solve_ridge(working, space.centers(x), settings, current, space.wrt)
-        gradient, self.taken = space.gradient(x, current), self.taken + 1
-        sizes = space.sizes(gradient, space.lengths(x))
-        self._momentum += (1 - _MOMENTUM) * (gradient - self._momentum)
-        self._squares += (1 - _MEMORY) * (sizes**2 - self._squares)
-        usual = np.sqrt(self._squares / (1 - _MEMORY**self.taken))
-        rates = np.divide(share, usual, out=np.zeros_like(usual), where=usual > 0)
-        factors = space.diagonal(x, _RATE * rates[:-1], _SCALE_RATE * rates[-1])
-        self._x = x - factors * self._momentum / (1 - _MOMENTUM**self.taken)
+        gradient = space.gradient(x, current)
+        mean, rates = self._adam.update(gradient, space.sizes(gradient, space.lengths(x)))
+        self._x = x - share * mean * space.diagonal(x, _RATE * rates[:-1], _SCALE_RATE * rates[-1])
         if self._noise:
             self._x = space.shaken(self._x, share**2 * self._noise, settings.rng)
         return current

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from .._centers.loop import Criterion, Loop
 from .._centers.plan import UnitPlan
-from .._problem import Problem, Settings, Solution
+from .._data import Problem, Settings, Solution
 from ..kernels import Kernel
-from .bound import lower_bound, upper_bound
+from .certificate import lower_bound, upper_bound
 
 UnitSolver = Callable[[Problem, UnitPlan, Settings, Solution | None], Solution]
 

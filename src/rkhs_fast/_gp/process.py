@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from scipy.linalg import lapack
 
-from .._exact.factorization import as_noise, more_noise
+from .._data import Problem
+from .._data.trend import as_trend
 from .._linalg import dense
 from .._linalg.cholesky import Triangle
 from .._model import FitInfo, KernelModel, archive
 from .._native.types import Array, Points
-from .._problem import Problem
 from .._runtime import arrays, memory
 from .._runtime.alerts import AccuracyWarning, warn
 from .._runtime.arrays import FLOAT64
@@ -23,8 +23,8 @@ from .._runtime.blas_limit import serial_blas
 from .._runtime.frames import Names, by_name
 from .._runtime.scalars import as_count, as_generator
 from ..kernels import Kernel
-from .exact import ExactPosterior
-from .posterior import Posterior, harmonic_mean
+from .factorization import as_noise, more_noise
+from .posterior import ExactPosterior, Posterior, harmonic_mean
 from .variational import VariationalPosterior, variational_posterior
 
 #: A mean that misses its equations by more than this share of y's spread is not the one asked for.
@@ -64,7 +64,7 @@ class GaussianProcess:
         The most that had to be added to any row's noise.
     """
 
-    __module__ = "rkhs_fast"  # pickles hold this name, which outlasts the private layout
+    __module__ = "rkhs_fast"
 
     model: KernelModel
     noise: Any
@@ -239,7 +239,9 @@ class GaussianProcess:
         for outputs in _alike(np.asarray(_read(fields, "groups", (k,))) if several else np.ones(k)):
             own = fields.part(str(outputs[0])) if several else fields
             kind = ExactPosterior if "y" in own else VariationalPosterior
-            posterior = kind.restored(model, len(outputs), info.intercept, partial(_read, own))
+            posterior = kind.restored(
+                model, len(outputs), as_trend(info.intercept), partial(_read, own)
+            )
             noise = fields["noise"]
             if several:
                 noise = _read(fields, "noise", (k,), (posterior.m, k))[..., outputs[0]]
@@ -277,7 +279,7 @@ def conditioned(
         if len(alike) > 1:
             what = f"an exact Gaussian process with {len(alike)} levels of noise on {len(y)} rows"
             memory.require(8 * len(alike) * Triangle.entries(len(y)), what, "Pass n_units.")
-        whole = ExactPosterior(kernel, X, y, noise, problem.intercept)
+        whole = ExactPosterior(kernel, X, y, noise, problem.trend)
     else:
         whole = variational_posterior(problem, kernel._own(centers, FLOAT64), harmonic_mean(noise))
     groups = []
@@ -315,7 +317,7 @@ def _process(groups: list[_Group], scales: Any, stop_reason: str, n_iter: int) -
         loss="square",
         reg=_attribute(groups, regs),
         effective_reg=_attribute(groups, regs),
-        intercept=first.has_intercept,
+        intercept=bool(first.trend),
         max_norm=None,
         weighted=any(group.noise.min() < group.noise.max() for group in groups),
         objective=objective,

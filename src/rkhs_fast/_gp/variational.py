@@ -17,19 +17,21 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.linalg import lapack
 
-from .._exact.posterior import posterior_covariance
+from .._data import Problem, Rows, Source, Trend
 from .._linalg import dense
 from .._linalg.cholesky import Triangle
 from .._model import KernelModel
 from .._native import blas
 from .._native.types import Array, Points
-from .._problem import Problem, Rows, Source
 from .._runtime import memory, threads
 from .._runtime.arrays import FLOAT64, stack
-from .._runtime.caching import cached_property
+from .._runtime.deferred import cached_property
+from .._solvers.weights.normal_equations import Expansion, row_equations
 from ..kernels import Kernel
 from ..kernels._columns import Columns
-from ..kernels._gradients import diagonal_gradient
+from ..kernels._gram import diagonal_gradient
+from ..losses import Square
+from .factorization import posterior_covariance
 from .posterior import NUGGET, FieldReader, Posterior, PosteriorMean, Slopes
 
 #: Sums of plain columns take half the time of sums of features. They serve while their rounding
@@ -77,7 +79,7 @@ class VariationalPosterior(Posterior):
     sums: FeatureSums
     offset: Array
     noise: float
-    has_intercept: bool
+    trend: Trend
     rows: Source | None = None
     plain: bool = False
 
@@ -92,7 +94,7 @@ class VariationalPosterior(Posterior):
     def _R(self) -> Array:
         """The Cholesky factor of the precision of beta, and of b if there is one."""
         n = len(self.L)
-        precision = self.sums.squares[: n + self.has_intercept, : n + self.has_intercept]
+        precision = self.sums.squares[: n + self.trend.size, : n + self.trend.size]
         precision = precision / self.noise
         precision[range(n), range(n)] += 1
         return _factor(precision, "the noise is too small for an approximation by n_units")
@@ -110,7 +112,9 @@ class VariationalPosterior(Posterior):
         (beta, squares), n = self._solved, len(self.L)
         weights = self.whitening[1].solve_rows(beta[:, :n].copy(), transposed=True)
         return PosteriorMean(
-            np.ascontiguousarray(weights.T), self.offset + beta[:, n:].sum(axis=1), squares
+            np.ascontiguousarray(weights.T),
+            self.offset + self.trend.intercept(beta[:, n:].T),
+            squares,
         )
 
     def checked(self, asked: Array, tolerance: float) -> tuple[Self, Array, float]:
@@ -122,10 +126,8 @@ class VariationalPosterior(Posterior):
         sizes = np.outer(np.sqrt(diagonal), np.sqrt(self.sums.energies))  # which bound the targets
         return self, asked, float((np.abs(left) / np.where(sizes > 0, sizes, 1)).max())
 
-    def doubts(self, features: Array) -> Array:
-        a = np.ones((len(features), len(self._R)))
-        a[:, : len(self.L)] = features
-        return Triangle.of(self._R).solve_rows(a)
+    def doubts(self, X: Points, features: Array) -> Array:
+        return Triangle.of(self._R).solve_rows(np.hstack([features, self.trend.basis(X)]))
 
     def _lost(self) -> float:
         """The sum of the variance that the centres do not explain, over the noise."""
@@ -177,7 +179,7 @@ class VariationalPosterior(Posterior):
         noise, count = np.full(X.shape[0], noise), -(-X.shape[0] // _POOL)
         pools = [slice(first, None, count) for first in range(count)]  # X may be sorted
         some = pools[0]
-        doubts = self.doubts(self._features(X[some]))
+        doubts = self.doubts(X[some], self._features(X[some]))
         leverage = np.median(dense.row_dots(doubts, doubts) / noise[some])
         if leverage > _HIGH_LEVERAGE * len(self.L) / self.m:
             basis = basis._covering(X[some], _NEGLIGIBLE * noise[some])
@@ -223,7 +225,7 @@ class VariationalPosterior(Posterior):
         return {"L": self.L, "offset": self.offset, "level": self.noise} | self.sums._asdict()
 
     @classmethod
-    def restored(cls, model: KernelModel, k: int, intercept: bool, read: FieldReader) -> Self:
+    def restored(cls, model: KernelModel, k: int, trend: Trend, read: FieldReader) -> Self:
         n = model.n_units
         shapes = (n + 1, n + 1), (n + 1, k), (k,), (), (), ()
         sums = FeatureSums._make(map(read, FeatureSums._fields, shapes))
@@ -231,7 +233,7 @@ class VariationalPosterior(Posterior):
         if min(L.diagonal().min(), noise, sums.m) <= 0:
             raise ValueError("its L, level and m must be positive")
         sums = sums._replace(m=int(sums.m))
-        return cls(model.kernel, model.centers, L, sums, offset, noise, intercept)
+        return cls(model.kernel, model.centers, L, sums, offset, noise, trend)
 
 
 def require_noise(noise: Array) -> None:
@@ -247,10 +249,10 @@ def variational_posterior(
     centers: Points,
     noise: float,
     *,
-    rough: bool = False,
+    for_gradient: bool = False,
     batch: Rows | None = None,
 ) -> VariationalPosterior:
-    """The posterior for w = m p. A `rough` one has the bound's gradient, but a less exact mean.
+    """The posterior for w = m p. A `for_gradient` one has the bound's gradient, but a less exact mean.
 
     A `batch` stands for all m rows.
     """
@@ -260,7 +262,7 @@ def variational_posterior(
     n, height = len(K), float(K.diagonal().mean())
     K[range(n), range(n)] += NUGGET * height
     L = _factor(K, "the kernel's matrix on the centres is not positive definite")
-    plain = rough and 1 / _PLAIN_RANGE < height < _PLAIN_RANGE
+    plain = for_gradient and 1 / _PLAIN_RANGE < height < _PLAIN_RANGE
     if plain:
         W = _inverse(L)
         plain = sys.float_info.epsilon * height**2 * dense.dot(W, W) < _PLAIN_ERROR * noise
@@ -270,9 +272,8 @@ def variational_posterior(
         sums.targets[:n] = dense.matmul(W, sums.targets[:n])
         sums.squares[:n] = dense.matmul(W, sums.squares[:n])
         sums.squares[:, :n] = dense.matmul(sums.squares[:, :n], W.T)
-    intercept = problem.intercept
-    kept = rows if rough else None
-    return VariationalPosterior(kernel, centers, L, sums, offset, noise, intercept, kept, plain)
+    kept = rows if for_gradient else None
+    return VariationalPosterior(kernel, centers, L, sums, offset, noise, problem.trend, kept, plain)
 
 
 def _factor(A: Array, failure: str) -> Array:
@@ -291,22 +292,18 @@ def _row_sums(
 ) -> FeatureSums:
     """With w = mass p. Without L they are sums of K(Z, x) itself."""
 
-    def weigh(part: slice) -> tuple[Array | None, Array]:
-        some = rows[part]
-        w = mass * some.p[:, None]
-        return None if rows.weight is None else w, w * (some.y - offset)
-
     def term(part: slice) -> tuple[Array, float, float]:
         some = rows[part]
         w, y = mass * some.p, some.y - offset
         energies = dense.column_dots(w[:, None] * y, y)
         return energies, dense.dot(w, kernel._diagonal(some.X)), float(np.log(w).sum())
 
-    squares, targets = kernel._columns(centers).squares(rows.X, weigh, (1, len(offset)), L)
-    if rows.weight is None:
-        squares *= mass * rows.unit
+    mean = KernelModel(kernel, centers[:0], np.empty((0, len(offset))), offset)
+    squares, targets = row_equations(
+        rows, kernel._columns(centers), Expansion(Square(), mean, 1), L
+    )
     rest = threads.add_up(term, rows.blocks(), parallel=False)
-    return FeatureSums(dense.mirror(squares[0]), targets, *rest, len(rows.y))
+    return FeatureSums(mass * dense.mirror(squares[0]), mass * targets, *rest, len(rows.y))
 
 
 class _Adjoint(NamedTuple):

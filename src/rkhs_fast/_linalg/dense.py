@@ -1,4 +1,4 @@
-"""Dense products and eigenvalues, on our threads and scipy's BLAS."""
+"""Dense products and eigenvalues, on our threads and SciPy's BLAS."""
 
 import numpy as np
 
@@ -6,6 +6,7 @@ from .._native import tiles
 from .._native.types import Array
 from .._runtime import threads
 from .._runtime.deferred import blas
+from . import dense
 
 #: The side of the blocks that go to one BLAS call, and the most rows that one call sums over.
 TILE, _DEPTH = 512, 8192
@@ -19,8 +20,11 @@ _UPPER = ~np.tri(64, dtype=bool)
 #: `eigh` is too quick to need interrupting below the first order, and uses BLAS's threads between
 #: the other two. They are not safe on very large matrices.
 _QUICK, _THREADED_FROM, _THREADED_TO = 200, 1000, 12000
-#: A cumulative weight within this share of a level has reached it, but for rounding.
-_TIE = 1e-12
+
+#: Two units of float32's last place, added to the diagonal so that rounding leaves it definite.
+_JITTER = 2.4e-7
+#: Rows in a task that converts A, and in one that adds to the total.
+_CONVERTED, _ADDED = 32, 64
 
 
 def dot(a: Array, b: Array) -> float:
@@ -39,21 +43,6 @@ def row_dots(A: Array, B: Array) -> Array:
 def magnitudes(A: Array) -> Array:
     """A power of two near each column's largest entry. Dividing by it keeps squares in range."""
     return np.asarray(np.ldexp(0.5, np.frexp(np.abs(A).max(axis=0, initial=0))[1]))
-
-
-def group_means(group: Array, p: Array, values: Array) -> tuple[Array, Array]:
-    """Each group's weight, and the weighted mean of its rows."""
-    total = np.bincount(group, p)
-    means = np.zeros((len(total), values.shape[1]))
-    np.add.at(means, group, (p / total[group])[:, None] * values)
-    return total, means
-
-
-def quantiles(values: Array, p: Array, level: float) -> Array:
-    """The weighted quantile of each column."""
-    order = np.argsort(values, axis=0)
-    at = np.argmax(np.cumsum(p[order], axis=0) >= level * p.sum() * (1 - _TIE), axis=0)
-    return np.asarray(np.take_along_axis(values, order, axis=0)[at, np.arange(len(at))])
 
 
 def matmul(A: Array, B: Array, *, add_to: Array | None = None, factor: float = 1.0) -> Array:
@@ -120,3 +109,45 @@ def eigh(A: Array) -> tuple[Array, Array]:
         return blas.syevd(A) if len(A) else np.empty(0), A.T
     threaded = _THREADED_FROM < len(A) <= _THREADED_TO
     return threads.interruptibly(lambda: blas.syevd(A), threaded=threaded), A.T
+
+
+def add_weighted(A: Array, h: Array | None, total: Array) -> None:
+    """Add A' diag(h) A for each column of h. A is lost."""
+
+    def add(output: int) -> None:
+        assert h is not None
+        used = slice(None) if len(total) == 1 else np.flatnonzero(h[:, output])
+        scaled = A[used]
+        scaled *= np.sqrt(h[used, output : output + 1])
+        dense.add_squares(scaled, total[output])
+
+    if h is None:
+        dense.add_squares(A, total[0])
+    else:
+        threads.run(add, range(len(total)))
+
+
+def add_in_single(A: Array, h: Array, total: Array) -> None:
+    """Add A' diag(h) A at twice the speed, and to about eight digits. A is lost.
+
+    The columns' means, which would cost digits, are taken out and put back in float64.
+    """
+    if not (mass := h.sum()):
+        return
+    mean = dense.matmul(A.T, h[:, None] / mass)
+    rest, squares = np.empty(A.shape, np.float32), np.zeros(total.shape, np.float32)
+    roots = np.sqrt(h / mass).astype(np.float32)[:, None]
+
+    def convert(rows: slice) -> None:
+        A[rows] -= mean.T
+        rest[rows] = A[rows]
+        rest[rows] *= roots[rows]
+
+    def add(rows: slice) -> None:
+        lower = rows, slice(rows.stop)
+        total[lower] += mass * (squares[lower] + mean[rows] * mean[: rows.stop].T)
+
+    threads.run(convert, threads.slices(len(A), _CONVERTED))
+    dense.add_squares(rest, squares)
+    squares.flat[:: len(squares) + 1] *= 1 + _JITTER
+    threads.run(add, threads.slices(len(total), _ADDED))

@@ -23,6 +23,7 @@ from numpy.lib import format as npy
 from .. import kernels, losses
 from .._native.types import Array, Points
 from .._runtime.deferred import is_sparse, sparse
+from .migrations import upgraded_members
 
 FORMAT = "rkhs_fast.KernelModel"
 VERSION = 3
@@ -230,7 +231,7 @@ def read(path: File, builders: Mapping[str, Callable[[Fields], Result]]) -> Resu
     with open(path, "rb") if isinstance(path, str) else nullcontext(path) as file:
         fields = _unpacked(file if file.seekable() else io.BytesIO(file.read()), name)
     with _as_damage(name):
-        kind = fields.value("kind", np.str_) if fields["version"] > 1 else "model"
+        kind = fields.value("kind", np.str_)
         if kind in builders:
             return builders[kind](fields)
     raise ValueError(
@@ -266,7 +267,7 @@ def _unpacked(file: IO[bytes], name: str) -> Fields:
         members = dict(archive)
         if odd := {"contents", *members["contents"].tolist()} ^ set(members):
             raise ValueError(f"its members and its contents differ in {', '.join(sorted(odd))}")
-    return Fields(members)
+    return Fields(upgraded_members(members))
 
 
 @contextmanager

@@ -80,7 +80,7 @@ class FitInfo:
         The certified excess of a fit with ``max_excess``.
     """
 
-    __module__ = "rkhs_fast"  # pickles hold this name, which outlasts the private layout
+    __module__ = "rkhs_fast"
 
     loss: str | Loss
     reg: Any

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,19 +10,19 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .._linalg.dense import dot, magnitudes
+from .._linalg.statistics import deviations, winsorised
 from .._native.types import Array, Points
-from .._runtime import arrays, frames, memory
+from .._runtime import arrays, frames, memory, threads
 from .._runtime.alerts import AccuracyWarning, warn
-from .._runtime.arrays import FLOAT32, FLOAT64
-from .._runtime.caching import cached_property
-from .._runtime.deferred import imported
+from .._runtime.arrays import FLOAT32, FLOAT64, clean
+from .._runtime.deferred import cached_property, imported
 from .._runtime.frames import Names
+from .._runtime.sampling import evenly_spaced
 from ..kernels import Kernel
 from ..kernels._base import MARGIN, as_kernel, indefinite
 from ..kernels._columns import Columns
-from ..kernels._products import by_chunks
+from ..kernels._gram import by_chunks
 from . import archive
-from .importances import importances
 from .info import FitInfo
 
 #: A float32 model is compared with its original at up to this many centres.
@@ -31,6 +31,9 @@ _COMPARED = 256
 #: taken to spread over the second share of their size, which is far above float32's last digit.
 _MATTERS, _LEAST_SPREAD = 1e-3, 1e-2
 _NAMES = "feature_names", "target_names"
+
+#: The entries of the gradient that are held at a time, and the rows that give the spreads.
+_BLOCK, _SPREAD_ROWS = 1 << 20, 1 << 14
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -62,7 +65,7 @@ class KernelModel:
     (array([4., 1.]), 3.0)
     """
 
-    __module__ = "rkhs_fast"  # pickles hold this name, which outlasts the private layout
+    __module__ = "rkhs_fast"
 
     kernel: Kernel
     centers: Any
@@ -231,7 +234,7 @@ class KernelModel:
         TypeError
             If the kernel has a ``CustomKernel`` among its parts.
         """
-        return imported("rkhs_fast._model.export").exported(self)
+        return imported("rkhs_fast._model.onnx_graph").exported(self)
 
     def save(self, path: archive.File) -> None:
         """Write the model and its ``info`` to a file that :func:`load` reads.
@@ -340,7 +343,7 @@ def as_intercept(intercept: Any, outputs: tuple[int, ...]) -> Array:
 
 
 def _check_rounding(double: KernelModel, single: KernelModel) -> None:
-    rows = slice(None, None, -(-double.n_units // _COMPARED))
+    rows = evenly_spaced(double.n_units, _COMPARED)
     right, rounded = (arrays.as_matrix(m.predict(m.centers[rows])) for m in (double, single))
     spread = np.maximum(right.std(axis=0), _LEAST_SPREAD * abs(right).mean(axis=0))
     errors = np.nan_to_num(abs(rounded - right).max(axis=0), nan=np.inf)
@@ -364,3 +367,18 @@ def _norm(kernel: Kernel, columns: Columns, W: Array) -> float:
         if square < -MARGIN * terms.sum() ** 2:
             raise indefinite(f"a squared norm is {square * unit * unit:.3g}")
     return float(unit * math.sqrt(max(square, 0.0)))
+
+
+def importances(gradient: Callable[[Array], Array], X: Array, p: Array, k: int) -> Array:
+    """For a function with k outputs, among rows with the weights p."""
+    (m, d), some = X.shape, evenly_spaced(len(X), _SPREAD_ROWS)
+    spread = deviations(winsorised(X[some], p[some]), p[some] / p[some].sum())
+    sizes = np.zeros((k, d))
+    for rows in threads.slices(m, max(_BLOCK // (k * d), 1)):
+        slopes = gradient(clean(X[rows])).reshape(-1, k, d) * spread
+        sizes = np.hypot(
+            sizes, np.hypot.reduce(slopes * np.sqrt(p[rows])[:, None, None], initial=0)
+        )
+    totals = sizes.sum(axis=1, keepdims=True)
+    shares = (sizes / np.where(totals > 0, totals, 1)).sum(axis=0)
+    return np.asarray(shares / (shares.sum() or 1))

@@ -7,9 +7,13 @@ import warnings
 class ConvergenceWarning(UserWarning):
     """A solver reached its cap on iterations or units before its tolerance."""
 
+    __module__ = "rkhs_fast"
+
 
 class AccuracyWarning(UserWarning):
     """Rounding limits the answer, or the problem is degenerate. The message says how."""
+
+    __module__ = "rkhs_fast"
 
 
 def warn(message: str, category: type[Warning]) -> None:

@@ -7,6 +7,7 @@ restores it. MKL, and OpenBLAS over OpenMP, have one for each thread.
 
 import ctypes
 import functools
+import itertools
 import math
 import os
 import re
@@ -22,6 +23,12 @@ from .deferred import imported
 _Limits = list[tuple[Any, int]]
 
 _BLAS = "rkhs_fast._native.blas"
+#: The names under which builds of OpenBLAS export the function that describes them.
+_CONFIG_FUNCTIONS = [
+    f"{prefix}openblas_get_config{suffix}"
+    for prefix in ("", "scipy_")
+    for suffix in ("", "64_", "_64")
+]
 #: Every build of OpenBLAS has buffers for this many callers.
 _FEWEST_BUFFERS = 50
 #: A fork looks this often, this many seconds apart, for threads to exit. It must give up, because
@@ -58,9 +65,8 @@ def most_threads() -> float:
 def _built_for() -> float:
     """The threads that OpenBLAS was built for. It has buffers for no more callers than that."""
     most = math.inf
-    for library in libraries():
-        if library.internal_api == "openblas" and library.version:
-            describe = library._get_symbol("openblas_get_config")
+    for library, name in itertools.product(libraries(), _CONFIG_FUNCTIONS):
+        if describe := getattr(library.dynlib, name, None):
             describe.restype = ctypes.c_char_p
             if match := re.search(rb"MAX_THREADS=(\d+)", describe()):
                 most = min(most, int(match[1]))

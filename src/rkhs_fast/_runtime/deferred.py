@@ -4,14 +4,25 @@ SciPy's take several times as long to import as NumPy does. A fork waits for suc
 another thread, since the child would inherit the module's lock with no thread to release it.
 """
 
+import functools
 import importlib
 import os
 import sys
 import threading
+from contextlib import nullcontext
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["blas", "distance", "imported", "is_sparse", "linalg", "sparse", "special"]
+__all__ = [
+    "blas",
+    "cached_property",
+    "distance",
+    "imported",
+    "is_sparse",
+    "linalg",
+    "sparse",
+    "special",
+]
 
 _changed = threading.Condition()
 _importers: list[int] = []
@@ -50,6 +61,18 @@ else:
     linalg = _Deferred("scipy.linalg")
     sparse = _Deferred("scipy.sparse")
     special = _Deferred("scipy.special")
+
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    from functools import cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """As in Python 3.12: without the lock that all instances share, which a fork can orphan."""
+
+        def __init__(self, function):
+            super().__init__(function)
+            self.lock = nullcontext()
 
 
 def is_sparse(value: Any) -> bool:

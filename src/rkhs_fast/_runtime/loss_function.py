@@ -8,6 +8,7 @@ import numpy as np
 from .._native.pointwise import LARGEST
 from .._native.types import Array
 from .arrays import FLOAT64, clean
+from .sampling import evenly_spaced
 
 Terms = tuple[Array, Array, Array]
 
@@ -76,7 +77,7 @@ class LossFunction:
                 )
             np.maximum(curvatures, 0, out=curvatures)
         if not self.tested:
-            rows = slice(None, None, -(-len(f) // _PROBED))
+            rows = evenly_spaced(len(f), _PROBED)
             self._test(f[rows], y[rows], [part[rows] for part in terms], ulp)
             self.tested = True
         return terms

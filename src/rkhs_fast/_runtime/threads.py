@@ -15,10 +15,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
-from . import (
-    config,
-    forks,  # noqa: F401  (forks registers its handlers)
-)
+from . import config
 from .blas_limit import limit_this_thread, threaded_blas
 
 Task = TypeVar("Task")
@@ -82,7 +79,8 @@ class _Job:
         needs: Callable[[Any], Iterable[Any]] | None,
     ) -> None:
         self.function, self.needs = function, needs
-        self.tasks = list(reversed(tasks))
+        self.tasks = list(enumerate(tasks))[::-1]
+        self.results: list[Any] = [None] * len(tasks)
         self.finished: set[Any] = set()
         self.changed = threading.Condition(threading.Lock())
         self.failed = False
@@ -106,8 +104,9 @@ class _Job:
     def work(self) -> None:
         try:
             _inside.busy = True
-            while (task := self._next()) is not None:
-                self.function(task)
+            while (numbered := self._next()) is not None:
+                index, task = numbered
+                self.results[index] = self.function(task)
                 if self.needs:
                     with self.changed:
                         self.finished.add(task)
@@ -120,7 +119,7 @@ class _Job:
 
     def _next(self) -> Any:
         try:
-            task = self.tasks.pop()
+            index, task = self.tasks.pop()
         except IndexError:
             return None
         if self.needs:
@@ -128,23 +127,21 @@ class _Job:
             with self.changed:
                 while not (self.failed or needed <= self.finished):
                     self.changed.wait(_POLL)
-        return None if self.failed else task
+        return None if self.failed else (index, task)
 
 
 def run(
-    function: Callable[[Task], object],
+    function: Callable[[Task], Sum],
     tasks: Sequence[Task],
     *,
     needs: Callable[[Task], Iterable[Task]] | None = None,
     parallel: bool = True,
-) -> None:
-    """Call `function` on every task, each after the earlier tasks that it `needs`."""
+) -> list[Sum]:
+    """The results of `function` for the tasks. Each runs after the earlier tasks that it `needs`."""
     alone = len(tasks) < 2 or not parallel or getattr(_inside, "busy", False)
     helpers = 0 if alone else min(config.n_threads(), len(tasks)) - 1
     if not helpers:
-        for task in tasks:
-            function(task)
-        return
+        return [function(task) for task in tasks]
     job = _Job(function, tasks, needs)
     try:
         # Once the main thread has ended, or no more threads can start, the caller does it all.
@@ -160,6 +157,7 @@ def run(
             job.changed.wait_for(lambda: not job.helpers)
     if job.errors:
         raise job.errors[0]
+    return job.results
 
 
 def interruptibly(function: Callable[[], Sum], *, threaded: bool = False) -> Sum:

@@ -4,20 +4,15 @@ A row is predicted mostly from its neighbours. So the blocks' likelihoods and le
 for those of all the rows, at their full density, in time that is linear in their number.
 """
 
-from collections.abc import Callable
-from typing import TypeVar
-
 import numpy as np
 
-from .._linalg.dense import matmul, quantiles
-from .._linalg.spreads import winsorised
+from .._linalg.dense import matmul
+from .._linalg.statistics import quantiles, winsorised
 from .._native.types import Array, Points
-from .._runtime import threads
 from .._runtime.arrays import clean, is_dense
+from .._runtime.sampling import evenly_spaced
 from ..kernels import Kernel
-from .sample import Records, with_every_class
-
-Result = TypeVar("Result")
+from .records import Records, with_every_class
 
 #: Steps of the power method. A cut needs only a direction of wide spread, not the widest.
 _POWERS = 6
@@ -33,16 +28,12 @@ _ANCHORS = 16
 def images_of(kernel: Kernel, X: Points, p: Array) -> Array:
     """The rows, in coordinates where distance is about the kernel's."""
     if not (kernel._differentiable and is_dense(X)):
-        return kernel._columns(X[:: -(-len(p) // _ANCHORS)]).gram(X)
-    some, (inner, matrix) = _spaced(len(p)), kernel._unmapped()
+        return kernel._columns(X[evenly_spaced(len(p), _ANCHORS)]).gram(X)
+    some, (inner, matrix) = evenly_spaced(len(p), _EXAMINED), kernel._unmapped()
     tame = winsorised(X[some], p[some])
     images = (clean(X) - quantiles(clean(X[some]), p[some], 0.5)).clip(tame.min(0), tame.max(0))
     images = images if matrix is None else matmul(images, matrix)
     return clean(images / inner._lengths(images.shape[1]))
-
-
-def _spaced(m: int) -> slice:
-    return slice(None, None, -(-m // _EXAMINED))
 
 
 def neighbours(images: Array, size: int) -> list[Array]:
@@ -59,7 +50,7 @@ def neighbours(images: Array, size: int) -> list[Array]:
 
 
 def _positions(images: Array) -> Array:
-    some = images[_spaced(len(images))]
+    some = images[evenly_spaced(len(images), _EXAMINED)]
     some = some - (middle := some.mean(axis=0))
     direction = np.sqrt(1.0 + np.arange(images.shape[1]))
     for _ in range(_POWERS):
@@ -83,12 +74,3 @@ def some_blocks(sample: Records, kernel: Kernel, size: int, most: int) -> list[A
             np.append(*pair) for pair in zip(chosen, np.array_split(rare, count), strict=True)
         ]
     return chosen
-
-
-def map_blocks(
-    function: Callable[[int], Result], count: int, parallel: bool = True
-) -> list[Result]:
-    """The result for each block's number, with the blocks shared among threads."""
-    found: dict[int, Result] = {}
-    threads.run(lambda i: found.update({i: function(i)}), range(count), parallel=parallel)
-    return [found[i] for i in range(count)]

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from .._data import Problem, Rows
 from .._gp.posterior import Posterior
 from .._gp.variational import variational_posterior
+from .._linalg.optimize import Adam
 from .._native.types import Array
-from .._problem import Problem, Rows
 from ..kernels import Kernel
 from .learner import ParameterSpace
 from .likelihood import Hypothesis
@@ -42,7 +43,7 @@ class VariationalBound:
             own = type(problem.moments)(mean[places], variance[places], low[places], high[places])
             rows, batch = problem.rows.picked(places), batch and batch.picked(places)
             problem = problem.but(rows=rows, moments=own, outputs=places.shape, target_names=None)
-        return variational_posterior(problem, centers, float(noise), rough=True, batch=batch)
+        return variational_posterior(problem, centers, float(noise), for_gradient=True, batch=batch)
 
 
 def swept(
@@ -58,18 +59,15 @@ def swept(
     if rows.shape[0] < _FEWEST_BATCHES * size or "centers" not in space.wrt:
         return start, alike
     batches = rows.sample(_MOST_BATCHES * size, rng).rows.batches(size, rng)
-    rates, (x, momentum, squares) = _RATE * alike, np.zeros((3, space.size))
+    rates, x, adam = _RATE * alike, np.zeros(space.size), Adam()
     rates[space.centers] /= len(start.centers) ** 0.5
     with suppress(ValueError, OverflowError):  # a point that fails ends only the sweep
-        # The averages decay more quickly than is usual, because a sweep is short.
-        for taken, share in enumerate(np.linspace(1, 0.1, _STEPS), 1):
+        for share in np.linspace(1, 0.1, _STEPS):
             some = replace(likelihood, terms=[replace(bound, batch=next(batches))])
             gradient = space.point(x, some).gradient
-            momentum += 0.2 * (gradient - momentum)
-            squares += 0.05 * (gradient**2 - squares)
-            usual = np.sqrt(squares / (1 - 0.95**taken)) * (1 - 0.8**taken)
-            x = x - share * rates * momentum / np.where(usual > 0, usual, 1)
+            mean, inverse = adam.update(gradient, gradient)
+            x = x - share * rates * mean * inverse
         end = likelihood(space.hypothesis(x))
-        if end.log_likelihood > likelihood(start).log_likelihood and squares.any():
-            return end, squares / squares.mean() + 0.05
+        if end.log_likelihood > likelihood(start).log_likelihood and adam.squares.any():
+            return end, adam.squares / adam.squares.mean() + 0.05
     return start, alike

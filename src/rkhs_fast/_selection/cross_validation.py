@@ -4,22 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from .._exact.solve import solve_exact
-from .._linalg.dense import quantiles
-from .._linalg.spreads import robust_deviations
+from .._data import Monitor, Settings, Trend
+from .._data.loss_floor import best_shift
+from .._data.outliers import clipping_for
+from .._data.validation import as_problem
+from .._linalg.statistics import quantiles, robust_deviations
 from .._model import KernelModel
 from .._native.types import Array
-from .._problem import Monitor, Settings
-from .._problem.arguments import as_problem
-from .._problem.fence import clipping_for
-from .._problem.levels import best_shift
+from .._solvers.exact.solve import solve_exact
+from .._solvers.reg_grid import MOST_REG
 from ..kernels import Kernel
 from ..losses import Loss
 from .judge import Candidate, Judge, Score
 from .leave_one_out import mean_diagonal
 from .probabilities import calibrated
-from .reg import MOST_REG
-from .sample import Records
+from .records import Records
 from .trials import SearchLog, Trial
 
 #: The most rows that are cross-validated.
@@ -70,11 +69,11 @@ def stiffness(sample: Records, loss: Loss, sizes: Array | None = None) -> Array:
 class FoldJudge(Judge):
     """Judges by real fits. A reg is that of all the data."""
 
-    def __init__(self, sample: Records, loss: Loss, intercept: bool, log: SearchLog) -> None:
+    def __init__(self, sample: Records, loss: Loss, trend: Trend, log: SearchLog) -> None:
         ratios = stiffness(sample, loss)
         least = LEAST_NOISE * sample.share / sample.counts.sum()
         super().__init__(sample, (least * ratios, MOST_REG * ratios), log)
-        self._loss, self._intercept = loss, intercept
+        self._loss, self._trend = loss, trend
         self._previous: dict[tuple[int, bytes], KernelModel] = {}
         self._found: dict[tuple[Kernel, float, bytes], Array] = {}
         # The size of each output's loss, so that all count equally.
@@ -92,7 +91,7 @@ class FoldJudge(Judge):
         f, sample = np.zeros((len(self.rows.p), outputs.sum())), self._sample
         for fold in np.unique(self._fold):
             mass = sample.mass * (1 - self._held[:, fold])
-            options: dict[str, Any] = {"loss": self._loss, "intercept": self._intercept}
+            options: dict[str, Any] = {"loss": self._loss, "intercept": self._trend}
             y, own = sample.y[:, outputs], reg / mass.sum()
             problem = as_problem(sample.X, y, kernel, reg=own, sample_weight=mass, **options)
             if (fence := clipping_for(problem)) is not None:

@@ -5,24 +5,29 @@ model's kernel and reg has left after the centres, and s is a small model of the
 Intervals take the quantiles of the residuals over their deviations, as conformal prediction does.
 """
 
+import math
 from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import special
+from scipy.optimize import minimize_scalar
 
-from .._centers.beginning import initial_solution
 from .._centers.plan import UnitPlan
-from .._gp.exact import ExactPosterior
-from .._linalg.dense import magnitudes, quantiles
-from .._linalg.spreads import robust_deviations
+from .._centers.solve import initial_solution
+from .._data import Monitor, Problem, Settings
+from .._data.outliers import spoiling_rows
+from .._data.trend import as_trend
+from .._data.validation import as_problem
+from .._gp.posterior import ExactPosterior
+from .._linalg.dense import dot, magnitudes
+from .._linalg.statistics import quantiles, robust_deviations
 from .._model import KernelModel
 from .._native.types import Array, Points
-from .._problem import Monitor, Problem, Settings
-from .._problem.arguments import as_problem
 from .._runtime.alerts import AccuracyWarning, warn
 from .._runtime.arrays import distinct_rows
 from .._runtime.blas_limit import serial_blas
 from .._runtime.clock import Clock
+from .._solvers.reg_grid import LEAST_REG
 from ..kernels import Matern
 from .blocks import images_of, neighbours, some_blocks
 from .cross_validation import stiffness
@@ -31,9 +36,7 @@ from .judge import optimism
 from .learner import NEGLIGIBLE
 from .leave_one_out import BLOCK, LeftOut, Neighbourhoods, mean_diagonal
 from .likelihood import Hypothesis
-from .reg import LEAST_REG
-from .sample import Records, dense_numbers, rounded
-from .standard import Standardiser
+from .records import Records, Standardiser, dense_numbers, rounded
 from .trials import SearchLog
 
 #: What an estimator keeps beside its model, as its files and pickles hold it.
@@ -48,8 +51,6 @@ Bars: TypeAlias = dict[str, Any]
 _RATIOS = np.logspace(-6, 12, 73)
 #: The units of the model of s.
 _SCALE_UNITS = 64
-#: An outlier is this many deviations from the median of y, where extreme values set neither.
-_FAR = 20.0
 #: The most residuals that are kept for intervals.
 _KEPT = 1000
 
@@ -81,7 +82,7 @@ def fitted_bars(
         "ends": np.cumsum([len(block) for block in blocks]),
         "mass": mass[order],
         "reg": np.maximum(reg, LEAST_REG * mean_diagonal(sample, model.kernel) / m),
-        "intercept": np.array(problem.intercept),
+        "intercept": np.array(bool(problem.trend)),
     }
     v = _variances(model, bars, sample.X) if rows is None else left.variances
     unit, n = magnitudes(residuals := sample.y - left.f), sample.n_independent
@@ -92,7 +93,8 @@ def fitted_bars(
         residuals, bars["scale"] = residuals / np.exp(scale.predict(sample.X)), scale
         floor, gain = _sizes(residuals, v, sample, noise)
     z = _over(residuals, np.sqrt(floor + gain * v))
-    factor, size = widening(z, sample), unit * widening(z, sample, freedom)
+    factor = widening(z, sample)
+    size = unit * (factor * allowance(freedom, sample))
     levels = (np.arange(count := int(min(sample.counts.sum(), _KEPT))) + 0.5) / count
     order = np.argsort(z, axis=0)
     places = [np.cumsum(sample.p[own]).searchsorted(levels) for own in order.T]
@@ -117,23 +119,16 @@ def _across_gaps(model: KernelModel, bars: Bars, sample: Records, v: Array) -> B
     for block in blocks:
         for cluster in neighbours(images[block], max(len(block) // 8, 1)):
             group[block[cluster]] = block[cluster[0]]
-    near = Neighbourhoods(points._replace(group=group), blocks, bool(bars["intercept"]))
-    residuals, far = np.empty((2, *points.y.shape))
-    for reg in np.unique(bars["reg"]):
-        found, own = near.left_out(model.kernel, reg / points.mass), bars["reg"] == reg
-        residuals[:, own], far[:, own] = found[0][:, own], found[1]
-    z = _over(residuals, _deviations(bars, points.X, far))
+    near = Neighbourhoods(points._replace(group=group), blocks, as_trend(bool(bars["intercept"])))
+    f, far = near.predictions(model.kernel, bars["reg"])
+    z = _over(points.y - f, _deviations(bars, points.X, far))
     ends = np.stack([quantiles(v, sample.p, 0.5), quantiles(far, points.p, 0.5)])
     return {"gap_variances": ends, "gap_widening": widening(z, points)}
 
 
 def warn_of_outliers(sample: Records, f: Array, problem: Problem) -> None:
     """Name the rows far outside the range of y that hold most of the left-out square error."""
-    errors = (sample.y - f) ** 2 * sample.p[:, None]
-    middle = quantiles(sample.y, sample.p, 0.5)
-    far = np.abs(sample.y - middle) > _FAR * robust_deviations(sample.y, sample.p)
-    far &= (errors * far).sum(axis=0) > errors.sum(axis=0) / 2
-    if (rows := np.sort(sample.indices[far.any(axis=1)])).size:
+    if (rows := np.sort(sample.indices[spoiling_rows(sample.y, f, sample.p)])).size:
         rows = rows if problem.counted is None else np.flatnonzero(problem.counted)[rows]
         warn(
             f"y is so extreme in {'row' if len(rows) == 1 else 'rows'} "
@@ -144,14 +139,19 @@ def warn_of_outliers(sample: Records, f: Array, problem: Problem) -> None:
         )
 
 
-def widening(z: Array, sample: Records, freedom: float = 0.0) -> Array:
+def widening(z: Array, sample: Records) -> Array:
     """The factor by which each column's deviation must grow to have a true 95% band.
 
-    z holds left-out residuals over their deviations. So many parameters were fitted to the rows.
+    z holds left-out residuals over their deviations.
     """
-    n, p = sample.counts.sum(), sample.p
-    needed = quantiles(np.abs(z), p, min(0.95 * (n + 1) / n, 1.0)) / special.ndtri(0.975)
-    return np.asarray(np.maximum(needed, 1) * min(optimism(freedom, sample.n_independent), 3))
+    n = sample.counts.sum()
+    needed = quantiles(np.abs(z), sample.p, min(0.95 * (n + 1) / n, 1.0)) / special.ndtri(0.975)
+    return np.asarray(np.maximum(needed, 1))
+
+
+def allowance(freedom: float, sample: Records) -> float:
+    """A further factor, if so many parameters were fitted to the rows that were left out."""
+    return min(optimism(freedom, sample.n_independent), 3)
 
 
 def _over(residuals: Array, sizes: Array) -> Array:
@@ -194,14 +194,20 @@ def _scale_model(sample: Records, z: Array) -> KernelModel | None:
     plan = UnitPlan(min(_SCALE_UNITS, len(points.p)), "uniform")
     model = initial_solution(problem, plan, settings, None).function()
     # The logarithms understate the contrast, so the likeliest power of s is taken.
-    logs, powers = model.predict(sample.X) - model.intercept, np.linspace(0.5, 2, 16)
-    costs = [
-        np.log(np.einsum("i,ij", sample.p, z**2 * np.exp(-2 * each * logs)) + 1e-300)
-        + 2 * each * np.einsum("i,ij", sample.p, logs)
-        for each in powers
-    ]
-    power = powers[np.argmin(costs, axis=0)]
+    logs = model.predict(sample.X) - model.intercept
+    power = np.array([_likeliest_power(*pair, sample.p) for pair in zip(z.T, logs.T, strict=True)])
     return model._but(weights=model.weights * power, intercept=0 * model.intercept)
+
+
+def _likeliest_power(z: Array, logs: Array, p: Array) -> float:
+    """The power a from 0.5 to 2 at which z is likeliest to be normal with deviations exp(a logs)."""
+
+    def cost(power: float) -> float:
+        return math.log(dot(p, z**2 * np.exp(-2 * power * logs)) + 1e-300) + 2 * power * dot(
+            p, logs
+        )
+
+    return float(minimize_scalar(cost, bounds=(0.5, 2), options={"xatol": 0.05}).x)
 
 
 def _variances(model: KernelModel, bars: Bars, X: Points) -> Array:
@@ -213,7 +219,9 @@ def _variances(model: KernelModel, bars: Bars, X: Points) -> Array:
         centers, y = model.centers[bars["units"][block]], np.zeros((len(block), 1))
         for reg in np.unique(bars["reg"]):
             noise, own = reg / bars["mass"][block], bars["reg"] == reg
-            posterior = ExactPosterior(model.kernel, centers, y, noise, bool(bars["intercept"]))
+            posterior = ExactPosterior(
+                model.kernel, centers, y, noise, as_trend(bool(bars["intercept"]))
+            )
             found[:, own] = np.minimum(found[:, own], posterior.variance(X)[:, None])
     return found
 

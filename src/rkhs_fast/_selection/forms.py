@@ -9,20 +9,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._exact.factorization import factored
+from .._data.trend import NO_TREND
+from .._gp.factorization import factored
 from .._linalg import dense
-from .._linalg.spreads import deviations, winsorised
+from .._linalg.statistics import deviations, winsorised
 from .._model import KernelModel
 from .._native.types import Array
 from .._runtime.arrays import distinct_rows, is_dense
 from ..kernels import Exponential, Gaussian, Kernel, LaplacianL1, Matern, Transformed
-from ..kernels._starts import suited
+from ..kernels._scaling import suited
 from .blocks import some_blocks
 from .judge import Candidate
 from .learner import NOISE_RATIOS, KernelLearner, StoppingRule, peaks
 from .likelihood import Hypothesis, MarginalLikelihood
 from .prior import WIDTHS, Prior
-from .sample import Records
+from .records import Records
 from .trials import SearchLog
 
 
@@ -77,7 +78,7 @@ class Forms:
         likelihood = MarginalLikelihood.of(
             self._points,
             some_blocks(self._points, near, *stage),
-            intercept=False,
+            trend=NO_TREND,
             typical=self._typical,
             amplitude="labels" if self._points.labels else "each",
             nugget=self._least,
@@ -214,12 +215,18 @@ class Forms:
 
     def _by_relevance(self, found: Hypothesis) -> Hypothesis:
         """From equal scales, each becomes inverse to the fit's slope along its feature, twice."""
-        size, slopes = np.hypot.reduce(1 / found.kernel._scale), np.ones(self._d)
+        size = np.hypot.reduce(1 / found.kernel._scale)
+
+        def following(slopes: Array) -> Hypothesis:
+            return found._replace(kernel=Matern(np.hypot.reduce(slopes) / size / slopes))
+
+        slopes = np.ones(self._d)
         for _ in range(2):
-            found = found._replace(kernel=Matern(np.hypot.reduce(slopes) / size / slopes))
-            slopes = np.sqrt(sum(dense.column_dots(G, G) for G in self._gradients(found)))
+            slopes = np.sqrt(
+                sum(dense.column_dots(G, G) for G in self._gradients(following(slopes)))
+            )
             slopes = np.maximum(slopes / (slopes.max() or 1), 1e-3)
-        return found._replace(kernel=Matern(np.hypot.reduce(slopes) / size / slopes))
+        return following(slopes)
 
     def _with_matrix(self, found: Hypothesis) -> Kernel | None:
         """The matrix is the root of the average gradient outer product (AGOP) of the fit."""

@@ -1,6 +1,5 @@
 """The one judge of models: the loss on left-out rows, with its standard error."""
 
-import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -8,15 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._data import Trend
 from .._linalg.dense import dot
+from .._linalg.statistics import z_score
 from .._native.types import Array
+from .._solvers.reg_grid import MOST_REG, REG_STEP, descend_grid
 from ..kernels import Kernel
-from ..kernels._starts import ignoring, stretched
+from ..kernels._scaling import ignoring, stretched
 from .blocks import some_blocks
 from .leave_one_out import BLOCK, LeftOut, Neighbourhoods, mean_diagonal, of_records
 from .probabilities import Calibration, calibrated
-from .reg import MOST_REG, REG_STEP, descend_grid
-from .sample import Records
+from .records import Records
 from .trials import SearchLog, Trial
 
 #: What a fitted parameter costs in log likelihood. Akaike's 1 is too little for the best of several
@@ -47,16 +48,6 @@ class Score(NamedTuple):
     errors: Array
     #: What is compared, for each row that was left out. Lower is better.
     losses: Array
-
-
-def z_score(gains: Array, p: Array, count: Any = 1, group: Array | None = None) -> float:
-    """Their weighted mean over its standard error.
-
-    A row may stand for `count` observations, and the rows of a group count as one.
-    """
-    terms = p * (gains - (mean := dot(p, gains))) / np.sqrt(count)
-    error = np.hypot.reduce(terms if group is None else np.bincount(group, terms))
-    return float(mean / (error or 1e-300))
 
 
 class Judge(ABC):
@@ -196,7 +187,7 @@ class SquareJudge(Judge):
         self,
         sample: Records,
         near: Kernel,
-        intercept: bool,
+        trend: Trend,
         least: float,
         log: SearchLog,
         *,
@@ -214,11 +205,7 @@ class SquareJudge(Judge):
         if len(chosen := np.sort(np.concatenate(blocks))) < len(points.p):
             self.rows = sample.take(np.flatnonzero(np.isin(sample.point, chosen)))
             points, blocks = self.rows.merged(), [chosen.searchsorted(block) for block in blocks]
-        self._points, near_points = points, Neighbourhoods(points, blocks, intercept)
-        # While one output's reg moves, the others' stay.
-        self._at_points = functools.lru_cache(2 * len(units))(
-            lambda kernel, reg: near_points.left_out(kernel, reg / points.mass)
-        )
+        self._points, self._near = points, Neighbourhoods(points, blocks, trend)
 
     def explains_little(self, candidate: Candidate) -> bool:
         """Whether over half of y's mean square is left, so that a constant might compete."""
@@ -228,10 +215,7 @@ class SquareJudge(Judge):
 
     def left_out(self, kernel: Kernel, reg: Any) -> LeftOut:
         points, regs = self._points, np.full(len(self._units), reg)
-        f, variances = np.empty((2, *points.y.shape))
-        for own in set(regs.tolist()):
-            residuals, v = self._at_points(kernel, own)
-            f[:, regs == own], variances[:, regs == own] = (points.y - residuals)[:, regs == own], v
+        f, variances = self._near.predictions(kernel, regs)
         return of_records(self.rows, points, f, variances, regs / points.mass[:, None])
 
     def _score(self, kernel: Kernel, reg: Any) -> Score:

@@ -10,10 +10,10 @@ import numpy as np
 
 from .._native.lbfgs import Point, lbfgs
 from .._native.types import Array
-from .._runtime.caching import cached_property
 from .._runtime.clock import TimeUp
+from .._runtime.deferred import cached_property
 from ..kernels import Kernel
-from ..kernels._starts import natural_steps, spreads
+from ..kernels._scaling import natural_steps, spreads
 from .likelihood import Hypothesis, MarginalLikelihood
 from .prior import Prior
 

@@ -8,22 +8,25 @@ Only a row's block of neighbours counts in V.
 Where a point was observed several times, one observation is left out and the others stay.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
-from .._exact.factorization import factored
+from .._data import Problem, Trend
+from .._gp.factorization import factored
+from .._gp.posterior import ExactPosterior
 from .._linalg import dense
 from .._model import KernelModel
 from .._native.types import Array
-from .._problem import Problem
+from .._runtime import threads
 from .._runtime.arrays import as_matrix
 from .._runtime.blas_limit import serial_blas
 from .._runtime.deferred import linalg
+from .._solvers.reg_grid import LEAST_REG
 from ..kernels import Kernel
-from .blocks import map_blocks, some_blocks
-from .reg import LEAST_REG
-from .sample import Records
+from .blocks import some_blocks
+from .records import Records
 
 #: The most rows in a block of neighbours.
 BLOCK = 512
@@ -44,55 +47,64 @@ def mean_diagonal(sample: Records, kernel: Kernel) -> float:
 
 
 def _in_block(
-    block: Records, kernel: Kernel, noise: Array, intercept: bool, weights: Array | None
+    rows: Array, block: Records, kernel: Kernel, noise: Array, trend: Trend, weights: Array | None
 ) -> tuple[Array, Array]:
     """The left-out residuals of points with these weights, or else of the block's own fit, and V.
 
-    With A the inverse of K + diag(noise), less its part along the constant if there is an
-    intercept, the residuals of a group g are A_gg^-1 w_g.
+    With A the inverse of K + diag(noise) among the weights that are orthogonal to the trend, the
+    residuals of a group g are A_gg^-1 w_g. `noise` and `weights` are those of all the points.
     """
-    y = block.y - intercept * np.einsum("i,ij", block.p, block.y)
     if block.n_groups == 1:  # nothing is left to learn from
-        return y, kernel._diagonal(block.X)
-    factor, m = factored(kernel, block.X, noise)._factor, len(y)
-    solved = factor.solve(np.column_stack([np.ones(m), y[:, : y.shape[1] * (weights is None)]]))
-    along, inverse = intercept * solved[:, :1] / np.sqrt(solved[:, 0].sum()), factor.invert()
-    if weights is None:
-        weights = solved[:, 1:] - along * np.einsum("ij,ik->k", along, y)
-    diagonal = -(along[:, 0] ** 2)
-    for band in inverse.bands:
+        return trend.on(block.X, block.p).residuals(block.y), kernel._diagonal(block.X)
+    y, noise = block.y if weights is None else block.y[:, :0], noise[rows]
+    posterior = ExactPosterior.of(factored(kernel, block.X, noise), y, trend)
+    weights = posterior.fit.weights if weights is None else weights[rows]
+    W, U = posterior.precision()
+    diagonal = -dense.row_dots(U, U)
+    for band in W.bands:
         diagonal[: band.shape[1]] += dense.column_dots(band, band)
     variances = 1 / np.maximum(diagonal, 1e-300)
     residuals = weights * variances[:, None]
     if (shared := np.flatnonzero(np.bincount(block.group) > 1)).size:
-        whole = inverse._copy_rows(np.zeros((m, m)))
-        for rows in (np.flatnonzero(block.group == label) for label in shared):
-            A = dense.matmul(whole[:, rows].T, whole[:, rows]) - along[rows] * along[rows].T
-            C = linalg.pinvh(A, check_finite=False)
-            residuals[rows], variances[rows] = dense.matmul(C, weights[rows]), C.diagonal()
+        whole = W._copy_rows(np.zeros((W.n, W.n)))
+        for own in (np.flatnonzero(block.group == label) for label in shared):
+            A = dense.matmul(whole[:, own].T, whole[:, own])
+            C = linalg.pinvh(A - np.einsum("ia,ja->ij", U[own], U[own]), check_finite=False)
+            residuals[own], variances[own] = dense.matmul(C, weights[own]), C.diagonal()
     return residuals, np.maximum(variances - noise, 0)
 
 
 class Neighbourhoods:
     """Points in blocks of neighbours, which hold each of them once."""
 
-    def __init__(self, points: Records, blocks: list[Array], intercept: bool) -> None:
-        self._blocks, self._intercept = [(rows, points.take(rows)) for rows in blocks], intercept
-        self._order = np.argsort(np.concatenate(blocks))
+    def __init__(self, points: Records, blocks: list[Array], trend: Trend) -> None:
+        self._blocks, self._trend = [(rows, points.take(rows)) for rows in blocks], trend
+        self._order, self._y = np.argsort(np.concatenate(blocks)), points.y
+        # While one output's reg moves, the others' stay.
+        self._at_reg = functools.lru_cache(2 * points.y.shape[1])(
+            lambda kernel, reg: self.left_out(kernel, reg / points.mass)
+        )
 
     def left_out(
         self, kernel: Kernel, noise: Array, weights: Array | None = None
     ) -> tuple[Array, Array]:
         """Each point's residuals, and its V as a column."""
 
-        def leave_out(index: int) -> tuple[Array, Array]:
-            rows, block = self._blocks[index]
-            own = None if weights is None else weights[rows]
-            return _in_block(block, kernel, noise[rows], self._intercept, own)
-
-        found = map_blocks(leave_out, len(self._blocks), kernel._thread_safe)
+        found = threads.run(
+            lambda each: _in_block(*each, kernel, noise, self._trend, weights),
+            self._blocks,
+            parallel=kernel._thread_safe,
+        )
         residuals, variances = map(np.concatenate, zip(*found, strict=True))
         return residuals[self._order], variances[self._order, None]
+
+    def predictions(self, kernel: Kernel, regs: Array) -> tuple[Array, Array]:
+        """The left-out predictions of the blocks' own square-loss fits, and V, for each output."""
+        f, variances = np.empty((2, *self._y.shape))
+        for reg in set(regs.tolist()):
+            (residuals, v), own = self._at_reg(kernel, reg), regs == reg
+            f[:, own], variances[:, own] = (self._y - residuals)[:, own], v
+        return f, variances
 
 
 def of_records(
@@ -149,7 +161,7 @@ def left_out_of_model(
             place, own = np.ix_(support, outputs), noise[support, outputs.argmax()]
             some = points._replace(y=points.y[:, outputs], labels=False).take(support)
             blocks = some_blocks(some, model.kernel, BLOCK, len(support))
-            near = Neighbourhoods(some, blocks, problem.intercept)
+            near = Neighbourhoods(some, blocks, problem.trend)
             residuals, v = near.left_out(model.kernel, own, weights[place])
             share = 1.0 if rows is not None else _share_fitted(model, problem, v / own[:, None])
             f[place] -= share * (residuals - own[:, None] * weights[place])

@@ -11,14 +11,15 @@ from typing import Any, Literal, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from .._gp.exact import ExactPosterior
-from .._gp.posterior import Posterior
+from .._data import Trend
+from .._gp.factorization import factored
+from .._gp.posterior import ExactPosterior, Posterior
 from .._native.types import Array, Points
-from .._runtime.caching import cached_property
+from .._runtime import threads
+from .._runtime.deferred import cached_property
 from ..kernels import Gaussian, Kernel
-from ..kernels._gradients import diagonal_gradient
-from .blocks import map_blocks
-from .sample import Records
+from ..kernels._gram import diagonal_gradient
+from .records import Records
 from .trials import SearchLog
 
 #: The scale at which the numbers of two groups are unrelated.
@@ -71,10 +72,10 @@ class Block:
     X: Points
     y: Array
     weights: Array
-    intercept: bool
+    trend: Trend
 
     def posterior(self, kernel: Kernel, noise: Array, centers: Any, outputs: Array) -> Posterior:
-        return ExactPosterior(kernel, self.X, self.y[:, outputs], noise, self.intercept)
+        return ExactPosterior.of(factored(kernel, self.X, noise), self.y[:, outputs], self.trend)
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class MarginalLikelihood:
 
     @classmethod
     def of(
-        cls, sample: Records, blocks: Sequence[Array], intercept: bool, **options: Any
+        cls, sample: Records, blocks: Sequence[Array], trend: Trend, **options: Any
     ) -> "MarginalLikelihood":
         """For a merged sample. A noise is that of an observation of the sample's mean weight."""
         rows, usual = np.concatenate(blocks), sample.p.sum() / sample.counts.sum()
@@ -112,8 +113,8 @@ class MarginalLikelihood:
             X = np.column_stack([X, sample.group])
         replicates = float((sample.counts[rows] - 1).sum())
         return cls(
-            [Block(X[each], y[each], weights[each], intercept) for each in blocks],
-            ((y[rows] != y[rows[0]] * intercept) | (sample.scatter[rows] > 0)).any(axis=0),
+            [Block(X[each], y[each], weights[each], trend) for each in blocks],
+            (trend.misses(y[rows]) | (sample.scatter[rows] > 0)).any(axis=0),
             len(rows),
             replicates=replicates,
             scatter=np.einsum("i,ij", 1 / weights[rows], sample.scatter[rows]),
@@ -135,8 +136,8 @@ class MarginalLikelihood:
         """The variance of the noise of each output that varies, if all of it is noise."""
         squares = self.scatter
         for block in cast(Sequence[Block], self.terms):
-            mean = block.intercept * np.average(block.y, axis=0, weights=1 / block.weights)
-            squares = squares + np.einsum("i,ij", 1 / block.weights, (block.y - mean) ** 2)
+            residuals = block.trend.on(block.X, p := 1 / block.weights).residuals(block.y)
+            squares = squares + np.einsum("i,ij", p, residuals**2)
         return np.asarray(np.maximum(squares[self.varies], 1e-300) / (self.m + self.replicates))
 
     @cached_property
@@ -181,13 +182,13 @@ class MarginalLikelihood:
         levels = sorted(set(noise[self.varies].tolist()))
         tasks = [(t, v, (noise == v) & self.varies) for v in levels for t in self.terms]
 
-        def condition(index: int) -> tuple[Posterior, Array, float]:
-            term, level, outputs = tasks[index]
+        def condition(task: tuple[LikelihoodTerm, float, Array]) -> tuple[Posterior, Array, float]:
+            term, level, outputs = task
             each_row = level * term.weights + floor
             found = term.posterior(kernel, each_row, hypothesis.centers, outputs)
             return found, found.fit.squares, found.complexity()
 
-        found = map_blocks(condition, len(tasks), kernel._thread_safe)
+        found = threads.run(condition, tasks, parallel=kernel._thread_safe)
         squares = self.scatter / (noise + floor)
         logdets = self.replicates * np.log(noise + floor)
         for (*_, outputs), (_, square, complexity) in zip(tasks, found, strict=True):
@@ -199,12 +200,14 @@ class MarginalLikelihood:
         values *= -share / 2 * self.varies
         if not math.isfinite(value := float(values.sum())):
             raise ValueError(f"the likelihood is beyond the range of floats for {kernel}")
-        self.log.tick()
+        self.log.progress.step()
         hypothesis = hypothesis._replace(variances=variances, log_likelihood=value)
         if wrt is None:
             return hypothesis, values, LikelihoodGradient(np.zeros(0), 0.0, np.zeros(k), None)
 
-        slopes = map_blocks(lambda i: found[i][0].slopes(variances[tasks[i][2]], wrt), len(tasks))
+        slopes = threads.run(
+            lambda i: found[i][0].slopes(variances[tasks[i][2]], wrt), range(len(tasks))
+        )
         d_level = self.varies * (self.scatter / (noise + floor) / variances - self.replicates)
         d_floor = float((d_level := d_level / (noise + floor) / 2).sum())
         for (term, _, outputs), own in zip(tasks, slopes, strict=True):
@@ -251,5 +254,5 @@ class MarginalLikelihood:
             sums = (columns.pairing(columns.Z, u, v, ("parameters",)) for u, v in pairs)
             return np.asarray(np.square([each.d_parameters for each in sums]).mean(axis=0) / 2)
 
-        total = np.sum(map_blocks(term, len(self.terms)), axis=0) * self.n_outputs
+        total = np.sum(threads.run(term, range(len(self.terms))), axis=0) * self.n_outputs
         return np.asarray(total[:-2] if self.grouped else total)

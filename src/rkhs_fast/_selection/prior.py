@@ -15,7 +15,7 @@ from scipy import optimize
 from .._linalg.dense import dot
 from .._native.types import Array, Points
 from ..kernels import Kernel
-from ..kernels._starts import natural_steps, scale_spans
+from ..kernels._scaling import natural_steps, scale_spans
 
 #: The prior that this module describes, a flat one, or a log density of a kernel's parameters.
 Belief: TypeAlias = Literal["auto"] | Callable[[Array], float] | None

@@ -11,19 +11,19 @@ import numpy as np
 
 from .._centers.loop import MAX_STEPS
 from .._centers.selection import select_centers
+from .._data import Problem, Rows, Settings
+from .._data.objective import diagonal_mean
 from .._gp.posterior import NUGGET, harmonic_mean
 from .._gp.process import GaussianProcess, conditioned
-from .._linalg.spreads import winsorised
+from .._linalg.statistics import winsorised
 from .._native.types import Array, Points
-from .._problem import Problem, Rows, Settings
-from .._problem.sums import diagonal_mean
 from .._runtime.arrays import FLOAT64, clean, is_dense
 from .._runtime.clock import Clock
+from .._solvers.reg_grid import MOST_REG
 from ..kernels import Kernel
-from ..kernels._centring import centred
-from ..kernels._starts import amplified, of_constant_features, suited, with_periods
+from ..kernels._scaling import amplified, centred, of_constant_features, suited, with_periods
 from .bound import VariationalBound, swept
-from .error_bars import warn_of_outliers, widening
+from .error_bars import allowance, warn_of_outliers, widening
 from .judge import Candidate, SquareJudge
 from .learner import (
     NEGLIGIBLE,
@@ -38,9 +38,8 @@ from .learner import (
 )
 from .likelihood import Block, Hypothesis, MarginalLikelihood
 from .prior import Belief, Prior
-from .reg import MOST_REG
+from .records import Records, draw_records, without_copies
 from .replicates import without_false_replicates
-from .sample import Records, draw_records, without_copies
 from .trials import SearchLog
 
 #: By default a search ends when ten steps gain less than this for each target.
@@ -104,7 +103,7 @@ class _ProcessSearch:
         #: Whether the kernel's parameters come from the data, if only from their spreads.
         self._adapts = options.learn or not options.given
         X = self._typical = _typical_rows(problem, settings, tame=self._adapts)
-        kernel = centred(problem.kernel, X) if problem.intercept else problem.kernel
+        kernel = centred(problem.kernel, X) if problem.trend else problem.kernel
         free = options.free | (not options.given)
         if self._adapts:
             constant = free & of_constant_features(kernel, X)
@@ -139,12 +138,12 @@ class _ProcessSearch:
 
     def _likelihood(self, points: Records) -> MarginalLikelihood:
         options = {"typical": self._typical, "amplitude": self._amplitude, "log": self._log}
-        intercept, rows = self._problem.intercept, np.arange(len(points.p))
-        found = MarginalLikelihood.of(points, [rows], intercept, nugget=NUGGET, **options)
+        trend, rows = self._problem.trend, np.arange(len(points.p))
+        found = MarginalLikelihood.of(points, [rows], trend, nugget=NUGGET, **options)
         if (noise := self._options.noise) is None:
             return found
         weights = noise[points.indices] if noise.ndim else np.full(len(rows), noise)
-        return replace(found, terms=[Block(points.X, points.y, weights, intercept)])
+        return replace(found, terms=[Block(points.X, points.y, weights, trend)])
 
     def _prior(self, like: Kernel | None = None) -> Prior:
         """For the first kernel's form, or `like` a sum of several such."""
@@ -292,7 +291,7 @@ class _ProcessSearch:
             return found
         sample = self._sample._replace(y=(self._sample.y - problem.offset) / units, share=1.0)
         judge = SquareJudge(
-            sample, found.kernel, problem.intercept, 0.0, self._log, units=units, every=True
+            sample, found.kernel, problem.trend, 0.0, self._log, units=units, every=True
         )
         height = likelihood.height(found.kernel)
         best = judge.without(idle, Candidate(found.kernel, (found.noise + NUGGET * height) / n))
@@ -302,7 +301,7 @@ class _ProcessSearch:
         rows, f, variances = judge.left_out(best.kernel, best.reg)
         warn_of_outliers(rows, f, problem)
         variances = (variances + n * best.reg) * found.variances / self._sizes
-        factors = widening((rows.y - f) / np.sqrt(variances), rows, found.freedom)
+        factors = widening((rows.y - f) / np.sqrt(variances), rows) * allowance(found.freedom, rows)
         return found._replace(variances=found.variances * factors**2)
 
 
@@ -329,7 +328,7 @@ def _sizes(problem: Problem) -> tuple[Array, Array]:
     A constant output says nothing of the prior. Its variance is taken as its square, or as 1.
     """
     _, _, low, high = problem.moments
-    varies = np.asarray(low < high if problem.intercept else (low != 0) | (high != 0))
+    varies = np.asarray(low < high if problem.trend else (low != 0) | (high != 0))
     with np.errstate(over="ignore"):
         sizes = np.where(varies, problem.spread, np.where(high == 0, 1, high**2))
     if not (usable := (sizes > 1 / _RANGE) & (sizes < _RANGE)).all():

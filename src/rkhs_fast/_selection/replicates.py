@@ -5,15 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._linalg.spreads import deviations
+from .._linalg.statistics import deviations
 from .._runtime.clock import Clock
+from .._solvers.reg_grid import LEAST_REG
 from ..kernels import Matern
 from .forms import FIRST, Forms, Stage
 from .learner import NEGLIGIBLE, NOISE_RATIOS
 from .likelihood import Hypothesis
-from .reg import LEAST_REG
-from .sample import Records, clusters, dense_numbers, rounded
-from .standard import Standardiser
+from .records import Records, Standardiser, clusters, dense_numbers, rounded
 from .trials import SearchLog
 
 #: Rows may be one record if their features are within this share of the usual spacing.

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,20 +10,20 @@ from typing import NamedTuple
 import numpy as np
 
 from .._centers.selection import select_centers
-from .._exact.path import ExactPath
-from .._linalg.dense import quantiles
-from .._linalg.spreads import deviations, winsorised
+from .._data import Monitor, Problem, Settings
+from .._data.outliers import discounted, pulled_in
+from .._data.problem import OPEN
+from .._data.validation import as_problem
+from .._linalg.statistics import deviations
 from .._native.types import Array
-from .._problem import Monitor, Problem, Settings
-from .._problem.arguments import as_problem
-from .._problem.problem import OPEN
 from .._runtime.arrays import is_dense
 from .._runtime.blas_limit import serial_blas
 from .._runtime.clock import TimeUp
-from .._weights.spectrum import Spectrum
+from .._solvers.exact.path import ExactPath
+from .._solvers.reg_grid import LEAST_REG, MOST_REG, best_reg, descend_grid
+from .._solvers.weights.path import Spectrum
 from ..kernels import Gaussian, Kernel, Matern
-from ..kernels._centring import centred
-from ..kernels._starts import stretched
+from ..kernels._scaling import centred, stretched
 from ..losses import Quantile
 from .cross_validation import (
     FOLD_ROWS,
@@ -38,10 +38,8 @@ from .judge import Candidate, Judge, SquareJudge
 from .learner import NOISE_RATIOS
 from .leave_one_out import mean_diagonal
 from .likelihood import Hypothesis
-from .reg import LEAST_REG, MOST_REG, best_reg, descend_grid
+from .records import Records, Standardiser, draw_records, has_labels, rounded
 from .replicates import without_false_replicates
-from .sample import Records, draw_records, has_labels, rounded
-from .standard import Standardiser
 from .trials import Request, SearchLog, Trial, Tuning
 
 #: The share of a time limit that goes to choosing a kernel or reg.
@@ -65,13 +63,6 @@ class Choice(NamedTuple):
     sample: Records
 
 
-class _Shortlist(NamedTuple):
-    """The best candidates so far, and the judge of the square loss once there is one."""
-
-    finalists: list[Candidate]
-    judge: SquareJudge | None = None
-
-
 @serial_blas()
 def select_model(
     problem: Problem,
@@ -91,15 +82,22 @@ def select_model(
         standard = Standardiser(sample)
         sample, restored = standard.sample, functools.cache(standard.restored)
     else:
-        request = replace(request, kernel=centred(given, sample.X) if request.intercept else given)
+        request = replace(request, kernel=centred(given, sample.X) if request.trend else given)
         restored = lambda _: given  # noqa: E731
-    best, score = _KernelSearch(sample, request, rng, log).best()
+    search = _KernelSearch(sample, request, rng, log)
+    with suppress(TimeUp):
+        found = search.any_kernel() if request.kernel is None else search.one_kernel(request.kernel)
+        search.under_own_loss(*found)
+    best, score = search.result()
     trials = tuple(Trial(restored(each.kernel), each.reg, each.score) for each in log.trials)
     return Choice(Tuning(restored(best.kernel), best.reg, score, trials), best.freedom, drawn)
 
 
 class _KernelSearch:
-    """Kernels are learned and first judged under the square loss, whatever the caller's."""
+    """Kernels are learned and first judged under the square loss, whatever the caller's.
+
+    Every step keeps its best choice, so that a time limit can end the search anywhere.
+    """
 
     def __init__(
         self, sample: Records, request: Request, rng: np.random.Generator, log: SearchLog
@@ -114,24 +112,24 @@ class _KernelSearch:
         self._reg: float | None = None
         if request.reg is not None:  # the square loss's reg that acts alike
             self._reg = max(float(np.median(request.reg / stiffness(sample, loss))), LEAST_REG)
-        self._aim_at(_pulled_in(sample.y, sample.p) if self._robust else sample.y)
+        self._aim_at(pulled_in(sample.y, sample.p) if self._robust else sample.y)
 
     def _aim_at(self, y: Array) -> None:
         """The square-loss fits see these targets, centred and of unit size."""
-        sample, intercept = self._given, self._request.intercept
+        sample, trend = self._given, self._request.trend
         mean = y[0] + np.einsum("i,ij", sample.p, y - y[0])
-        self._level, sizes = intercept * mean, np.ones(y.shape[1])
+        self._level, sizes = trend.constant_part(mean), np.ones(y.shape[1])
         if not sample.labels:
             sizes = np.hypot(deviations(y, sample.p), mean - self._level)
             sizes = np.full_like(sizes, sizes.max()) if self._summed else sizes
-        self._units, varies = np.where(sizes > 0, sizes, 1.0), (y != y[0] * intercept).any(axis=0)
+        self._units, varies = np.where(sizes > 0, sizes, 1.0), trend.misses(y).any(axis=0)
         self._sample = sample._replace(y=rounded((y - self._level) / self._units * varies))
 
     def _judge(self, near: Kernel, *, every: bool = False) -> SquareJudge:
         return SquareJudge(
             self._sample,
             near,
-            self._request.intercept,
+            self._request.trend,
             self._least,
             self._log,
             units=self._units,
@@ -140,46 +138,48 @@ class _KernelSearch:
             recorded=self._request.loss._quadratic,
         )
 
-    def best(self) -> tuple[Candidate, float]:
-        """The last choice that there was time for, and its loss if that was measured."""
-        with suppress(TimeUp):
-            for choice, judge in self._choices():
-                best, score = choice, math.nan
-                score = judge.trial(best).score if judge else score
-        best = best if self._request.reg is None else best._replace(reg=self._request.reg)
-        trials = self._log.trials
-        if not any(t.kernel == best.kernel and np.array_equal(t.reg, best.reg) for t in trials):
-            self._log.add(Trial(best.kernel, best.reg, score))
-        return best, score
+    def _keep(self, choice: Candidate, judge: Judge | None) -> None:
+        """Hold the best choice so far, with its score if a judge of the caller's loss has one."""
+        self._best, self._score = choice, math.nan
+        if judge is not None:
+            self._score = judge.trial(choice).score
 
-    def _choices(self) -> Iterator[tuple[Candidate, Judge | None]]:
-        """Ever better ones, each with the judge of the caller's loss if that has seen it."""
-        request, sample = self._request, self._given
-        square, own_regs = request.loss._quadratic, request.own_regs and not sample.labels
-        for step in self._of_kernel(request.kernel) if request.kernel else self._of_any_kernel():
-            measured = square and request.reg is None
-            yield self._for_loss(step.finalists[0], step.judge), step.judge if measured else None
-        finalists, judge = step
-        assert judge is not None
-        if square and request.reg is not None:
-            floor = LEAST_REG * mean_diagonal(sample, finalists[0].kernel)
-            yield finalists[0]._replace(reg=np.maximum(request.reg, floor)), judge
-        elif square and own_regs:
-            yield judge.with_own_regs(finalists[0]), judge
-        elif not square and (request.reg is None or np.all(request.reg)):
+    def _propose(self, found: Candidate, judge: SquareJudge | None = None) -> None:
+        """Hold a choice that was made under the square loss."""
+        measured = self._request.loss._quadratic and self._request.reg is None
+        self._keep(self._for_loss(found, judge), judge if measured else None)
+
+    def result(self) -> tuple[Candidate, float]:
+        """The last choice that there was time for, and its loss if that was measured."""
+        best, reg, trials = self._best, self._request.reg, self._log.trials
+        best = best if reg is None else best._replace(reg=reg)
+        if not any(t.kernel == best.kernel and np.array_equal(t.reg, best.reg) for t in trials):
+            self._log.add(Trial(best.kernel, best.reg, self._score))
+        return best, self._score
+
+    def under_own_loss(self, finalists: list[Candidate], judge: SquareJudge) -> None:
+        """Settle the reg under the caller's loss. Any but the square also picks the finalist."""
+        request, sample, best = self._request, self._given, finalists[0]
+        own_regs = request.own_regs and not sample.labels and request.reg is None
+        self._propose(best, judge)
+        if request.loss._quadratic:
+            if request.reg is not None:
+                floor = LEAST_REG * mean_diagonal(sample, best.kernel)
+                self._keep(best._replace(reg=np.maximum(request.reg, floor)), judge)
+            elif own_regs:
+                self._keep(judge.with_own_regs(best), judge)
+        elif request.reg is None or np.all(request.reg):
             few, ranked = sample.thinned(FOLD_ROWS, self._rng), []
-            folds = FoldJudge(few, request.loss, request.intercept, self._log)
+            folds = FoldJudge(few, request.loss, request.trend, self._log)
             starts = [self._for_loss(each, judge) for each in finalists]
             if isinstance(request.loss, Quantile) and request.kernel is None and is_dense(sample.X):
                 starts[1:] = [starts[-1]._replace(kernel=self._of_slopes())]
             for found in starts:
                 found = folds.searched(found) if request.reg is None else found
-                ranked.append(
-                    folds.with_own_regs(found) if request.reg is None and own_regs else found
-                )
-                yield (best := min(ranked, key=folds.loss)), folds
+                ranked.append(folds.with_own_regs(found) if own_regs else found)
+                self._keep(best := min(ranked, key=folds.loss), folds)
             if request.reg is None and not folds.beats(best, constant := folds.constant(best)):
-                yield constant, folds
+                self._keep(constant, folds)
 
     def _for_loss(self, found: Candidate, judge: SquareJudge | None) -> Candidate:
         """With the reg that acts under the caller's loss as its own does under the square loss."""
@@ -207,42 +207,36 @@ class _KernelSearch:
     def _problem_of(self, count: int, kernel: Kernel) -> tuple[Problem, float]:
         """The square-loss problem of a few of the points, and their share of the data."""
         few = self._sample.merged().thinned(count, np.random.default_rng(0))
-        intercept = self._request.intercept
         problem = as_problem(
-            few.X, few.y, kernel, reg=OPEN, sample_weight=few.p, intercept=intercept
+            few.X, few.y, kernel, reg=OPEN, sample_weight=few.p, intercept=self._request.trend
         )
         return problem, few.share
 
-    def _of_kernel(self, kernel: Kernel) -> Iterator[_Shortlist]:
-        """The best reg of the whole grid on a few rows, and from there a walk on more."""
+    def one_kernel(self, kernel: Kernel) -> tuple[list[Candidate], SquareJudge]:
+        """The best reg of the whole grid on a few rows, and from there a descent on more."""
         if self._reg is not None:
             reg = max(self._reg, LEAST_REG * mean_diagonal(self._sample, kernel))
-            yield _Shortlist([Candidate(kernel, reg)], self._judge(kernel))
-            return
+            return [Candidate(kernel, reg)], self._judge(kernel)
         problem, share = self._problem_of(_PATH_ORDER, kernel)
         path = ExactPath(problem)
         # A ratio of noise to signal is carried to all the rows.
-        best = Candidate(kernel, max(best_reg(path) * share, LEAST_REG * path.scale))
-        yield _Shortlist([best])
+        self._propose(
+            best := Candidate(kernel, max(best_reg(path) * share, LEAST_REG * path.scale))
+        )
         if self._robust:
             self._discount_outliers(best)
         judge = self._judge(kernel)
-        yield _Shortlist([judge.at_best_reg(judge.at_best_reg(best), stride=1)], judge)
+        return [judge.at_best_reg(judge.at_best_reg(best), stride=1)], judge
 
     def _discount_outliers(self, found: Candidate) -> bool:
-        """Pull any y that is far from its left-out prediction near it. False if none was.
-
-        Without noise, ordinary residuals differ by orders of magnitude, so an outlier must also be
-        out by half of y's spread.
-        """
+        """Pull in any y that is far from its left-out prediction. False means that none was."""
         given, before = self._given, self._sample.y
         _, f, variances = self._judge(found.kernel, every=True).left_out(*found[:2])
-        f, doubt = (
+        f, doubts = (
             self._level + self._units * f,
             np.sqrt(variances + found.reg / given.mass[:, None]),
         )
-        near = f + doubt * _pulled_in((given.y - f) / doubt, given.p, ordinary=0.5003)
-        self._aim_at(np.where(np.abs(given.y - near) > self._units / 2, near, given.y))
+        self._aim_at(discounted(given.y, f, doubts, given.p, self._units))
         return not np.array_equal(before, self._sample.y)
 
     def _forms(self) -> Forms:
@@ -252,17 +246,17 @@ class _KernelSearch:
         least = max(self._least, ratio * self._mass)
         return Forms(self._sample.merged(), self._reg, least, self._log)
 
-    def _of_any_kernel(self) -> Iterator[_Shortlist]:
+    def any_kernel(self) -> tuple[list[Candidate], SquareJudge]:
+        """The finalists among all the forms of kernel, the best first, and their judge."""
         forms, request, sample = self._forms(), self._request, self._sample
         plain = Candidate(Matern(2 * forms.radius), self._reg or NOISE_RATIOS[0] * self._mass)
-        yield _Shortlist([plain])
+        self._propose(plain)
         dense = is_dense(sample.X)
         if sample.n_independent < 3 or (dense and not sample.X.any()) or not sample.y.any():
-            yield _Shortlist([plain], self._judge(plain.kernel))
-            return
+            return [plain], self._judge(plain.kernel)
         if dense:
             firsts, learner = forms.first()
-            yield _Shortlist([forms.candidate(firsts[-1])])
+            self._propose(forms.candidate(firsts[-1]))
             # Outliers spoil the first kernel, and so their neighbours: they are sought twice.
             for _ in range(2 * self._robust):
                 if not self._discount_outliers(forms.candidate(firsts[-1])):
@@ -291,25 +285,24 @@ class _KernelSearch:
         for wider in firsts[1:]:
             if judge.beats(other := entered(wider), best, margin):
                 start, best = wider, other
-        yield _Shortlist([best], judge)
+        self._propose(best, judge)
         found = forms.rivals(start, smooth=request.n_units is not None, matrix=request.matrix)
         rivals = [best if each.kernel is start.kernel else entered(each) for each in found]
         holder = rivals[0] if trusted else best
         field = sorted([best, *rivals], key=judge.loss)
         best = next((c for c in field if judge.beats(c, holder, margin)), holder)
         runner_up = next((each for each in field if each.kernel != best.kernel), best)
-        yield _Shortlist([best], judge)
+        self._propose(best, judge)
         if best is not base or trusted:
             best = judge.adjusted(best, trusted, with_reg=with_reg)
         if dense:
             best = judge.without(functools.partial(learner.idle_features, firsts[-1]), best)
         constant = plain._replace(reg=MOST_REG)
         if with_reg and judge.explains_little(best) and not judge.beats(best, constant):
-            yield _Shortlist([constant, best], judge)
-        elif request.n_units is not None and request.n_units < min(len(sample.p), _PATH_ORDER):
-            yield _Shortlist([self._widened(best, request.n_units)], judge)
-        else:
-            yield _Shortlist([best, runner_up], judge)
+            return [constant, best], judge
+        if request.n_units is not None and request.n_units < min(len(sample.p), _PATH_ORDER):
+            return [self._widened(best, request.n_units)], judge
+        return [best, runner_up], judge
 
     def _widened(self, found: Candidate, n_units: int) -> Candidate:
         """Few units must be wider than many, to cover the same rows. Fixed centres say how much."""
@@ -326,14 +319,10 @@ class _KernelSearch:
             trial = problem.but(kernel=kernel, reg=float(np.max(reg)) / share)
             settings = Settings(np.random.default_rng(0), Monitor(trial))
             spectrum = Spectrum(
-                trial, select_centers(trial, "auto", n_units, settings, rough=True).X
+                trial, select_centers(trial, "auto", n_units, settings, will_move=True).X
             )
             return float(spectrum.loo_error(np.array([trial.reg])).sum())
 
         return widened(
             descend_grid(lambda new, old: 0 < new <= 6 and error(new) < 0.99 * error(old))
         )
-
-
-def _pulled_in(values: Array, p: Array, **options: float) -> Array:
-    return np.asarray(quantiles(values, p, 0.5) + winsorised(values, p, **options))

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .._problem import Problem
+from .._data import Problem, Trend
 from .._runtime.clock import Clock
+from .._runtime.progress import Progress
 from ..kernels import Kernel
 from ..losses import Loss
 
@@ -21,7 +22,7 @@ class Trial:
         The mean loss on rows that were left out, summed over the outputs. Lower is better.
     """
 
-    __module__ = "rkhs_fast"  # pickles hold this name, which outlasts the private layout
+    __module__ = "rkhs_fast"
 
     kernel: Kernel
     reg: Any
@@ -54,7 +55,7 @@ class Request:
     kernel: Kernel | None
     reg: Any
     loss: Loss
-    intercept: bool
+    trend: Trend
     n_units: int | None = None
     #: Whether the kernel may have a matrix, and whether each output may have its own reg.
     matrix: bool = True
@@ -62,26 +63,16 @@ class Request:
 
     @classmethod
     def of(cls, problem: Problem, kernel: Kernel | None, reg: Any, **options: Any) -> "Request":
-        return cls(kernel, reg, problem.loss._stated, problem.intercept, **options)
+        return cls(kernel, reg, problem.loss._stated, problem.trend, **options)
 
 
 class SearchLog:
-    """Holds the trials and the clock, and moves a progress bar."""
+    """Holds the trials and the clock of a search, and moves its progress bar."""
 
-    def __init__(self, clock: Clock, bar: Any = None) -> None:
-        self.clock, self._bar = clock, bar
+    def __init__(self, clock: Clock, progress: Progress | None = None) -> None:
+        self.clock, self.progress = clock, progress or Progress()
         self.trials: list[Trial] = []
-
-    @property
-    def late(self) -> bool:
-        return self.clock.is_up()
-
-    def tick(self) -> None:
-        if self._bar is not None:
-            self._bar.update()
 
     def add(self, trial: Trial) -> None:
         self.trials.append(trial)
-        if self._bar is not None:
-            self._bar.set_postfix_str(f"score={trial.score:.6g}", refresh=False)
-        self.tick()
+        self.progress.step(score=trial.score)

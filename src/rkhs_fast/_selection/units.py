@@ -1,23 +1,22 @@
-"""An n-unit fit whose reg, widths or form of kernel are left to it."""
+"""An n-unit fit whose reg, widths or form of kernel are left to it.
+
+Whether an n-unit fit has the freedom to fit noise, and whether it may have done so.
+"""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from .._centers.beginning import initial_solution, provisional_reg
+from .._centers.global_search import global_search
 from .._centers.loop import MAX_STEPS, Loop
-from .._centers.plan import UnitPlan
-from .._centers.search import global_search
-from .._centers.solve import move, solve_units
-from .._problem import Problem, Rows, Settings, Solution
-from .._problem.sums import best_constant
-from .._weights.solve import solve_weights
-from .chance import count_coordinates, may_be_noise, noise_capacity
-from .held_out import LEAST_ROWS, HeldOut
-from .reg import left_out_reg
-from .sample import draw_records, without_copies
-from .shapes import first_kernel, with_tuned_lengths
+from .._centers.plan import LEAST_ROWS, HeldOut, LeaveOneOut, UnitPlan, provisional_reg
+from .._centers.solve import initial_solution, move, solve_units
+from .._data import Problem, Rows, Settings, Solution
+from .._data.objective import best_constant, data_term
+from .._linalg.dense import dot
+from .._solvers.weights.solve import solve_weights, solve_work
+from .records import draw_records, without_copies
+from .unit_kernel import first_kernel, with_tuned_lengths
 
 #: Leave-one-out error does not see what the centres have fitted. At a `noise_capacity` of 1, the largest
 #: reg within this share of the least error is taken. It falls quickly with more rows.
@@ -30,6 +29,19 @@ _RISEN = 1.01
 _TRIAL_ROWS, _TRIAL_ROWS_PER_COORDINATE = 1 << 16, 10
 #: The share of the time left that a trial may take.
 _TRIAL_SHARE = 0.7
+
+#: Centres can fit the noise if there are at most this many rows for each of their coordinates.
+_ROWS_PER_COORDINATE = 5
+#: An entry of a matrix moves every unit, and counts as this many.
+_ENTRY = 3
+#: Coordinates that chase noise gain up to this many times their share of the rows.
+_NOISE_GAIN = 3.0
+#: What they gain on those rows they lose on others. Less than this share is not worth a second fit.
+_HARMLESS = 0.02
+#: The rows that show how much of a loss lies in the worst of them.
+_TAIL_ROWS = 1 << 16
+#: Choosing fixed centres and their reg costs about this many solves.
+_SOLVES = 10
 
 
 def tuned_units(
@@ -83,12 +95,10 @@ def _unguarded(
     if not problem.reg_is_open:
         return solve_units(problem, plan, settings, start)
     slack = _EQUALLY_WELL * min(noise_capacity(problem, plan), 1) ** 4
-    solution = solve_units(
-        problem, replace(plan, choose_reg=partial(left_out_reg, slack=slack)), settings, start
-    )
+    solution = solve_units(problem, replace(plan, validation=LeaveOneOut(slack)), settings, start)
     if not plan.descends or _cut_short(settings):
         return solution
-    closing = replace(plan, choose_reg=left_out_reg)
+    closing = replace(plan, validation=LeaveOneOut())
     final = initial_solution(problem.at(solution), closing, settings.inner(problem), solution)
     return final.but(stop_reason=solution.stop_reason, solver=solution.solver)
 
@@ -137,11 +147,11 @@ def _trial(
     """A fit to the judge's kept rows, which the held-out ones guide and end."""
     kept, seed = judge.kept.but(kernel=problem.kernel), int(settings.rng.integers(1 << 62))
     settings = settings.reseeded(seed).hurried(_TRIAL_SHARE)
-    plan = replace(plan, choose_reg=judge.choose_reg if problem.reg_is_open else None, explore=True)
+    plan = replace(plan, validation=judge if problem.reg_is_open else None, explore=True)
     opening, posed = plan, kept
-    if plan.choose_reg and plan.descends and not problem.loss._quadratic:  # the descent will choose
+    if plan.validation and plan.descends and not problem.loss._quadratic:  # the descent will choose
         opening, posed = (
-            replace(plan, choose_reg=None),
+            replace(plan, validation=None),
             kept.but(reg=provisional_reg(kept, settings)),
         )
     first = initial_solution(posed, opening, settings.inner(problem, 1e-6), start)
@@ -149,3 +159,50 @@ def _trial(
     if plan.descends and not settings.monitor.stopped:
         move(loop, kept, plan, settings, first)
     return loop
+
+
+def count_coordinates(problem: Problem, plan: UnitPlan) -> int:
+    """Those that are optimised, beside the weights."""
+    d, (_, matrix) = problem.rows.shape[1], problem.kernel._unmapped()
+    width = d if matrix is None else min(matrix.shape)
+    return plan.n_units * width * plan.descends + _ENTRY * d * width * (plan.learn == "matrix")
+
+
+def noise_capacity(problem: Problem, plan: UnitPlan) -> float:
+    """Their number, as a share of that which could fit all the noise."""
+    return _ROWS_PER_COORDINATE * count_coordinates(problem, plan) / problem.rows.shape[0]
+
+
+def may_be_noise(problem: Problem, plan: UnitPlan, settings: Settings, solution: Solution) -> bool:
+    """Whether it has gained no more than its coordinates could from noise alone.
+
+    A learned kernel is held against a constant. A fit that chooses its own reg is also held against
+    fixed centres, since those may have left nothing but noise.
+    """
+    share = _NOISE_GAIN * count_coordinates(problem, plan) / problem.rows.shape[0]
+    if plan.learn and solution.objective > (1 - share) * best_constant(problem, solution).objective:
+        return True
+    if not (problem.reg_is_open and problem.loss._quadratic) or share < _HARMLESS:
+        return False
+    kernels = [problem.kernel, solution.kernel] if plan.learn else [problem.kernel]
+    work = solve_work(problem.at(solution), solution.centers, plan.n_units)
+    if not settings.clock.allows(_SOLVES * len(kernels) * work):
+        return False
+    error, inner = data_term(problem, solution), settings.reseeded(0).inner(problem)
+    return any(
+        error > _left_by_chance(problem.but(kernel=kernel), plan.n_units, share, inner)
+        for kernel in kernels
+    )
+
+
+def _left_by_chance(problem: Problem, n: int, share: float, settings: Settings) -> float:
+    """The error of n fixed centres, less this share of it and their n worst rows.
+
+    Where noise has a heavy tail, a unit gains most by giving itself to one row.
+    """
+    fixed = initial_solution(problem, UnitPlan(n, validation=LeaveOneOut()), settings, None)
+    rows = settings.sample(problem.rows, _TAIL_ROWS)
+    losses = problem.loss._pointwise().evaluate(fixed.function().predict(rows.X), rows.y)[0]
+    worst = np.sort(rows.p * losses)[::-1][: n * len(losses) // problem.rows.shape[0]]
+    tail = float(worst.sum()) / (dot(rows.p, losses) or 1.0)
+    return (1 - share - tail) * data_term(problem, fixed)

@@ -9,13 +9,11 @@ excess of f is E(f) - E(g). s^2 is the largest K(x, x) over the rows.
 """
 
 from ._approximation import compression_bound, maurey_jones_barron, variation
-from ._condition import Condition, condition
-from ._design import HypothesisError
-from ._general import GeneralRate, general_rate
+from ._inputs import HypothesisError
 from ._methods import METHODS, rate
 from ._moduli import Modulus, modulus_of_continuity, modulus_of_convexity, pointwise_distance
-from ._rate import Rate
-from ._solution import SolutionBounds, solution_bounds
+from ._rate import GeneralRate, Rate, general_rate
+from ._spectrum import Condition, SolutionBounds, condition, solution_bounds
 
 __all__ = [
     "METHODS",

@@ -9,7 +9,7 @@ from .._linalg.dense import row_dots
 from .._model import KernelModel, as_model
 from .._runtime.arrays import as_matrix, clean
 from .._runtime.scalars import as_flag, as_number
-from ._numbers import as_numbers, unwrap
+from ._inputs import as_numbers, unwrap
 
 #: The share by which rounding may have put a computed norm above its limit.
 _SLACK = 1e-6

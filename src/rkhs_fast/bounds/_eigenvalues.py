@@ -16,7 +16,7 @@ from .._native.types import Array
 from .._runtime import memory, threads
 from .._runtime.arrays import clean
 from .._runtime.blas_limit import serial_blas
-from ._design import WeightedRows
+from ._inputs import WeightedRows
 
 #: Above this order a full decomposition costs far more than Lanczos.
 DENSE_ROWS = 3000

@@ -5,21 +5,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._certificate.verdict import checked_solution
-from .._exact.solve import solve_exact
+from .._certificate.check import checked_solution
+from .._data import Monitor, Settings
 from .._linalg.dense import dot, row_dots
 from .._native.types import Array
-from .._problem import Monitor, Settings
 from .._runtime.arrays import clean
 from .._runtime.blas_limit import serial_blas
 from .._runtime.scalars import as_choice
+from .._solvers.exact.solve import solve_exact
 from ..kernels import Kernel
 from ..losses import Loss, _short_form
-from ._design import HypothesisError, WeightedRows, check_penalty
 from ._eigenvalues import enclose
+from ._inputs import HypothesisError, WeightedRows, check_penalty
 from ._moduli import lipschitz_constant
 from ._rate import Rate
-from ._solution import from_eigenvalues
+from ._spectrum import from_eigenvalues
 
 
 class Terms(NamedTuple):
@@ -115,7 +115,7 @@ def sharp(sample: WeightedRows) -> Terms:
 def _sharp_square(g: _Exact) -> Terms:
     """The excess is a squared norm of f - g, and each greedy step adds 1 / a to its inverse."""
     reg = g.sample.problem.reg
-    units, whole = g.mean_squares(centred=g.sample.problem.intercept)
+    units, whole = g.mean_squares(centred=bool(g.sample.problem.trend))
     first = whole + reg * g.norm**2
     a = max(dot(g.sizes, np.sqrt(units + reg * g.diagonal)) ** 2 - first, 0.0)
     return _harmonic(first, a, 0.0)
@@ -242,5 +242,5 @@ def rate(
         kernel=kernel,
         loss=_short_form(problem.loss),
         reg=problem.reg,
-        intercept=problem.intercept,
+        intercept=bool(problem.trend),
     )

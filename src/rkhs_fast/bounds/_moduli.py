@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from .._exact.factorization import factorize
+from .._data import Problem
+from .._gp.factorization import factorize
 from .._linalg.dense import dot, row_dots
 from .._native.types import Array
-from .._problem import Problem
 from .._runtime.scalars import as_number
 from ..kernels import Kernel
-from ..kernels._products import as_pair
+from ..kernels._gram import as_pair
 from ..losses import Loss, _as_loss
-from ._design import WeightedRows, check_penalty
-from ._numbers import as_numbers, unwrap
+from ._inputs import WeightedRows, as_numbers, check_penalty, unwrap
 
 #: A posterior variance is a difference, whose rounding error is below this part of K(x, x).
 _ROUNDING = 1e-12
@@ -24,6 +23,8 @@ _ROUNDING = 1e-12
 @dataclass(frozen=True)
 class Modulus:
     """The function ``t -> quadratic t^2 + linear t``, of a number or an array."""
+
+    __module__ = "rkhs_fast.bounds"
 
     quadratic: float
     linear: float = 0.0

@@ -5,11 +5,8 @@ inputs; in the formulas x and z are already divided, and r = ``|x - z|``. Kernel
 depth: ``k1 + k2``, ``k1 * k2``, ``2.5 * k``, ``k.on(features)`` and ``Transformed(k, matrix)``.
 """
 
-from ._algebra import Amplified, Constant, Product, Sum
-from ._base import Kernel
+from ._algebra import Amplified, Constant, Kernel, Product, Restricted, Sum, Transformed
 from ._custom import CustomKernel
-from ._mapped import Restricted, Transformed
-from ._periodic import Periodic
 from ._profiles import (
     Exponential,
     Gaussian,
@@ -17,6 +14,7 @@ from ._profiles import (
     LaplacianL1,
     Linear,
     Matern,
+    Periodic,
     Polynomial,
 )
 

@@ -1,17 +1,255 @@
-"""Sums, products and multiples of kernels, and the constant kernel."""
+"""The algebra of kernels: sums, products, multiples, and maps of the features."""
 
 import math
+import numbers
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from .._native.types import Array, Points, Profile
-from .._runtime import arrays
+from .._runtime import arrays, threads
+from .._runtime.deferred import linalg
 from .._runtime.scalars import as_number
-from ._base import Kernel
-from ._columns.formula import Step
-from ._nested import Nested, bracketed
+from ._base import DIAGONAL_ROWS, BaseKernel, as_features, as_kernel
+from ._columns.formula import Step, combine, pop
+from ._columns.maps import Map, Projection, Selection, origin_of
+from ._gram import gram
+from ._tree import fold, walk
+
+#: In a message, a matrix with more entries than this is shown by its shape.
+_SHOWN = 16
+
+
+class Kernel(BaseKernel):
+    """The base of all kernels. ``kernel(X, Z)`` is ``gram(kernel, X, Z)``.
+
+    ``k1 + k2``, ``k1 * k2``, ``2.5 * k`` and ``k.on(features)`` are kernels too.
+    """
+
+    __array_ufunc__ = None  # so that NumPy's numbers leave `number * kernel` to the kernel
+
+    def __call__(self, X: Any, Z: Any = None) -> Array:
+        return gram(self, X, Z)
+
+    def __add__(self, other: "Kernel | float") -> "Kernel":
+        if isinstance(other, numbers.Real):
+            return Sum(self, Constant(other)) if other else self
+        return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
+
+    def __radd__(self, other: float) -> "Kernel":
+        if isinstance(other, numbers.Real):
+            return Sum(Constant(other), self) if other else self  # the built-in sum starts at 0
+        return NotImplemented
+
+    def __mul__(self, other: "Kernel | float") -> "Kernel":
+        return Product(self, other) if isinstance(other, Kernel) else self.__rmul__(other)
+
+    def __rmul__(self, other: float) -> "Kernel":
+        return Amplified(self, other)
+
+    def on(self, features: Any) -> "Kernel":
+        """The kernel that sees only some columns: an index, several, a slice or a mask.
+
+        Examples
+        --------
+        >>> import rkhs_fast as rf
+        >>> rf.Linear().on([1])([[9.0, 2.0]], [[9.0, 3.0]])
+        array([[6.]])
+        """
+        return Restricted(self, features)
+
+    def _unmapped(self) -> tuple["Kernel", Array | None]:
+        """The kernel inside a `Transformed` one, and its matrix. Any other has no matrix."""
+        return self, None
+
+    @classmethod
+    def _rebuilt(cls, flat: list[Any]) -> "Kernel":
+        """The inverse of `Nested._flat`. Pickles hold this method's name, and no private module."""
+        stack: list[Kernel] = []
+        for entry in flat:
+            if not isinstance(entry, Kernel):
+                kind, fields = entry
+                entry = kind(*pop(stack, len(kind._parts)), **fields)
+            stack.append(entry)
+        return stack[0]
+
+
+class Nested(Kernel):
+    """A subclass is a dataclass without `eq` and `repr`, whose generated forms would recurse."""
+
+    _operation: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        for name in self._parts:
+            as_kernel(getattr(self, name), name)
+
+    @property
+    def _factor(self) -> float:
+        """The amplitude that the operation takes."""
+        return 1.0
+
+    @abstractmethod
+    def _written(self, parts: list[tuple[str, int]], brief: bool) -> str:
+        """The formula, from each part's formula and precedence."""
+
+    @abstractmethod
+    def _joint_steepness(self, slopes: list[float], heights: list[float]) -> float:
+        """`_steepness`, from that of each part and its height."""
+
+    def _joint_lengths(self, d: int, parts: list[Array]) -> Array:
+        """`_lengths`, from those of each part."""
+        return np.asarray(np.min(parts, axis=0))
+
+    def _joint_log_transform(self, parts: list[Array]) -> Array:
+        """`_log_transform`, from that of each part."""
+        raise self._no_transform()
+
+    def _width(self, d: int) -> int:
+        """The features that its parts see."""
+        return d
+
+    def _checked(self, X: Points, name: str) -> Points:
+        """Refuse an X that it cannot map, and return one like that which its parts see."""
+        return X
+
+    def _leaves(self) -> Iterator[Kernel]:
+        return (kernel for kernel, _ in walk(self) if not kernel._parts)
+
+    def _fold(self, leaf: Callable[[Any], Any], whole: Callable[[Any, list[Any]], Any]) -> Any:
+        return fold(walk(self), lambda k, _, parts: whole(k, parts) if parts else leaf(k))
+
+    def _widths(self, d: int) -> list[tuple[Any, int]]:
+        return walk(self, d, lambda whole, _, width: whole._width(width))
+
+    @property
+    def _thread_safe(self) -> bool:
+        return all(leaf._thread_safe for leaf in self._leaves())
+
+    @property
+    def _trusted(self) -> bool:
+        return all(leaf._trusted for leaf in self._leaves())
+
+    @property
+    def _differentiable(self) -> bool:
+        return all(leaf._differentiable for leaf in self._leaves())
+
+    @property
+    def _has_cusp(self) -> bool:
+        return any(leaf._has_cusp for leaf in self._leaves())
+
+    def _combined(self, parts: list[Any]) -> Any:
+        return combine(self._operation, self._factor, parts)
+
+    @property
+    def _diagonal_bound(self) -> float:
+        return float(self._fold(lambda leaf: leaf._diagonal_bound, Nested._combined))
+
+    @property
+    def _steepness(self) -> float:
+        def whole(kernel: Nested, parts: list[tuple[float, float]]) -> tuple[float, float]:
+            slopes, heights = map(list, zip(*parts, strict=True))
+            return kernel._joint_steepness(slopes, heights), kernel._combined(heights)
+
+        return float(self._fold(lambda leaf: (leaf._steepness, leaf._diagonal_bound), whole)[0])
+
+    def _lengths(self, d: int) -> Array:
+        def visit(kernel: Any, d: int, parts: list[Array]) -> Array:
+            return np.asarray(kernel._joint_lengths(d, parts) if parts else kernel._lengths(d))
+
+        return fold(self._widths(d), visit)
+
+    def _dimension(self, d: int) -> float:
+        def visit(kernel: Any, d: int, parts: list[float]) -> Any:
+            size = combine(kernel._operation, 1, parts) if parts else kernel._dimension(d)
+            return size if size < 2**63 else math.inf  # a larger integer may not fit a float
+
+        return fold(self._widths(d), visit)
+
+    def _log_transform(self, frequencies: Array) -> Array:
+        return np.asarray(
+            self._fold(
+                lambda leaf: leaf._log_transform(frequencies),
+                lambda kernel, parts: kernel._joint_log_transform(parts),
+            )
+        )
+
+    def _points(self, X: Any, name: str) -> Points:
+        X = arrays.as_points(X, name, numeric=self._trusted)
+        # Numbers are checked by now. Of other data, each part must look at the columns it sees.
+        start = np.empty((0, X.shape[1])) if X.dtype.kind in "fiub" else X
+
+        def enter(whole: Nested, _: str, seen: tuple[Points, str]) -> tuple[Points, str]:
+            inner = whole._checked(*seen)
+            return seen if inner is seen[0] else (inner, f"the mapped {name}")
+
+        for kernel, seen in walk(self, (start, name), enter):
+            if not kernel._parts:
+                kernel._check_part(*seen)
+        return X
+
+    def _diagonal(self, X: Points) -> Array:
+        def enter(whole: Nested, _: str, points: Points) -> Points:
+            function = whole._map(points)
+            return points if function is None else function(points)
+
+        def visit(kernel: Any, points: Points, parts: list[Array]) -> Any:
+            return kernel._combined(parts) if parts else kernel._diagonal(points)
+
+        diagonal = np.empty(X.shape[0])
+        with np.errstate(over="ignore"):
+            for rows in threads.slices(X.shape[0], DIAGONAL_ROWS):
+                diagonal[rows] = fold(walk(self, X[rows], enter), visit)
+        if not np.isfinite(diagonal).all():
+            raise ValueError(f"{self} overflows on these points; use smaller amplitudes")
+        return diagonal
+
+    def _steps(self, view: int, Z: Points, dtype: np.dtype[Any]) -> list[Step]:
+        return [Step(self._operation, self._factor, view)]
+
+    def _flat(self) -> list[Any]:
+        """Each kernel after its parts: a leaf as it is, another as its class and own fields."""
+        return [(type(k), k._own_fields()) if k._parts else k for k, _ in walk(self)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel._rebuilt, (self._flat(),)
+
+    def _key(self) -> tuple[Any, ...]:
+        return tuple(
+            (type(k), *map(_comparable, k._own_fields().values())) if k._parts else k
+            for k, _ in walk(self)
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Nested) and self._key() == other._key())
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def _formula(self, brief: bool) -> str:
+        text, _ = self._fold(
+            lambda leaf: (repr(leaf), leaf._precedence),
+            lambda kernel, parts: (kernel._written(parts, brief), kernel._precedence),
+        )
+        return str(text)
+
+    def __repr__(self) -> str:
+        return self._formula(brief=False)
+
+    def __str__(self) -> str:
+        return self._formula(brief=True)
+
+
+def _comparable(value: Any) -> Any:
+    return (value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value
+
+
+def bracketed(part: tuple[str, int], precedence: int) -> str:
+    """A part's formula, as an operand that must bind at least this tightly."""
+    return part[0] if part[1] >= precedence else f"({part[0]})"
 
 
 @dataclass(frozen=True)
@@ -127,3 +365,109 @@ class Amplified(Nested):
 
     def _joint_log_transform(self, parts: list[Array]) -> Array:
         return parts[0] + math.log(self.amplitude)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Restricted(Nested):
+    """``kernel.on(features)``: the kernel of those columns alone, in that order."""
+
+    kernel: Kernel
+    features: Any
+    _parts, _operation = ("kernel",), "map"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("features", as_features(self.features))
+
+    def _written(self, parts: list[tuple[str, int]], brief: bool) -> str:
+        return f"{bracketed(parts[0], self._precedence)}.on({list(self.features)})"
+
+    def _width(self, d: int) -> int:
+        return len(self.features)
+
+    def _checked(self, X: Points, name: str) -> Points:
+        if (last := max(self.features)) >= X.shape[1]:
+            raise ValueError(
+                f"features holds the column {last}, but {name} has {X.shape[1]} features"
+            )
+        return arrays.taken(X, self.features)
+
+    def _map(self, Z: Points) -> Map:
+        return Selection(self.features)
+
+    def _joint_lengths(self, d: int, parts: list[Array]) -> Array:
+        lengths = np.full(d, math.inf)
+        np.minimum.at(lengths, list(self.features), parts[0])
+        return lengths
+
+    def _joint_steepness(self, slopes: list[float], heights: list[float]) -> float:
+        return math.sqrt(max(Counter(self.features).values())) * slopes[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Transformed(Nested):
+    """``kernel(x @ matrix, z @ matrix)``, for a matrix with one row per feature.
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf
+    >>> kernel = rf.Transformed(rf.Gaussian(), [[1.0], [-1.0]])
+    >>> kernel([[0.0, 0.0]], [[5.0, 5.0], [1.0, 0.0]]).round(4)
+    array([[1.    , 0.6065]])
+    """
+
+    kernel: Kernel
+    matrix: Any
+    _parts, _operation = ("kernel",), "map"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        matrix = arrays.as_real(self.matrix, "matrix")
+        if matrix.ndim != 2 or matrix.size == 0:
+            raise ValueError(
+                f"matrix must have one row per feature and some columns, got shape {matrix.shape}"
+            )
+        # Adding 0 makes a copy without -0.0, so that equal matrices have equal bytes.
+        self._set("matrix", arrays.clean(matrix) + 0.0)
+        self.matrix.flags.writeable = False
+
+    @property
+    def _learned(self) -> tuple[str, ...]:
+        return ("matrix",)
+
+    def _encoded(self, name: str) -> Array:
+        return np.asarray(self.matrix.ravel())
+
+    def _decoded(self, name: str, entries: Array) -> Array:
+        return entries.reshape(self.matrix.shape)
+
+    def _unmapped(self) -> tuple[Kernel, Array]:
+        return self.kernel, self.matrix
+
+    def _written(self, parts: list[tuple[str, int]], brief: bool) -> str:
+        (d, r), short = self.matrix.shape, brief and self.matrix.size > _SHOWN
+        return f"Transformed({parts[0][0]}, {f'<{d} x {r}>' if short else self.matrix.tolist()})"
+
+    def _width(self, d: int) -> int:
+        return int(self.matrix.shape[1])
+
+    def _checked(self, X: Points, name: str) -> Points:
+        if X.shape[1] != len(self.matrix):
+            raise ValueError(
+                f"matrix has {len(self.matrix)} rows, but {name} has {X.shape[1]} features; it "
+                "needs one row per feature"
+            )
+        arrays.as_real(X, name)
+        return np.empty((0, self.matrix.shape[1]))
+
+    def _map(self, Z: Points) -> Map:
+        stationary = math.isfinite(self.kernel._diagonal_bound)
+        return Projection(self.matrix, origin_of(Z) if stationary else None)
+
+    def _joint_lengths(self, d: int, parts: list[Array]) -> Array:
+        with np.errstate(divide="ignore", over="ignore"):
+            return np.asarray(1 / np.hypot.reduce(self.matrix / parts[0], axis=1, initial=0))
+
+    def _joint_steepness(self, slopes: list[float], heights: list[float]) -> float:
+        stretch = float(linalg.svdvals(self.matrix)[0])
+        return stretch and stretch * slopes[0]

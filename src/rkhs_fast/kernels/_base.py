@@ -1,10 +1,9 @@
-"""What a kernel is, and all that the other layers may ask of one."""
+"""What a kernel is, all that the other layers may ask of one, and the validation of its fields."""
 
 import dataclasses
 import math
-import numbers
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 
@@ -12,8 +11,9 @@ from .._linalg import dense
 from .._native.types import Array, Points, Profile
 from .._runtime import arrays
 from .._runtime.arrays import FLOAT64
+from .._runtime.sampling import evenly_spaced
 from ._columns import Columns, TiledColumns
-from ._columns.formula import Step, pop
+from ._columns.formula import Step
 from ._columns.maps import Map
 from ._tree import fold, nested_columns, paths, walk
 
@@ -29,59 +29,19 @@ _PROBED = 32, 1024
 _FLOAT32_RANGE = 1e18
 
 
-class Kernel(ABC):
-    """The base of all kernels. ``kernel(X, Z)`` is ``gram(kernel, X, Z)``.
+AnyKernel = TypeVar("AnyKernel", bound="BaseKernel")
 
-    ``k1 + k2``, ``k1 * k2``, ``2.5 * k`` and ``k.on(features)`` are kernels too.
-    """
+#: The reciprocal of a smaller length would come too near overflow.
+_SHORTEST = 1e-300
+
+
+class BaseKernel(ABC):
+    """A kernel's parameters, and all that a solver may ask of it. `Kernel` adds the operators."""
 
     #: The fields that hold other kernels. They come first among its fields.
     _parts: ClassVar[tuple[str, ...]] = ()
     #: How tightly its repr binds: 0 for a sum, 1 for a product, 2 for a call.
     _precedence: ClassVar[int] = 2
-    __array_ufunc__ = None  # so that NumPy's numbers leave `number * kernel` to the kernel
-
-    def __call__(self, X: Any, Z: Any = None) -> Array:
-        from ._products import gram
-
-        return gram(self, X, Z)
-
-    def __add__(self, other: "Kernel | float") -> "Kernel":
-        from ._algebra import Constant, Sum
-
-        if isinstance(other, numbers.Real):
-            return Sum(self, Constant(other)) if other else self
-        return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
-
-    def __radd__(self, other: float) -> "Kernel":
-        from ._algebra import Constant, Sum
-
-        if isinstance(other, numbers.Real):
-            return Sum(Constant(other), self) if other else self  # the built-in sum starts at 0
-        return NotImplemented
-
-    def __mul__(self, other: "Kernel | float") -> "Kernel":
-        from ._algebra import Product
-
-        return Product(self, other) if isinstance(other, Kernel) else self.__rmul__(other)
-
-    def __rmul__(self, other: float) -> "Kernel":
-        from ._algebra import Amplified
-
-        return Amplified(self, other)
-
-    def on(self, features: Any) -> "Kernel":
-        """The kernel that sees only some columns: an index, several, a slice or a mask.
-
-        Examples
-        --------
-        >>> import rkhs_fast as rf
-        >>> rf.Linear().on([1])([[9.0, 2.0]], [[9.0, 3.0]])
-        array([[6.]])
-        """
-        from ._mapped import Restricted
-
-        return Restricted(self, features)
 
     @property
     def parameters(self) -> Array:
@@ -186,17 +146,6 @@ class Kernel(ABC):
             tuple(f.name for f in dataclasses.fields(cls)) if dataclasses.is_dataclass(cls) else ()
         )
 
-    @classmethod
-    def _rebuilt(cls, flat: list[Any]) -> "Kernel":
-        """The inverse of `Nested._flat`. Pickles hold this method's name, and no private module."""
-        stack: list[Kernel] = []
-        for entry in flat:
-            if not isinstance(entry, Kernel):
-                kind, fields = entry
-                entry = kind(*pop(stack, len(kind._parts)), **fields)
-            stack.append(entry)
-        return stack[0]
-
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
 
@@ -224,10 +173,6 @@ class Kernel(ABC):
     def _radial(self) -> Profile | None:
         """The profile, if K is a multiple of one smooth function of the distance in `_lengths`."""
         return None
-
-    def _unmapped(self) -> tuple["Kernel", Array | None]:
-        """The kernel inside a `Transformed` one, and its matrix. Any other has no matrix."""
-        return self, None
 
     @property
     def _diagonal_bound(self) -> float:
@@ -302,7 +247,7 @@ class Kernel(ABC):
         top = self._diagonal(Z).max(initial=0)
         if not (max(extent, top) < _FLOAT32_RANGE and top > 1 / _FLOAT32_RANGE):
             return math.inf
-        some, others = (Z[:: max(1, len(Z) // count)] for count in _PROBED)
+        some, others = (Z[evenly_spaced(len(Z), count)] for count in _PROBED)
         with np.errstate(all="ignore"):
             if not isinstance(single := self._columns(others, arrays.FLOAT32), TiledColumns):
                 return math.inf
@@ -336,8 +281,8 @@ class Kernel(ABC):
         return Z
 
 
-def as_kernel(kernel: Any, name: str = "kernel") -> Kernel:
-    if not isinstance(kernel, Kernel):
+def as_kernel(kernel: AnyKernel, name: str = "kernel") -> AnyKernel:
+    if not isinstance(kernel, BaseKernel):
         raise TypeError(
             f"{name} must be a kernel object such as rkhs_fast.Gaussian(), got {kernel!r}. "
             "Wrap a function in rkhs_fast.CustomKernel."
@@ -350,3 +295,42 @@ def indefinite(evidence: str) -> ValueError:
         f"the custom kernel is not positive semidefinite on these points ({evidence}), so it "
         "defines no RKHS norm"
     )
+
+
+def as_coordinates(value: Any, name: str) -> float | tuple[float, ...]:
+    """A number, or one per feature."""
+    values = arrays.as_real(value, name).astype(np.float64)
+    if values.ndim > 1 or values.size == 0:
+        raise ValueError(f"{name} must be a number or one per feature, got shape {values.shape}")
+    return tuple(values.tolist()) if values.ndim else float(values)
+
+
+def as_lengths(value: Any, name: str) -> float | tuple[float, ...]:
+    """A positive number, or one per feature."""
+    lengths = np.asarray(field := as_coordinates(value, name))
+    if (bad := np.flatnonzero(lengths < _SHORTEST)).size:
+        place = f"[{bad[0]}]" if lengths.ndim else ""
+        raise ValueError(f"{name} must be positive, but {name}{place} is {lengths.flat[bad[0]]:g}")
+    return field
+
+
+def check_lengths(X: Points, name: str, lengths: Any, of: str) -> None:
+    if isinstance(lengths, tuple):
+        arrays.check_features(X, name, len(lengths), of)
+
+
+def as_features(value: Any) -> tuple[int, ...]:
+    """Indices of columns, from one index, several, a slice or a mask."""
+    if isinstance(value, slice):
+        if value.stop is None or min(value.start or 0, value.stop) < 0:
+            raise ValueError(f"features as a slice needs a stop, and no negative end; got {value}")
+        value = range(value.start or 0, value.stop, value.step or 1)
+    features = np.atleast_1d(arrays.as_array(value, "features"))
+    if features.ndim != 1 or (features.size and features.dtype.kind not in "iub"):
+        raise TypeError(f"features must be indices of columns, or a mask of them; got {value!r}")
+    features = np.flatnonzero(features) if features.dtype.kind == "b" else features
+    if not features.size:
+        raise ValueError("features selects no column")
+    if features.min() < 0:
+        raise ValueError(f"features holds the column {features.min()}, but columns count from 0")
+    return tuple(features.tolist())

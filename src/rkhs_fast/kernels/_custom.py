@@ -9,7 +9,7 @@ import numpy as np
 from .._native.types import Array, Points
 from .._runtime import arrays, threads
 from .._runtime.arrays import FLOAT64
-from ._base import Kernel
+from ._algebra import Kernel
 from ._columns import Columns, CustomColumns
 
 #: K(x, x) is read from square blocks of this many rows: larger ones waste entries, smaller calls.

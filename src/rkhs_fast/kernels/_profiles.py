@@ -1,4 +1,4 @@
-"""The built-in kernels: each is a profile of a distance or a product."""
+"""The built-in kernels. Each is a profile: a function of a distance or of a dot product."""
 
 import math
 from abc import abstractmethod
@@ -14,11 +14,11 @@ from .._runtime import arrays, threads
 from .._runtime.arrays import FLOAT64
 from .._runtime.deferred import distance, special
 from .._runtime.scalars import as_count, as_number
-from ._base import DIAGONAL_ROWS, Kernel
+from ._algebra import Kernel
+from ._base import DIAGONAL_ROWS, as_coordinates, as_lengths, check_lengths
 from ._columns import Columns, DenseColumns, SparseColumns
 from ._columns.formula import Step
-from ._columns.maps import Map, Shift
-from ._fields import as_coordinates, as_lengths, check_lengths
+from ._columns.maps import Circle, Map, Shift, origin_of
 from ._tree import nested_columns
 
 #: What SciPy's distances cost in multiply-adds: for each feature, and for a special function.
@@ -373,3 +373,61 @@ class Linear(DotKernel):
 
     def _steps(self, view: int, Z: Points, dtype: np.dtype[Any]) -> list[Step]:
         return [Step("leaf", view=view, leaf=super()._columns(Z, dtype))]
+
+
+@dataclass(frozen=True)
+class Periodic(Kernel):
+    """``exp(-2 sum_j sin^2(pi (x_j - z_j) / period_j) / length_scale_j^2)``
+
+    Either field is one number or one per feature. ``period`` is in the units of X, and
+    ``length_scale`` has none. With one feature this is scikit-learn's ``ExpSineSquared``.
+
+    Examples
+    --------
+    >>> Periodic(period=7.0)([[0.0]], [[3.5], [700.0]]).round(4)
+    array([[0.1353, 1.    ]])
+    """
+
+    length_scale: Any = 1.0
+    _: KW_ONLY
+    period: Any = 1.0
+    _differentiable = True
+    _diagonal_bound = 1.0
+
+    def __post_init__(self) -> None:
+        for name in self._learned:
+            self._set(name, as_lengths(getattr(self, name), name))
+        scale, period = self.length_scale, self.period
+        if isinstance(scale, tuple) and isinstance(period, tuple) and len(scale) != len(period):
+            raise ValueError(
+                f"length_scale has {len(scale)} features, but period has {len(period)}"
+            )
+
+    @property
+    def _learned(self) -> tuple[str, ...]:
+        return "length_scale", "period"
+
+    @property
+    def _steepness(self) -> float:
+        return math.tau / float(np.min(np.multiply(self.period, self.length_scale)))
+
+    def _lengths(self, d: int) -> Array:
+        # Near its peak K is a Gaussian of this width, and it is least at half a period.
+        share = np.minimum(np.divide(self.length_scale, math.tau), 0.5)
+        return np.full(d, np.multiply(share, self.period))
+
+    def _points(self, X: Any, name: str) -> Points:
+        X = arrays.as_points(X, name)
+        for field in self._learned:
+            check_lengths(X, name, getattr(self, field), field)
+        return X
+
+    def _diagonal(self, X: Points) -> Array:
+        return np.ones(X.shape[0])
+
+    def _map(self, Z: Points) -> Map:
+        return Circle(np.asarray(self.period), origin_of(Z))
+
+    def _steps(self, view: int, Z: Points, dtype: np.dtype[Any]) -> list[Step]:
+        leaf = profile_columns(("gaussian", 0.0, 0.0), self.length_scale, Z, dtype)
+        return [Step("leaf", view=view, leaf=leaf), Step("map", view=view)]

@@ -1,7 +1,7 @@
 """Loops over a kernel's parts. None recurses, so a kernel may nest to any depth."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,14 +10,11 @@ from .._runtime.arrays import is_dense
 from ._columns import Columns, CombinedColumns, NestedColumns
 from ._columns.formula import Step, Views, pop
 
-if TYPE_CHECKING:
-    from ._base import Kernel
-
 Result = TypeVar("Result")
 
 
 def walk(
-    root: "Kernel", start: Any = None, enter: Callable[[Any, str, Any], Any] | None = None
+    root: Any, start: Any = None, enter: Callable[[Any, str, Any], Any] | None = None
 ) -> list[tuple[Any, Any]]:
     """Every kernel in `root`, each after its parts, and each with a context.
 
@@ -40,16 +37,16 @@ def fold(order: list[tuple[Any, Any]], visit: Callable[[Any, Any, list[Result]],
     return stack[0]
 
 
-def paths(root: "Kernel", start: str, separator: str) -> list[tuple[Any, str]]:
+def paths(root: Any, start: str, separator: str) -> list[tuple[Any, str]]:
     """A walk whose contexts are the names that lead to each kernel, each with its separator."""
     return walk(root, start, lambda _, name, path: f"{path}{name}{separator}")
 
 
-def formula(root: "Kernel", Z: Points, dtype: np.dtype[Any]) -> tuple[list[Step], Views]:
+def formula(root: Any, Z: Points, dtype: np.dtype[Any]) -> tuple[list[Step], Views]:
     """The kernel laid flat, with its centres as each part sees them."""
     views = Views(Z)
 
-    def inside(kernel: "Kernel", view: int) -> int:
+    def inside(kernel: Any, view: int) -> int:
         function = kernel._map(views.centers[view])
         return view if function is None else views.add(view, function)
 
@@ -57,7 +54,7 @@ def formula(root: "Kernel", Z: Points, dtype: np.dtype[Any]) -> tuple[list[Step]
     return [step for k, v in order for step in k._steps(v, views.centers[v], dtype)], views
 
 
-def nested_columns(root: "Kernel", Z: Points, dtype: np.dtype[Any]) -> Columns:
+def nested_columns(root: Any, Z: Points, dtype: np.dtype[Any]) -> Columns:
     """The columns of any kernel that is more than one profile of its plain inputs."""
     tiled = root._differentiable and is_dense(Z)
     return (NestedColumns if tiled else CombinedColumns)(*formula(root, Z, dtype), dtype)

@@ -13,9 +13,9 @@ from ._classifier import KernelClassifier
 from ._convert import from_estimator
 from ._features import KernelFeatures
 from ._gp import GaussianProcessRegressor
-from ._named import PairwiseKernel as PairwiseKernel  # for pickles
 from ._regressor import KernelRegressor
 from ._ridge import KernelRidge
+from ._ridge import PairwiseKernel as PairwiseKernel  # for pickles
 from ._saving import load
 
 with _suppress(ImportError):  # skl2onnx is optional, and knows only the converters it is told of

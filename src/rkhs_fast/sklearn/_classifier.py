@@ -1,9 +1,8 @@
-"""KernelClassifier."""
+"""`KernelClassifier`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from itertools import combinations
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import special
@@ -11,21 +10,19 @@ from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
 
-from .._fit.running import as_clock
-from .._fit.tune import as_groups
-from .._model import KernelModel
+from .._api.estimators import fit_classes, gives_log_odds
+from .._api.running import as_clock
+from .._model.one_vs_one import scores_from_pairs, worst_margins
 from .._native.types import Array, Points
 from .._runtime import threads
-from .._runtime.clock import Clock
+from .._runtime.arrays import is_lazy
 from .._runtime.scalars import as_choice
-from .._selection.probabilities import calibrated
 from ..kernels import Kernel
-from ..losses import Hinge, Logistic, Loss, Softmax, _as_loss
+from ..losses import Hinge, Logistic, Loss, _as_loss
 from ._base import all_or_nothing, as_labels
-from ._combine import Part, combine
-from ._labels import labels_of
-from ._learner import FITTING, KernelEstimator, in_memory, iterations
+from ._estimator import KernelEstimator, in_memory
 
 #: A class without weight scores this far below the others, which makes its probability 0.
 _ABSENT = 1000.0
@@ -37,13 +34,9 @@ _BLOCK = 1 << 21
 _FEWEST_ROWS = 32
 
 
-def _is_log_odds(loss: Any) -> bool:
-    return loss in ("logistic", "softmax", Logistic(), Softmax())
-
-
 def _gives_probabilities(classifier: "KernelClassifier") -> bool:
     old = classifier.__sklearn_is_fitted__() and classifier._slope is None
-    if old and not _is_log_odds(classifier.loss):
+    if old and not gives_log_odds(classifier.loss):
         raise AttributeError(
             f"an earlier release kept no probabilities for the loss {classifier.loss!r}; fit again"
         )
@@ -88,11 +81,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
     ['low', 'high']
     """
 
-    __module__ = "rkhs_fast.sklearn"  # pickles hold this name, which outlasts the private layout
-    #: The probabilities are the softmax of this times the margins. Pickles of version 0.1 lack it.
-    _slope: float | None = None
-    #: What is then added for each class. Releases before 0.3 kept none.
-    _bias: Any = 0.0
+    __module__ = "rkhs_fast.sklearn"
 
     def __init__(
         self,
@@ -172,26 +161,13 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
             raise ValueError("reg must be one number for a fit of one class against one")
 
         targets = labels.each_row(_targets(places, len(present), loss))
-        problem = self._problem(X, targets, weight)
-        groups, rows = as_groups(groups, problem), None
-        (kernel, reg, _), drawn = self._choose(problem, groups, clock, own_regs=False)
-        if pairwise:
-            model, rows, n_iter = self._solve_pairs(
-                X, labels.each_row(places), weight, kernel, reg, clock
-            )
-        else:
-            model = self._solve(X, targets, weight, kernel, reg, units, FITTING * clock.left)
-            n_iter = iterations(model)
+        # The probabilities are the softmax of the slope times the scores, plus each class's bias.
+        fitted, self._slope, self._bias = fit_classes(
+            self._recipe(clock), X, targets, weight, groups, pairwise=pairwise
+        )
         self.classes_, self._present = labels.classes, present
         self._pairs = None if not pairwise else "odds" if loss == Logistic() else "votes"
-        self._keep(model, reg, n_iter, problem)
-        self._slope, self._bias = 1.0, 0.0
-        if not _is_log_odds(loss):
-            mixing = _pairing(len(present)) if pairwise else None
-            (sample, f, _), _ = self._left_out(problem, groups, drawn, clock, rows, mixing)
-            margins = _margins(f, len(present)) if pairwise else f
-            n = sample.counts.sum()
-            self._slope, self._bias, *_ = calibrated(margins, sample.y > 0, sample.p, n)
+        self._keep(fitted)
         return self
 
     def _factors(self, classes: Array, totals: Array) -> Array:
@@ -208,35 +184,6 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
             as_choice(self.class_weight, "class_weight, if not a dict or None,", ["balanced"])
             factors = totals.mean() / np.where(totals > 0, totals, np.inf)
         return np.asarray(factors)
-
-    def _solve_pairs(
-        self,
-        X: Points,
-        labels: Array,
-        weight: Array | None,
-        kernel: Kernel,
-        reg: float,
-        clock: Clock,
-    ) -> tuple[KernelModel, Array, int]:
-        """Each pair's loss keeps its share of the whole, so all pairs have the same C."""
-        totals, parts, n_iter = np.bincount(labels, weight), [], 0
-        pairs, fitting = list(combinations(range(len(totals)), 2)), clock.part(FITTING)
-        for output, (first, second) in enumerate(pairs):
-            rows = np.flatnonzero((labels == first) | (labels == second))
-            model = self._solve(
-                X[rows],
-                np.where(labels[rows, None] == second, 1.0, -1.0),
-                None if weight is None else weight[rows],
-                kernel,
-                reg * (totals.sum() / (totals[first] + totals[second])),
-                None,
-                fitting.left / (len(pairs) - output),
-            )
-            clock.cut_short |= bool(model.info and model.info.stop_reason == "time")
-            parts.append(Part.of(model, [output], rows))
-            n_iter = max(n_iter, iterations(model))
-        used = np.unique(np.concatenate([part.rows for part in parts]))
-        return combine(kernel, X, parts, len(parts)), used, n_iter
 
     def decision_function(self, X: Any) -> Array:
         """A score for each class, of shape (q, classes); for two, the second's less the first's."""
@@ -290,8 +237,8 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
     def _chances(self, softmax: Callable[..., Array], f: Array) -> Array:
         scores = self._scores(f)
         rows, best = np.arange(len(f)), scores.argmax(axis=1)
-        scores = _margins(f, len(self._present)) if self._pairs == "votes" else scores
-        scores = (self._slope or 1.0) * scores + self._bias
+        scores = worst_margins(f, len(self._present)) if self._pairs == "votes" else scores
+        scores = self._slope * scores + self._bias
         top, own = scores.max(axis=1), scores[rows, best]
         scores[rows, best] = np.where(own < top, top + _LEAD, own)
         chances = softmax(self._with_absent(scores), axis=1)
@@ -303,7 +250,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
         """For each class that has weight, from the model's outputs."""
         if f.ndim == 1:
             return np.column_stack([np.zeros_like(f), f])
-        return _from_pairs(f, len(self._present), self._pairs) if self._pairs else f
+        return scores_from_pairs(f, len(self._present), self._pairs) if self._pairs else f
 
     def _with_absent(self, scores: Array) -> Array:
         if len(self._present) == len(self.classes_):
@@ -320,35 +267,46 @@ def _targets(labels: Array, k: int, loss: Loss) -> Array:
     return np.where(chosen if k > 2 else chosen[:, 1], 1.0, -1.0)
 
 
-def _pairing(k: int) -> Array:
-    """The matrix that turns the signs of one class against the rest into those of the pairs."""
-    first, second = np.triu_indices(k, 1)
-    return np.asarray((np.eye(k)[:, second] - np.eye(k)[:, first]) / 2)
+class Labels(NamedTuple):
+    classes: Array
+    #: Each row's place among them, as lazy as y was.
+    places: Any
+    #: The weight of each class.
+    totals: Array
+
+    def each_row(self, table: Array) -> Any:
+        """From an entry for each class to one for each row."""
+        if not is_lazy(self.places):
+            return table[self.places]
+        chunks = (*self.places.chunks, *((size,) for size in table.shape[1:]))
+        axes = list(range(1, table.ndim))
+        return self.places.map_blocks(
+            table.__getitem__, chunks=chunks, new_axis=axes, meta=table[:0]
+        )
 
 
-def _contests(f: Array, k: int) -> Iterator[Array]:
-    """For each class in turn, its margins over the others."""
-    first, second = np.triu_indices(k, 1)
-    return (np.hstack([f[:, second == label], -f[:, first == label]]) for label in range(k))
+def labels_of(y: Any, weight: Any) -> Labels:
+    if not is_lazy(y):
+        return Labels(*_tally(y, weight))
+    from dask.base import compute  # Dask is optional
+    from dask.delayed import delayed
+
+    if y.ndim != 1:
+        raise ValueError(f"y must be a vector of labels, got shape {y.shape}")
+    parts = y.to_delayed()
+    weights = [None] * len(parts) if weight is None else weight.to_delayed()
+    found = compute(*(delayed(_summary)(*pair) for pair in zip(parts, weights, strict=True)))
+    seen, totals = map(np.concatenate, zip(*found, strict=True))
+    classes, places = np.unique(seen, return_inverse=True)
+    lazy = y.map_blocks(classes.searchsorted, meta=np.empty(0, np.intp))
+    return Labels(classes, lazy, np.bincount(places, totals))
 
 
-def _margins(f: Array, k: int) -> Array:
-    """Each class's worst margin. Only one that beats all the others has a positive one."""
-    return np.column_stack([margins.min(axis=1) for margins in _contests(f, k)])
+def _tally(y: Array, weight: Array | None) -> tuple[Array, Array, Array]:
+    check_classification_targets(y)
+    classes, places = np.unique(y, return_inverse=True)
+    return classes, places, np.bincount(places, weight).astype(np.float64)
 
 
-def _from_pairs(f: Array, k: int, rule: str) -> Array:
-    """Log-odds coupled as p_i = 1 / sum_j (p_j / p_i), or votes.
-
-    The first of the classes with most votes wins, as in LIBSVM and kernlab. The margins only
-    order the rows within a class, for ROC curves.
-    """
-    scores = np.empty((len(f), k))
-    for label, margins in enumerate(_contests(f, k)):
-        if rule == "odds":
-            scores[:, label] = -np.logaddexp(0, special.logsumexp(-margins, axis=1))
-        else:
-            total = margins.sum(axis=1)
-            scores[:, label] = (margins > 0).sum(axis=1)
-            scores[:, label] += (total / (3 * (np.abs(total) + 1)) - label) / k
-    return scores
+def _summary(y: Array, weight: Array | None) -> tuple[Array, Array]:
+    return _tally(y, weight)[::2] if len(y) else (y, np.empty(0))

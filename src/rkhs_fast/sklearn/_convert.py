@@ -12,9 +12,8 @@ from .._native.types import Array
 from .._runtime.arrays import as_points, is_dense
 from ..kernels import CustomKernel
 from ..losses import EpsilonInsensitive, Loss
-from ._base import Estimator, as_weights
-from ._frames import fitted_names
-from ._named import PairwiseKernel, built_in, ridge_kernel
+from ._base import Estimator, as_weights, fitted_names
+from ._ridge import PairwiseKernel, built_in, ridge_kernel
 
 
 def from_estimator(estimator: Any, *, sample_weight: Any = None) -> KernelModel:

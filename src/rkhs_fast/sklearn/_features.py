@@ -5,17 +5,17 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
+from .._api.running import as_centers
 from .._centers.selection import select_centers
-from .._fit.running import as_centers
+from .._data import Monitor, Rows, Settings
+from .._data.validation import as_problem
 from .._linalg import dense
 from .._model import KernelModel
 from .._native.types import Array, Points
-from .._problem import Monitor, Rows, Settings
-from .._problem.arguments import as_problem
 from .._runtime import arrays, memory
 from .._runtime.blas_limit import serial_blas
 from .._runtime.scalars import as_choice, as_count, as_generator
-from .._selection.sample import draw_records, radius
+from .._selection.records import draw_records, radius
 from ..kernels import Gaussian, Kernel
 from ..kernels._base import as_kernel, indefinite
 from ._base import Estimator, all_or_nothing, as_weights
@@ -62,7 +62,7 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
     True
     """
 
-    __module__ = "rkhs_fast.sklearn"  # pickles hold this name, which outlasts the private layout
+    __module__ = "rkhs_fast.sklearn"
 
     def __init__(
         self,

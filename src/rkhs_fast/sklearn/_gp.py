@@ -9,9 +9,15 @@ import numpy as np
 from sklearn import config_context, gaussian_process
 from sklearn.utils.validation import validate_data
 
-from .._exact.likelihood import Contraction, by_columns, likelihood_gradient, log_density
-from .._exact.posterior import posterior_covariance, posterior_variance, require_covariance
-from .._exact.system import KernelSystem
+from .._gp.factorization import (
+    Contraction,
+    by_columns,
+    likelihood_gradient,
+    log_density,
+    posterior_covariance,
+    posterior_variance,
+    require_covariance,
+)
 from .._linalg import dense
 from .._linalg.cholesky import Triangle
 from .._native.types import Array
@@ -19,8 +25,8 @@ from .._runtime import arrays
 from .._runtime.arrays import FLOAT64
 from .._runtime.blas_limit import serial_blas
 from .._runtime.frames import by_name
-from ._base import all_or_nothing
-from ._frames import Named
+from .._solvers.exact.system import KernelSystem
+from ._base import Named, all_or_nothing
 from ._gp_kernels import Translation, translate
 from ._saving import Saved
 
@@ -43,7 +49,7 @@ class GaussianProcessRegressor(Named, Saved, gaussian_process.GaussianProcessReg
     (array([2.]), array([0.7071]))
     """
 
-    __module__ = "rkhs_fast.sklearn"  # pickles hold this name, which outlasts the private layout
+    __module__ = "rkhs_fast.sklearn"
 
     @all_or_nothing
     def fit(self, X: Any, y: Any) -> Self:

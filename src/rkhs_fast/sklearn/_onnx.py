@@ -11,7 +11,7 @@ from skl2onnx.common.data_types import DoubleTensorType, guess_tensor_type
 from skl2onnx.common.shape_calculator import calculate_linear_classifier_output_shapes
 
 from .._model import KernelModel
-from .._model.export import Graph, predictions
+from .._model.onnx_graph import Graph, predictions
 from .._runtime.arrays import FLOAT32, FLOAT64, as_matrix
 from ..losses import Poisson, _short_form
 from ._classifier import _ABSENT, _LEAD, KernelClassifier
@@ -127,7 +127,7 @@ def _classified(graph: Graph, classifier: Any, f: str, opset: int, *, raw: bool)
         # For two classes, skl2onnx expects decision_function's negative and then itself.
         two = len(classifier.classes_) == 2
         return labels, graph("MatMul", scores, [[1, -1], [-1, 1]]) if two else scores
-    logits = graph("Mul", margins, classifier._slope or 1.0)
+    logits = graph("Mul", margins, classifier._slope)
     logits = graph("Add", logits, np.zeros(k) + classifier._bias)
     wins = graph("Equal", best, graph.constant(np.arange(k), np.int64))
     behind = graph(

@@ -13,7 +13,8 @@ from sklearn.model_selection import GridSearchCV, TunedThresholdClassifierCV
 from sklearn.multiclass import OneVsOneClassifier, OneVsRestClassifier
 from sklearn.pipeline import Pipeline
 
-from ._classifier import KernelClassifier, _is_log_odds
+from .._api.estimators import gives_log_odds
+from ._classifier import KernelClassifier
 
 
 def needs_raw_scores(scope: Any, container: Any, estimator: Any) -> bool:
@@ -80,7 +81,7 @@ def _fault(meta: Any, raw: bool) -> str | None:
             return "it gives a class's index for its label; use the labels 0, 1, 2, ..."
         case OneVsRestClassifier() if k > 2 and not (raw or meta.multilabel_):
             last = _last(meta.estimators_[0])
-            if isinstance(last, KernelClassifier) and not _is_log_odds(last.loss):
+            if isinstance(last, KernelClassifier) and not gives_log_odds(last.loss):
                 return (
                     "it chooses the label by the probabilities and not by the scores; use "
                     'KernelClassifier(multi_class="ovr") alone, or the option raw_scores'

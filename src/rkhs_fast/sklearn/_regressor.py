@@ -3,21 +3,19 @@
 from functools import partial
 from typing import Any, Self
 
-import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 
-from .._fit.outputs import rescaled, shifted
-from .._fit.running import as_clock
-from .._fit.tune import as_groups
+from .._api.estimators import fit_regression
+from .._api.running import as_clock
 from .._native.types import Array
 from .._runtime.arrays import as_real, is_lazy
 from .._runtime.frames import by_name
 from .._runtime.scalars import as_flag, as_number
-from .._selection.error_bars import deviations_at, fitted_bars, residual_quantiles, warn_of_outliers
-from ..losses import _UNSAVED, Quantile, _as_loss
+from .._selection.error_bars import deviations_at, residual_quantiles
+from ..losses import _UNSAVED, _as_loss
 from ._base import all_or_nothing
-from ._learner import FITTING, KernelEstimator, in_memory, iterations
+from ._estimator import KernelEstimator, in_memory
 
 
 class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # type: ignore[misc]
@@ -67,10 +65,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
     array([1001.])
     """
 
-    __module__ = "rkhs_fast.sklearn"  # pickles hold this name, which outlasts the private layout
-
-    #: What `return_std` needs, as `fitted_bars` gives it. Pickles of version 0.1 lack it.
-    _bars: dict[str, Array] | None = None
+    __module__ = "rkhs_fast.sklearn"
 
     @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
@@ -84,29 +79,9 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
             raise ValueError(f"the loss {self.loss!r} is for classes; use KernelClassifier")
         units = self._unit_options()
         X, y, weight = self._data(X, y, sample_weight, units, multi_output=True, y_numeric=True)
-        problem = self._problem(X, y := y if is_lazy(y) else as_real(y, "y"), weight)
-        groups = as_groups(groups, problem)
-        (kernel, reg, freedom), sample = self._choose(problem, groups, clock, own_regs=True)
-        unbounded = self.max_norm is None and self.max_excess is None
-        if units and self.kernel is None and problem.k > 1 and loss._quadratic and unbounded:
-            # The outputs share the centres, so none may count for more by its units.
-            sizes = np.sqrt(np.where(problem.spread > 0, problem.spread, 1))
-            model = self._solve(X, y / sizes, weight, kernel, reg, units, FITTING * clock.left)
-            model = rescaled(model, problem, sizes)
-        else:
-            model = self._solve(X, y, weight, kernel, reg, units, FITTING * clock.left)
-        self._keep(model, reg, iterations(model), problem)
-        self._bars = None
-        if loss._targets == "values":
-            left, rows = self._left_out(problem, groups, sample, clock)
-            chosen = problem.reg_is_open and not np.ndim(self.reg)
-            if loss._quadratic and chosen:
-                warn_of_outliers(left.sample, left.f, problem)
-            if isinstance(loss, Quantile) and chosen and problem.intercept:
-                # A fit passes through some of its own rows, so it leaves more new ones outside.
-                shift = loss._constant(left.sample.y - left.f, left.sample.p)
-                self.model_, left = shifted(model, problem, shift), left._replace(f=left.f + shift)
-            self._bars = fitted_bars(self.model_, left, problem, freedom, rows)
+        y = y if is_lazy(y) else as_real(y, "y")
+        fitted, self._bars = fit_regression(self._recipe(clock), X, y, weight, groups)
+        self._keep(fitted)
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:

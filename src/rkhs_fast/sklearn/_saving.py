@@ -13,6 +13,7 @@ from sklearn.gaussian_process import kernels as gp_kernels
 from sklearn.utils.validation import check_is_fitted
 
 from .._model import KernelModel, archive
+from .._model.migrations import upgraded_estimator
 from .._runtime.deferred import is_sparse, sparse
 from .._runtime.frames import by_name
 from ..kernels import Kernel
@@ -22,6 +23,9 @@ _GENERATORS = "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"
 
 
 class Saved:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgraded_estimator(type(self), state))  # type: ignore[misc]
+
     def save(self, path: archive.File) -> None:
         """Write the fitted estimator to a file that :func:`rkhs_fast.sklearn.load` reads.
 
@@ -84,6 +88,7 @@ def _loaded(file: archive.Fields) -> Any:
         if key.startswith("__") or callable(getattr(cls, key, None)):
             raise ValueError(f"its state has the unknown entry {key!r}")
         vars(estimator)[key] = _decoded(value, members)
+    vars(estimator).update(upgraded_estimator(cls, vars(estimator)))
     check_is_fitted(estimator)
     return estimator
 

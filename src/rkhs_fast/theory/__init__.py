@@ -1,13 +1,18 @@
 """What the RKHS norm says about a function, and what a kernel says about a sample."""
 
-from ._fourier import fourier_transform
-from ._mercer import (
+from ._smoothness import (
+    difference_bound,
+    fourier_transform,
+    kernel_distance,
+    lipschitz_bound,
+    uniform_bound,
+)
+from ._spectrum import (
     MercerSpectrum,
     check_positive_semidefinite,
     effective_dimension,
     mercer_spectrum,
 )
-from ._smoothness import difference_bound, kernel_distance, lipschitz_bound, uniform_bound
 
 __all__ = [
     "MercerSpectrum",

@@ -1,4 +1,4 @@
-"""The kernel's distance, and the bounds that a small norm puts on a function."""
+"""A kernel's distance and its Fourier transform, and the bounds that a small norm puts on a function."""
 
 from typing import Any
 
@@ -7,10 +7,11 @@ import numpy as np
 from .._model import KernelModel, as_model
 from .._native.types import Array
 from .._runtime import arrays, memory
-from ..bounds._numbers import times, unwrap
+from .._runtime.arrays import as_real
+from ..bounds._inputs import times, unwrap
 from ..kernels import Kernel
 from ..kernels._base import as_kernel
-from ..kernels._products import as_pair
+from ..kernels._gram import as_pair
 
 #: The rounding error allowed for in K(x, x) - 2 K(x, z) + K(z, z), relative to its first and last.
 _ROUNDING = 1e-14
@@ -113,3 +114,31 @@ def uniform_bound(model: KernelModel, X: Any = None) -> Any:
     kernel = as_model(model, "model").kernel
     heights = kernel._diagonal_bound if X is None else kernel._diagonal(model._queries(X))
     return unwrap(times(model.rkhs_norm(), np.sqrt(heights)))
+
+
+def fourier_transform(kernel: Kernel, frequencies: Any) -> Array:
+    """``F k(w) = (2 pi)^(-d/2) integral k(t) exp(-i w.t) dt``, where ``K(x, z) = k(x - z)``.
+
+    The norm is ``|f|^2 = (2 pi)^(-d/2) integral |F f(w)|^2 / F k(w) dw``, so the faster the
+    transform falls, the more the penalty charges for high frequencies.
+
+    Parameters
+    ----------
+    kernel : Gaussian, Exponential, Matern or LaplacianL1
+        Or a sum or multiple of them. For any other, a ValueError says that it is not known.
+    frequencies : array-like of shape (q, d)
+        In radians per unit of X.
+
+    Returns
+    -------
+    ndarray of shape (q,)
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf
+    >>> rf.theory.fourier_transform(rf.Exponential(), [[0.0], [1.0]]).round(4)
+    array([0.7979, 0.3989])
+    """
+    frequencies = as_kernel(kernel)._points(as_real(frequencies, "frequencies"), "frequencies")
+    # Logarithms, since in many dimensions the factors overflow long before their product.
+    return np.asarray(np.exp(kernel._log_transform(frequencies)))

@@ -1,12 +1,15 @@
 """A kernel with its second argument fixed: the only way in which other layers reach K."""
 
 from .base import Columns, LossSums, Products, Targets
-from .combined import CombinedColumns
-from .custom import CustomColumns
-from .dense import DenseColumns, TiledColumns
-from .nested import NestedColumns
-from .sparse import SparseColumns
-from .stored import FETCHING, WORTH_KEEPING, StoredColumns
+from .blocks import (
+    FETCHING,
+    WORTH_KEEPING,
+    CombinedColumns,
+    CustomColumns,
+    SparseColumns,
+    StoredColumns,
+)
+from .tiled import DenseColumns, NestedColumns, TiledColumns
 
 __all__ = [
     "FETCHING",

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._linalg import dense
 from ..._linalg.cholesky import Triangle
-from ..._linalg.squares import add_in_single, add_weighted
+from ..._linalg.dense import add_in_single, add_weighted
 from ..._native import pointwise
 from ..._native.tiles import ALIGN, PERIOD
 from ..._native.types import Array, Points

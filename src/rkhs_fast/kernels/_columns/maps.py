@@ -14,8 +14,7 @@ from ..._linalg import dense
 from ..._native import tiles
 from ..._native.types import Array, Points
 from ..._runtime.arrays import clean, is_dense, taken
-from ..._runtime.caching import cached_property
-from ..._runtime.deferred import sparse
+from ..._runtime.deferred import cached_property, sparse
 
 #: The origin is a median of at most twice this many centres, so one far centre does not move it.
 _ANCHORS = 8

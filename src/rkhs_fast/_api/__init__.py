@@ -1,0 +1,42 @@
+"""The public names that a prediction does not need. The root imports them when one is asked for."""
+
+from importlib.metadata import version
+
+from .._certificate.certificate import Certificate
+from .._data import State
+from .._gp.factorization import Factorization, Likelihood, factorize
+from .._gp.process import GaussianProcess
+from .._selection.trials import Trial, Tuning
+from .certify import certify, compress
+from .exact import fit_exact
+from .gp import fit_gp
+from .objective import Evaluation, UnitObjective
+from .path import RegPath, reg_path
+from .report import show_config
+from .tune import tune
+from .units import fit_units
+
+__version__ = version("rkhs_fast")
+
+__all__ = [
+    "Certificate",
+    "Evaluation",
+    "Factorization",
+    "GaussianProcess",
+    "Likelihood",
+    "RegPath",
+    "State",
+    "Trial",
+    "Tuning",
+    "UnitObjective",
+    "__version__",
+    "certify",
+    "compress",
+    "factorize",
+    "fit_exact",
+    "fit_gp",
+    "fit_units",
+    "reg_path",
+    "show_config",
+    "tune",
+]

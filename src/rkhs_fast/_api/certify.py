@@ -1,0 +1,151 @@
+"""`certify` and `compress`, which take a fitted model."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from .._centers.compression import nearest_function
+from .._certificate.certificate import EFFORTS, Certificate, certificate
+from .._data import Monitor, Problem, Rows, Settings, Solution
+from .._data.problem import OPEN
+from .._data.validation import as_problem
+from .._linalg.dense import magnitudes
+from .._model import KernelModel, as_intercept, as_model
+from .._runtime.arrays import FLOAT64, as_matrix, clean
+from .._runtime.blas_limit import serial_blas
+from .._runtime.frames import by_name
+from .._runtime.scalars import as_choice, as_count
+from ..losses import Loss
+from .outputs import as_regs, parts, restricted
+from .running import as_start
+
+
+def certify(
+    model: KernelModel,
+    X: Any,
+    y: Any,
+    *,
+    reg: Any = None,
+    loss: str | Loss | None = None,
+    sample_weight: Any = None,
+    intercept: bool | None = None,
+    max_norm: float | None = None,
+    effort: str = "auto",
+) -> Certificate:
+    """Prove how near any model is to the exact optimum for its kernel, without finding that.
+
+    The bounds come from a duality gap, and allow for rounding. Memory is O(m), plus a low-rank
+    factor or, for a loss with kinks, a cache of kernel rows within ``max_memory``.
+
+    Parameters
+    ----------
+    model : KernelModel
+    X, y
+        The training data.
+    reg, loss, sample_weight, intercept, max_norm
+        The problem, as :func:`fit_exact` takes it. None means as in ``model.info``, except that
+        weights must be passed again. A model without ``info`` needs ``reg``; it is then taken to
+        have the square loss, and an intercept if its own is not 0.
+    effort : str
+        The bounds hold at any effort, and get tighter with more. A product with K costs O(m^2).
+
+        - "none": no product. Tight only where a few thousand units reproduce the kernel.
+        - "low": one product.
+        - "auto": until ``excess`` is estimated to be within a tenth of the truth. For Dask
+          arrays, "none".
+        - "high": until it is within 0.01%, or for 2000 iterations.
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf
+    >>> X = np.linspace(-3, 3, 100)[:, None]
+    >>> y = np.sin(X[:, 0])
+    >>> small = rf.fit_units(X, y, rf.Gaussian(), reg=1e-3, n_units=6)
+    >>> rf.certify(small, X, y).excess < 1e-4
+    True
+    """
+    info = as_model(model, "model").info
+    effort = as_choice(effort, "effort", EFFORTS)
+    if info is None and reg is None:
+        raise ValueError(
+            "the model has no info, so its problem is unknown: pass reg, and also loss, intercept, "
+            "sample_weight and max_norm if they apply"
+        )
+    if info is not None and info.weighted and sample_weight is None:
+        raise ValueError("the model was fitted with sample_weight; pass the same weights")
+    given = {"reg": reg, "loss": loss, "intercept": intercept, "max_norm": max_norm}
+    usual = {"loss": "square", "intercept": bool(np.any(model.intercept))}
+    stated: dict[str, Any] = {
+        name: getattr(info, name, usual.get(name)) if value is None else value
+        for name, value in given.items()
+    }
+    reg = stated.pop("reg")
+    purpose = f"effort={effort!r}" if effort in ("low", "high") else None
+    problem = as_problem(
+        model._ordered(X),
+        by_name(y, model.target_names, "y"),
+        model.kernel,
+        reg=OPEN if np.ndim(reg) else reg,
+        sample_weight=sample_weight,
+        needs_all=purpose,
+        **stated,
+    )
+    problem.loss._require_dual("a certificate")
+    start = as_start(model, problem, "model")
+    assert start is not None
+    # The model's own intercept counts, even if the problem has none.
+    start = start.but(intercept=as_intercept(model.intercept, model.weights.shape[1:]))
+    if effort == "auto" and not isinstance(problem.rows, Rows):
+        effort = "none"
+
+    def proved(problem: Problem, start: Solution) -> Certificate:
+        settings = Settings(np.random.default_rng(0), Monitor(problem))
+        return certificate(problem, start.but(reg=problem.reg), settings, effort)
+
+    with serial_blas():
+        if (regs := as_regs(reg, problem)) is None:
+            return proved(problem, start)
+        found = [proved(part, restricted(start, own)) for own, part in parts(problem, regs)]
+    excess, distance, apart, value, least = zip(*map(dataclasses.astuple, found), strict=True)
+    return Certificate(sum(excess), math.hypot(*distance), max(apart), sum(value), sum(least))
+
+
+def compress(model: KernelModel, n_units: int) -> KernelModel:
+    """The model of at most ``n_units`` units that is nearest in the RKHS norm. It needs no data.
+
+    Forward selection among the model's centres meets the Maurey-Jones-Barron bound. The centres
+    then move to a local minimum of the distance, if the kernel is built in and they are dense.
+
+    The intercept is kept. So is the problem in ``info``, for :func:`certify`, but its
+    ``objective`` is NaN. A model that is small enough is returned as it is.
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf
+    >>> pair = rf.KernelModel(rf.Gaussian(), [[-0.1], [0.1]], [1.0, 1.0])
+    >>> rf.compress(pair, 1).rkhs_distance(pair) < 0.02
+    True
+    """
+    n = as_count(n_units, "n_units")
+    if as_model(model, "model").n_units <= n:
+        return model
+    kernel, info = model.kernel, model.info
+    W = clean(as_matrix(model.weights))
+    unit = magnitudes(W.ravel())  # squared distances must neither overflow nor vanish
+    with serial_blas():
+        found = nearest_function(kernel, kernel._own(model.centers, FLOAT64), W / unit, n)
+    weights = unit * found.weights.reshape(-1, *model.weights.shape[1:])
+    if info is not None:
+        unknown = dict.fromkeys(("center_indices", "residual", "gap", "multipliers", "excess"))
+        info = dataclasses.replace(
+            info,
+            objective=float("nan"),
+            solver="compress",
+            rank=len(weights),
+            n_iter=0,
+            history=(),
+            **unknown,  # type: ignore[arg-type]
+        )
+    return model._but(centers=found.centers, weights=weights, info=info)

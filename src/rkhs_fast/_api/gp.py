@@ -1,0 +1,165 @@
+"""fit_gp."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from .._data import Monitor, Problem, Settings
+from .._data.validation import as_problem
+from .._gp.factorization import as_noise
+from .._gp.process import GaussianProcess
+from .._gp.variational import require_noise
+from .._linalg.cholesky import Triangle
+from .._native.types import Array
+from .._runtime import memory
+from .._runtime.alerts import ConvergenceWarning, warn
+from .._runtime.blas_limit import serial_blas
+from .._runtime.scalars import as_choice, as_count, as_flag, as_generator, as_number
+from .._selection.process import ProcessOptions, fit_process
+from ..kernels import Kernel, Matern
+
+#: The square matrices of the centres that a step holds at once.
+_MATRICES = 14
+
+
+def fit_gp(
+    X: Any,
+    y: Any,
+    kernel: Kernel | None = None,
+    *,
+    noise: Any = "auto",
+    learn: bool = True,
+    n_units: int | None = None,
+    intercept: bool = True,
+    fixed: Any = (),
+    prior: Any = "auto",
+    tol: float | None = None,
+    max_iter: int | None = None,
+    random_state: Any = 0,
+) -> GaussianProcess:
+    """Fit a Gaussian process, and learn its kernel and noise by the likelihood and a prior.
+
+    The search starts from values that suit the data, so neither X nor y needs scaling. If the noise
+    is learned, copies of a record count once, unless ``prior`` is None.
+
+    Parameters
+    ----------
+    X : array-like of shape (m, d)
+        It may be sparse with ``learn=False``, and a Dask array with ``n_units``.
+    y : array-like of shape (m,) or (m, k)
+        Several outputs share the kernel, up to a learned factor for each.
+    kernel : Kernel, optional
+        By default a Matérn 5/2 with an amplitude and a scale per feature. Its own parameters are
+        one more start.
+    noise : "auto", float or array-like of shape (m,)
+        The variance of the noise, in the squared units of y. "auto" learns one number, or one
+        for each output if theirs are far apart.
+    learn : bool
+        Whether to learn the kernel's parameters. A kernel that has no amplitude then gains one.
+    n_units : int, optional
+        Approximate by this many centres, which move to maximise Titsias's bound on the likelihood.
+        A step takes O(m n^2) time and O(n^2) memory, where an exact one takes O(m^3) and O(m^2).
+    intercept : bool
+        Whether the mean is an unknown constant, or 0.
+    fixed : str or sequence of str
+        Parameters that keep their values, as ``kernel.parameter_names`` has them. A part of a name,
+        such as "period", stands for all that have it.
+    prior : "auto", None or callable
+        "auto" pulls the length scales together as far as the evidence allows, and an exact process
+        then widens its band until it covers left-out rows. None is plain maximum likelihood. A
+        function takes the kernel's ``parameters`` and returns their log density.
+    tol : float, optional
+        The search ends once ten steps gain less than this in log likelihood for each entry of y,
+        or no slope is steeper. By default 1e-6, and 5e-4 with ``n_units``.
+    max_iter : int, optional
+    random_state : int, numpy.random.Generator or None
+        Seeds the samples of rows that give a start, and the first centres.
+
+    Raises
+    ------
+    MemoryError
+        Before allocating, if the fit would not fit.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If ``max_iter`` comes before ``tol``.
+    AccuracyWarning
+        If the noise is so small that jitter was needed, and it changes the mean; or if a target is
+        so far out that it spoils the fit.
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf
+    >>> X = np.linspace(0, 6000, 20)[:, None]
+    >>> gp = rf.fit_gp(X, 50 + np.sin(X[:, 0] / 1000))
+    >>> gp.predict([[1570.8]]).round(2), gp.std([[1570.8]]) < 0.01
+    (array([51.]), array([ True]))
+    """
+    learn, given = as_flag(learn, "learn"), kernel is not None
+    n_units = None if n_units is None else as_count(n_units, "n_units")
+    tol = None if tol is None else as_number(tol, "tol", at_least=0)
+    max_iter = None if max_iter is None else as_count(max_iter, "max_iter")
+    rng = as_generator(random_state)
+    problem, known = _as_problem(X, y, kernel, noise, intercept, n_units)
+    settings = Settings(rng, Monitor(problem), tol, max_iter)
+    if learn:
+        problem.kernel._require_gradient("learn=True", settings.sample(problem.rows, 1).X)
+    if not (prior is None or callable(prior)):
+        as_choice(prior, "prior, if not None or a function,", ["auto"])
+    options = ProcessOptions(
+        known, learn, ~_as_fixed(fixed, problem.kernel) & learn, prior, given, n_units
+    )
+    _require_memory(problem, n_units)
+    with serial_blas():
+        found = fit_process(problem, settings, options)
+    if (info := found.model.info) and info.stop_reason == "max_iter":
+        warn(
+            f"the search reached max_iter after {info.n_iter} iterations, with the log likelihood "
+            f"at {found.log_likelihood:.6g}. Raise max_iter or tol.",
+            ConvergenceWarning,
+        )
+    return found._named(problem.feature_names, problem.target_names)
+
+
+def _as_fixed(fixed: Any, kernel: Kernel) -> Array:
+    """Which of the kernel's parameters have one of these names, whole or in part."""
+    names, found = kernel.parameter_names, np.zeros(len(kernel.parameters), bool)
+    for name in [fixed] if isinstance(fixed, str) else fixed:
+        pattern = re.compile(rf"(^|__){re.escape(str(name))}($|__|\[)")
+        if not any(matches := [bool(pattern.search(each)) for each in names]):
+            raise ValueError(f"fixed holds {name!r}, but the kernel's parameters are {list(names)}")
+        found |= matches
+    return found
+
+
+def _require_memory(problem: Problem, n_units: int | None) -> None:
+    m = problem.rows.shape[0]
+    if n_units:
+        n = min(n_units, m)
+        memory.require(8 * _MATRICES * n**2, f"a Gaussian process of {n} units", "Use fewer.")
+    else:
+        memory.require(
+            8 * Triangle.entries(m),
+            f"an exact Gaussian process on {m} rows",
+            "Pass n_units, such as 512, for an approximation whose memory does not grow with m.",
+        )
+
+
+def _as_problem(
+    X: Any, y: Any, kernel: Kernel | None, noise: Any, intercept: bool, n_units: int | None
+) -> tuple[Problem, Array | None]:
+    """And the noise, if it is fixed. A bound's rows are weighted by its inverse."""
+    needs_all = None if n_units else "fit_gp without n_units"
+    options: dict[str, Any] = {"reg": 0.0, "intercept": intercept, "needs_all": needs_all}
+    problem = as_problem(X, y, Matern() if kernel is None else kernel, **options)
+    m, d = problem.rows.shape
+    if isinstance(noise, str) and noise != "auto":
+        raise ValueError(f'noise must be "auto", a number or one for each row, got {noise!r}')
+    fixed = None if isinstance(noise, str) else as_noise(noise, m)
+    if n_units and fixed is not None:
+        require_noise(fixed)
+        if fixed.ndim:
+            problem = as_problem(X, y, problem.kernel, sample_weight=fixed.min() / fixed, **options)
+    return problem.but(kernel=Matern(np.ones(d), nu=2.5)) if kernel is None else problem, fixed

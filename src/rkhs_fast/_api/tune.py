@@ -1,0 +1,111 @@
+"""tune."""
+
+from typing import Any
+
+import numpy as np
+
+from .._data import Problem
+from .._data.problem import OPEN
+from .._data.validation import as_problem
+from .._native.types import Array
+from .._runtime.arrays import as_array
+from .._runtime.progress import Progress
+from .._runtime.scalars import as_count, as_flag, as_generator
+from .._selection.search import select_model
+from .._selection.trials import Request, SearchLog, Tuning
+from ..kernels import Gaussian, Kernel
+from ..losses import Loss
+from .outputs import as_regs, one_reg
+from .running import as_clock
+
+
+def tune(
+    X: Any,
+    y: Any,
+    kernel: Kernel | None = None,
+    *,
+    reg: Any = "auto",
+    loss: str | Loss = "square",
+    sample_weight: Any = None,
+    intercept: bool = True,
+    n_units: int | None = None,
+    groups: Any = None,
+    max_time: float | None = None,
+    random_state: Any = 0,
+    progress: bool = False,
+) -> Tuning:
+    """Choose a kernel and ``reg`` by the loss on left-out rows.
+
+    The search sees at most 8192 rows, so its time is bounded. Its kernel takes the features as
+    they are: no units or origin of a feature or an output changes the predictions.
+
+    Parameters
+    ----------
+    X : array-like, sparse matrix, memory map or Dask array of shape (m, d)
+    y : array-like of shape (m,) or (m, k)
+    kernel : Kernel, optional
+        A kernel that is given is kept, and only ``reg`` is chosen.
+    reg : "auto", float or array-like of shape (k,)
+        A ``reg`` that is given is kept. "auto" gives one for each output if they need that.
+    loss, sample_weight, intercept
+        Those of the fit that will follow, as :func:`fit_exact` takes them.
+    n_units : int, optional
+        Choose for :func:`fit_units`: a kernel without a cusp, wide enough for so few centres.
+    groups : array-like of shape (m,), optional
+        Rows with the same label are left out together, so the score is that of new groups.
+    max_time : float, optional
+        Seconds, after which the best so far is returned.
+    random_state : int, numpy.random.Generator or None
+        Seeds the sample of the rows.
+    progress : bool
+        Whether to show a progress bar.
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf
+    >>> X = np.linspace(0, 6000, 40)[:, None]
+    >>> y = 50 + np.sin(X[:, 0] / 1000)
+    >>> best = rf.tune(X, y)
+    >>> rf.fit_exact(X, y, best.kernel, reg=best.reg, intercept=True).predict([[1570.8]]).round(2)
+    array([51.])
+    """
+    clock = as_clock(max_time)
+    n_units = None if n_units is None else as_count(n_units, "n_units")
+    rng, shown, number = as_generator(random_state), as_flag(progress, "progress"), one_reg(reg)
+    problem = as_problem(
+        X,
+        y,
+        Gaussian() if kernel is None else kernel,
+        reg=number,
+        loss=loss,
+        sample_weight=sample_weight,
+        intercept=intercept,
+    )
+    fixed: Any = as_regs(reg, problem)
+    if fixed is None and number is not OPEN:
+        fixed = problem.reg
+    request = Request.of(problem, kernel, fixed, n_units=n_units)
+    labels = as_groups(groups, problem)
+    with Progress(shown) as bar:
+        return select_model(problem, request, rng, SearchLog(clock, bar), labels).tuning
+
+
+def as_groups(groups: Any, problem: Problem) -> Array | None:
+    """A whole number for each of the problem's rows."""
+    if groups is None:
+        return None
+    labels = as_array(groups, "groups")
+    m = problem.rows.shape[0] if problem.counted is None else len(problem.counted)
+    if labels.shape != (m,):
+        raise ValueError(f"groups must have shape ({m},), got {labels.shape}")
+    if labels.dtype.kind == "f" and np.isnan(labels).any():
+        raise ValueError(f"groups must not be missing, but groups[{np.isnan(labels).argmax()}] is")
+    try:
+        names, numbers = np.unique(
+            labels if problem.counted is None else labels[problem.counted], return_inverse=True
+        )
+    except TypeError as error:
+        raise TypeError(f"groups must be labels of one type, with none missing: {error}") from None
+    if len(names) < 2:
+        raise ValueError("groups has a single label, so no rows could be left out")
+    return numbers

@@ -1,0 +1,264 @@
+"""The one check of every fit's result, which alone decides whether it has converged.
+
+It takes from a solver the function, and any multipliers as a witness. E, the norm, and a duality
+gap or a residual are worked out again from those, so a solver's own records cannot pass it.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from .._data import Problem, Rows, Settings, Solution
+from .._data.loss_floor import tangents
+from .._data.objective import best_constant, mean_curvature, objective, valued
+from .._data.outliers import ordinary_share
+from .._data.problem import Multipliers
+from .._linalg.dense import column_dots, dot, magnitudes
+from .._native.types import Array
+from .._runtime.arrays import clean
+from .._runtime.sampling import evenly_spaced
+from .._solvers.duality import Repair, best_gain, span_bound, span_sums
+from .._solvers.weights.basis import Basis
+from .._solvers.weights.hessian import stacked_gradient
+
+#: E's error, as a share of it, that counts as converged when rounding stops short of `tol`.
+_ACCEPTABLE = 1e-4
+#: The same for the relative residual of an exact square-loss fit.
+_ACCEPTABLE_RESIDUAL = 1e-6
+#: An E below this share of the best constant's counts as that, since zero has no relative error.
+_LEAST_SIZE = 1e-5
+#: Evidence is worked out otherwise than a solver's, so it may miss `tol` by this factor.
+_LENIENCE = 3
+#: The share by which a norm may miss its bound.
+_NORM_SLACK = 1e-6
+_ROUNDOFF = 1e-16
+#: A solver's K c is compared with a new product on one row in this many, but on no fewer rows than
+#: the second number. They must agree to the third, as a share of y's spread.
+_AUDIT_STEP, _LEAST_AUDITED, _AGREEMENT = 64, 16, 1e-8
+
+
+class _Evidence(NamedTuple):
+    value: float  # E
+    norm: float
+    error: float  # in E: a duality gap, or else what the gradient shows of it
+    residual: float = 0.0
+
+
+def checked_solution(
+    problem: Problem,
+    settings: Settings,
+    solution: Solution,
+    rival: Solution | None = None,
+    *,
+    moved: bool = False,
+) -> Solution:
+    """The solution with its verdict; or a better function, if it failed and one is at hand.
+
+    `rival` is where the fit began, if it promises not to end above that. `moved` says that more
+    than the weights was optimised, so that no convex evidence covers the whole fit.
+    """
+    if solution.stop_reason == "callback":
+        return solution
+    problem = problem.at(solution)
+    found, constant = _evidence(problem, solution), best_constant(problem, solution)
+    if constant.objective == 0 and problem.loss._has_dual:  # no E is lower
+        return _replaced(solution, constant).but(
+            converged=True, stop_reason="tolerance", gap=solution.gap and 0.0, multipliers=None
+        )
+    solution = solution.but(objective=found.value)
+    failure: str | None
+    if problem.max_norm is not None and found.norm > problem.max_norm * (1 + _NORM_SLACK):
+        shrunk = solution.but(weights=solution.weights * (problem.max_norm / found.norm))
+        solution = valued(problem, shrunk)
+        failure = f"its norm was {found.norm:.6g}, above max_norm, so it was shrunk"
+    else:
+        failure = _failure(problem, settings, solution, found, constant)
+    # A small gap or residual already shows that no function on the same centres is much better.
+    rivals = [constant]
+    if rival is not None and (failure or moved) and problem.allows(rival):
+        rivals.append(valued(problem, rival))
+    best = min(rivals, key=lambda each: each.objective)
+    margin = 0.0 if failure else _tolerance(settings) * abs(best.objective)
+    if best.objective + margin < solution.objective - _level_rounding(problem):
+        name = "the best constant" if best is constant else "the start"
+        ended = solution.objective + problem.floor
+        failure = f"it ended with E at {ended:.6g}, so {name} is returned"
+        solution = _replaced(solution, best)
+    if solution.stop_reason in ("max_iter", "max_units", "time"):
+        return solution
+    if failure or solution.caveat:
+        caveat = solution.caveat or (
+            f"the fit could not prove that it reached the minimum at reg={problem.reg:g}: "
+            f"{failure}. A nearly singular kernel matrix, whose weights cancel, is the usual "
+            "cause; a larger reg or scaled features avoid that."
+        )
+        return solution.but(stop_reason="unproved", caveat=caveat)
+    return solution.but(converged=True, caveat=_cancellation(problem, solution))
+
+
+def _tolerance(settings: Settings) -> float:
+    return max(_LENIENCE * settings.tolerance(0.0), _ACCEPTABLE)
+
+
+def _failure(
+    problem: Problem, settings: Settings, solution: Solution, found: _Evidence, constant: Solution
+) -> str | None:
+    """What the evidence holds against the solution."""
+    if not found.residual <= max(_LENIENCE * settings.tolerance(0.0), _ACCEPTABLE_RESIDUAL):
+        return f"its relative residual is {found.residual:.3g}"
+    tol, size = _tolerance(settings), abs(found.value)
+    error = min(found.error, found.value) if problem.loss._has_dual else found.error
+    error += problem.reg * _ROUNDOFF * _squared_terms(solution).sum()
+    spare = tol * _LEAST_SIZE * abs(constant.objective) + _level_rounding(problem)
+    if error <= spare + tol * size * (
+        ordinary_share(problem, settings, solution) if error > 1e-4 * tol * size else 1
+    ):
+        return None
+    return f"E is {found.value + problem.floor:.6g}, and may be {error:.3g} too high"
+
+
+def _level_rounding(problem: Problem) -> float:
+    """What the last digit of a level in y can add to E."""
+    digit = 8 * _ROUNDOFF * abs(problem.offset)[None]
+    if not digit.any():
+        return problem.loss._rounding
+    slopes = problem.loss._pointwise().evaluate(problem.scale + digit, 0 * digit)[1]
+    return dot(abs(slopes), digit)
+
+
+def _replaced(solution: Solution, better: Solution) -> Solution:
+    """The record of the solution, with another function."""
+    return solution.but(
+        centers=better.centers,
+        weights=better.weights,
+        intercept=better.intercept,
+        objective=better.objective,
+        center_indices=better.center_indices,
+        rank=better.rank,
+        effective_reg=None,
+        residual=None,
+        gap=solution.gap and min(solution.gap, better.objective),
+        caveat=None if better.objective == 0 else solution.caveat,
+    )
+
+
+def _squared_terms(solution: Solution) -> Array:
+    """sum_j w_j^2 K(c_j, c_j) for each output. Rounding in a sum of units grows with its root."""
+    with np.errstate(over="ignore"):
+        terms = solution.weights * np.sqrt(solution.kernel._diagonal(solution.centers))[:, None]
+        return column_dots(terms, terms)
+
+
+def _cancellation(problem: Problem, solution: Solution) -> str | None:
+    """No residual or gap shows the rounding in predictions: they come from the same rounded K."""
+    height = solution.kernel._diagonal(solution.centers).sum() / max(len(solution.weights), 1)
+    scales = np.sqrt(problem.spread) if solution.residual is not None else problem.scale
+    terms = np.sqrt(_squared_terms(solution)) / np.where(scales > 0, scales, np.inf)
+    error = _ROUNDOFF * math.sqrt(height) * float(terms.max())
+    if error <= (_ACCEPTABLE if solution.residual is None else _ACCEPTABLE_RESIDUAL):
+        return None
+    return (
+        f"the kernel matrix is nearly singular at reg={problem.reg:g}, so the weights cancel and "
+        f"rounding leaves a relative error of about {error:.0e} in the predictions; a larger reg "
+        "or scaled features avoid this."
+    )
+
+
+def _evidence(problem: Problem, solution: Solution) -> _Evidence:
+    if isinstance(solution.multipliers, np.ndarray):
+        return _gap_over_rows(problem, solution, solution.multipliers)
+    if solution.multipliers is not None:
+        return _gap_over_centers(problem, solution, solution.multipliers)
+    if solution.residual is not None:
+        return _residual(problem, solution)
+    return _gradient(problem, solution)
+
+
+def _on_rows(problem: Problem, solution: Solution) -> tuple[Rows, Array, Array, _Evidence]:
+    """The rows of an exact fit, the weights c on them, K c, and E.
+
+    A product with K can be a sixth of a fit. So the solver's K c stands if it agrees with a
+    product on some rows from all over X, since whatever spoils such a sum spoils it everywhere.
+    """
+    rows = problem.rows.in_memory("fit_exact")[:]
+    c, Kc = np.zeros(rows.y.shape), solution.fitted
+    c[solution.center_indices] = solution.weights
+    columns, W = problem.kernel._columns(solution.centers), clean(solution.weights)
+    if Kc is not None and len(Kc) == len(c):
+        audited = evenly_spaced(len(c), max(len(c) // _AUDIT_STEP, _LEAST_AUDITED))
+        apart = abs(columns.product(rows.X[audited], W) - Kc[audited])
+        Kc = Kc if (apart <= _AGREEMENT * np.sqrt(problem.spread)).all() else None
+    if Kc is None or len(Kc) != len(c):
+        Kc = columns.product(rows.X, W)
+    values = problem.loss._pointwise().evaluate(Kc + solution.intercept, rows.y)[0]
+    square = max(dot(c, Kc), 0.0)
+    return rows, c, Kc, _Evidence(dot(rows.p, values) + problem.reg * square, math.sqrt(square), 0)
+
+
+def _gap_over_rows(problem: Problem, solution: Solution, alpha: Array) -> _Evidence:
+    rows, c, Kc, found = _on_rows(problem, solution)
+    if problem.loss._has_dual:
+        repair = Repair.of(problem, alpha)
+        psi = repair.psi(rows, alpha := repair(rows, alpha))
+    else:
+        alpha, each = tangents(problem, rows, Kc, solution.intercept)
+        psi = dot(rows.p, each)
+    beta = rows.p[:, None] * alpha
+    # At the optimum beta is 2 reg c, whose norm is known. The rest is bounded term by term.
+    rest = np.einsum(
+        "i,ij", np.sqrt(problem.kernel._diagonal(rows.X)), abs(beta - 2 * solution.penalty * c)
+    )
+    s = 2 * solution.penalty * found.norm
+    if (slop := math.sqrt(dot(rest, rest))) > _AGREEMENT * s:
+        used = np.flatnonzero(beta.any(axis=1))
+        image = problem.kernel._columns(rows.X[used]).symmetric_product(beta[used])
+        s, slop = math.sqrt(max(dot(beta[used], image), 0.0)), 0.0
+    return found._replace(error=found.value - psi + best_gain(problem, s + slop))
+
+
+def _gap_over_centers(problem: Problem, solution: Solution, multipliers: Multipliers) -> _Evidence:
+    sums = span_sums(problem, multipliers)
+    features = Basis.of(problem.kernel, solution.centers).to_features(sums.pulls)
+    value = valued(problem, solution).objective
+    return _Evidence(value, _norm(problem, solution), value - span_bound(problem, sums, features))
+
+
+def _norm(problem: Problem, solution: Solution) -> float:
+    return 0.0 if problem.max_norm is None else solution.function().rkhs_norm()
+
+
+def _slackness(problem: Problem, solution: Solution, norm: float) -> float:
+    """What E could gain from the room that an active bound leaves."""
+    if problem.max_norm is None:
+        return 0.0
+    return (solution.penalty - problem.reg) * max(problem.max_norm**2 - norm**2, 0.0)
+
+
+def _residual(problem: Problem, solution: Solution) -> _Evidence:
+    """Of (K + reg / p) c + b = y. That holds row by row only if no rows were merged."""
+    if len(solution.weights) < problem.rows.shape[0]:
+        return _gradient(problem, solution)
+    rows, c, Kc, found = _on_rows(problem, solution)
+    y, p = rows.y - problem.offset, np.maximum(rows.p, 1e-100)[:, None]
+    left = y - Kc - (solution.intercept - problem.offset) - solution.penalty * c / p
+    y, left = y / (unit := magnitudes(y)), left / unit
+    size = column_dots(p * y, y) + (1e10 * _ROUNDOFF * problem.offset / unit) ** 2
+    relative = column_dots(p * left, left) / np.where(size > 0, size, 1)
+    error = _slackness(problem, solution, found.norm)
+    return found._replace(error=error, residual=math.sqrt(relative.max()))
+
+
+def _gradient(problem: Problem, solution: Solution) -> _Evidence:
+    """The most that a step in one weight, or in the intercept, is sure to gain."""
+    s, lagrangian = solution, problem.but(reg=solution.penalty)
+    sums = s.sums or objective(lagrangian, s.centers, s.weights, s.intercept, ["weights"])
+    norm, diagonal = _norm(problem, s), s.kernel._diagonal(s.centers)[:, None]
+    # With no bound on the curvature, that near the solution has to serve.
+    curvature = mean_curvature(problem, s) if problem.loss._steep else problem.loss._curvature
+    height = diagonal.max(initial=0.0)
+    bends = np.vstack([diagonal * (curvature * height + 2 * s.penalty), [[curvature]]])
+    slopes = stacked_gradient(problem, sums)
+    gain = float((abs(slopes) / np.sqrt(np.where(bends > 0, 2 * bends, np.inf))).max()) ** 2
+    value = sums.value - (s.penalty - problem.reg) * norm**2
+    return _Evidence(value, norm, gain + _slackness(problem, s, norm))

@@ -1,0 +1,218 @@
+"""A problem, and a solver's answer to it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._model import FitInfo, KernelModel
+from .._native.types import Array, Points
+from .._runtime.arrays import FLOAT64, as_matrix, clean
+from .._runtime.deferred import cached_property
+from .._runtime.frames import Names
+from ..kernels import Kernel
+from ..kernels._columns import LossSums
+from ..losses import Loss, _short_form
+from .rows import Moments, Rows, Source
+from .trend import Trend
+
+#: A reg that is still to be chosen. Any arithmetic with it shows.
+OPEN = math.nan
+
+
+class Multipliers(NamedTuple):
+    """A rule that gives any row's multipliers: -dV/df at `function`, plus `step` to first order."""
+
+    loss: Loss
+    function: KernelModel
+    step: KernelModel | None = None
+
+    def __call__(self, rows: Rows, f: Array | None = None) -> Array:
+        f = self.function.predict(rows.X) if f is None else f
+        _, slopes, curvatures = self.loss._pointwise().evaluate(f, rows.y)
+        if self.step is None:
+            return np.asarray(-slopes)
+        return self.loss._feasible(-slopes - curvatures * self.step.predict(rows.X), rows.y)
+
+
+@dataclass(frozen=True)
+class Solution:
+    """Fields that FitInfo also has mean the same there. Weights are a matrix."""
+
+    kernel: Kernel
+    centers: Points
+    weights: Array
+    intercept: Array
+    objective: float
+    reg: float  # in `objective`
+    solver: str
+    stop_reason: str = "tolerance"
+    effective_reg: float | None = None
+    rank: int | None = None
+    center_indices: Array | None = None
+    residual: float | None = None
+    gap: float | None = None
+    #: A row for each of the problem's if `gap` is over the whole RKHS; else a rule.
+    multipliers: Array | Multipliers | None = None
+    excess: float | None = None
+    jitter: float = 0.0
+    #: Only the check of the result sets this.
+    converged: bool = False
+    #: Whether the centres are so nearly dependent that their Hessian needed orthonormal features.
+    whitened: bool = False
+    #: Why the answer is not quite the one asked for.
+    caveat: str | None = None
+    #: E's gradients here, if they were asked for.
+    sums: LossSums | None = None
+    #: K times the weights, on every row of an exact fit, as the solver has it.
+    fitted: Array | None = None
+
+    def but(self, **changes: Any) -> "Solution":
+        """What was measured at one function is not carried over to another."""
+        stale = not changes.keys().isdisjoint(("kernel", "centers", "weights", "intercept", "reg"))
+        return replace(self, **({"sums": None, "fitted": None} | changes if stale else changes))
+
+    @property
+    def penalty(self) -> float:
+        """The reg at which the weights are optimal without a constraint."""
+        return (self.effective_reg or self.reg) + self.jitter
+
+    def function(self) -> KernelModel:
+        """The bare model, with a matrix of weights."""
+        return KernelModel(self.kernel, self.centers, self.weights, self.intercept)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Minimise sum_i p_i V(f(x_i) + b, y_i) + reg |f|^2, with |f| at most `max_norm`."""
+
+    rows: Source
+    kernel: Kernel
+    loss: Loss
+    reg: float  # OPEN until it is chosen, if it is left to the fit
+    trend: Trend
+    max_norm: float | None
+    outputs: tuple[int, ...]  # y.shape[1:]
+    weighted: bool
+    moments: Moments
+    #: Which of the caller's rows are in `rows`, if not all.
+    counted: Array | None = None
+    #: What the caller's E exceeds the solvers' by; see loss_floor.py.
+    floor: float = 0.0
+    feature_names: Names = None
+    target_names: Names = None
+
+    def but(self, **changes: Any) -> "Problem":
+        return replace(self, **changes)
+
+    def at(self, solution: Solution) -> "Problem":
+        """With the kernel and reg of a solution, where a fit chooses those."""
+        return self.but(kernel=solution.kernel, reg=solution.reg)
+
+    def allows(self, solution: Solution) -> bool:
+        return self.max_norm is None or solution.function().rkhs_norm() <= self.max_norm
+
+    @property
+    def reg_is_open(self) -> bool:
+        return math.isnan(self.reg)
+
+    @property
+    def k(self) -> int:
+        return self.outputs[0] if self.outputs else 1
+
+    @cached_property
+    def offset(self) -> Array:
+        """A first guess at the intercept, which takes y's level out of the arithmetic."""
+        if not (self.trend and self.loss._targets == "values"):
+            return np.zeros(self.k)
+        _, _, low, high = self.moments
+        return np.where(
+            high - low <= 2 * self.loss._tube, low + (high - low) / 2, self.moments.mean
+        )
+
+    @property
+    def level(self) -> Array:
+        """The constant that a fit starts from."""
+        return self.offset if self.loss._level is None else self.loss._level
+
+    @cached_property
+    def spread(self) -> Array:
+        """The mean square of each output about `offset`."""
+        spread: Array = self.moments.variance + (self.moments.mean - self.offset) ** 2
+        return spread
+
+    @cached_property
+    def scale(self) -> float:
+        """The size of the residuals before any fit."""
+        return float(np.sqrt(self.spread.mean())) or 1.0
+
+    def start_from(self, model: KernelModel) -> Solution:
+        """A model's function as a starting point, whose objective is not known."""
+        centers, weights = self.kernel._own(model.centers, FLOAT64), clean(as_matrix(model.weights))
+        intercept = self.trend.constant_part(np.full(self.k, model.intercept, FLOAT64))
+        start = Solution(self.kernel, centers, weights, intercept, np.inf, self.reg, "")
+        if (info := model.info) is None:
+            return start
+        bounded = info.effective_reg if self.max_norm is not None else None
+        return start.but(solver=info.solver, effective_reg=bounded)
+
+    def constant(self, like: Points) -> Solution:
+        """The function without units, as a starting point. `like` is any matrix of points."""
+        weights = np.empty((0, self.k))
+        return Solution(self.kernel, like[:0], weights, self.level, np.inf, self.reg, "")
+
+    def model(self, solution: Solution, history: Sequence[float] = ()) -> KernelModel:
+        s = self._in_callers_rows(solution)
+        assert not isinstance(s.multipliers, Multipliers)
+        info = FitInfo(
+            loss=_short_form(self.loss),
+            reg=float(s.reg),
+            effective_reg=float(s.reg if s.effective_reg is None else s.effective_reg),
+            intercept=bool(self.trend),
+            max_norm=self.max_norm,
+            weighted=self.weighted,
+            objective=float(s.objective + self.floor),
+            converged=s.converged,
+            stop_reason=s.stop_reason,
+            n_iter=len(history),
+            solver=s.solver,
+            rank=len(s.weights) if s.rank is None else s.rank,
+            jitter=s.jitter,
+            history=tuple(value + self.floor for value in history),
+            center_indices=s.center_indices,
+            residual=s.residual,
+            gap=s.gap,
+            multipliers=None if s.multipliers is None else self._shaped(s.multipliers),
+            excess=s.excess,
+        )
+        intercept = s.intercept.reshape(self.outputs)
+        return KernelModel(
+            s.kernel,
+            s.centers,
+            self._shaped(s.weights),
+            intercept,
+            info=info,
+            feature_names=self.feature_names,
+            target_names=self.target_names,
+        )
+
+    def _in_callers_rows(self, solution: Solution) -> Solution:
+        if isinstance(rule := solution.multipliers, Multipliers):
+            stored = isinstance(self.rows, Rows) and not self.rows.mapped
+            alpha = rule(self.rows.in_memory("")[:]) if stored else None
+            solution = solution.but(multipliers=alpha)
+        if self.counted is None:
+            return solution
+        if solution.center_indices is not None:
+            indices = np.flatnonzero(self.counted)[solution.center_indices]
+            solution = solution.but(center_indices=indices)
+        if isinstance(solution.multipliers, np.ndarray):
+            multipliers = np.zeros((len(self.counted), self.k))
+            multipliers[self.counted] = solution.multipliers
+            solution = solution.but(multipliers=multipliers)
+        return solution
+
+    def _shaped(self, matrix: Array) -> Array:
+        return matrix.reshape(len(matrix), *self.outputs)

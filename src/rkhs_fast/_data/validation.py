@@ -1,0 +1,178 @@
+"""From a caller's arguments to a validated problem."""
+
+from typing import Any
+
+import numpy as np
+
+from .._native.types import Array
+from .._runtime.arrays import FLOAT64, as_columns, as_matrix, is_lazy
+from .._runtime.frames import names_of
+from .._runtime.scalars import as_number
+from ..kernels import Kernel
+from ..kernels._base import as_kernel
+from ..losses import Loss, _as_loss, _short_form
+from .loss_floor import without_loss_floor
+from .problem import OPEN, Problem
+from .rows import (
+    Rows,
+    Source,
+    as_sample_weight,
+    fixed_sample,
+    moments,
+    not_in_memory,
+    owned,
+    weight_divisor,
+)
+from .trend import as_trend
+
+#: Entries of X, about as many as a pass converts at a time.
+_SMALL_MAP = 1 << 20
+#: Rows of Dask data that are fetched to check a custom kernel on.
+_CHECKED_ROWS = 400
+
+#: A row of probabilities may miss a sum of 1 by this, which admits those computed in float32.
+_SUM_ROUNDING = 1e-6
+
+
+def as_source(
+    X: Any, y: Any, kernel: Kernel, sample_weight: Any, *, keep: bool = False
+) -> tuple[Source, tuple[int, ...]]:
+    """The validated rows, and y's shape beyond its first axis. A memory map is never copied."""
+    kernel = as_kernel(kernel)
+    if is_lazy(X):
+        from .dask_rows import as_dask_rows  # Dask is optional
+
+        return as_dask_rows(X, y, kernel, sample_weight, keep=keep)
+    X = kernel._points(X, "X")
+    if (m := X.shape[0]) == 0:
+        raise ValueError("X has no rows")
+    y = as_columns(y, "y", m, "X")
+    weight = None if sample_weight is None else as_sample_weight(sample_weight, m)
+    if weight is not None and (divisor := weight_divisor(float(weight.max()))) != 1:
+        weight = weight / divisor
+    rows = Rows.normalised(X, as_matrix(y), weight)
+    if keep:
+        X = X if rows.mapped else kernel._own(X, FLOAT64)
+        weight = None if weight is None else owned(weight, FLOAT64)
+        rows = Rows(X, owned(rows.y, FLOAT64), weight, rows.unit)
+    return rows, y.shape[1:]
+
+
+def as_problem(
+    X: Any,
+    y: Any,
+    kernel: Kernel,
+    *,
+    reg: Any,
+    loss: Any = "square",
+    sample_weight: Any = None,
+    intercept: Any = False,
+    max_norm: Any = None,
+    keep: bool = False,
+    needs_all: str | None = None,
+) -> Problem:
+    """With `keep`, the problem outlives the call, and so must not share the caller's arrays.
+
+    `needs_all` names a purpose for which Dask data is refused, before any pass over it.
+    """
+    if needs_all and is_lazy(X):
+        raise not_in_memory(needs_all)
+    loss, trend = _as_loss(loss), as_trend(intercept)
+    reg = reg if reg is OPEN else as_number(reg, "reg", at_least=0)
+    if max_norm is not None:
+        max_norm = as_number(max_norm, "max_norm", above=0)
+    names = {"feature_names": names_of(X), "target_names": names_of(y, "y")}
+    source, outputs = as_source(X, y, kernel, sample_weight, keep=keep)
+    check_labels(source, loss, outputs, fitting=True)
+    counted = None
+    if isinstance(source, Rows):
+        source, counted = _without_idle_rows(source)
+        kernel._check_definite(source.X)
+    elif not kernel._trusted:
+        kernel._check_definite(fixed_sample(source, _CHECKED_ROWS).X)
+    weighted = sample_weight is not None
+    problem = Problem(
+        source, kernel, loss, reg, trend, max_norm, outputs, weighted, moments(source), counted
+    )
+    return without_loss_floor(problem.but(**names))
+
+
+def _without_idle_rows(rows: Rows) -> tuple[Rows, Array | None]:
+    """Rows of weight 0 and equal weights must not even change what is drawn at random.
+
+    A large memory map keeps its rows of weight 0, which only a copy could drop.
+    """
+    counted, may_copy = None, not rows.mapped or rows.X.size <= _SMALL_MAP
+    if may_copy and rows.weight is not None and not rows.weight.all():
+        counted = rows.weight > 0
+        rows = rows[np.flatnonzero(counted)]
+    if rows.weight is not None and rows.weight.min() == rows.weight.max():
+        rows = Rows.normalised(rows.X, rows.y, None)
+    return rows, counted
+
+
+def check_labels(source: Source, loss: Loss, outputs: tuple[int, ...], *, fitting: bool) -> None:
+    """A fit also needs more than one class."""
+    if loss._targets in ("values", "any"):
+        return
+    name = _short_form(loss)
+    if loss._targets == "probabilities" and outputs in ((), (1,)):
+        raise ValueError(
+            f"the {name} loss needs y of shape (m, classes), each row holding class "
+            "probabilities. For integer labels pass np.eye(classes)[labels]."
+        )
+    positive, negative = source.sum(_count_classes, loss)
+    if not fitting:
+        return
+    if loss._targets == "signs" and not (positive.all() and negative.all()):
+        column = int(np.argmin((positive > 0) & (negative > 0)))
+        raise ValueError(
+            f"{f'y[:, {column}]' if outputs else 'y'} has a single class among the rows of "
+            f"positive weight; the {name} loss needs examples of both -1 and +1"
+        )
+    if np.count_nonzero(positive) < 2 and loss._targets == "probabilities":
+        raise ValueError(
+            f"y has a single class among the rows of positive weight; the {name} loss needs "
+            "examples of at least two"
+        )
+
+
+def _count_classes(rows: Rows, loss: Loss) -> Array:
+    counts = np.zeros((2, rows.y.shape[1]))
+    check = {"signs": _check_signs, "counts": _check_counts}.get(
+        loss._targets, _check_probabilities
+    )
+    for block in rows.blocks():
+        part = rows[block]
+        check(part.y, rows.first + block.start, loss)
+        y = part.y[part.p > 0]
+        counts += (y > 0).sum(axis=0), (y < 0).sum(axis=0)
+    return counts
+
+
+def _check_signs(y: Array, first: int, loss: Loss) -> None:
+    if len(bad := np.argwhere(np.abs(y) != 1)):
+        i, o = bad[0]
+        raise ValueError(
+            f"the {_short_form(loss)} loss takes the labels -1 and +1, but y holds {y[i, o]:g} "
+            f"in row {first + i}. For labels 0 and 1 pass 2 * y - 1."
+        )
+
+
+def _check_counts(y: Array, first: int, loss: Loss) -> None:
+    if len(bad := np.argwhere(y < 0)):
+        i, o = bad[0]
+        raise ValueError(
+            f"the {_short_form(loss)} loss takes counts or rates, which are not negative, but y "
+            f"holds {y[i, o]:g} in row {first + i}"
+        )
+
+
+def _check_probabilities(y: Array, first: int, loss: Loss) -> None:
+    if len(
+        bad := np.flatnonzero((y < 0).any(axis=1) | (np.abs(y.sum(axis=1) - 1) > _SUM_ROUNDING))
+    ):
+        raise ValueError(
+            f"the {_short_form(loss)} loss needs each row of y to be class probabilities, not "
+            f"negative and summing to 1, but row {first + bad[0]} is {y[bad[0]]}"
+        )

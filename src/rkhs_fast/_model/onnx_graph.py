@@ -1,0 +1,234 @@
+"""A model as a graph of ONNX's standard operators."""
+
+import itertools
+import json
+import math
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from .._linalg.dense import row_dots
+from .._native.types import Array, Profile
+from .._runtime import arrays, memory
+from .._runtime.arrays import FLOAT32, FLOAT64
+from .._runtime.sampling import evenly_spaced
+from ..kernels._columns import DenseColumns
+from ..kernels._columns.formula import OPERANDS, pop
+from ..kernels._columns.maps import Circle, Map, Projection, Selection, Shift, origin_of
+from ..kernels._tree import formula
+from .model import KernelModel
+
+#: Old enough for the runtimes in use, with the version of the file format that came with it.
+OPSET, _IR_VERSION = 17, 8
+#: Expanded distances are used if they can change the outputs by no more than this share.
+_TOLERANCE = {FLOAT64: 1e-11, FLOAT32: 1e-5}
+#: The outputs' size is measured at up to this many centres.
+_MEASURED = 64
+#: Protobuf cannot write 2 GiB. The constants may take all but 16 MiB, which is left for the nodes.
+MAX_BYTES = 2**31 - 2**24
+
+
+def _require_room(size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(
+            f"the ONNX graph would take at least {size / 2**30:.2f} GiB, but its format, protobuf, "
+            "holds less than 2 GiB. Use fewer units (see n_units and compress), or save instead."
+        )
+
+
+class Graph:
+    """Nodes and constants, whose names all begin with `prefix`.
+
+    `size` counts the bytes of the constants, with those of any graph that this one will join.
+    """
+
+    def __init__(self, dtype: np.dtype[Any], prefix: str = "v", size: int = 0) -> None:
+        self.size = size
+        self.dtype, self._names = dtype, (f"{prefix}{index}" for index in itertools.count())
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[onnx.TensorProto] = []
+
+    def name(self) -> str:
+        return next(self._names)
+
+    def constant(self, value: Any, dtype: Any = None) -> str:
+        """A number is a 1 x 1 matrix: onnxruntime fuses a scalar into a product as float32."""
+        array = np.asarray(value, dtype or self.dtype)
+        self.size += array.nbytes
+        _require_room(self.size)
+        name = self.name()
+        self.constants.append(
+            numpy_helper.from_array(array if array.ndim else array[None, None], name)
+        )
+        return name
+
+    def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
+        """A node's output. An input is a name, or a constant of the graph's precision."""
+        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
+        name = self.name()
+        self.nodes.append(helper.make_node(operator, names, [name], name, **attributes))
+        return name
+
+    def cast(self, value: str, dtype: np.dtype[Any]) -> str:
+        return self("Cast", value, to=helper.np_dtype_to_tensor_dtype(dtype))
+
+    def reshaped(self, value: str, *shape: int) -> str:
+        return self("Reshape", value, self.constant(shape, np.int64))
+
+    def port(self, name: str, shape: list[Any] | None) -> onnx.ValueInfoProto:
+        kind = helper.np_dtype_to_tensor_dtype(self.dtype)
+        return helper.make_tensor_value_info(name, kind, shape)
+
+
+def exported(model: KernelModel) -> onnx.ModelProto:
+    graph = Graph(model.weights.dtype)
+    f = predictions(graph, model, "X")
+    f = f if model.weights.ndim == 2 else graph.reshaped(f, -1)
+    graph.nodes.append(helper.make_node("Identity", [f], ["f"]))
+    inputs = [graph.port("X", ["batch", model.centers.shape[1]])]
+    outputs = [graph.port("f", ["batch", *model.weights.shape[1:]])]
+    proto = helper.make_model(
+        helper.make_graph(graph.nodes, "KernelModel", inputs, outputs, graph.constants),
+        producer_name="rkhs_fast",
+        ir_version=_IR_VERSION,
+        opset_imports=[helper.make_opsetid("", OPSET)],
+    )
+    if model.feature_names is not None:
+        helper.set_model_props(proto, {"feature_names": json.dumps(model.feature_names)})
+    return proto
+
+
+def predictions(graph: Graph, model: KernelModel, X: str) -> str:
+    """The matrix of the model's outputs for the rows X, which have the graph's precision."""
+    if not model.kernel._trusted:
+        raise TypeError(
+            "a model with a CustomKernel cannot be exported, because ONNX cannot hold the "
+            "function's code"
+        )
+    _require_room(graph.size + _entries(model) * graph.dtype.itemsize)
+    Z, W = _units(model)
+    steps, views = formula(model.kernel, Z, FLOAT64)
+    rows, slack = [X], _slack(model, Z, W, graph.dtype)
+    for source, function in views.maps.values():
+        rows.append(_mapped(graph, function, rows[source]))
+    stack: list[str] = []
+    for step in steps:
+        parts = pop(stack, OPERANDS[step.operation])
+        match step.operation:
+            case "leaf":
+                stack.append(_leaf(graph, step.leaf, rows[step.view], slack))
+            case "constant":
+                zeros = graph("MatMul", X, np.zeros((Z.shape[1], 1)))
+                stack.append(graph("Add", zeros, np.full(len(Z), step.amplitude)))
+            case "amplify":
+                stack.append(graph("Mul", *parts, step.amplitude))
+            case "add" | "multiply":
+                stack.append(graph(step.operation[:3].title(), *parts))
+            case _:
+                stack += parts
+    return graph("Add", graph("MatMul", stack[0], W), np.full(W.shape[1], model.intercept))
+
+
+def _entries(model: KernelModel) -> int:
+    """The weights, and each leaf's dense copy of the centres, counted before any is made."""
+    steps, _ = formula(model.kernel, np.zeros((1, model.centers.shape[1])), FLOAT64)
+    width: int = sum(step.leaf.Z.shape[1] for step in steps if step.operation == "leaf")
+    return model.weights.size + model.n_units * width
+
+
+def _units(model: KernelModel) -> tuple[Array, Array]:
+    """Dense centres, at least one, and a matrix of weights."""
+    Z, W = model.centers, arrays.clean(arrays.as_matrix(model.weights))
+    if not model.n_units:
+        return np.zeros((1, Z.shape[1])), np.zeros((1, W.shape[1]))
+    if not arrays.is_dense(Z):
+        size = 32 * Z.shape[0] * Z.shape[1]  # they are copied on their way into the graph
+        memory.require(size, "ONNX's dense copy of the centres", "Use save instead.")
+        Z = Z.toarray()
+    return arrays.clean(Z), W
+
+
+def _slack(model: KernelModel, Z: Array, W: Array, dtype: np.dtype[Any]) -> float:
+    """How many last digits a kernel entry may be off by, which is few where the weights cancel."""
+    units = KernelModel(model.kernel, Z, W)
+    sizes = abs(units.predict(Z[evenly_spaced(len(Z), _MEASURED)])).max(axis=0)
+    roots = np.sqrt(model.kernel._diagonal(Z))
+    terms = roots.max() * np.hypot.reduce(W * roots[:, None], axis=0, initial=0)
+    shares = np.divide(sizes, terms, out=np.ones_like(sizes), where=terms > 0)
+    return float(_TOLERANCE[dtype] * shares.min() / np.finfo(dtype).eps)
+
+
+def _mapped(graph: Graph, function: Map, X: str) -> str:
+    """As in the library, a map computes in float64."""
+    if isinstance(function, Selection):
+        return graph("Gather", X, graph.constant(function.features, np.int64), axis=1)
+
+    def double(value: Any) -> str:
+        return graph.constant(value, FLOAT64)
+
+    X = X if graph.dtype == FLOAT64 else graph.cast(X, FLOAT64)
+    if isinstance(function, Shift):
+        X = graph("Sub", X, double(function.origin))
+    elif isinstance(function, Projection):
+        X = X if function.origin is None else graph("Sub", X, double(function.origin))
+        X = graph("MatMul", X, double(function.matrix))
+    else:
+        assert isinstance(function, Circle)
+        rest = graph("Mod", X, double(function.period), fmod=1)
+        half = graph("Mul", rest, double(math.pi / function.period))
+        sine = graph("Sin", half)
+        drop = graph("Mul", graph("Mul", sine, sine), double(-2))
+        X = graph("Concat", drop, graph("Sin", graph("Add", half, half)), axis=1)
+    return X if graph.dtype == FLOAT64 else graph.cast(X, graph.dtype)
+
+
+def _leaf(graph: Graph, leaf: DenseColumns, X: str, slack: float) -> str:
+    (kind, offset, power), Z = leaf.profile, leaf.Z
+    inverse = 1 / np.resize(leaf.scales, Z.shape[1])
+    if kind == "polynomial":
+        t = graph("Add", graph("MatMul", graph("Mul", X, inverse), (Z * inverse).T), offset)
+        return t if power == 1 else graph("Pow", t, power)
+    if kind == "laplacian_l1":
+        return graph("Exp", graph("Neg", _by_features(graph, X, Z, inverse, square=False)))
+    centred = (Z - (origin := origin_of(Z))) * inverse
+    norms = row_dots(centred, centred)
+    # The expansion errs by a few last digits of the norms, and a row matters only near a centre.
+    slope = {"exponential": math.inf, "inverse_multiquadric": power / (offset or 1) ** 2}
+    if not 4 * slope.get(kind, 1.5) * (float(norms.max()) + 1) <= slack:
+        return _profile(graph, leaf.profile, _by_features(graph, X, Z, inverse, square=True))
+    U = graph("Mul", graph("Sub", X, origin), inverse)
+    own = graph("MatMul", graph("Mul", U, U), np.ones((len(inverse), 1)))
+    t = graph("Add", graph("Add", graph("MatMul", U, -2 * centred.T), norms), own)
+    return _profile(graph, leaf.profile, graph("Abs", t))
+
+
+def _by_features(graph: Graph, X: str, Z: Array, inverse: Array, *, square: bool) -> str:
+    """Distances from direct differences, summed in a loop so that memory does not grow with d."""
+    body = Graph(graph.dtype, f"{graph.name()}_")
+    total, x, z, scale = ports = [body.name() for _ in range(4)]
+    gap = body("Mul", body("Sub", x, z), scale)
+    more = body("Add", total, body("Mul", gap, gap) if square else body("Abs", gap))
+    inputs, outputs = ([body.port(name, None) for name in names] for names in (ports, [more]))
+    zeros = graph("Add", graph("MatMul", X, np.zeros((len(inverse), 1))), np.zeros(len(Z)))
+    columns = graph("Unsqueeze", graph("Transpose", X), graph.constant([2], np.int64))
+    loop = helper.make_graph(body.nodes, body.name(), inputs, outputs)
+    return graph("Scan", zeros, columns, Z.T, inverse[:, None], body=loop, num_scan_inputs=3)
+
+
+def _profile(graph: Graph, profile: Profile, t: str) -> str:
+    """Of the squared distance t."""
+    kind, offset, power = profile
+    if kind == "gaussian":
+        return graph("Exp", graph("Mul", t, -0.5))
+    if kind == "inverse_multiquadric":
+        return graph("Pow", graph("Add", t, offset**2), -power)
+    twice_nu = {"exponential": 1, "matern32": 3, "matern52": 5}[kind]
+    # The cap keeps an infinite distance from making infinity times zero.
+    a = graph("Min", graph("Sqrt", graph("Mul", t, twice_nu)), 1e4)
+    decay = graph("Exp", graph("Neg", a))
+    if twice_nu == 1:
+        return decay
+    rise = a if twice_nu == 3 else graph("Mul", a, graph("Add", graph("Mul", a, 1 / 3), 1))
+    return graph("Mul", graph("Add", rise, 1), decay)

@@ -1,8 +1,0 @@
-"""A validated problem, the sums over its rows, and the way from a solver's result to a model."""
-
-from .monitor import Monitor, State
-from .problem import Problem, Solution
-from .rows import Rows, Source
-from .settings import Settings
-
-__all__ = ["Monitor", "Problem", "Rows", "Settings", "Solution", "Source", "State"]

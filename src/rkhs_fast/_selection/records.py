@@ -1,0 +1,374 @@
+"""The rows from which a model is chosen: a bounded sample, with each record in it once.
+
+A *record* is a row with its copies and near copies, whose weights it takes over. A *point* holds
+the records that have the same features: replicates, whose scatter is evidence of the noise. The
+rows are put in an order that only their values decide, so the caller's order changes nothing.
+
+The features in standard units, and the way back to the caller's.
+
+A search sees only these, so its choice cannot depend on any unit, origin or order of the columns.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse, spatial
+from scipy.sparse import csgraph
+
+from .._data import Problem, Rows, Source
+from .._data.rows import moments
+from .._linalg.dense import dot
+from .._linalg.statistics import deviations, group_means, quantiles, robust_deviations
+from .._native.types import Array, Points
+from .._runtime.arrays import clean, distinct_rows, is_dense, narrowed
+from .._runtime.sampling import evenly_spaced
+from ..kernels import Kernel, Transformed
+from ..kernels._scaling import IGNORED
+from ..kernels._tree import fold, walk
+
+#: Copies are looked for among this many times the rows that are kept.
+_SCANNED = 16
+#: The most entries of X in which they are looked for.
+_SCANNED_ENTRIES = 1 << 25
+#: Rows are near copies if they are this share of the usual spacing apart, in both X and y.
+_NEAR = 0.01
+#: Every class keeps this many rows in any part of the sample, if it has them.
+_CLASS_ROWS = 8
+#: A sparse X that uses at most this many features is treated as a dense one.
+_NARROW = 256
+#: The bits that are kept of a weight, and of a value in standard units. The last ones depend on the
+#: caller's units, and would lead a search along another path.
+_BITS = 30
+
+
+class Records(NamedTuple):
+    """Records, or after `merged` points, with weights p that sum to 1."""
+
+    X: Points
+    y: Array
+    p: Array
+    #: The separate observations that each row stands for.
+    counts: Array
+    #: The weighted variance of each output among those.
+    scatter: Array
+    point: Array
+    #: Rows of one group are left out together. Without the caller's groups, each point is one.
+    group: Array
+    #: Where each row is in the source.
+    indices: Array
+    #: The share of the data that was sampled.
+    share: float
+    #: Whether y holds the signs or probabilities of classes, so that its columns have one scale.
+    labels: bool
+    grouped: bool
+    #: Every row of the source that was read, and below it the first row of its record.
+    members: Array
+
+    @classmethod
+    def of(cls, rows: Rows, index: Array) -> "Records":
+        """With every row as a point of its own."""
+        m, y = len(index), clean(rows.y)
+        columns = rows.X, y, np.full(m, 1 / m), np.ones(m), 0 * y, np.arange(m), np.arange(m), index
+        return cls(*columns, 1.0, False, False, np.stack([index, index]))
+
+    @property
+    def n_groups(self) -> int:
+        return int(self.group.max()) + 1
+
+    @property
+    def n_independent(self) -> int:
+        """The number of observations. In groups, they are worth between that and one a group."""
+        n = self.counts.sum()
+        return round(math.sqrt(n * self.n_groups) if self.grouped else n)
+
+    @property
+    def has_one_class_each(self) -> bool:
+        return self.labels and (self.y.shape[1] == 1 or bool(((self.y > 0).sum(axis=1) == 1).all()))
+
+    @property
+    def mass(self) -> Array:
+        """Each row's weight among all the data. reg over this is the row's noise."""
+        return np.asarray(self.share * self.p)
+
+    def records_of(self, rows: Array) -> Array:
+        """Those that hold some rows of the source. The sample must not have been thinned."""
+        order, first = np.argsort(self.indices), self.members[1, self.members[0].searchsorted(rows)]
+        return np.asarray(order[self.indices.searchsorted(first, sorter=order)])
+
+    def merged(self) -> "Records":
+        """One row for each point, which leaves the square loss's minimiser as it is."""
+        if self.point.max() + 1 == len(self.p):
+            return self.take(np.argsort(self.point))
+        p, y = group_means(self.point, self.p, self.y)
+        _, scatter = group_means(self.point, self.p, (self.y - y[self.point]) ** 2)
+        first = self.take(np.unique(self.point, return_index=True)[1])
+        count = np.bincount(self.point, self.counts)
+        return first._replace(y=y, p=p, counts=count, scatter=scatter, share=self.share)
+
+    def take(self, rows: Array) -> "Records":
+        """Some of the rows, with the same `mass`."""
+        X, y, p, count, scatter, point, group, index = (column[rows] for column in self[:8])
+        total, labels = float(p.sum()), (_numbered(point), _numbered(group))
+        columns = X, y, p / total, count, scatter, *labels, index
+        return Records(*columns, self.share * total, self.labels, self.grouped, self.members)
+
+    def joined(self, record: Array) -> "Records":
+        """The first row with each of these numbers, and with the weight of them all."""
+        first, (rows, firsts) = np.unique(record, return_index=True)[1], self.members
+        if len(first) == len(record):
+            return self
+        moved = rows.copy()
+        moved[rows.searchsorted(self.indices)] = self.indices[first[record]]
+        members, p = np.stack([rows, moved[rows.searchsorted(firsts)]]), np.bincount(record, self.p)
+        return self.take(first)._replace(p=p, share=self.share, members=members)
+
+    def thinned(self, count: int, rng: np.random.Generator) -> "Records":
+        """About `count` of the rows, drawn by weight."""
+        if len(self.p) <= count:
+            return self
+        drawn, kept = Rows.normalised(self.y, self.y, self.p).sample(count, rng)
+        p = np.full(len(self.p), drawn.p.min())
+        p[kept] = drawn.p
+        kept = with_every_class(kept, self.y) if self.labels else kept
+        share = self.share * len(kept) / len(self.p)
+        return self.take(kept)._replace(p=p[kept] / p[kept].sum(), share=share)
+
+
+def draw_records(
+    source: Source,
+    count: int,
+    rng: np.random.Generator,
+    kernel: Kernel | None = None,
+    *,
+    labels: bool = False,
+    groups: Array | None = None,
+) -> Records:
+    """About `count` records. `groups` holds a whole number for each row of the source.
+
+    Rows that a given `kernel` can tell apart are not near copies.
+    """
+    rows, index, share = _scanned(source, count, rng, labels)
+    X, y = rows.X.astype(np.float64) if rows.X.dtype.kind == "f" else rows.X, clean(rows.y)
+    point = distinct_rows(X)[1]
+    group = point if groups is None else groups[index]
+    point = point if groups is None else distinct_rows(np.column_stack([point, group]))[1]
+    first, record = distinct_rows(np.column_stack([point, y]))
+    p = _rounded_weights(np.bincount(record, rows.p))
+    numbers, y, point = dense_numbers(X), y[first], point[first]
+    numbers = None if numbers is None else numbers[first]
+    observed = _observations(numbers, y, point, np.bincount(record))
+    order = np.arange(len(p)) if numbers is None else canonical_order(numbers, y, p / p.sum())[0]
+    point, group = (distinct_rows(each[order, None])[1] for each in (point, group[first]))
+    # Indices stand in for X, so that only the rows that are kept are copied.
+    columns = first[order], y[order], p[order], observed[order], np.zeros(y.shape), point, group
+    members = np.stack([index, index[first[record]]])
+    sample = Records(*columns, index[first[order]], share, labels, groups is not None, members)
+    sample = sample._replace(p=sample.p / sample.p.sum()).thinned(count, rng)
+    sample = sample._replace(X=X[sample.X])
+    if numbers is None or groups is not None:
+        return sample
+    return sample.joined(clusters(sample, _NEAR, kernel, with_y=True))
+
+
+def without_copies(problem: Problem, sample: Records, *, weighted: bool) -> tuple[Problem, Array]:
+    """The problem with each record's observations once, and the rows that those are.
+
+    The sample must hold all the rows. If `weighted`, a record keeps the weight of its copies.
+    """
+    (every, firsts), rows = sample.members, problem.rows.in_memory("")
+    record = sample.records_of(every)
+    if (kept := (every == firsts) | (sample.counts[record] > 1)).all():
+        return problem, every
+    weight = sample.p[record[kept]] / sample.counts[record[kept]] if weighted else None
+    rows = Rows.normalised(rows.X[every[kept]], clean(rows.y[every[kept]]), weight)
+    return problem.but(rows=rows, moments=moments(rows)), every[kept]
+
+
+def has_labels(problem: Problem) -> bool:
+    """Whether y holds classes. Any loss may be fitted to their signs."""
+    mean, variance, low, high = problem.moments
+    signs = (low == -1).all() and (high == 1).all() and (abs(variance + mean**2 - 1) < 1e-9).all()
+    return problem.loss._targets in ("signs", "probabilities") or bool(signs)
+
+
+def _scanned(
+    source: Source, count: int, rng: np.random.Generator, labels: bool
+) -> tuple[Rows, Array, float]:
+    """Rows of positive weight, their indices, and their share of all such rows."""
+    if not isinstance(source, Rows):
+        rows, index = source.sample(count, rng)
+        return rows, index, len(index) / source.shape[0]
+    m, d = source.shape
+    width = d if is_dense(source.X) else max(1, source.X.nnz // m)
+    count = max(count, min(_SCANNED * count, _SCANNED_ENTRIES // width))
+    if (m := m if source.weight is None else int(np.count_nonzero(source.weight))) <= count:
+        return *source.positive(), 1.0
+    rows, index = source.sample(count, rng)
+    if labels and not source.mapped and source.weight is None:
+        index = with_every_class(index, source.y)
+        rows = source[index].standing_for_all(None)
+    return rows, index, len(index) / m
+
+
+def with_every_class(rows: Array, y: Array) -> Array:
+    """These rows, and enough others for every class to be seen."""
+    members = y > 0 if y.shape[1] > 1 else np.hstack([y > 0, y <= 0])
+    rare = np.flatnonzero(members[rows].sum(axis=0) < _CLASS_ROWS)
+    others = [np.flatnonzero(members[:, label]) for label in rare]
+    spaced = [each[:: len(each) // _CLASS_ROWS or 1] for each in others]
+    return np.unique(np.concatenate([rows, *spaced]))
+
+
+def dense_numbers(X: Points) -> Array | None:
+    """X as a dense matrix of floats, if it is a matrix of numbers that can be stored so."""
+    if is_dense(X):
+        return clean(X) if X.dtype.kind in "fiub" else None
+    return clean(narrowed(X)[1].toarray()) if len(np.unique(X.indices)) <= _NARROW else None
+
+
+def _observations(X: Array | None, y: Array, point: Array, copies: Array) -> Array:
+    """How many separate observations each record stands for: one, or one for each of its copies.
+
+    Discrete values coincide by chance. Equal rows are separate observations at a point where
+    chance alone, with independent columns, would have made some of them equal. So are all of them
+    if y is discrete, and a fair share of the points that repeat have different targets.
+    """
+    if copies.max() == 1:
+        return np.ones(len(copies))
+    shares = copies / copies.sum()
+
+    def coincidence(values: Array) -> float:
+        totals = np.bincount(distinct_rows(values.reshape(len(values), -1))[1], shares)
+        return dot(totals, totals)
+
+    repeating = 0.0 if X is None else 1 / coincidence(point)
+    for column in () if X is None else X.T:
+        if (repeating := repeating * coincidence(column)) * copies.sum() < 1:
+            break
+    rows, chance = np.bincount(point, copies), coincidence(y)
+    discrete = chance > 2 * dot(shares, shares)  # equal targets are not just the copies themselves
+    if discrete and (np.bincount(point)[rows > 1] > 1).mean() > 1 / 4:
+        return copies.astype(np.float64)
+    return np.where((chance * min(repeating, 1) * rows > 1)[point], copies, 1.0)
+
+
+def clusters(
+    sample: Records, share: float, kernel: Kernel | None = None, *, with_y: bool = False
+) -> Array:
+    """A number for each row, which is the same within this share of the rows' usual spacing.
+
+    Each round joins every cluster to its nearest one, if that is near enough.
+    """
+    X = dense_numbers(sample.X)
+    assert X is not None
+    (m, d), values = X.shape, np.column_stack([X, sample.y]) if with_y else X
+    some = evenly_spaced(m, _NARROW)
+    spreads = robust_deviations(values[some], sample.p[some])
+    spreads = np.where(spreads > 0, spreads, deviations(values, sample.p))
+    if kernel is not None and d == sample.X.shape[1]:
+        spreads[:d] = np.minimum(spreads[:d], kernel._lengths(d))
+    reach = share * m ** (-1 / max(int((spreads[:d] > 0).sum()), 1))
+    found: Array = np.arange(m)
+    with np.errstate(over="ignore"):
+        values = rounded((values - values[m // 2]) / np.where(spreads > 0, spreads, 1))
+    while True:
+        m, tree = len(values), spatial.KDTree(values)
+        nearest = np.asarray(tree.query(values, 2, distance_upper_bound=reach)[1])
+        if not len(near := np.flatnonzero(nearest[:, 1] < m)):
+            return found
+        # Among equal rows, a row need not be one of its own two nearest.
+        pairs = np.repeat(near, 2), nearest[near].ravel()
+        links = sparse.coo_array((np.ones(2 * len(near)), pairs), (m, m))
+        joined = csgraph.connected_components(links, directed=False)[1]
+        found, values = joined[found], values[np.unique(joined, return_index=True)[1]]
+
+
+def canonical_order(X: Array, y: Array, p: Array) -> tuple[Array, Array]:
+    """Orders of the rows and of the columns that depend on neither their orders nor their units."""
+    d, both = X.shape[1], np.column_stack([X, y])
+    with np.errstate(all="ignore"):
+        both -= both[0].copy()  # which makes a constant column exactly 0
+        both = np.nan_to_num((both - np.einsum("i,ij", p, both)) / deviations(both, p))
+    X, targets = both[:, :d], np.einsum("ij,j", both[:, d:], _unrelated(y.shape[1]))
+    columns = np.argsort(rounded(np.einsum("i,ij", p * np.sin(X.sum(axis=1) + targets), X)))
+    factors = np.zeros(d)
+    varying = columns[X.any(axis=0)[columns]]
+    factors[varying] = _unrelated(len(varying) + 1)[1:]
+    return np.argsort(np.einsum("ij,j", X, factors) + targets), columns
+
+
+def _unrelated(count: int) -> Array:
+    return np.asarray(np.sin(np.arange(1.0, count + 1) ** 2))
+
+
+def rounded(values: Array) -> Array:
+    """For values in standard units. None is left so far out that its square could overflow."""
+    return np.asarray(np.ldexp(np.round(np.ldexp(values.clip(-1e12, 1e12), _BITS)), -_BITS))
+
+
+def _rounded_weights(p: Array) -> Array:
+    """None is left so small that it cannot be divided by."""
+    fractions, exponents = np.frexp(np.maximum(p / p.max(), 1e-250))
+    return np.asarray(np.ldexp(rounded(fractions), exponents))
+
+
+def _numbered(labels: Array) -> Array:
+    return np.asarray(np.unique(labels, return_inverse=True)[1])
+
+
+def radius(sample: Records) -> float:
+    """The root mean square distance of the rows from their mean, or 1 if they are all alike."""
+    X, p = sample.X, sample.p
+    if is_dense(X):
+        return float(np.hypot.reduce(deviations(X, p))) or 1.0
+    X = narrowed(X)[1].astype(np.float64).tocsc()
+    mean, column = X.T @ p, np.repeat(np.arange(X.shape[1]), np.diff(X.indptr))
+    stored = np.bincount(column, p[X.indices] * (X.data - mean[column]) ** 2, X.shape[1])
+    zeros = 1 - np.bincount(column, p[X.indices], X.shape[1])
+    variances = stored + (np.diff(X.indptr) < len(p)) * abs(zeros) * mean**2
+    return float(np.sqrt(variances.sum())) or 1.0
+
+
+class Standardiser:
+    """Dense features get a median of 0 and, but for extreme rows, a deviation of 1.
+
+    Constant ones are dropped. Many sparse features are usually alike, and too many to have a scale
+    each, so they only get a common radius of 1.
+    """
+
+    def __init__(self, sample: Records) -> None:
+        self._used: Array | None = None
+        if (X := dense_numbers(sample.X)) is None:
+            self._spread: Array = np.array(radius(sample))
+            self.sample = sample._replace(X=sample.X / float(self._spread))
+            return
+        if not is_dense(sample.X) and X.shape[1] < sample.X.shape[1]:
+            self._used = narrowed(sample.X)[0]
+        self._spread, self._middle = robust_deviations(X, sample.p), quantiles(X, sample.p, 0.5)
+        columns = canonical_order(X, sample.y, sample.p)[1]
+        self._columns = columns[self._spread[columns] > 0]
+        with np.errstate(over="ignore"):
+            X = rounded((X - self._middle)[:, self._columns] / self._spread[self._columns])
+        self.sample = sample._replace(X=clean(X) if X.size else np.zeros((len(X), 1)))
+
+    def restored(self, kernel: Kernel) -> Kernel:
+        """The same function of the caller's features."""
+        if not self._spread.ndim:
+            return kernel._rescaled(kernel._scale * self._spread)
+        columns, (inner, matrix) = self._columns, kernel._unmapped()
+        if matrix is not None:
+            rows = np.zeros((len(self._spread), matrix.shape[1]))
+            rows[columns] = matrix / self._spread[columns, None]
+            kernel = Transformed(inner, rows)
+        else:
+            kernel = fold(walk(kernel), self._rescaled)
+        return kernel if self._used is None else kernel.on(self._used)
+
+    def _rescaled(self, kernel: Kernel, _: None, parts: list[Kernel]) -> Kernel:
+        if parts:
+            return type(kernel)(*parts, **kernel._own_fields())
+        lengths = np.clip(np.abs(self._middle), 1.0, 1e300 / IGNORED) * IGNORED
+        if len(self._columns):
+            lengths[self._columns] = kernel._scale * self._spread[self._columns]
+        return kernel._rescaled(lengths)

@@ -1,0 +1,186 @@
+"""The exact square-loss model: (K + reg / p) c + b = y, with sum(c) = 0 if there is a b.
+
+It is solved by conjugate gradients on the true matrix. The methods differ in the preconditioner,
+which after a Cholesky factorisation leaves one or a few steps. A matrix that is singular to working
+precision goes to `finite_rank`, which gives no residual.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._data import Problem, Rows, Settings, Solution
+from ..._linalg.cg import Iterate, Operator
+from ..._linalg.dense import column_dots, dot, magnitudes
+from ..._linalg.statistics import group_means
+from ..._native.types import Array
+from ..._runtime import memory
+from ..._runtime.arrays import FLOAT32, FLOAT64, distinct_rows
+from ..refinement import Checked, refine
+from .finite_rank import ENTRY_BYTES, solve_finite_rank, solve_singular
+from .system import USUAL_STEPS, KernelSystem, balanced_weights, counted_rows, require_room
+
+#: Relative residuals: the default goal, and the least that float64 can show.
+_TOLERANCE, _LEAST_RESIDUAL = 1e-11, 1e-15
+#: A residual that rounding holds above this means that the matrix is too near singular.
+_ACCEPTABLE = 1e-6
+#: Beyond this condition bound, dependent rows would get weights so large that their cancellation
+#: spoils the model's norm.
+_DELICATE = 2e7
+#: Beyond this one, an unfinished solve is taken for singular, not for slow.
+_SINGULAR = 1e11
+#: The steps allowed with a Cholesky factor, which needs a few, and with a low-rank one.
+_CHOLESKY_STEPS, _LOW_RANK_STEPS = 25, 2000
+#: Without room for a preconditioner of this rank, the fit is refused.
+_LEAST_RANK = 16
+
+
+class _Preconditioner(NamedTuple):
+    #: None if the factorisation failed.
+    inverse: Operator | None
+    max_steps: int
+    low_rank: bool
+
+
+class _ExactRidge:
+    """The system. Its y, and the weights being iterated, are divided by `unit`."""
+
+    def __init__(self, problem: Problem) -> None:
+        rows, self.indices = counted_rows(problem)
+        self.problem, self.unit = problem, magnitudes(rows.y)
+        self.system = KernelSystem(problem.kernel, rows.X, problem.reg / rows.p, problem.k)
+        self.constant = 0.0  # what merging repeated rows takes out of E
+        if self.system.condition_bound > _DELICATE:
+            first, group = distinct_rows(rows.X)
+            total, mean = group_means(group, rows.p, rows.y)
+            self.constant = dot(rows.p, ((rows.y - mean[group]) ** 2).sum(axis=1))
+            rows, self.indices = Rows(rows.X[first], mean, total, 1.0), self.indices[first]
+            self.system = KernelSystem(problem.kernel, rows.X, problem.reg / total, problem.k)
+        self.rows, self.y, self.p = rows, rows.y / self.unit, rows.p
+        self.trend = problem.trend.on(rows.X, self.p)
+
+    def first(self, weights: Array | None) -> tuple[Array, Array]:
+        """The weights and their residual; zero weights for an output where those are better."""
+        if weights is None:
+            return np.zeros_like(self.y), self.y
+        image = self.system.apply(c := weights / self.unit)
+        helps = column_dots(c, 2 * self.y - image) > 0
+        return np.where(helps, c, 0), self.y - np.where(helps, image, 0)
+
+
+class _Preconditioned:
+    """The system with one preconditioner, as `refine` takes it."""
+
+    def __init__(self, ridge: _ExactRidge, inverse: Operator, name: str, tol: float) -> None:
+        self._ridge, self._name, self._tol = ridge, name, tol
+        self.apply, self.precondition = ridge.system.apply, ridge.trend.preconditioner(inverse)
+
+    def estimate(self, start: Iterate, now: Iterate) -> tuple[Solution, bool]:
+        solution, relative = self._solution(now.x, now.residual)
+        return solution, relative <= max(self._tol, _LEAST_RESIDUAL)
+
+    def check(self, x: Array, residual: Array | None) -> Checked:
+        ridge = self._ridge
+        residual = ridge.y - self.apply(x) if residual is None else residual
+        solution, relative = self._solution(x, residual)
+        fitted = (ridge.y - residual - ridge.system.noise[:, None] * x) * ridge.unit
+        return Checked(solution.but(fitted=fitted), residual, relative**2, relative <= self._tol)
+
+    def _solution(self, c: Array, residual: Array) -> tuple[Solution, float]:
+        """All that the residual y - M c tells without another product, and its relative size."""
+        ridge = self._ridge
+        problem, y, p, unit = ridge.problem, ridge.y, ridge.p[:, None], ridge.unit
+        b = problem.trend.intercept(ridge.trend.coefficients(residual))
+        error = residual + ridge.system.noise[:, None] * c  # y - K c
+        size = column_dots(p * y, y)
+        squares = column_dots(p * (residual - b), residual - b) / np.where(size > 0, size, 1)
+        terms = column_dots(p * (error - b), error - b) + problem.reg * column_dots(c, y - error)
+        relative = math.sqrt(squares.max())
+        return Solution(
+            problem.kernel,
+            ridge.system.X,
+            c * unit,
+            b * unit + problem.offset,
+            objective=dot(terms * unit, unit) + ridge.constant,
+            reg=problem.reg,
+            solver=self._name,
+            center_indices=ridge.indices,
+            residual=relative,
+        ), relative
+
+
+def solve_square(
+    problem: Problem, settings: Settings, solver: str, start: Solution | None
+) -> Solution:
+    ridge, solution = _ExactRidge(problem), None
+    if ridge.system.condition_bound > _DELICATE:
+        solution = solve_finite_rank(problem, ridge.rows, ridge.indices)
+    if solution is None:
+        weights = balanced_weights(problem, ridge.rows, start)
+        if (solution := _by_iteration(ridge, solver, weights, settings)) is not None:
+            return solution
+        solution = solve_singular(problem, ridge.rows, ridge.indices)
+    settings.monitor.record(solution)
+    return solution
+
+
+def _by_iteration(
+    ridge: _ExactRidge, solver: str, weights: Array | None, settings: Settings
+) -> Solution | None:
+    """None means that the matrix is too near singular."""
+    system, unfinished, stalled = ridge.system, None, False
+    if solver == "auto":
+        system.keep_if_costly()
+    for method in _methods(system, solver, settings):
+        if method.inverse is not None:
+            solution, _, error, *_ = _iterate(ridge, method, weights, settings)
+            capped = solution.stop_reason == "max_iter"
+            stalled = solution.stop_reason == "rounding" and not error <= _ACCEPTABLE**2
+            if settings.exhausted if capped else not stalled:
+                return solution
+            unfinished = solution if method.low_rank else None
+        del method  # its factor, before the next one is made
+    pivoting = stalled and memory.fits(ENTRY_BYTES * system.m**2)
+    return None if pivoting or system.condition_bound > _SINGULAR else unfinished
+
+
+def _methods(system: KernelSystem, solver: str, settings: Settings) -> Iterator[_Preconditioner]:
+    """The methods to try, in order of predicted time. Each is built when its turn comes."""
+    precisions = [FLOAT32, FLOAT64] if system.suits_float32 else [FLOAT64]
+    if solver == "cholesky":
+        system.require_cholesky(
+            precisions[0], 'Use solver="cg", which never stores the matrix, or fit_units.'
+        )
+    precisions = [t for t in precisions if solver != "cg" and memory.fits(system.cholesky_bytes(t))]
+    rank = system.affordable_rank()
+
+    def low_rank(steps: float) -> _Preconditioner:
+        least = system.low_rank_bytes(min(system.m, _LEAST_RANK))
+        require_room(least, "conjugate gradients", system.m)
+        return _Preconditioner(system.low_rank_inverse(rank, settings.rng), int(steps), True)
+
+    if solver == "auto" and precisions:
+        advantage = system.cholesky_cost(precisions[0]) / system.low_rank_cost(rank)
+        if advantage > 1:
+            yield low_rank(USUAL_STEPS * advantage)
+    for dtype in precisions:
+        yield _Preconditioner(
+            getattr(system.cholesky(dtype), "solve", None), _CHOLESKY_STEPS, False
+        )
+    if solver != "cholesky" and FLOAT64 not in precisions:
+        yield low_rank(settings.cap(_LOW_RANK_STEPS))
+
+
+def _iterate(
+    ridge: _ExactRidge, method: _Preconditioner, weights: Array | None, settings: Settings
+) -> Checked:
+    assert method.inverse is not None
+    name = "cg" if method.low_rank else "cholesky"
+    system = _Preconditioned(ridge, method.inverse, name, settings.tolerance(_TOLERANCE))
+    c, residual = ridge.first(weights)
+    if c.any() and (warm := system.check(c, residual)).converged:
+        return warm
+    in_float32 = ridge.system.rough if method.low_rank else None
+    return refine(system, c, residual, settings, method.max_steps, in_float32)

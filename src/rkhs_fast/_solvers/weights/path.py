@@ -1,0 +1,126 @@
+"""The square-loss weights of fixed centres at every reg, from one eigendecomposition."""
+
+import math
+
+import numpy as np
+from scipy.optimize import brentq
+
+from ..._data import Problem, Rows, Solution, Trend
+from ..._linalg import dense
+from ..._native.types import Array, Points
+from ..._runtime import threads
+from ...kernels import Kernel
+from ..reg_grid import leave_one_out_sums
+from .basis import Basis
+from .hessian import require_matrices
+from .normal_equations import Expansion, normal_equations, without_trend
+
+#: Shares of the trace: an eigenvalue below the first is rounding, and a reg is raised to the second
+#: so that a zero eigenvalue can be divided by.
+_UNSEEN, _LEAST_REG = 1e-15, 1e-17
+#: With 1 - H_ii below this, a row is fitted so exactly that rounding hides its left-out error.
+_LEAST_FREEDOM = 1e-11
+#: A block's entries, which stay in cache for all regs, and its fewest and most rows.
+_BLOCK, _FEWEST_ROWS, _MOST_ROWS = 2**18, 256, 8192
+
+
+class Spectrum:
+    """F'PF = V diag(mu) V', for orthonormal features F that an intercept centres."""
+
+    def __init__(self, problem: Problem, centers: Points) -> None:
+        require_matrices(centers.shape[0], 3)
+        self.problem, self.centers = problem, centers
+        self.basis = basis = Basis.of(problem.kernel, centers)
+        kept, expansion = centers[basis.kept], Expansion.about(problem.constant(centers))
+        squares, targets = normal_equations(problem.rows, problem.kernel, kept, expansion, basis.L)
+        self.scale = float(squares[0, :-1, :-1].trace()) or 1.0
+        matrix, mean = without_trend(squares[0], problem.trend)
+        mu, V = dense.eigh(matrix)
+        self.mu, self.mean = np.maximum(mu, 0), dense.matmul(mean, V)
+        self.z = dense.matmul(V.T, targets[:-1])
+        self.z[mu <= _UNSEEN * self.scale] = 0
+        #: The weights of the functions that the eigenvectors stand for.
+        self.functions = basis.to_weights(V)
+
+    def _floored(self, regs: Array | float) -> Array:
+        return np.maximum(regs, _LEAST_REG * self.scale)
+
+    def loo_error(self, regs: Array) -> Array:
+        problem = self.problem
+        return problem.rows.sum(
+            _loo_sums,
+            problem.kernel,
+            self.centers,
+            self.functions,
+            self.mean,
+            self.mu,
+            self.z,
+            self._floored(regs),
+            problem.offset,
+            problem.trend,
+        )
+
+    def error_on(self, rows: Rows, regs: Array) -> Array:
+        """The mean square error on other rows, for each reg and output."""
+        G = self.problem.kernel._columns(self.centers).gram(rows.X)
+        G, y = dense.matmul(G, self.functions) - self.mean, rows.y - self.problem.offset
+        errors = (y - dense.matmul(G, self.z / (self.mu[:, None] + reg)) for reg in regs)
+        return np.array([np.einsum("i,ij,ij->j", rows.p, e, e) for e in errors])
+
+    def reg_for_norm(self, reg: float, max_norm: float) -> float:
+        """The least penalty from `reg` up at which the function's norm is at most `max_norm`."""
+        squares, reg = dense.row_dots(self.z, self.z), float(self._floored(reg))
+
+        def excess(log_reg: float) -> float:
+            return math.sqrt((squares / (self.mu + math.exp(log_reg)) ** 2).sum()) / max_norm - 1
+
+        if excess(math.log(reg)) <= 0:
+            return reg
+        enough = 2 * math.sqrt(squares.sum()) / max_norm
+        return math.exp(brentq(excess, math.log(reg), math.log(enough), xtol=1e-14))
+
+    def solution(self, reg: float) -> Solution:
+        problem, v = self.problem, self.z / (self.mu[:, None] + self._floored(reg))
+        return Solution(
+            problem.kernel,
+            self.centers,
+            dense.matmul(self.functions, v),
+            problem.offset - dense.matmul(self.mean, v)[0],
+            objective=max(float(problem.spread.sum()) - dense.dot(v, self.z), 0.0),
+            reg=reg,
+            solver="eigen",
+            rank=len(self.mu),
+        )
+
+
+def _loo_sums(
+    rows: Rows,
+    kernel: Kernel,
+    centers: Points,
+    functions: Array,
+    mean: Array,
+    mu: Array,
+    z: Array,
+    regs: Array,
+    offset: Array,
+    trend: Trend,
+) -> Array:
+    """Without row i its residual is the full fit's, divided by 1 - H_ii."""
+    columns = kernel._columns(centers)
+
+    def term(block: slice) -> Array:
+        part = rows[block]
+        part = part[np.flatnonzero(part.p)]
+        p, G = part.p, dense.matmul(columns.gram(part.X), functions) - mean
+        total = np.empty((len(regs), z.shape[1]))
+        for index, (fitted, leverage) in enumerate(leave_one_out_sums(G, mu, z, regs, p)):
+            free = 1 - (trend.constant_part(p) + p * leverage)
+            if (free < _LEAST_FREEDOM).any():
+                total[index] = np.inf
+            else:
+                errors = (part.y - offset - fitted) / free[:, None]
+                total[index] = dense.column_dots(p[:, None] * errors, errors)
+        return total
+
+    height = int(np.clip(_BLOCK // max(len(mu), 1), _FEWEST_ROWS, _MOST_ROWS))
+    return threads.add_up(term, rows.blocks(height), parallel=columns.parallel)

@@ -1,0 +1,207 @@
+"""The weights of fixed centres under the square loss.
+
+Every method is conjugate gradients over fused passes, so the true residual is always checked.
+They differ in the Hessian that preconditions them: a sketch's, one in float32, the plain one, or a
+whitened one.
+"""
+
+import math
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._data import Problem, Settings, Solution
+from ..._linalg.cg import Iterate
+from ..._linalg.dense import column_dots, dot
+from ..._native.types import Array, Points
+from ..._runtime.deferred import cached_property
+from ...kernels._columns import WORTH_KEEPING, LossSums
+from ..refinement import Checked, refine
+from .basis import Basis
+from .hessian import Hessian, require_matrices, stacked_gradient, to_solution
+from .normal_equations import Expansion, SmallRidge
+from .passes import Passes
+from .sketch import Costs, Pass, SketchedHessian, Sketcher
+
+_TOLERANCE = 1e-14
+#: An error in E that rounding holds above these parts of E and of y's spread is worth a warning.
+_ACCEPTABLE, _NEGLIGIBLE = 1e-6, 1e-10
+#: The rounding in a sum of units, over the root of their squares. An error within the second number
+#: of times what that explains is rounding.
+_ROUNDOFF, _NOISY = 1e-15, 10
+#: Steps aim this far below the tolerance, because the error that they see is an estimate.
+_MARGIN = 2
+#: With fewer centres, an estimate of the Hessian cannot repay a look at those eigenvalues at every
+#: step of a descent; and with fewer rows for each centre, at any time.
+_LOOKING_PAYS, _ROWS_PER_CENTER = 800, 3
+#: A gradient in the centres is as accurate as E suggests if their least eigenvalue is above this.
+_STEADY = 1e-3
+#: The steps allowed with the true Hessian, which needs one or two.
+_TRUE_STEPS = 10
+#: An estimate is used if it is predicted to take at most this share of the true Hessian's time.
+_WORTHWHILE = 0.8
+
+
+class _RidgeMethod(NamedTuple):
+    name: str
+    passes: Passes
+    hessian: Hessian
+    steps: int
+    tol: float
+    rough: bool = False  # whether the first steps take their passes in float32
+
+
+def solve_ridge(
+    problem: Problem,
+    centers: Points,
+    settings: Settings,
+    start: Solution | None = None,
+    wrt: Collection[str] = (),
+) -> Solution:
+    """The solution's `sums` hold the gradients named in `wrt`."""
+    if small := SmallRidge.of(problem, centers, settings.tolerance(_TOLERANCE)):
+        whitened = start is not None and start.whitened
+        if quick := small.solve(problem.kernel, centers, problem.reg, whitened, wrt):
+            settings.monitor.record(quick)
+            return quick
+    for method in _methods(problem, centers, settings, start, bool(set(wrt) - {"weights"})):
+        solution, _, error, *_ = _refined(method, settings, {"weights", *wrt})
+        accurate = error <= max(
+            _ACCEPTABLE * solution.objective, _NEGLIGIBLE * problem.spread.sum()
+        )
+        if solution.stop_reason in ("tolerance", "callback") or settings.exhausted:
+            break
+        if accurate and solution.stop_reason == "rounding":
+            break
+        del method  # its factor, before the next one is made
+    else:
+        solution = solution.but(stop_reason="rounding")
+        if not accurate:
+            return solution.but(caveat=_too_singular(problem, f"E may be {error:.1e} too high"))
+    return solution
+
+
+def _too_singular(problem: Problem, outcome: str) -> str:
+    return (
+        f"the centres' normal equations are singular to working precision at "
+        f"reg={problem.reg:g}, so {outcome}; a larger reg avoids this"
+    )
+
+
+def _methods(
+    problem: Problem, centers: Points, settings: Settings, start: Solution | None, moving: bool
+) -> Iterator[_RidgeMethod]:
+    """From the cheapest to the surest. `moving` asks for gradients beyond those in the weights."""
+    tol = settings.tolerance(_TOLERANCE)
+    m, n = problem.rows.shape[0], centers.shape[0]
+    whiten = start is not None and start.whitened
+    cold = Expansion.about(problem.constant(centers))
+    if m >= _ROWS_PER_CENTER * n and (start is None or n >= _LOOKING_PAYS):
+        require_matrices(n)
+        basis = Basis.of(problem.kernel, centers, rough=True)
+        whiten = basis.delicate
+        # Those need the weights themselves, which E leaves loose if the centres are close.
+        finer = max(tol * min(basis.least / _STEADY, 1), min(tol, _TOLERANCE)) if moving else tol
+        rough = _rough_method(problem, centers, basis, cold, settings.but(tol=finer), start)
+        del basis
+        if rough is not None:
+            yield rough
+        del rough
+    dear = problem.kernel._columns(centers[:1]).cost > WORTH_KEEPING
+    passes = Passes(problem, centers, keep=dear and not whiten and Passes.can_keep(problem, n))
+    hessian = Hessian(problem, problem.rows, centers, cold, whiten, passes)
+    if hessian.basis is None:
+        yield _RidgeMethod("cholesky", passes, hessian, _TRUE_STEPS, tol)
+        del hessian
+        hessian = Hessian(problem, problem.rows, centers, cold, whiten=True)
+    yield _RidgeMethod("features", passes, hessian, _TRUE_STEPS, tol)
+
+
+def _rough_method(
+    problem: Problem,
+    centers: Points,
+    basis: Basis,
+    cold: Expansion,
+    settings: Settings,
+    start: Solution | None,
+) -> _RidgeMethod | None:
+    """The quickest with an estimate of the Hessian, unless the true one is about as quick."""
+    costs = Costs.of(problem, centers, basis, tol := settings.tolerance(_TOLERANCE))
+    sketcher = Sketcher(problem, centers, basis)
+    plan = costs.sketched(sketcher, settings.max_iter or math.inf)
+    worthwhile = _WORTHWHILE * costs.exact if problem.reg else 0
+    if costs.single < min(plan.time, worthwhile):
+        hessian = Hessian(problem, problem.rows, centers, cold._replace(single=True), whiten=False)
+        return _RidgeMethod(
+            "cg", Passes(problem, centers), hessian, costs.patience(Pass.COMPUTED), tol
+        )
+    if plan.time < worthwhile:
+        passes = Passes(problem, centers, keep=plan.passes is Pass.KEPT)
+        if (estimate := SketchedHessian(passes, sketcher, plan.height, start)).sound:
+            steps = costs.patience(plan.passes)
+            return _RidgeMethod("cg", passes, estimate, steps, tol, plan.passes is Pass.ROUGH)
+    return None
+
+
+class _NormalSystem:
+    """The normal equations in theta, as `refine` takes them. Errors are those of E."""
+
+    def __init__(self, method: _RidgeMethod, wrt: Collection[str]) -> None:
+        self._method, self._wrt, self._passes = method, wrt, method.passes
+        self._problem = problem = method.passes.problem
+        self.precondition = method.hessian.solve
+        self._share = method.tol * problem.spread / (problem.spread.sum() or 1)
+        #: E where the present run started.
+        self._start_value = float(problem.spread.sum())
+        #: A step longer than 1 shows by how much the Hessian's inverse can understate the error.
+        self._understated = 1.0
+        self._caveat = None
+        if method.hessian.truncated and problem.reg:
+            outcome = "directions that the data barely sees were left out"
+            self._caveat = _too_singular(problem, outcome)
+
+    def apply(self, x: Array) -> Array:
+        sums = self._passes.objective(x, ["weights"], zero_y=True)
+        return stacked_gradient(self._problem, sums) / 2
+
+    def estimate(self, start: Iterate, now: Iterate) -> tuple[Solution, bool]:
+        self._understated = max(self._understated, float(now.length.max()))
+        value = self._start_value - dot(now.x - start.x, start.residual + now.residual)
+        goal = self._share * max(value, 0) / (_MARGIN * self._understated)
+        goal = np.maximum(np.maximum(goal, self._rounding(now.x)), 1e-18 * start.energy)
+        return self._solution(now.x, value, None), bool((now.energy <= goal).all())
+
+    def check(self, x: Array, residual: Array | None) -> Checked:
+        sums = self._passes.objective(x, self._wrt)  # the gradients are needed in any case
+        self._start_value, residual = sums.value, -stacked_gradient(self._problem, sums) / 2
+        errors = self._understated * column_dots(residual, self.precondition(residual))
+        converged = bool((errors <= (goal := self._share * sums.value)).all())
+        is_rounding = not converged and bool((errors <= goal + _NOISY * self._rounding(x)).all())
+        solution = self._solution(x, sums.value, sums)
+        return Checked(solution, residual, float(errors.sum()), converged, is_rounding)
+
+    def _solution(self, theta: Array, value: float, sums: LossSums | None) -> Solution:
+        name, passes, hessian, *_ = self._method
+        solution = to_solution(self._problem, passes.centers, theta, value, name, hessian)
+        return solution.but(sums=sums, caveat=self._caveat)
+
+    def _rounding(self, theta: Array) -> Array:
+        """The error in E that a gradient seems to show, for the rounding in reg K w alone."""
+        if not self._method.hessian.whitened:
+            return np.zeros(self._problem.k)
+        return self._amplification * column_dots(theta[:-1], theta[:-1])
+
+    @cached_property
+    def _amplification(self) -> Array:
+        problem, diagonal = self._problem, self._problem.kernel._diagonal(self._passes.centers)
+        signs = np.sin(np.arange(1.0, len(diagonal) + 2) ** 2)[:, None] * np.ones(problem.k)
+        signs[:-1] *= _ROUNDOFF * problem.reg * diagonal[:, None]
+        signs[-1] = 0
+        return column_dots(signs, self.precondition(signs))
+
+
+def _refined(method: _RidgeMethod, settings: Settings, wrt: Collection[str]) -> Checked:
+    hessian, in_float32 = method.hessian, method.passes.rough_product if method.rough else None
+    system = _NormalSystem(method, wrt)
+    return refine(system, hessian.start, hessian.residual, settings, method.steps, in_float32)

@@ -1,0 +1,251 @@
+"""Built-in kernels on dense centres, which the native tiles compute: one profile, or a formula."""
+
+from abc import abstractmethod
+from collections.abc import Container
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..._linalg.dense import dot, magnitudes
+from ..._native import pointwise, tiles
+from ..._native.types import Array, Points, Profile
+from ..._runtime import threads
+from ..._runtime.arrays import FLOAT64, clean, is_dense
+from ..._runtime.blas_limit import serial_blas
+from ..._runtime.loss_function import LossFunction
+from .base import Columns, LossSums, Targets
+from .formula import Step, Views, cost
+
+#: For each node of a formula, whether to differentiate in its rows, centres and parameters.
+Wanted: TypeAlias = list[tuple[bool, bool, bool]]
+#: For each node, its gradients in its rows, centres, log scales and log shape.
+Found: TypeAlias = list[tuple[Any, Any, Any, Any]]
+
+#: A profile costs about this many multiply-adds, most of them in its exponential.
+_PROFILE_COST = 16
+#: A feature of an L1 distance costs this many, because it is no matrix product.
+_L1_COST = 3
+#: Packing one entry of the centres costs this many, mostly in first touches of memory.
+_PACKING_COST = 100
+#: With rows that cost fewer multiply-adds than this, calling a custom loss on each of the fused
+#: pass's short blocks takes longer than computing K twice.
+_WORTH_CALLING = 4000
+#: The rows that pay for laying out the weights in a task of `normal_product`.
+_NORMAL_ROWS = 256
+
+
+class TiledColumns(Columns):
+    """Columns that the vector core computes from `packed`, which may have any number of leaves."""
+
+    packed: tiles.Formula
+
+    @abstractmethod
+    def _inputs(self, X: Points) -> list[Array]:
+        """The rows as each leaf sees them, and after those whatever `_gradients` needs."""
+
+    @abstractmethod
+    def _wanted(self, wrt: Container[str]) -> Wanted:
+        """What the core must find for these gradients."""
+
+    @abstractmethod
+    def _gradients(
+        self, found: Found, inputs: list[Array], span: slice, wrt: Container[str]
+    ) -> tuple[Any, Any, Any]:
+        """The gradients in the centres, the parameters and the rows."""
+
+    def block(self, X: Points, span: slice, out: Array) -> None:
+        self.packed.gram(self._inputs(X), out, span.start, span.stop)
+
+    def block_product(self, X: Points, span: slice, W: Array, out: Array) -> None:
+        self.packed.product(self._inputs(X), W, out, span.start, span.stop)
+
+    def block_both_ways(self, X: Points, span: slice, W: Array, T: Array) -> tuple[Array, Array]:
+        return self.packed.both_ways(self._inputs(X), W, T, span.start, span.stop)
+
+    def block_fold(self, X: Points, factors: Array, T: Array, out: Array) -> Array:
+        return self.packed.fold(self._inputs(X), factors, T, out)
+
+    def normal_product(self, X: Points, targets: Targets, theta: Array) -> Array:
+        """A' diag(p) A theta for A = [K(X, Z), 1], in the columns' precision. y is not read."""
+        unit = magnitudes(theta)  # for float32's range
+        scaled = (theta / unit).astype(self.dtype)
+
+        def term(rows: slice) -> Array:
+            p = np.ones((rows.stop - rows.start, 1))
+            if targets.weight is not None:
+                p[:, 0] = targets.weight[rows]
+            top = p.max() or 1.0
+            p = (p / top).astype(self.dtype)
+            T, back = self.packed.normal(self._inputs(X[rows]), p, scaled[:-1], scaled[-1:])
+            return np.asarray(
+                np.vstack([back, T.sum(axis=0, dtype=FLOAT64)]) * (top * targets.unit)
+            )
+
+        tasks = self._split_rows(X, self.cost + 2 * theta.shape[1], least=_NORMAL_ROWS)
+        return np.asarray(unit * threads.add_up(term, tasks) if tasks else 0 * theta)
+
+    def block_sums(
+        self,
+        X: Points,
+        span: slice,
+        targets: Targets,
+        W: Array,
+        intercept: Array,
+        loss: pointwise.Pointwise | LossFunction,
+        wrt: Container[str],
+    ) -> LossSums:
+        if not isinstance(loss, LossFunction):
+            return self._fused(X, span, targets, W, intercept, loss, wrt)
+        y = np.zeros((X.shape[0], len(intercept))) if targets.y is None else targets.y
+        p = targets.unit * (np.ones(len(y)) if targets.weight is None else targets.weight)
+        moving = any(map(any, self._wanted(wrt)))
+        if len(W) * self.cost >= _WORTH_CALLING and (moving or "weights" in wrt):
+            with np.errstate(all="ignore"):  # what is not finite is refused by name
+                sums = self._fused(X, span, targets, W, intercept, loss, wrt)
+            return sums._replace(value=sums.value - dot(p, loss.floor(y))) if loss.floor else sums
+        self.block_product(X, span, W, f := np.empty(y.shape))
+        values, slopes, _ = loss.evaluate(f + intercept, y)
+        value, pulls = dot(p[p > 0], values[p > 0]), Targets(p[:, None] * slopes, None, 1.0)
+        if not (moving or "weights" in wrt):
+            return LossSums(value, np.einsum("i,ij", p, slopes), None, None, None)
+        sums = self._fused(X, span, pulls, W, intercept, pointwise.Pairing(), wrt)
+        return sums._replace(value=value)
+
+    def _fused(
+        self,
+        X: Points,
+        span: slice,
+        targets: Targets,
+        W: Array,
+        intercept: Array,
+        loss: pointwise.Pointwise | LossFunction,
+        wrt: Container[str],
+    ) -> LossSums:
+        inputs, wanted = self._inputs(X), self._wanted(wrt)
+        *sums, found = self.packed.fused(
+            inputs, *targets, W, intercept, loss, "weights" in wrt, wanted, span.start, span.stop
+        )
+        return LossSums._make((*sums, *self._gradients(found, inputs, span, wrt)))
+
+    def block_contract(self, X: Points, span: slice, G: Array, wrt: Container[str]) -> LossSums:
+        if G.dtype != FLOAT64 or G.strides[1] != G.itemsize or not G.flags.aligned:
+            G = clean(G)
+        inputs = self._inputs(X)
+        value, found = self.packed.contract(inputs, G, self._wanted(wrt), span.start, span.stop)
+        return LossSums(value, np.zeros(0), None, *self._gradients(found, inputs, span, wrt))
+
+
+class DenseColumns(TiledColumns):
+    """One profile. `scales` is repeated along the features as often as it fits."""
+
+    def __init__(
+        self, profile: Profile, scales: tuple[float, ...], Z: Array, dtype: np.dtype[Any]
+    ) -> None:
+        Z = clean(Z, dtype)
+        kind, offset, _ = profile
+        d = Z.shape[1]
+        super().__init__(Z, dtype, d * (_L1_COST if kind == "laplacian_l1" else 1) + _PROFILE_COST)
+        self.profile, self.scales, self._n_scales = profile, scales, len(scales)
+        self._n_shapes = 2 if kind == "inverse_multiquadric" else int(offset > 0)
+        alone = Z.size * _PACKING_COST < 2 * threads.MIN_TASK
+        self.packed = packed = tiles.Centers(profile, scales, Z, alone)
+        if not alone:
+            spans = threads.split(self.n, d * _PACKING_COST, multiple=tiles.ALIGN)
+            threads.run(partial(packed.fill, Z), spans)
+
+    def d_parameters(self, d_log_scale: Array, d_log_shape: Array) -> Array:
+        """The gradient in the kernel's parameters, from the core's for its leaf."""
+        if len(d_log_scale) > self._n_scales:
+            d_log_scale = d_log_scale.reshape(-1, self._n_scales).sum(axis=0)
+        if self._n_shapes:
+            return np.concatenate([d_log_scale, d_log_shape[: self._n_shapes]])
+        return d_log_scale
+
+    def _inputs(self, X: Points) -> list[Array]:
+        return [clean(X if isinstance(X, np.ndarray) else X.toarray(), self.dtype)]
+
+    def _wanted(self, wrt: Container[str]) -> Wanted:
+        return [("rows" in wrt, "centers" in wrt, "parameters" in wrt)]
+
+    def _gradients(
+        self, found: Found, inputs: list[Array], span: slice, wrt: Container[str]
+    ) -> tuple[Any, Any, Any]:
+        d_rows, d_centers, d_scale, d_shape = found[0]
+        return d_centers, None if d_scale is None else self.d_parameters(d_scale, d_shape), d_rows
+
+
+class NestedColumns(TiledColumns):
+    """Every leaf of `steps` is a DenseColumns."""
+
+    def __init__(self, steps: list[Step], views: Views, dtype: np.dtype[Any]) -> None:
+        # Counting every view's features also bounds the rows that a task maps at once.
+        super().__init__(
+            views.centers[0], dtype, cost(steps) + sum(Z.shape[1] for Z in views.centers[:-1])
+        )
+        self._steps, self._views = steps, views
+        self._nodes = [step for step in steps if step.operation != "map"]
+        self._seen = [step.view for step in steps if step.operation == "leaf"]
+        # Whether a map with parameters lies between the input and each view.
+        self._learned = [False]
+        for source, function in views.maps.values():
+            self._learned.append(self._learned[source] or function.n_parameters > 0)
+        nodes = [(s.operation, s.amplitude, s.leaf and s.leaf.packed) for s in self._nodes]
+        self.packed = tiles.Formula(nodes, self.n, dtype.itemsize)
+
+    def _inputs(self, X: Points) -> list[Array]:
+        views = self._views.of(X if is_dense(X) else X.toarray())
+        cleaned = {view: clean(views[view], self.dtype) for view in set(self._seen)}
+        return [cleaned[view] for view in self._seen] + views
+
+    def _wanted(self, wrt: Container[str]) -> Wanted:
+        rows, centers, parameters = (name in wrt for name in ("rows", "centers", "parameters"))
+        both = (parameters and self._learned[node.view] for node in self._nodes)
+        return [(rows or moved, centers or moved, parameters) for moved in both]
+
+    def _gradients(
+        self, found: Found, inputs: list[Array], span: slice, wrt: Container[str]
+    ) -> tuple[Any, Any, Any]:
+        rows, centers = inputs[len(self._seen) :], [Z[span] for Z in self._views.centers]
+        by_map = {view: np.zeros(f.n_parameters) for view, (_, f) in self._views.maps.items()}
+        shares = by_map if "parameters" in wrt else None
+        with serial_blas() if any(self._learned) else nullcontext():
+            d_rows = self._pull(rows, [own[0] for own in found], "rows" in wrt, shares)
+            d_centers = self._pull(centers, [own[1] for own in found], "centers" in wrt, shares)
+        if shares is None:
+            return d_centers, None, d_rows
+        pieces, by_node = [], iter(found)
+        for step in self._steps:
+            if step.operation == "map":
+                pieces.append(by_map[step.view])
+                continue
+            _, _, d_log_scale, d_log_shape = next(by_node)
+            if step.operation == "leaf":
+                pieces.append(step.leaf.d_parameters(d_log_scale, d_log_shape))
+            elif step.operation in ("constant", "amplify"):
+                pieces.append(d_log_shape[:1])
+        return d_centers, np.concatenate(pieces), d_rows
+
+    def _pull(
+        self, points: list[Array], by_node: list[Any], whole: bool, shares: dict[int, Array] | None
+    ) -> Array | None:
+        """Take the leaves' gradients in the rows, or in the centres, back through the maps.
+
+        Adds to the maps' `shares` of the gradient in the parameters. Returns the gradient in the
+        input if `whole`.
+        """
+        totals = {
+            view: np.zeros(points[view].shape)
+            for view, learned in enumerate(self._learned)
+            if whole or (learned and shares is not None)
+        }
+        for node, gradient in zip(self._nodes, by_node, strict=True):
+            if gradient is not None:
+                totals[node.view] += gradient
+        for view, (source, function) in reversed(self._views.maps.items()):
+            if shares is not None and function.n_parameters:
+                shares[view] += function.d_parameters(points[source], points[view], totals[view])
+            if source in totals:
+                function.pull(points[view], totals[view], totals[source])
+        return totals.get(0)

@@ -1,0 +1,158 @@
+"""Parts of the solvers whose faults a later step would repair, at the price of more work."""
+
+import itertools
+
+import numpy as np
+import pytest
+import reference
+
+import rkhs_fast as rf
+from rkhs_fast._certificate.lower_bounds import ascend
+from rkhs_fast._data import Monitor, Settings
+from rkhs_fast._data.validation import as_problem
+from rkhs_fast._linalg.cholesky import Triangle
+from rkhs_fast._native.lbfgs import Point, lbfgs
+from rkhs_fast._solvers.exact import working_set
+from rkhs_fast._solvers.exact.newton_step import JointFactor
+from rkhs_fast._solvers.exact.system import KernelSystem
+from rkhs_fast._solvers.exact.working_set import KernelRows, _FreeSetSolver, by_active_set
+
+KERNEL = rf.Gaussian(1.0)
+
+
+def absolute_dual(rng, m, bound):
+    """Rows, their padded K, and the dual of the absolute loss with an intercept, at zero."""
+    X, y = reference.make_data(rng, m, 3)
+    K, box = working_set.padded(m), np.full(m, bound)
+    K[:m, :m] = reference.gram(KERNEL, X)
+    return X, K, working_set.Dual(np.zeros(m), y, -box, box, 0.0, True)
+
+
+@pytest.mark.parametrize("unit", [1e-4, 1e4])
+def test_lbfgs_learns_the_scale_so_that_most_steps_take_one_evaluation(rng, unit):
+    curvatures, tried = unit * np.geomspace(1, 100, 200), []
+
+    def evaluate(x, _=None):
+        tried.append(x)
+        return Point(x, curvatures @ x**2 / 2, curvatures * x, None)
+
+    first = evaluate(rng.normal(size=200))
+    *_, last = itertools.islice(lbfgs(evaluate, lambda v, _: v, first), 40)
+    assert last.value < 1e-6 * first.value
+    assert len(tried) <= 55
+
+
+def test_the_active_set_finishes_from_near_the_answer_and_a_wrong_intercept(rng):
+    X, K, zero = absolute_dual(rng, 60, 3.0)
+    near = zero.moved(K, working_set.by_pairs(K, zero, 1e-3, 10**5)[0])
+    b = np.median(near.residuals[near.is_free()]) + 1e-4
+    assert near.violation(*near.slopes()) > 1e-4
+    solved = by_active_set(KernelRows(KERNEL, X), near, b, 1e-12)
+    assert solved.violation(*solved.slopes()) < 1e-9
+
+
+def test_the_interior_point_method_needs_few_factorisations(rng, monkeypatch):
+    _, K, zero = absolute_dual(rng, 200, 100.0)
+    factor, made = Triangle.factor, []
+    monkeypatch.setattr(Triangle, "factor", lambda self: made.append(self.n) or factor(self))
+    solved = working_set.by_interior_point(K, zero)
+    assert solved.violation(*solved.slopes()) < 1e-6
+    assert len(made) <= 16
+
+
+def test_the_joint_factor_is_exact_where_every_entry_matters(rng):
+    X, noise = rng.normal(size=(30, 2)), rng.uniform(0.01, 0.1, (30, 4))
+    residual = rng.normal(size=noise.shape)
+    step = JointFactor(KernelSystem(KERNEL, X, np.zeros(30), 4), noise).inverse()(residual)
+    left = residual - reference.gram(KERNEL, X) @ step - noise * step
+    np.testing.assert_allclose(step.sum(axis=1), 0, atol=1e-9)
+    np.testing.assert_allclose(np.ptp(left, axis=1), 0, atol=1e-9)  # a multiplier for each row
+
+
+def test_the_low_rank_preconditioner_spends_its_rank_on_the_heavy_rows(rng):
+    X, y = reference.make_data(rng, 1500, 6)
+    weight = np.where(np.arange(1500) < 100, 1.0, 1e-7)
+    info = rf.fit_exact(X, y, KERNEL, reg=1e-6, sample_weight=weight, solver="cg").info
+    assert info.converged and info.n_iter <= 12
+
+
+def test_a_certificates_ascent_is_steered_by_rising_lower_bounds(rng):
+    X, y = reference.make_data(rng, 900, 6)
+    problem, seen = as_problem(X, y, KERNEL, reg=1e-4), []
+    settings = Settings(rng, Monitor(problem))
+    start = problem.start_from(rf.fit_exact(X, y, KERNEL, reg=1e-2))
+    ascend(problem, problem.rows, start, settings, lambda v: seen.append(v) or 0, 8)
+    M, c = reference.gram(KERNEL, X) + 0.09 * np.eye(900), start.weights[:, 0]
+    least = 1e-4 * y @ np.linalg.solve(M, y)
+    assert seen[0] == pytest.approx(1e-4 * c @ (2 * y - M @ c))
+    assert (np.diff(seen) > 0).all()
+    assert 0.99 * least < seen[-1] <= least
+
+
+def test_the_sup_distance_covers_an_error_in_the_intercept_alone(rng):
+    X, y = reference.make_data(rng, 30, 2)
+    problem = {"reg": 100.0, "intercept": True}  # so that the norm explains little of it
+    exact = rf.fit_exact(X, y, KERNEL, **problem)
+    shifted = rf.KernelModel(KERNEL, exact.centers, exact.weights, exact.intercept + 1)
+    assert 1 <= rf.certify(shifted, X, y, **problem).sup_distance < 1.3
+
+
+@pytest.mark.parametrize(("come", "gone"), [(0, 0), (7, 0), (0, 9), (7, 9)])
+def test_an_amended_factor_inverts_the_new_rows(rng, come, gone):
+    X, order = rng.normal(size=(220, 8)), rng.permutation(220)
+    old, new = np.sort(order[:200]), np.sort(order[gone : 200 + come])
+    solver, B = _FreeSetSolver(KernelRows(KERNEL, X)), rng.normal(size=(len(new), 2))
+    solver._last = old, KernelSystem(KERNEL, X[old], np.zeros(200)).cholesky(np.dtype("f"))
+    image = reference.gram(KERNEL, X[new]) @ solver._amended(new)(B)
+    np.testing.assert_allclose(image, B, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "offset", "rough"),
+    [
+        (rf.Gaussian(1.0), 0, True),
+        (rf.Gaussian(30.0), 0, True),
+        (rf.Matern() + 0.1 * rf.Linear(), 0, True),
+        (rf.Gaussian(1.0), 1e7, False),
+    ],
+)
+def test_conjugate_gradients_step_in_float32_only_where_it_resolves_k(rng, kernel, offset, rough):
+    X, y = reference.make_data(rng, 4200, 3)
+    X, weight = X + offset, rng.uniform(0.5, 2, 4200)
+    noise = 1e-4 * weight.sum() / weight
+    assert (KernelSystem(kernel, X, noise).rough is not None) == rough
+    model = rf.fit_exact(X, y, kernel, reg=1e-4, sample_weight=weight, intercept=True, solver="cg")
+    assert model.info.stop_reason == "tolerance"
+    np.testing.assert_allclose(model.predict(X) + noise * model.weights, y, atol=1e-8)
+
+
+@pytest.mark.filterwarnings("ignore::rkhs_fast.ConvergenceWarning")
+@pytest.mark.parametrize("offset", [0, 1e3, 1e7])
+@pytest.mark.parametrize("stop", [{}, {"tol": 0.1}, {"max_iter": 1}, {"callback": lambda _: True}])
+def test_the_dual_reports_its_true_gap_after_updates_in_float32(rng, offset, stop):
+    X, y = reference.make_data(rng, 3200, 3, "hinge")
+    X, reg = X + offset, 1e-3
+    model = rf.fit_exact(X, y, KERNEL, reg=reg, loss="hinge", **stop)
+    penalty = reg * model.rkhs_norm() ** 2
+    value = np.maximum(1 - y * model.predict(X), 0).mean() + penalty
+    dual = 2 * reg * model.weights @ y[model.info.center_indices] - penalty
+    assert model.info.objective == pytest.approx(value, abs=1e-12)
+    assert model.info.gap == pytest.approx(value - dual, abs=1e-12)
+    assert model.info.converged or stop
+
+
+@pytest.mark.parametrize("reg", [6e-8, 1e-6])
+def test_a_kernel_near_a_low_rank_still_takes_few_steps(rng, reg):
+    X, y = reference.make_data(rng, 4200, 5)
+    assert rf.fit_exact(X, y, rf.Gaussian(2.8), reg=reg, solver="cg").info.n_iter < 15
+
+
+@pytest.mark.parametrize(("amplitude", "far"), [(1e38, 0), (1e-160, 0), (1, 1e40)])
+def test_the_dual_beyond_the_range_of_float32(rng, amplitude, far):
+    X, y = reference.make_data(rng, 3200, 3, "hinge")
+    X[5] = 100
+    expected = rf.fit_exact(X, y, KERNEL, reg=1e-3, loss="hinge").info.objective
+    X[5] += far
+    info = rf.fit_exact(X, y, amplitude * KERNEL, reg=1e-3 * amplitude, loss="hinge").info
+    assert info.converged
+    assert info.objective == pytest.approx(expected, rel=2e-5)
