@@ -34,7 +34,7 @@ if _TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """What a prediction does not need is imported on first use."""
+        """Import on first use the names that a prediction does not need."""
         if name in ("bounds", "theory"):
             return _imported(f"{__name__}.{name}")
         if name not in __all__ and name != "__version__":

@@ -1,4 +1,4 @@
-"""Opening a saved file, whichever layer wrote it."""
+"""The public `load`, which opens a saved model or Gaussian process."""
 
 from typing import Any
 
@@ -14,10 +14,12 @@ def load(path: archive.File) -> Any:
     Parameters
     ----------
     path : str, path-like or binary file
+        The file's name, or the file itself, opened for reading.
 
     Returns
     -------
     KernelModel or GaussianProcess
+        Whichever was saved.
 
     Raises
     ------
@@ -34,8 +36,8 @@ def load(path: archive.File) -> Any:
     ...     rf.load(path)
     KernelModel(Gaussian(length_scale=2.0), n_units=1)
     """
-    return archive.read(path, {"model": KernelModel._loaded, "gp": _process})
+    return archive.read(path, {"model": KernelModel._loaded, "gp": _load_process})
 
 
-def _process(file: archive.Fields) -> Any:
+def _load_process(file: archive.Fields) -> Any:
     return imported("rkhs_fast._gp.process").GaussianProcess._loaded(file)

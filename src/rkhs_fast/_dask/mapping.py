@@ -1,4 +1,4 @@
-"""Lazy results with one row for each row of X."""
+"""Applies a function such as `predict` lazily to each chunk of rows of a Dask X."""
 
 import math
 import uuid
@@ -18,7 +18,10 @@ from .worker import Limits, places_counted_from
 
 
 def map_rows(function: Callable[[Array], Array], X: Any, *, thread_safe: bool) -> Any:
-    """`function` of each chunk. It is tried on no rows at once, so bad arguments raise now."""
+    """A lazy array of `function` of each chunk, with one row for each row of X.
+
+    The function is first called on an empty matrix, so that bad arguments raise straight away.
+    """
     points = as_arrays({"X": X})["X"]
     if order_of(points).shuffles:
         raise ValueError(
@@ -26,7 +29,8 @@ def map_rows(function: Callable[[Array], Array], X: Any, *, thread_safe: bool) -
             "change order each time it is computed, and the results could not be matched to them. "
             "Persist the dataframe first, or make this call inside its map_partitions."
         )
-    empty, heights = function(np.empty((0, points.shape[1]), points.dtype)), points.chunks[0]
+    empty = function(np.empty((0, points.shape[1]), points.dtype))
+    heights = points.chunks[0]
     firsts = [None if math.isnan(first) else first for first in accumulate(heights, initial=0)]
     axes = "ikl"[: empty.ndim]
     result: core.Array = blockwise(
@@ -50,7 +54,7 @@ def map_rows(function: Callable[[Array], Array], X: Any, *, thread_safe: bool) -
 class _OnChunk:
     function: Callable[[Array], Array]
     limits: Limits
-    firsts: list[int | None]
+    firsts: list[int | None]  # the index of each chunk's first row, where that is known
 
     def __call__(self, X: Array, position: Array) -> Array:
         index = position.item()

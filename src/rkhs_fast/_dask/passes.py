@@ -1,9 +1,10 @@
-"""A pass over chunks of rows: one task for each, and a tree that merges the results in order.
+"""Runs a map-reduce pass over chunks of rows, with one task for each chunk.
 
-Making each chunk inside the task that uses it, so that its rows never travel or wait.
+A tree of further tasks merges the results in a fixed order.
 
-Dask fuses chains of tasks, but not the diamond in which y is computed from X, nor two chains
-that meet. It would then run the parts on different workers, and move the rows between them.
+Each chunk is computed inside the task that uses it, so that its rows never move between workers or
+wait in memory. Dask's own fusion does not achieve that: it fuses chains of tasks, but not the
+diamond in which y is computed from X, nor two chains that meet. So `detach` fuses them here.
 """
 
 import os
@@ -35,31 +36,32 @@ from .worker import Limits
 
 Result = TypeVar("Result")
 
-#: Results merged by one task. Each level of the tree holds up to this many.
-FAN_IN = 4
-#: A pass's arguments go to a cluster with every task, up to this many bytes. Beyond it they go
-#: once for each worker, but tasks then tend to wait for the first worker that has them.
-INLINE = 1 << 20
-#: A graph whose pickle is this share of its array's bytes is taken to hold the data.
-_HELD_SHARE = 0.25
-
 Graph = dict[Any, Any]
 
+#: One task merges this many results, so each level of the tree holds up to this many at a time.
+FAN_IN = 4
+#: Up to this many bytes, a pass's arguments are sent to a cluster with every task. Larger ones are
+#: sent once to each worker, but tasks then tend to wait for the first worker that has them.
+INLINE = 1 << 20
+#: A graph whose pickle is at least this share of its array's bytes is taken to hold the data.
+_MIN_EMBEDDED_SHARE = 0.25
 #: A chunk that takes more steps than this gathers many others, which are better made in parallel.
-_MOST_STEPS = 64
+_MAX_FUSED_STEPS = 64
 
 
 class Chunks:
-    """Dask arrays that are cut at the same rows. The first is X.
+    """Dask arrays that are split into chunks at the same rows. The first array is X.
 
-    Samples are taken by index, so rows that a shuffle orders afresh each time are made only once.
+    Samples are taken by index, so the rows must keep their order from pass to pass. A shuffle would
+    not keep it, so shuffled rows are computed once and stored, on the cluster or on disk.
     """
 
     def __init__(self, columns: Sequence[core.Array], *, thread_safe: bool) -> None:
         self._thread_safe = thread_safe
         self.heights: tuple[int, ...] = columns[0].chunks[0]
-        shuffled, on_cluster = bool(order_of(columns[0]).shuffles), _has_client()
-        # Numbers that are part of the graph would be sent to a cluster again in every pass.
+        shuffled = bool(order_of(columns[0]).shuffles)
+        on_cluster = _has_client()
+        # Data that is embedded in the graph is persisted, or every pass would send it again.
         if not on_cluster:
             bundles = _bundled(columns)
         elif shuffled or _holds_its_data(columns[0]):
@@ -94,8 +96,8 @@ class Chunks:
     ) -> Result:
         """Merge `function(chunk, details[i])` over the chunks i in `details`, in that order.
 
-        A task may run twice, so neither function may change its arguments. If some chunks raise
-        TypeError or ValueError, the first of them decides the error.
+        A task may run twice, so neither function may change its arguments. If several chunks raise
+        TypeError or ValueError, the error of the first such chunk is raised.
         """
         token, graph = uuid.uuid4().hex, dict(self._graph)
         limits = Limits.for_chunks(len(details), self._thread_safe)
@@ -133,12 +135,15 @@ def _run(function: Any, limits: Limits, chunk: tuple[Array, ...], detail: Any) -
 
 
 def _merge(merge: Callable[[Sequence[Any]], Any], *results: Any) -> Any:
-    refusals = [result for result in results if isinstance(result, Exception)]
-    return refusals[0] if refusals else merge(results)
+    errors = [result for result in results if isinstance(result, Exception)]
+    return errors[0] if errors else merge(results)
 
 
 def _pool_size() -> dict[str, Any]:
-    """Nothing for an executor, which has its own size, and which Dask wraps in a `partial`."""
+    """The options of `compute` that limit Dask's threads.
+
+    An executor gets none, because it has its own size. Dask wraps an executor in a `partial`.
+    """
     if isinstance(get_scheduler(), partial):
         return {}
     return {"num_workers": min(config.n_threads(), dask.config.get("num_workers", None) or np.inf)}
@@ -161,7 +166,10 @@ def _remove(folder: str, owner: int) -> None:
 
 
 def _bundled(columns: Sequence[core.Array]) -> core.Array:
-    """An array whose blocks are tuples. Dask fuses the steps that make one, where it can."""
+    """An array whose blocks are tuples, with one chunk of each of the arrays.
+
+    Dask fuses the steps that make a tuple, where it can.
+    """
     indexed = [item for a in columns for item in (a, "ij"[: a.ndim])]
     name, meta = f"rkhs_rows-{uuid.uuid4().hex}", np.empty((0, 0), object)
     bundles: core.Array = blockwise(
@@ -182,17 +190,22 @@ def _has_client() -> bool:
 def _holds_its_data(array: core.Array) -> bool:
     buffers: list[pickle.PickleBuffer] = []
     size = len(cloudpickle.dumps(array.dask, protocol=5, buffer_callback=buffers.append))
-    return bool(size + sum(memoryview(b).nbytes for b in buffers) >= _HELD_SHARE * array.nbytes)
+    return bool(
+        size + sum(memoryview(b).nbytes for b in buffers) >= _MIN_EMBEDDED_SHARE * array.nbytes
+    )
 
 
 def detach(graph: Graph, keys: Sequence[Any]) -> list[Any]:
-    """Take out of the graph, as one task for each key, the steps that serve that key alone."""
-    lasts = [_without_aliases(graph, key) for key in keys]
-    steps = _own_steps(graph, [key for key in lasts if isinstance(graph.get(key), Task)])
+    """For each key, remove the steps that serve only that key from the graph, and fuse them.
+
+    The result has one task for each key, or a reference to it if there was nothing to remove.
+    """
+    last_keys = [_without_aliases(graph, key) for key in keys]
+    steps = _own_steps(graph, [key for key in last_keys if isinstance(graph.get(key), Task)])
     makers: list[Any] = []
-    for key in lasts:
+    for key in last_keys:
         own = steps.get(key, [])
-        tasks = [graph.pop(step) for step in (own if len(own) <= _MOST_STEPS else [key])]
+        tasks = [graph.pop(step) for step in (own if len(own) <= _MAX_FUSED_STEPS else [key])]
         makers.append(Task.fuse(*tasks) if tasks else TaskRef(key))
     return makers
 
@@ -203,19 +216,20 @@ def _without_aliases(graph: Graph, key: Any) -> Any:
     return key
 
 
-def _own_steps(graph: Graph, lasts: Sequence[Any]) -> dict[Any, list[Any]]:
-    """For each last step, itself and the earlier ones whose results go nowhere else."""
+def _own_steps(graph: Graph, last_keys: Sequence[Any]) -> dict[Any, list[Any]]:
+    """For each last step, list that step and the earlier ones whose results go nowhere else."""
     # Chunks that a cluster holds are not in the graph, or else stand for themselves.
     needs = {key: (get_dependencies(graph, key) & graph.keys()) - {key} for key in graph}
     users, order = reverse_dict(needs), list(TopologicalSorter(needs).static_order())
-    # A shuffle's barrier is a subclass of Task. What follows it must run where Dask says.
+    # A shuffle's barrier is a subclass of Task. The steps after it must run where Dask places them,
+    # so they are pinned.
     pinned: set[Any] = set()
     for key in order:
         if needs[key] and (
             type(graph[key]) not in (Task, Alias) or not pinned.isdisjoint(needs[key])
         ):
             pinned.add(key)
-    owner, steps = {key: key for key in lasts}, {key: [key] for key in lasts}
+    owner, steps = {key: key for key in last_keys}, {key: [key] for key in last_keys}
     for key in reversed(order):
         owners = {owner.get(user) for user in users[key]}
         movable = type(graph[key]) in (Task, Alias) and key not in pinned

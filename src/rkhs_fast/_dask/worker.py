@@ -1,4 +1,7 @@
-"""What surrounds the library's work on one chunk, in whichever thread or process Dask chose."""
+"""Sets up the work on one chunk, in whichever thread or process Dask runs it.
+
+It limits the threads that the work uses, and corrects the row numbers in its error messages.
+"""
 
 import os
 import re
@@ -11,22 +14,28 @@ from typing import NamedTuple
 from .._runtime import config, threads
 from .._runtime.blas_limit import serial_blas
 
-_PLACE = re.compile(r"\b(X|y|sample_weight)\[(\d+)")
+#: This matches the array and the row where an error message cites an entry, as in "X[3, 1]".
+_ENTRY_IN_MESSAGE = re.compile(r"\b(X|y|sample_weight)\[(\d+)")
 
 
 def _reset_lock() -> None:
-    global _alone
-    _alone = threading.RLock()
+    global _serial_lock
+    _serial_lock = threading.RLock()
 
 
-_alone: threading.RLock
+#: Work that is not thread-safe holds this lock, so that a process runs one chunk at a time.
+_serial_lock: threading.RLock
 _reset_lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset_lock)
 
 
 class Limits(NamedTuple):
-    """Dask runs a task on each of its threads, so a task only uses those that no chunk will."""
+    """The thread limits for one chunk's task.
+
+    Dask already runs a task on each of its threads, so a task gets several threads only if there
+    are fewer chunks than threads.
+    """
 
     chunks: int
     n_threads: int
@@ -39,7 +48,7 @@ class Limits(NamedTuple):
     @contextmanager
     def applied(self) -> Iterator[None]:
         with (
-            nullcontext() if self.thread_safe else _alone,
+            nullcontext() if self.thread_safe else _serial_lock,
             config.config_context(n_threads=1 if _on_cluster() else self.n_threads),
             threads.one_of(self.chunks),
             serial_blas(),
@@ -56,7 +65,10 @@ def _on_cluster() -> bool:
 
 @contextmanager
 def places_counted_from(first: int | None, index: int) -> Iterator[None]:
-    """Make an error's "X[i, j]" point into the whole array, or else name the chunk."""
+    """Make an error's "X[i, j]" point into the whole array.
+
+    `first` is the chunk's first row. If that is unknown, the message names chunk `index` instead.
+    """
 
     def moved(place: re.Match[str]) -> str:
         name, row = place[1], int(place[2])
@@ -65,6 +77,6 @@ def places_counted_from(first: int | None, index: int) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
-        if _PLACE.search(str(error)):
-            error.args = (_PLACE.sub(moved, str(error)),)
+        if _ENTRY_IN_MESSAGE.search(str(error)):
+            error.args = (_ENTRY_IN_MESSAGE.sub(moved, str(error)),)
         raise

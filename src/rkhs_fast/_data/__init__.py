@@ -1,4 +1,4 @@
-"""A validated problem, the sums over its rows, and the way from a solver's result to a model."""
+"""What solvers take and return: a validated problem, its rows, the settings and a solution."""
 
 from .problem import Problem, Solution
 from .rows import Rows, Source

@@ -1,4 +1,7 @@
-"""Training rows in the chunks of Dask arrays. Each chunk becomes `Rows` where it is made."""
+"""Training rows that are held in the chunks of Dask arrays.
+
+Each chunk is turned into `Rows` on the worker that computes it.
+"""
 
 import copy
 import math
@@ -32,7 +35,45 @@ from .rows import (
 )
 
 
+def as_dask_rows(
+    X: Any, y: Any, kernel: Kernel, sample_weight: Any, *, keep: bool
+) -> tuple["DaskRows", tuple[int, ...]]:
+    """The rows, validated in one pass, and y's shape beyond its first axis."""
+    columns = aligned(X, y, kernel, sample_weight, keep)
+    chunks = Chunks(columns, thread_safe=kernel._thread_safe)
+    spans = zip(accumulate(chunks.heights, initial=0), chunks.heights, strict=False)
+    places = tuple(_Place(i, first, height) for i, (first, height) in enumerate(spans) if height)
+    reader = _ChunkReader(kernel, tuple(a.shape[1:] for a in columns))
+    found = DaskRows(chunks, reader, places).reduce(_survey, _joined)
+    largest = max(chunk.largest for chunk in found)
+    divisor = weight_divisor(largest)
+    if min(chunk.least for chunk in found) == largest:
+        reader = replace(reader, divisor=None, unit=1 / columns[0].shape[0])
+    else:
+        total = math.fsum(chunk.largest / divisor * chunk.scatter.mass for chunk in found)
+        reader = replace(reader, divisor=divisor, unit=1 / total)
+    return DaskRows(chunks, replace(reader, validated=True), places, tuple(found)), reader.widths[1]
+
+
+def aligned(X: Any, y: Any, kernel: Kernel, sample_weight: Any, keep: bool) -> list[Any]:
+    """X, y and any sample_weight, as Dask arrays with matching rows and chunks."""
+    weighted = {} if sample_weight is None else {"sample_weight": sample_weight}
+    columns = inputs.as_arrays({"X": X, "y": y} | weighted)
+    kernel._points(np.empty((0, columns["X"].shape[1]), columns["X"].dtype), "X")
+    check_paired(columns)
+    X, y, *weight = inputs.with_known_heights(columns).values()
+    if (m := X.shape[0]) == 0:
+        raise ValueError("X has no rows")
+    arrays.check_columns(y.shape, "y", m, "X")
+    if weight and weight[0].shape != (m,):
+        raise ValueError(f"sample_weight must have shape ({m},), got {weight[0].shape}")
+    others = [owned(a) if keep and isinstance(a, np.ndarray) else a for a in (y, *weight)]
+    return [X, *(inputs.cut_like(a, X) for a in others)]
+
+
 class _Place(NamedTuple):
+    """A chunk's index, the index of its first row, and its number of rows."""
+
     number: int
     first: int
     height: int
@@ -41,9 +82,9 @@ class _Place(NamedTuple):
 class _Survey(NamedTuple):
     """A summary of one chunk's weights and targets."""
 
-    least: float
-    largest: float
-    positive: int
+    least: float  # the smallest weight
+    largest: float  # the largest weight
+    positive: int  # the number of rows of positive weight
     scatter: Scatter  # with the weights divided by `largest`, so that no sum can overflow
 
 
@@ -54,18 +95,19 @@ class _ChunkReader:
     kernel: Kernel
     widths: tuple[tuple[int, ...], ...]  # each array's shape beyond its first axis
     validated: bool = False
-    #: What the weights are divided by; None if they are all equal.
+    #: The weights are divided by this. It is None if they are all equal.
     divisor: float | None = 1.0
     unit: float = 1.0
     #: The columns of y that are kept, if not all.
     outputs: Array | None = None
-    #: The ends to which y is clipped.
+    #: The lower and upper bounds to which y is clipped, if it is.
     ends: tuple[Array, Array] | None = None
 
     def __call__(self, chunk: tuple[Array, ...], place: _Place) -> Rows:
         for name, part, width in zip(("X", "y", "sample_weight"), chunk, self.widths, strict=False):
             _check_chunk(part, name, place.number, (place.height, *width))
-        X, y, weight = chunk[0], chunk[1], chunk[2] if len(chunk) > 2 else None
+        X, y = chunk[0], chunk[1]
+        weight = chunk[2] if len(chunk) > 2 else None
         if not (self.validated and all(map(_is_plain, chunk))):
             with places_counted_from(place.first, place.number):
                 X, y = self.kernel._points(X, "X"), arrays.as_real(y, "y")
@@ -77,31 +119,14 @@ class _ChunkReader:
         return rows if self.ends is None else rows.clipped(*self.ends)
 
 
-def _is_plain(part: Any) -> bool:
-    return type(part) is np.ndarray and part.dtype.kind in "fiub"
-
-
-def _check_chunk(part: Any, name: str, index: int, shape: tuple[int, ...]) -> None:
-    if sparse.issparse(part):
-        raise TypeError(
-            f"the chunks of {name} must be dense, but chunk {index} is sparse; pass "
-            f"{name}.map_blocks(lambda chunk: chunk.toarray(), dtype={name}.dtype)"
-        )
-    if np.shape(part) != shape:
-        raise ValueError(
-            f"chunk {index} of {name} has shape {np.shape(part)}, but should have {shape}. The "
-            f"chunks of {name} must be declared rightly, and be the same each time they are made."
-        )
-
-
 @dataclass(frozen=True)
 class DaskRows:
-    """A `Source`. Only a sample's rows ever reach the calling process."""
+    """The `Source` for Dask data. Only the rows of a sample ever reach the calling process."""
 
     chunks: Chunks
     reader: _ChunkReader
     places: tuple[_Place, ...]  # of the chunks that have rows
-    #: What validation found in each of them.
+    #: The validating pass leaves a summary of each of those chunks here.
     surveys: tuple[_Survey, ...] = ()
 
     @property
@@ -125,7 +150,10 @@ class DaskRows:
         *args: Any,
         each: dict[_Place, Any] | None = None,
     ) -> Sum:
-        """One pass. `each` picks the chunks, and gives every one a last argument of its own."""
+        """Call `function(rows, *args)` on every chunk in one pass, and merge the results.
+
+        If `each` is given, only its chunks are visited, and each gets its value as a last argument.
+        """
         own = {place: (value,) for place, value in (each or {}).items()}
         details = {place.number: (place, own.get(place, ())) for place in own or self.places}
         work = partial(_on_chunk, self.reader, function, args)
@@ -149,7 +177,7 @@ class DaskRows:
         memory.require(size, f"a sample of {len(indices)} rows", "Use fewer units or features.")
         parts = np.split(indices, np.searchsorted(indices, [p.first for p in self.places[1:]]))
         each = {p: part - p.first for p, part in zip(self.places, parts, strict=True) if len(part)}
-        found = self.reduce(_picked, _joined, each=each)
+        found = self.reduce(_rows_at, _joined, each=each)
         X, y = np.concatenate([r.X for r in found]), np.concatenate([r.y for r in found])
         weights = [r.weight for r in found if r.weight is not None]
         return Rows(X, y, np.concatenate(weights) if weights else None, self.reader.unit)
@@ -169,6 +197,23 @@ class DaskRows:
 
     def in_memory(self, purpose: str) -> Rows:
         raise not_in_memory(purpose)
+
+
+def _is_plain(part: Any) -> bool:
+    return type(part) is np.ndarray and part.dtype.kind in "fiub"
+
+
+def _check_chunk(part: Any, name: str, index: int, shape: tuple[int, ...]) -> None:
+    if sparse.issparse(part):
+        raise TypeError(
+            f"the chunks of {name} must be dense, but chunk {index} is sparse; pass "
+            f"{name}.map_blocks(lambda chunk: chunk.toarray(), dtype={name}.dtype)"
+        )
+    if np.shape(part) != shape:
+        raise ValueError(
+            f"chunk {index} of {name} has shape {np.shape(part)}, but should have {shape}. The "
+            f"chunks of {name} must be declared rightly, and be the same each time they are made."
+        )
 
 
 def _on_chunk(
@@ -191,7 +236,7 @@ def _joined(lists: Sequence[list[Sum]]) -> list[Sum]:
     return list(chain.from_iterable(lists))
 
 
-def _picked(rows: Rows, indices: Array) -> list[Rows]:
+def _rows_at(rows: Rows, indices: Array) -> list[Rows]:
     return [rows[indices]]
 
 
@@ -203,39 +248,3 @@ def _survey(rows: Rows) -> list[_Survey]:
     return [
         _Survey(float(weight.min()), largest, int(np.count_nonzero(weight)), relative.scatter())
     ]
-
-
-def as_dask_rows(
-    X: Any, y: Any, kernel: Kernel, sample_weight: Any, *, keep: bool
-) -> tuple[DaskRows, tuple[int, ...]]:
-    """The rows, validated in one pass, and y's shape beyond its first axis."""
-    columns = aligned(X, y, kernel, sample_weight, keep)
-    chunks = Chunks(columns, thread_safe=kernel._thread_safe)
-    spans = zip(accumulate(chunks.heights, initial=0), chunks.heights, strict=False)
-    places = tuple(_Place(i, first, height) for i, (first, height) in enumerate(spans) if height)
-    reader = _ChunkReader(kernel, tuple(a.shape[1:] for a in columns))
-    found = DaskRows(chunks, reader, places).reduce(_survey, _joined)
-    largest = max(chunk.largest for chunk in found)
-    divisor = weight_divisor(largest)
-    if min(chunk.least for chunk in found) == largest:
-        reader = replace(reader, divisor=None, unit=1 / columns[0].shape[0])
-    else:
-        total = math.fsum(chunk.largest / divisor * chunk.scatter.mass for chunk in found)
-        reader = replace(reader, divisor=divisor, unit=1 / total)
-    return DaskRows(chunks, replace(reader, validated=True), places, tuple(found)), reader.widths[1]
-
-
-def aligned(X: Any, y: Any, kernel: Kernel, sample_weight: Any, keep: bool) -> list[Any]:
-    """Dask arrays with matching shapes and chunks."""
-    weighted = {} if sample_weight is None else {"sample_weight": sample_weight}
-    columns = inputs.as_arrays({"X": X, "y": y} | weighted)
-    kernel._points(np.empty((0, columns["X"].shape[1]), columns["X"].dtype), "X")
-    check_paired(columns)
-    X, y, *weight = inputs.with_known_heights(columns).values()
-    if (m := X.shape[0]) == 0:
-        raise ValueError("X has no rows")
-    arrays.check_columns(y.shape, "y", m, "X")
-    if weight and weight[0].shape != (m,):
-        raise ValueError(f"sample_weight must have shape ({m},), got {weight[0].shape}")
-    others = [owned(a) if keep and isinstance(a, np.ndarray) else a for a in (y, *weight)]
-    return [X, *(inputs.cut_like(a, X) for a in others)]

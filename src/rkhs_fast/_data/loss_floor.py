@@ -1,7 +1,9 @@
-"""Losses that are least neither at zero nor where f is y, as the solvers see them.
+"""Subtracts its minimum from a Poisson or custom loss, for the benefit of the solvers.
 
-Tolerances are shares of E, so each row's least loss, its floor, is taken off V while a solver runs.
-That changes E by a constant. The fit starts from the best constant, as others do from y's mean.
+Such a loss need not have the minimum 0, nor reach its minimum at f = y. But tolerances are shares
+of the objective E, so each row's smallest possible loss, its "floor", is subtracted from the loss V
+while a solver runs. That changes E only by a constant. The fit starts from the best constant
+prediction, as fits of other losses start from y's mean.
 """
 
 from dataclasses import dataclass, replace
@@ -18,21 +20,30 @@ from ..losses import Loss
 from .problem import Problem
 from .rows import Rows, fixed_sample
 
-#: The rows on which a custom loss's floor and best constant are found.
-_SAMPLE = 256
+#: A custom loss's floor and best constant are found on this many rows.
+_SAMPLE_ROWS = 256
 #: Floors below this share of the best constant's loss are not worth taking off.
-_NEGLIGIBLE = 1e-12
-#: A few last digits of a float64.
-_DIGITS = 8e-16
+_NEGLIGIBLE_FLOOR_SHARE = 1e-12
+#: This is a few units in the last place of a float64.
+_RELATIVE_ROUNDING = 8e-16
+
+
+def without_loss_floor(problem: Problem) -> Problem:
+    """The problem with a loss whose floor is subtracted, and with the mean floor in `floor`."""
+    if problem.loss._targets not in ("counts", "any"):
+        return problem
+    loss = _deviance(problem) if problem.loss._has_dual else _tabulated(problem)
+    return problem.but(loss=loss, floor=problem.rows.sum(_mean_floor, loss))
 
 
 @dataclass(frozen=True, eq=False)
 class ShiftedLoss(Loss):
-    """`loss` less its floor."""
+    """The caller's `loss` minus its floor."""
 
     loss: Loss
+    #: The best constant prediction for each output, from which a fit starts.
     level: Array
-    #: What rounding can add to E at the best constant.
+    #: Rounding can add this much to E at the best constant.
     noise: float = 0.0
     _steep = True
 
@@ -55,7 +66,7 @@ class ShiftedLoss(Loss):
         return self.loss._box(y)
 
 
-class Deviance(ShiftedLoss):
+class ShiftedPoisson(ShiftedLoss):
     """Half of Poisson's deviance, which is computed without the terms that cancel."""
 
     _targets = "counts"
@@ -67,7 +78,7 @@ class Deviance(ShiftedLoss):
         return np.asarray(self.loss._dual(np.zeros(y.shape), y).sum(axis=1))
 
     def _dual(self, alpha: Array, y: Array) -> Array:
-        """With the mean q = y - alpha: alpha ln y - q ln(q / y) - alpha."""
+        """The dual alpha ln y - q ln(q / y) - alpha, where q = y - alpha is the predicted mean."""
         q, counted = np.maximum(y - alpha, 0), np.where(y > 0, y, 1)
         near = abs(alpha) < y / 2
         logs = np.log(np.where(q > 0, q, 1)) - np.log(counted)
@@ -77,7 +88,11 @@ class Deviance(ShiftedLoss):
 
 @dataclass(frozen=True, eq=False)
 class Tabulated(ShiftedLoss):
-    """A custom loss. Its floor is interpolated between some targets, so it is not a bound."""
+    """A custom loss minus its floor.
+
+    The floor is interpolated between its values `floors` at the targets `knots`, so it is not a
+    true lower bound.
+    """
 
     knots: Any = None
     floors: Any = None
@@ -97,19 +112,12 @@ class Tabulated(ShiftedLoss):
         return self.loss._dual(alpha, y)
 
 
-def without_loss_floor(problem: Problem) -> Problem:
-    if problem.loss._targets not in ("counts", "any"):
-        return problem
-    loss = _deviance(problem) if problem.loss._has_dual else _tabulated(problem)
-    return problem.but(loss=loss, floor=problem.rows.sum(_mean_floor, loss))
-
-
-def _mean_floor(rows: Rows, loss: Deviance | Tabulated) -> float:
+def _mean_floor(rows: Rows, loss: ShiftedPoisson | Tabulated) -> float:
     parts = (rows[block] for block in rows.blocks())
     return sum(dot(part.p, loss._floor(part.y)) for part in parts)
 
 
-def _deviance(problem: Problem) -> Deviance:
+def _deviance(problem: Problem) -> ShiftedPoisson:
     mean = problem.moments.mean
     if problem.trend and not (mean > 0).all():
         raise ValueError(
@@ -117,25 +125,34 @@ def _deviance(problem: Problem) -> Deviance:
             "positive weight, so the poisson loss has no best intercept; it needs a positive count"
         )
     level = np.log(mean) if problem.trend else np.zeros(problem.k)
-    return Deviance(problem.loss, level, dot(mean, (_DIGITS * (1 + abs(level))) ** 2))
+    return ShiftedPoisson(
+        problem.loss, level, dot(mean, (_RELATIVE_ROUNDING * (1 + abs(level))) ** 2)
+    )
 
 
 def _tabulated(problem: Problem) -> Tabulated:
-    sample = fixed_sample(problem.rows, _SAMPLE)[:]
+    sample = fixed_sample(problem.rows, _SAMPLE_ROWS)[:]
     # The extremes are added, because a sample can miss a rare class.
     y = np.vstack([sample.y, problem.moments.low, problem.moments.high])
-    p = np.append(sample.p, [1 / _SAMPLE] * 2)
-    function, level = problem.loss._pointwise(), np.zeros(problem.k)
-    function.terms(zero := np.zeros(y.shape), y)
+    p = np.append(sample.p, [1 / _SAMPLE_ROWS] * 2)
+    function = problem.loss._pointwise()
+    level = np.zeros(problem.k)
+    zero = np.zeros(y.shape)
+    function.terms(zero, y)  # this call only validates the function
     if problem.trend:
         level, found = best_shift(function, zero, y, p)
         level = np.where(found, level, 0)
-    values, _, bends = problem.loss._pointwise().terms(zero + level, y)
+    values, _, curvatures = problem.loss._pointwise().terms(zero + level, y)
     _, least, found = minima(lambda f: function.explored(f, y), zero + level)
     floors = np.where(found, least, values)  # V need not be bounded below
-    noise = dot(p, (_DIGITS * abs(floors) + bends * (_DIGITS * level) ** 2).sum(axis=1))
+    noise = dot(
+        p,
+        (_RELATIVE_ROUNDING * abs(floors) + curvatures * (_RELATIVE_ROUNDING * level) ** 2).sum(
+            axis=1
+        ),
+    )
     loss = Tabulated(problem.loss, level, noise)
-    if abs(floors).max() <= _NEGLIGIBLE * dot(p, values.sum(axis=1)):
+    if abs(floors).max() <= _NEGLIGIBLE_FLOOR_SHARE * dot(p, values.sum(axis=1)):
         return loss
     order = np.argsort(y, axis=0)
     knots, floors = (np.take_along_axis(a, order, axis=0) for a in (y, floors))
@@ -143,21 +160,24 @@ def _tabulated(problem: Problem) -> Tabulated:
 
 
 def best_shift(function: LossFunction, f: Array, y: Array, p: Array) -> tuple[Array, Array]:
-    """The constant for each output whose sum with f has the least loss, and whether it has one."""
+    """For each output, the constant b that minimises the loss of f + b, and whether it exists."""
 
     def means(shift: Array) -> Terms:
-        values, slopes, bends = (np.einsum("i,ij", p, a) for a in function.explored(f + shift, y))
-        return values, slopes, bends
+        values, slopes, curvatures = (
+            np.einsum("i,ij", p, a) for a in function.explored(f + shift, y)
+        )
+        return values, slopes, curvatures
 
     shift, _, found = minima(means, np.zeros(y.shape[1]))
     return shift, found
 
 
 def tangents(problem: Problem, rows: Rows, g: Array, b: Array) -> tuple[Array, Array]:
-    """Feasible multipliers near those of g + b, and each row's psi, without knowing the dual.
+    """Feasible multipliers alpha for the predictions g + b, and each row's dual value psi(alpha).
 
-    Minus V's slope at any f is feasible, and psi there is V + alpha f. With an intercept, f is
-    shifted to where the multipliers sum to zero; psi then leaves out alpha b, as its sum may.
+    This needs no formula for the dual: alpha = -dV/df at any f is feasible, and psi(alpha) is then
+    V + alpha f. With an intercept, f is first shifted so that the multipliers have a weighted sum
+    of zero. The term alpha b then adds nothing to the sum over the rows, so psi leaves it out.
     """
     function = problem.loss._pointwise()
     shift, found = np.zeros(problem.k), np.array(True)

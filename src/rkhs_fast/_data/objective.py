@@ -1,4 +1,7 @@
-"""E and its gradients for a function of n units, as sums over the rows."""
+"""Computes the objective E and its gradients for a model of n units, as sums over the rows.
+
+E is the weighted mean loss plus reg |f|^2. `wrt` names the gradients that are wanted.
+"""
 
 from collections.abc import Collection
 
@@ -14,9 +17,21 @@ from .rows import Rows, fixed_sample
 from .settings import Settings
 
 #: A quantile of this many rows is within a percent or two of that of all.
-_CONSTANT_SAMPLE = 1024
-#: The kernel's height only sets the order of a reg.
-_HEIGHT_SAMPLE = 256
+_CONSTANT_SAMPLE_ROWS = 1024
+#: Few rows suffice for the kernel's mean diagonal, which only sets the order of magnitude of a reg.
+_DIAGONAL_SAMPLE_ROWS = 256
+
+
+def objective(
+    problem: Problem,
+    centers: Points,
+    W: Array,
+    intercept: Array,
+    wrt: Collection[str] = (),
+) -> LossSums:
+    """E, with the gradients named in `wrt`."""
+    sums = problem.rows.sum(loss_sums, problem.kernel, centers, W, intercept, problem.loss, wrt)
+    return add_penalty(sums, problem.kernel._columns(centers), W, problem.reg, wrt)
 
 
 def loss_sums(
@@ -42,8 +57,9 @@ def add_penalty(
         pull = reg * columns.symmetric_product(W)
         d_weights = sums.d_weights + 2 * pull if "weights" in wrt else None
         return sums._replace(value=sums.value + dot(W, pull), d_weights=d_weights)
-    # The pairing moves one side of K, and by symmetry that is half of each gradient. The kernel's
-    # parameters move both sides already.
+    # `pairing` differentiates with respect to one side of W'KW, which by symmetry gives half of the
+    # gradients in the weights and centres. Its gradient in the kernel's parameters is already
+    # whole.
     half = columns.pairing(columns.Z, reg * W, W, wrt)
     return LossSums(
         sums.value + half.value,
@@ -54,20 +70,8 @@ def add_penalty(
     )
 
 
-def objective(
-    problem: Problem,
-    centers: Points,
-    W: Array,
-    intercept: Array,
-    wrt: Collection[str] = (),
-) -> LossSums:
-    """E, with the gradients named in `wrt`."""
-    sums = problem.rows.sum(loss_sums, problem.kernel, centers, W, intercept, problem.loss, wrt)
-    return add_penalty(sums, problem.kernel._columns(centers), W, problem.reg, wrt)
-
-
 def valued(problem: Problem, solution: Solution) -> Solution:
-    """The solution's function, with this problem's E."""
+    """The solution, with its `objective` recomputed for this problem."""
     s = solution
     return s.but(objective=objective(problem, s.centers, s.weights, s.intercept).value)
 
@@ -87,20 +91,26 @@ def _constant_loss(rows: Rows, loss: Loss, level: Array) -> float:
 
 
 def promising(problem: Problem, start: Solution | None) -> Solution | None:
-    """The start, unless a constant is better. Newton's method crawls where V is nearly linear."""
+    """`start`, or None if a constant has a lower objective.
+
+    A poor start is worse than none, because Newton's method is slow where V is nearly linear.
+    """
     if start is None or problem.loss._quadratic:
         return start
     return start if valued(problem, start).objective <= data_term(problem, None) else None
 
 
 def best_constant(problem: Problem, like: Solution) -> Solution:
-    """The solution's centres without weights, and the best intercept that a sample shows."""
+    """The best constant model: the centres of `like` with zero weights, and an intercept.
+
+    Unless the loss is quadratic, the intercept is estimated from a sample.
+    """
     level = problem.level
     if problem.loss._quadratic:
         value = float(problem.spread.sum())
     else:
         if problem.trend and not problem.moments.within(problem.loss._tube):
-            rows = fixed_sample(problem.rows, _CONSTANT_SAMPLE)
+            rows = fixed_sample(problem.rows, _CONSTANT_SAMPLE_ROWS)
             level = problem.loss._constant(rows.y, rows.p)
         value = problem.rows.sum(_constant_loss, problem.loss, level)
     return like.but(weights=np.zeros_like(like.weights), intercept=level, objective=value)
@@ -112,11 +122,11 @@ def diagonal_mean(kernel: Kernel, X: Points) -> float:
 
 
 def sampled_diagonal_mean(problem: Problem, settings: Settings) -> float:
-    return diagonal_mean(problem.kernel, settings.sample(problem.rows, _HEIGHT_SAMPLE).X)
+    return diagonal_mean(problem.kernel, settings.sample(problem.rows, _DIAGONAL_SAMPLE_ROWS).X)
 
 
 def mean_curvature(problem: Problem, solution: Solution) -> float:
-    """The largest mean of V'' among the outputs, near the solution."""
-    rows = fixed_sample(problem.rows, _CONSTANT_SAMPLE)[:]
+    """The mean of V'' at the solution over a sample of rows, for the output where it is largest."""
+    rows = fixed_sample(problem.rows, _CONSTANT_SAMPLE_ROWS)[:]
     curvatures = problem.loss._pointwise().evaluate(solution.function().predict(rows.X), rows.y)[2]
     return float(np.einsum("i,ij", rows.p, curvatures).max())

@@ -1,4 +1,7 @@
-"""A problem, and a solver's answer to it."""
+"""`Problem`, which a solver is given, and `Solution`, which it returns.
+
+`Problem.model` turns a solution into the `KernelModel` that the caller gets.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,12 +21,15 @@ from ..losses import Loss, _short_form
 from .rows import Moments, Rows, Source
 from .trend import Trend
 
-#: A reg that is still to be chosen. Any arithmetic with it shows.
+#: This stands for a reg that is still to be chosen. It is NaN, so that any use by mistake shows.
 OPEN = math.nan
 
 
 class Multipliers(NamedTuple):
-    """A rule that gives any row's multipliers: -dV/df at `function`, plus `step` to first order."""
+    """A rule that computes the dual multipliers of any rows, so that they need not be stored.
+
+    They are -dV/df at `function`, or with a `step`, at function + step to first order.
+    """
 
     loss: Loss
     function: KernelModel
@@ -39,14 +45,17 @@ class Multipliers(NamedTuple):
 
 @dataclass(frozen=True)
 class Solution:
-    """Fields that FitInfo also has mean the same there. Weights are a matrix."""
+    """A solver's result, or a starting point for one.
+
+    The fields that `FitInfo` also has mean the same as there. `weights` is always a matrix.
+    """
 
     kernel: Kernel
     centers: Points
     weights: Array
     intercept: Array
     objective: float
-    reg: float  # in `objective`
+    reg: float  # the reg with which `objective` was computed
     solver: str
     stop_reason: str = "tolerance"
     effective_reg: float | None = None
@@ -54,11 +63,12 @@ class Solution:
     center_indices: Array | None = None
     residual: float | None = None
     gap: float | None = None
-    #: A row for each of the problem's if `gap` is over the whole RKHS; else a rule.
+    #: If `gap` is over the whole RKHS, this is an array with a row for each row of the problem.
+    #: Otherwise it is a rule that computes them.
     multipliers: Array | Multipliers | None = None
     excess: float | None = None
     jitter: float = 0.0
-    #: Only the check of the result sets this.
+    #: Solvers leave this False. Only the separate check of the result sets it.
     converged: bool = False
     #: Whether the centres are so nearly dependent that their Hessian needed orthonormal features.
     whitened: bool = False
@@ -66,13 +76,15 @@ class Solution:
     caveat: str | None = None
     #: E's gradients here, if they were asked for.
     sums: LossSums | None = None
-    #: K times the weights, on every row of an exact fit, as the solver has it.
+    #: For an exact fit, this is K times the weights on every row, as the solver computed it.
     fitted: Array | None = None
 
     def but(self, **changes: Any) -> "Solution":
-        """What was measured at one function is not carried over to another."""
+        """A copy with these changes. A new function or reg clears the stale `sums` and `fitted`."""
         stale = not changes.keys().isdisjoint(("kernel", "centers", "weights", "intercept", "reg"))
-        return replace(self, **({"sums": None, "fitted": None} | changes if stale else changes))
+        if stale:
+            changes = {"sums": None, "fitted": None} | changes
+        return replace(self, **changes)
 
     @property
     def penalty(self) -> float:
@@ -80,13 +92,16 @@ class Solution:
         return (self.effective_reg or self.reg) + self.jitter
 
     def function(self) -> KernelModel:
-        """The bare model, with a matrix of weights."""
+        """The function as a model with a matrix of weights, and without `info` or names."""
         return KernelModel(self.kernel, self.centers, self.weights, self.intercept)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Minimise sum_i p_i V(f(x_i) + b, y_i) + reg |f|^2, with |f| at most `max_norm`."""
+    """Minimise E = sum_i p_i V(f(x_i) + b, y_i) + reg |f|^2, with |f| at most `max_norm`.
+
+    V is the loss, p holds the rows' weights, which sum to 1, and b is the trend.
+    """
 
     rows: Source
     kernel: Kernel
@@ -97,9 +112,9 @@ class Problem:
     outputs: tuple[int, ...]  # y.shape[1:]
     weighted: bool
     moments: Moments
-    #: Which of the caller's rows are in `rows`, if not all.
+    #: This mask marks which of the caller's rows are in `rows`. It is None if all of them are.
     counted: Array | None = None
-    #: What the caller's E exceeds the solvers' by; see loss_floor.py.
+    #: The caller's E exceeds the one that solvers see by this constant; see loss_floor.py.
     floor: float = 0.0
     feature_names: Names = None
     target_names: Names = None
@@ -108,7 +123,7 @@ class Problem:
         return replace(self, **changes)
 
     def at(self, solution: Solution) -> "Problem":
-        """With the kernel and reg of a solution, where a fit chooses those."""
+        """The problem with the solution's kernel and reg, for a fit that chooses them."""
         return self.but(kernel=solution.kernel, reg=solution.reg)
 
     def allows(self, solution: Solution) -> bool:
@@ -120,11 +135,12 @@ class Problem:
 
     @property
     def k(self) -> int:
+        """The number of outputs."""
         return self.outputs[0] if self.outputs else 1
 
     @cached_property
     def offset(self) -> Array:
-        """A first guess at the intercept, which takes y's level out of the arithmetic."""
+        """A first guess at the intercept. Subtracting it keeps a large mean from costing digits."""
         if not (self.trend and self.loss._targets == "values"):
             return np.zeros(self.k)
         _, _, low, high = self.moments
@@ -164,6 +180,7 @@ class Problem:
         return Solution(self.kernel, like[:0], weights, self.level, np.inf, self.reg, "")
 
     def model(self, solution: Solution, history: Sequence[float] = ()) -> KernelModel:
+        """The caller's model for this solution, with its `FitInfo` and names."""
         s = self._in_callers_rows(solution)
         assert not isinstance(s.multipliers, Multipliers)
         info = FitInfo(
@@ -199,6 +216,10 @@ class Problem:
         )
 
     def _in_callers_rows(self, solution: Solution) -> Solution:
+        """The solution with its multipliers and centre indices in terms of the caller's rows.
+
+        A rule for the multipliers is evaluated if the rows are in memory, and otherwise dropped.
+        """
         if isinstance(rule := solution.multipliers, Multipliers):
             stored = isinstance(self.rows, Rows) and not self.rows.mapped
             alpha = rule(self.rows.in_memory("")[:]) if stored else None

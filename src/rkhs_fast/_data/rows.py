@@ -1,4 +1,8 @@
-"""Training rows, wherever they are held, and samples of them."""
+"""The training rows, their weighted moments, and samples of them.
+
+`Source` is the interface that solvers see. `Rows` implements it for data in memory or in a memory
+map, and `DaskRows` in dask_rows.py implements it for Dask arrays.
+"""
 
 import math
 import mmap
@@ -17,15 +21,18 @@ from ..kernels._columns import Targets
 Arguments = ParamSpec("Arguments")
 Sum = TypeVar("Sum")
 
-#: Rows converted to float64 at a time, so that a memory map is never copied whole.
-_BLOCK = 1 << 16
+#: This many rows are converted to float64 at a time, so that a memory map is never copied whole.
+_BLOCK_ROWS = 1 << 16
 #: Weights within this many powers of ten of 1 are safe to sum and to divide by.
 _SAFE_DECADES = 100
 
 
 @dataclass(frozen=True)
 class Scatter:
-    """The weight, mean, sum of squared deviations and range of some rows. Adding never cancels."""
+    """The total weight, mean, sum of squared deviations and range of y over some rows.
+
+    Adding two merges them without cancellation, by the update of Chan, Golub and LeVeque (1979).
+    """
 
     mass: float
     mean: Array
@@ -35,14 +42,17 @@ class Scatter:
 
     @classmethod
     def of(cls, p: Array, y: Array) -> "Scatter":
-        mass, counted = float(p.sum()), y if p.all() else y[p > 0]
+        mass = float(p.sum())
+        counted = y if p.all() else y[p > 0]
         ends = counted.min(axis=0, initial=np.inf), counted.max(axis=0, initial=-np.inf)
         p = p / (mass or 1.0)
-        rough = np.einsum("i,ij", p, y)
-        y = y - rough
+        approximate_mean = np.einsum("i,ij", p, y)
+        y = y - approximate_mean
         shift, squares = np.einsum("i,ij", p, y), np.einsum("i,ij,ij->j", p, y, y)
         with np.errstate(over="ignore", invalid="ignore"):  # a robust fit clips such a y first
-            return cls(mass, rough + shift, mass * np.maximum(squares - shift**2, 0), *ends)
+            return cls(
+                mass, approximate_mean + shift, mass * np.maximum(squares - shift**2, 0), *ends
+            )
 
     def __add__(self, other: "Scatter") -> "Scatter":
         light, heavy = sorted([self, other], key=lambda part: part.mass)
@@ -72,13 +82,16 @@ class Source(Protocol):
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Sum:
-        """Add up, as `threads.add` does, a module-level function over blocks of the rows."""
+        """The sum of `function(rows, *args, **kwargs)` over blocks of the rows.
+
+        The function must be defined at module level. Its results are added as by `threads.add`.
+        """
 
     def sample(self, count: int, rng: np.random.Generator) -> "RowSample":
         """Up to `count` rows of positive weight, reweighted to stand for all."""
 
     def scatter(self) -> Scatter:
-        """That of y, weighted by p."""
+        """The `Scatter` of y, weighted by p."""
 
     def clipped(self, low: Array, high: Array) -> "Source":
         """The same rows, with each column of y clipped."""
@@ -91,7 +104,7 @@ class Source(Protocol):
 
 
 class Moments(NamedTuple):
-    """Weighted, for each output."""
+    """The weighted mean and variance, and the range, of each column of y."""
 
     mean: Array
     variance: Array
@@ -115,7 +128,10 @@ class RowSample(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows:
-    """Rows in memory or in a memory map, as the caller gave them. p = unit * weight."""
+    """Rows in memory or in a memory map, as the caller gave them.
+
+    The weights are p = unit * weight, where None stands for a `weight` of 1 in every row.
+    """
 
     X: Points
     y: Array
@@ -153,7 +169,7 @@ class Rows:
         weight = None if self.weight is None else self.weight[index]
         return Rows(self.X[index], arrays.clean(self.y[index]), weight, self.unit)
 
-    def blocks(self, size: int = _BLOCK) -> list[slice]:
+    def blocks(self, size: int = _BLOCK_ROWS) -> list[slice]:
         return threads.slices(len(self.y), size) or [slice(0, 0)]
 
     def sum(
@@ -184,14 +200,14 @@ class Rows:
                     yield Rows(self.X.take(chosen, 0), self.y.take(chosen, 0), None, 1 / count)
 
     def standing_for_all(self, floor: float | None) -> "Rows":
-        """These rows, reweighted as the sample that `priority_sample` chose them for."""
+        """Reweight a sample to stand for all the rows, given the floor from `priority_sample`."""
         return Rows.normalised(self.X, self.y, None if floor is None else np.maximum(self.p, floor))
 
     def priorities(self, count: int, seed: int, skip: int = 0) -> Ranked:
-        """The `count` rows with the highest positive p / uniform, and those values.
+        """The indices and priorities p / uniform of the `count` rows of highest priority.
 
-        Each row of positive weight takes the seed's next number after the first `skip`, so the
-        draw does not depend on how the rows are cut into chunks.
+        Each row of positive weight takes the next random number from the seed's stream, after the
+        first `skip` numbers. So the draw does not depend on how the rows are cut into chunks.
         """
         rng = np.random.Generator(np.random.PCG64(seed).advance(skip))
         best = np.empty(0, np.intp), np.empty(0)
@@ -219,7 +235,7 @@ class Rows:
         return self
 
     def positive(self) -> RowSample:
-        """The rows that count."""
+        """The rows of positive weight."""
         if self.weight is None or self.weight.all():
             return RowSample(self[:], np.arange(len(self.y)))
         indices = np.flatnonzero(self.weight)
@@ -227,7 +243,7 @@ class Rows:
 
 
 def fixed_sample(source: Source, count: int) -> Rows:
-    """A sample that is the same in every call, and that takes nothing from the caller's generator."""
+    """A sample that is the same in every call, and does not use the caller's generator."""
     return source.sample(count, np.random.default_rng(0)).rows
 
 
@@ -239,7 +255,7 @@ def is_mapped(array: Any) -> bool:
 
 
 def owned(array: Array, dtype: DTypeLike | None = None) -> Array:
-    """A copy that the caller cannot change; but a memory map is never copied."""
+    """A read-only copy, which the caller cannot change. A memory map is never copied."""
     return array if is_mapped(array) else arrays.frozen(array, dtype)
 
 
@@ -265,7 +281,7 @@ def as_sample_weight(sample_weight: Any, m: int) -> Array:
 
 
 def weight_divisor(largest: float) -> float:
-    """1, unless the weights' sum or its inverse could overflow."""
+    """What to divide the weights by: 1, or the largest if their sum or its inverse may overflow."""
     if largest == 0:
         raise ValueError("sample_weight is zero for every row; some weight must be positive")
     return largest if abs(math.log10(largest)) > _SAFE_DECADES else 1.0

@@ -1,4 +1,4 @@
-"""How hard a solver should try, and to whom it reports its iterations."""
+"""A solver's `Settings`, and the `Monitor` to which it reports its iterations."""
 
 import time
 from collections.abc import Callable
@@ -21,7 +21,9 @@ class State:
     Attributes
     ----------
     n_iter : int
+        The number of iterations so far.
     objective : float
+        The objective after this iteration.
     elapsed : float
         Seconds since the fit began.
     """
@@ -41,7 +43,11 @@ class State:
 
 
 class Monitor:
-    """Solvers report each iteration to a monitor. `Monitor(problem)` only counts them."""
+    """Records a solver's iterations, and passes them to the callback and the progress bar.
+
+    It tells the solver to stop if the callback or the clock says so. `Monitor(problem)` only
+    records.
+    """
 
     def __init__(
         self,
@@ -54,9 +60,9 @@ class Monitor:
         self._start = time.perf_counter()
         self.history: list[float] = []
         self.stopped = False
-        #: What stopped it, if it is `stopped`.
+        #: If the fit is `stopped`, this says why: "callback" or "time".
         self.reason = "callback"
-        #: What a solution's true E exceeds the solver's by, if the solver sees a clipped y.
+        #: If the solver sees a clipped y, this gives what to add to its E to get the true E.
         self.surplus: Callable[[Solution], float] | None = None
 
     def report(self, objective: float, solution: Callable[[], Solution]) -> bool:
@@ -64,7 +70,8 @@ class Monitor:
         if self.surplus is not None:
             objective += self.surplus(solution())
         self.history.append(float(objective))
-        count, stated = len(self.history), float(objective + self._problem.floor)
+        count = len(self.history)
+        stated = float(objective + self._problem.floor)
         if self._bar is not None:
             self._bar.step(objective=stated)
         if self._callback is not None and not self.stopped:
@@ -85,7 +92,7 @@ class Monitor:
 
 @dataclass(frozen=True)
 class Settings:
-    """None leaves `tol` or `max_iter` to the solver."""
+    """What a solver needs beside the problem. A `tol` or `max_iter` of None means its default."""
 
     rng: np.random.Generator
     monitor: Monitor
@@ -98,23 +105,24 @@ class Settings:
         return replace(self, **changes)
 
     def inner(self, problem: Problem, tol: float | None = None) -> "Settings":
-        """For a solve within an iteration, which the caller does not see."""
+        """The settings for a solve within one iteration, whose own iterations are not reported."""
         return Settings(
             self.rng, Monitor(problem, clock=self.clock), tol, None, self.clock, self._samples
         )
 
     def hurried(self, share: float) -> "Settings":
-        """With this share of the time left."""
+        """The settings with a clock that has only this share of the time left."""
         return self.but(clock=self.clock.part(share))
 
     def reseeded(self, seed: int) -> "Settings":
-        """For a fit whose random choices owe nothing to what was done before it."""
+        """The settings with a new generator and no samples, so earlier draws have no effect."""
         return self.but(rng=np.random.default_rng(seed), _samples={})
 
     def tolerance(self, default: float) -> float:
         return default if self.tol is None else self.tol
 
     def cap(self, default: int) -> int:
+        """The limit on iterations."""
         return default if self.max_iter is None else self.max_iter
 
     @property

@@ -19,7 +19,7 @@ from .._runtime.scalars import as_flag
 
 @dataclass(frozen=True)
 class Trend:
-    """It is false if it has no basis function."""
+    """The choice of basis functions. A trend without any is false in a condition."""
 
     #: The number of basis functions, which is 1 for a constant.
     size: int
@@ -32,7 +32,7 @@ class Trend:
         return np.ones((X.shape[0], self.size))
 
     def on(self, X: Points, p: Array) -> "TrendFit":
-        """Its least-squares fit to these rows, which have the weights p."""
+        """The least-squares fit of this trend on the rows X, which have the weights p."""
         return TrendFit(self.basis(X), p)
 
     def intercept(self, coefficients: Array) -> Array:
@@ -48,11 +48,12 @@ class Trend:
         return np.asarray(y != self.constant_part(y[0]))
 
 
-NO_TREND, CONSTANT = Trend(0), Trend(1)
+NO_TREND = Trend(0)
+CONSTANT = Trend(1)
 
 
 def as_trend(intercept: Any) -> Trend:
-    """From the caller's flag. A trend is returned as it is."""
+    """The trend for the caller's `intercept` flag. A `Trend` is returned as it is."""
     if isinstance(intercept, Trend):
         return intercept
     return CONSTANT if as_flag(intercept, "intercept") else NO_TREND
@@ -74,7 +75,7 @@ class TrendFit:
         return np.asarray(values - np.einsum("ia,ao->io", self._H, self.coefficients(values)))
 
     def whitened(self, rows: Array) -> Array:
-        """Values of the basis functions, as those of a basis that is orthonormal under p."""
+        """Convert rows of values of the basis functions to a basis that is orthonormal under p."""
         root = np.linalg.inv(np.linalg.cholesky(self._gram))
         return np.asarray(np.einsum("ia,ba->ib", rows, root))
 
@@ -84,9 +85,9 @@ class TrendFit:
         return np.asarray(c - np.einsum("ia,ao->io", self._solver, sums))
 
     def constrained(self, inverse: Operator, k: int = 1) -> Callable[[Array], tuple[Array, Array]]:
-        """A function from a residual r to s = inverse(r - H b) and the b for which H's = 0.
+        """A function that maps a residual r to s = inverse(r - H b) and b, such that H's = 0.
 
-        If `inverse` is another matrix for each output, k is their number.
+        If `inverse` applies a different matrix to each output, k is the number of outputs.
         """
         H = self._H
         if not H.size:
@@ -102,6 +103,6 @@ class TrendFit:
         return solve
 
     def preconditioner(self, inverse: Operator) -> Operator:
-        """`inverse`, for conjugate gradients among the weights with H'c = 0."""
+        """Adapt the preconditioner `inverse` to conjugate gradients subject to H'c = 0."""
         solve = self.constrained(inverse)
         return (lambda residual: solve(self.residuals(residual))[0]) if self._H.size else inverse

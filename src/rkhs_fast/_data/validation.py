@@ -1,4 +1,4 @@
-"""From a caller's arguments to a validated problem."""
+"""Validates the arguments of a fit, and builds its `Problem` from them."""
 
 from typing import Any
 
@@ -25,13 +25,53 @@ from .rows import (
 )
 from .trend import as_trend
 
-#: Entries of X, about as many as a pass converts at a time.
-_SMALL_MAP = 1 << 20
-#: Rows of Dask data that are fetched to check a custom kernel on.
-_CHECKED_ROWS = 400
-
+#: A memory map of up to this many entries may be copied. A pass converts about as many at a time.
+_MAX_COPIED_MAP_ENTRIES = 1 << 20
+#: This many rows of Dask data are fetched to check that a custom kernel is positive definite.
+_KERNEL_CHECK_ROWS = 400
 #: A row of probabilities may miss a sum of 1 by this, which admits those computed in float32.
-_SUM_ROUNDING = 1e-6
+_PROBABILITY_SUM_TOLERANCE = 1e-6
+
+
+def as_problem(
+    X: Any,
+    y: Any,
+    kernel: Kernel,
+    *,
+    reg: Any,
+    loss: Any = "square",
+    sample_weight: Any = None,
+    intercept: Any = False,
+    max_norm: Any = None,
+    keep: bool = False,
+    needs_all: str | None = None,
+) -> Problem:
+    """The validated problem.
+
+    Pass `keep` if the problem outlives the call, so that it does not share the caller's arrays. If
+    the caller cannot work on Dask data, `needs_all` names its purpose for the error message. The
+    data is then refused before any pass over it.
+    """
+    if needs_all and is_lazy(X):
+        raise not_in_memory(needs_all)
+    loss, trend = _as_loss(loss), as_trend(intercept)
+    reg = reg if reg is OPEN else as_number(reg, "reg", at_least=0)
+    if max_norm is not None:
+        max_norm = as_number(max_norm, "max_norm", above=0)
+    names = {"feature_names": names_of(X), "target_names": names_of(y, "y")}
+    source, outputs = as_source(X, y, kernel, sample_weight, keep=keep)
+    check_labels(source, loss, outputs, fitting=True)
+    counted = None
+    if isinstance(source, Rows):
+        source, counted = _without_zero_weights(source)
+        kernel._check_definite(source.X)
+    elif not kernel._trusted:
+        kernel._check_definite(fixed_sample(source, _KERNEL_CHECK_ROWS).X)
+    weighted = sample_weight is not None
+    problem = Problem(
+        source, kernel, loss, reg, trend, max_norm, outputs, weighted, moments(source), counted
+    )
+    return without_loss_floor(problem.but(**names))
 
 
 def as_source(
@@ -58,61 +98,8 @@ def as_source(
     return rows, y.shape[1:]
 
 
-def as_problem(
-    X: Any,
-    y: Any,
-    kernel: Kernel,
-    *,
-    reg: Any,
-    loss: Any = "square",
-    sample_weight: Any = None,
-    intercept: Any = False,
-    max_norm: Any = None,
-    keep: bool = False,
-    needs_all: str | None = None,
-) -> Problem:
-    """With `keep`, the problem outlives the call, and so must not share the caller's arrays.
-
-    `needs_all` names a purpose for which Dask data is refused, before any pass over it.
-    """
-    if needs_all and is_lazy(X):
-        raise not_in_memory(needs_all)
-    loss, trend = _as_loss(loss), as_trend(intercept)
-    reg = reg if reg is OPEN else as_number(reg, "reg", at_least=0)
-    if max_norm is not None:
-        max_norm = as_number(max_norm, "max_norm", above=0)
-    names = {"feature_names": names_of(X), "target_names": names_of(y, "y")}
-    source, outputs = as_source(X, y, kernel, sample_weight, keep=keep)
-    check_labels(source, loss, outputs, fitting=True)
-    counted = None
-    if isinstance(source, Rows):
-        source, counted = _without_idle_rows(source)
-        kernel._check_definite(source.X)
-    elif not kernel._trusted:
-        kernel._check_definite(fixed_sample(source, _CHECKED_ROWS).X)
-    weighted = sample_weight is not None
-    problem = Problem(
-        source, kernel, loss, reg, trend, max_norm, outputs, weighted, moments(source), counted
-    )
-    return without_loss_floor(problem.but(**names))
-
-
-def _without_idle_rows(rows: Rows) -> tuple[Rows, Array | None]:
-    """Rows of weight 0 and equal weights must not even change what is drawn at random.
-
-    A large memory map keeps its rows of weight 0, which only a copy could drop.
-    """
-    counted, may_copy = None, not rows.mapped or rows.X.size <= _SMALL_MAP
-    if may_copy and rows.weight is not None and not rows.weight.all():
-        counted = rows.weight > 0
-        rows = rows[np.flatnonzero(counted)]
-    if rows.weight is not None and rows.weight.min() == rows.weight.max():
-        rows = Rows.normalised(rows.X, rows.y, None)
-    return rows, counted
-
-
 def check_labels(source: Source, loss: Loss, outputs: tuple[int, ...], *, fitting: bool) -> None:
-    """A fit also needs more than one class."""
+    """Check that y is valid for the loss. With `fitting`, labels must also have several classes."""
     if loss._targets in ("values", "any"):
         return
     name = _short_form(loss)
@@ -137,7 +124,25 @@ def check_labels(source: Source, loss: Loss, outputs: tuple[int, ...], *, fittin
         )
 
 
+def _without_zero_weights(rows: Rows) -> tuple[Rows, Array | None]:
+    """Drop the rows of weight 0, and drop the weights themselves if they are all equal.
+
+    Neither may affect a fit, not even its random draws. The second result is a mask of the rows
+    that are kept, or None if all are. A large memory map keeps its rows of weight 0, because only a
+    copy could drop them.
+    """
+    counted = None
+    may_copy = not rows.mapped or rows.X.size <= _MAX_COPIED_MAP_ENTRIES
+    if may_copy and rows.weight is not None and not rows.weight.all():
+        counted = rows.weight > 0
+        rows = rows[np.flatnonzero(counted)]
+    if rows.weight is not None and rows.weight.min() == rows.weight.max():
+        rows = Rows.normalised(rows.X, rows.y, None)
+    return rows, counted
+
+
 def _count_classes(rows: Rows, loss: Loss) -> Array:
+    """Validate y, and count each column's positive and negative entries in rows with p > 0."""
     counts = np.zeros((2, rows.y.shape[1]))
     check = {"signs": _check_signs, "counts": _check_counts}.get(
         loss._targets, _check_probabilities
@@ -169,9 +174,8 @@ def _check_counts(y: Array, first: int, loss: Loss) -> None:
 
 
 def _check_probabilities(y: Array, first: int, loss: Loss) -> None:
-    if len(
-        bad := np.flatnonzero((y < 0).any(axis=1) | (np.abs(y.sum(axis=1) - 1) > _SUM_ROUNDING))
-    ):
+    wrong_sum = np.abs(y.sum(axis=1) - 1) > _PROBABILITY_SUM_TOLERANCE
+    if len(bad := np.flatnonzero((y < 0).any(axis=1) | wrong_sum)):
         raise ValueError(
             f"the {_short_form(loss)} loss needs each row of y to be class probabilities, not "
             f"negative and summing to 1, but row {first + bad[0]} is {y[bad[0]]}"

@@ -1,1 +1,4 @@
-"""Linear algebra and optimisation on plain arrays. Callers hold `serial_blas`."""
+"""Linear algebra, optimisation and statistics on plain arrays.
+
+Callers must be inside `serial_blas`, because this code runs BLAS on the library's own threads.
+"""

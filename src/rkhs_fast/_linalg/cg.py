@@ -1,4 +1,8 @@
-"""Preconditioned conjugate gradients."""
+"""Preconditioned conjugate gradients (CG; Hestenes and Stiefel, 1952) for many right-hand sides.
+
+The iteration can run in mixed precision, with residual replacement. The "energy" of a residual r is
+r' M^-1 r, where M is the preconditioner.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -10,19 +14,25 @@ from .dense import column_dots
 
 Operator = Callable[[Array], Array]
 
-#: With rough products, the residual is first put right once its energy seems to have fallen to this
-#: share; then always by the time that it is this many times its likely error, or after these steps.
-_FALLEN, _MARGIN, _ROUGH_STEPS = 1e-4, 30, 25
-#: If that changes it by this share of itself, the iteration starts afresh; and without rough
-#: products, unless the energy has fallen to the second share.
-_MISLED, _USEFUL = 0.5, 0.01
+#: With float32 products, the residual is first replaced by the true one when its estimated energy
+#: has fallen to this share of the initial energy.
+_FIRST_REPLACEMENT_SHARE = 1e-4
+#: After that, it is replaced by the time its energy has fallen to this many times its likely error.
+_ERROR_MARGIN = 30
+#: The residual is always replaced after this many steps.
+_MAX_FLOAT32_STEPS = 25
+#: The iteration restarts if the energy of a replacement's change exceeds this share of the new
+#: residual's energy.
+_MAX_DRIFT_SHARE = 0.5
+#: A restart gives up float32, unless the energy fell to this share since the last replacement.
+_USEFUL_ENERGY_SHARE = 0.01
 
 
 class Iterate(NamedTuple):
     x: Array
     residual: Array
     energy: Array  # r' M^-1 r for each column: about the squared error in A's norm
-    length: Array  # of the step that led here, over its direction
+    length: Array  # the step length alpha that led here, for each column
 
 
 def conjugate_gradients(
@@ -30,42 +40,56 @@ def conjugate_gradients(
     precondition: Operator,
     x: Array,
     residual: Array,
-    rough: Operator | None = None,
+    apply_float32: Operator | None = None,
 ) -> Iterator[Iterate]:
-    """Yield the start, then each step on A x = b, given b - A x. The caller decides when to stop.
+    """Solve A x = b from the initial x, whose `residual` is b - A x.
 
-    Each column is its own system, and all share the calls to `apply`. The iteration ends by
-    itself only when no column has a direction of positive curvature left.
+    The initial iterate is yielded first, and then one for each step. The caller decides when to
+    stop: the iteration ends by itself only when no column has a direction of positive curvature
+    left. Each column is its own system, and all share the calls to `apply`, which multiplies by A.
 
-    `rough` is a quicker `apply` in float32. It takes the steps, and every so often `apply`
-    replaces the residual, which is only an estimate in between.
+    `apply_float32` is a quicker version of `apply`. If it is given, the steps use it, so their
+    residual is only an estimate. Every so often `apply` replaces that with the true residual.
     """
     steepest = precondition(residual)
     now = Iterate(x, residual, column_dots(residual, steepest), np.zeros(x.shape[1]))
     yield now
-    direction, last, steps = steepest, now, 0  # `last` has a true residual
-    goal = _FALLEN * now.energy
+    direction = steepest
+    last = now  # the latest iterate with a true residual
+    steps = 0  # since `last`
+    goal = _FIRST_REPLACEMENT_SHARE * now.energy
     while True:
-        if rough:  # the step must go along what was multiplied
+        if apply_float32:  # round the direction, so that the step follows what is multiplied
             fractions, exponents = np.frexp(direction)
             direction = np.ldexp(fractions.astype(np.float32).astype(float), exponents)
-        image = (rough or apply)(direction)
-        curvature, previous = column_dots(direction, image), now.energy
-        if sound := (curvature > 0).any() and (not rough or np.isfinite(curvature).all()):
-            step, steps = _ratio(previous, curvature), steps + 1
-            steepest = precondition(residual := now.residual - step * image)
+        image = (apply_float32 or apply)(direction)
+        curvature = column_dots(direction, image)
+        previous = now.energy
+        stepped = (curvature > 0).any() and (not apply_float32 or np.isfinite(curvature).all())
+        if stepped:
+            step = _ratio(previous, curvature)
+            steps += 1
+            residual = now.residual - step * image
+            steepest = precondition(residual)
             now = Iterate(now.x + step * direction, residual, column_dots(residual, steepest), step)
             yield now
-        elif not rough:
+        elif not apply_float32:
             return
-        if rough and (not sound or steps >= _ROUGH_STEPS or (now.energy <= goal).all()):
-            guess, residual = steepest, last.residual - apply(now.x - last.x)
-            energy = column_dots(residual, steepest := precondition(residual))
-            misled = column_dots(residual - now.residual, steepest - guess)
-            if not (sound and (misled <= _MISLED * energy).all()):
+        if apply_float32 and (
+            not stepped or steps >= _MAX_FLOAT32_STEPS or (now.energy <= goal).all()
+        ):
+            # Replace the residual, and measure how far the estimate had drifted from it.
+            estimated = steepest
+            residual = last.residual - apply(now.x - last.x)
+            steepest = precondition(residual)
+            energy = column_dots(residual, steepest)
+            drift = column_dots(residual - now.residual, steepest - estimated)
+            if not (stepped and (drift <= _MAX_DRIFT_SHARE * energy).all()):
                 direction = np.zeros_like(direction)
-                rough = rough if sound and (energy <= _USEFUL * last.energy).all() else None
-            goal = energy * np.minimum(_MARGIN * _ratio(misled, last.energy), _USEFUL / 2)
+                if not (stepped and (energy <= _USEFUL_ENERGY_SHARE * last.energy).all()):
+                    apply_float32 = None
+            goal_share = _ERROR_MARGIN * _ratio(drift, last.energy)
+            goal = energy * np.minimum(goal_share, _USEFUL_ENERGY_SHARE / 2)
             now = now._replace(residual=residual, energy=energy)
             last, steps = now, 0
         direction = steepest + _ratio(now.energy, previous) * direction

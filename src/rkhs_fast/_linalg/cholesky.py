@@ -1,4 +1,8 @@
-"""A Cholesky factorisation in place on one triangle, by BLAS calls of bounded size."""
+"""A tiled Cholesky factorisation that works in place and stores only the lower triangle.
+
+The work is a graph of BLAS calls of bounded size, which the library's threads share. This is the
+tile algorithm of Buttari, Langou, Kurzak and Dongarra (2009).
+"""
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -8,48 +12,35 @@ from .._runtime import threads
 from .._runtime.deferred import blas
 from . import dense
 
-#: Orders, each with the height of bands beyond it. Taller bands run gemm faster; more of them share
-#: better between threads. A smaller matrix is one band.
-_HEIGHTS = ((14000, 1152), (7000, 768), (2500, 384), (640, 256))
-#: Right-hand sides are shared between threads in multiples of this, so that gemm stays efficient;
-#: or of the second number, if there are few of them and the triangle is large.
-_SIDES, _FEW_SIDES = 128, 48
-#: Up to this many go one by one from this order on, because gemm would copy the triangle.
-_SINGLY, _SINGLY_FROM = 4, 1000
-#: Threads share the product of one of them with more entries than this.
-_SHARED = 1 << 21
-#: Bands of added rows are merged up to this height. Each merger copies them, so it is low.
-_MERGED = 128
-#: A product with a block's inverse has up to its condition number times the error of substitution.
-#: Below this, that leaves twelve digits.
-_INVERTIBLE = 1e4
+#: Each pair is (order, height): a matrix above that order has bands of that many rows. Taller bands
+#: run gemm faster, but more bands share better between threads. A smaller matrix is one band.
+_BAND_HEIGHTS = ((14000, 1152), (7000, 768), (2500, 384), (640, 256))
+#: Right-hand sides are shared between threads in multiples of this, so that gemm stays efficient.
+_RHS_PER_TASK = 128
+#: This smaller multiple applies if there are few right-hand sides and the triangle is large.
+_FEW_RHS_PER_TASK = 48
+#: A triangle of at least this order counts as large.
+_LARGE_ORDER = 1000
+#: A large triangle solves up to this many right-hand sides one by one, because gemm would copy it.
+_MAX_SEPARATE_RHS = 4
+#: The product of one right-hand side with a block of more entries than this is run in parallel.
+_MAX_SERIAL_GEMV_ENTRIES = 1 << 21
+#: Bands of added rows are merged up to this height. It is low, because each merger copies them.
+_MAX_MERGED_HEIGHT = 128
+#: Multiplying by a block's inverse magnifies the error of substitution by up to the block's
+#: condition number. Below this condition number, twelve digits are left.
+_MAX_BLOCK_CONDITION = 1e4
 
 
-def _bands(n: int) -> list[slice]:
-    return threads.slices(n, next((height for order, height in _HEIGHTS if n > order), max(n, 1)))
-
-
-#: (i, j, k) updates tile (i, j) by the finished column k, or finishes it if k = j.
+#: In `factor`, task (i, j, k) updates tile (i, j) by finished column k, or finishes it if k = j.
 _Task = tuple[int, int, int]
-
-
-def _needs(task: _Task) -> set[_Task]:
-    i, j, k = task
-    return ({(i, k, k), (j, k, k)} - {task}) | ({(i, j, k - 1)} if k else set())
-
-
-def _turn(task: _Task) -> tuple[float, ...]:
-    """Each column is finished amid the updates by the one before, so that no thread waits."""
-    i, j, k = task
-    if k < j:
-        return k, j, i
-    return (j - 1, j, j + 0.5) if i == j else (j - 1, j + 1.5, i)
 
 
 class Triangle:
     """The lower triangle of a symmetric matrix, and after `factor` its Cholesky factor L.
 
     It is held as bands of rows, each of which ends with its square block on the diagonal.
+    `spans[i]` is the slice of rows in band i, and tile (i, j) is the columns `spans[j]` of band i.
     """
 
     def __init__(self, bands: list[Array]) -> None:
@@ -59,7 +50,7 @@ class Triangle:
 
     @classmethod
     def empty(cls, n: int, dtype: DTypeLike) -> "Triangle":
-        """The bands share one allocation, which is large enough to get huge pages."""
+        """An uninitialised triangle. Its bands share one allocation, so as to get huge pages."""
         rest, bands = np.empty(cls.entries(n), dtype), []
         for span in _bands(n):
             size = (span.stop - span.start) * span.stop
@@ -78,7 +69,7 @@ class Triangle:
 
     @property
     def height(self) -> int:
-        """That of the tallest band."""
+        """The number of rows in the tallest band."""
         return max(map(len, self.bands), default=0)
 
     def diagonal(self) -> Array:
@@ -90,7 +81,7 @@ class Triangle:
         return 2 * float(np.log(self.diagonal()).sum())
 
     def _copy_rows(self, out: Array) -> Array:
-        """Fill a band, which may be cut otherwise than ours."""
+        """Fill `out`, a band of another triangle whose bands may start at other rows than ours."""
         first, last = out.shape[1] - len(out), out.shape[1]
         for own, band in zip(self.spans, self.bands, strict=True):
             if (start := max(own.start, first)) < (stop := min(own.stop, last)):
@@ -99,7 +90,7 @@ class Triangle:
         return out
 
     def copy(self, dtype: DTypeLike | None = None) -> "Triangle":
-        """In the bands that `empty` gives."""
+        """A copy with the standard bands, which are those that `empty` gives."""
         new = Triangle.empty(self.n, dtype or self.bands[0].dtype)
         threads.run(self._copy_rows, new.bands[::-1])
         return new
@@ -108,9 +99,10 @@ class Triangle:
         """The triangle [[L, 0], [below, corner]], which shares this one's bands."""
         pairs = zip(corner.spans, corner.bands, strict=True)
         whole = Triangle(self.bands + [np.hstack([below[span], band]) for span, band in pairs])
-        # As in a binary counter: rows added one by one are seldom copied, and form few bands.
+        # Bands merge like the carries of a binary counter, so rows that are added one by one are
+        # seldom copied, and form few bands.
         bands, height = whole.bands[:-1], len(whole.bands[-1])
-        while bands and len(bands[-1]) <= min(height, _MERGED - height):
+        while bands and len(bands[-1]) <= min(height, _MAX_MERGED_HEIGHT - height):
             height += len(bands.pop())
         return Triangle([*bands, whole._copy_rows(np.zeros((height, whole.n), below.dtype))])
 
@@ -137,13 +129,13 @@ class Triangle:
         count = len(self.bands)
         tasks = [(i, j, k) for i in range(count) for j in range(i + 1) for k in range(j + 1)]
         try:
-            threads.run(work, sorted(tasks, key=_turn), needs=_needs)
+            threads.run(work, sorted(tasks, key=_factor_order), needs=_factor_dependencies)
         except np.linalg.LinAlgError:
             return False
         return True
 
     def invert(self) -> "Triangle":
-        """Overwrite L with L^-1, and what the bands hold above the diagonal with zeros."""
+        """Overwrite L with L^-1. Entries that the bands hold above the diagonal become zeros."""
         if len(self.bands) == 1:
             blas.trtri(self.bands[0])
             return self
@@ -175,7 +167,10 @@ class Triangle:
         return self
 
     def squared(self, i: int, j: int) -> Array:
-        """After `invert`, the tile of (L L')^-1 between bands i >= j, up to the diagonal."""
+        """Tile (i, j) of (L L')^-1, for i >= j. `invert` must have been called.
+
+        Of a tile on the diagonal, only the lower triangle is computed.
+        """
         block = self._tile(i, j).copy()
         if i == j:
             blas.lauum(block)
@@ -188,11 +183,11 @@ class Triangle:
                 blas.gemm(self._tile(k, i).T, self._tile(k, j), block, 1.0, 1.0)
         return block
 
-    def block_inverses(self, condition: float = _INVERTIBLE) -> dict[int, Array]:
-        """Those of L's well-conditioned diagonal blocks, by their first rows, for `solve_rows`.
+    def block_inverses(self, condition: float = _MAX_BLOCK_CONDITION) -> dict[int, Array]:
+        """The inverses of L's well-conditioned diagonal blocks, keyed by first row.
 
-        BLAS multiplies by a triangle three times as fast as it substitutes. An inverse costs about
-        as much as substituting a third of its order of rows.
+        They speed up `solve_rows`, because BLAS multiplies by a triangle three times as fast as it
+        substitutes. Inverting a block of order h costs about as much as h / 3 substitutions.
         """
         inverses = {}
 
@@ -214,11 +209,12 @@ class Triangle:
         known: Array | None = None,
         inverses: dict[int, Array] | None = None,
     ) -> Array:
-        """Overwrite each row b of B with the x that solves L x = b, or L' x = b.
+        """Overwrite each row b of B with the x that solves L x = b, or L' x = b if `transposed`.
 
-        For L x = b, the first entries of each x may be `known`, and `block_inverses` saves time.
+        Two options save time on L x = b: `known` holds the first entries of each x, and `inverses`
+        is the result of `block_inverses`.
         """
-        if len(self.bands) == 1 and len(B) <= _SINGLY:
+        if len(self.bands) == 1 and len(B) <= _MAX_SEPARATE_RHS:
             blas.solve_rows(self.bands[0], B, transposed)
             return B
         steps = list(zip(self.spans, self.bands, strict=True))
@@ -232,18 +228,22 @@ class Triangle:
                 left, before, here = band[:, : span.start], rows[:, : span.start], rows[:, span]
                 if transposed:
                     blas.solve_rows(band[:, span], here, True)
-                    _subtract(here, left, before)
+                    _subtract_product(here, left, before)
                     continue
-                _subtract(before, left.T, here)
+                _subtract_product(before, left.T, here)
                 if inverses and span.start in inverses:
                     blas.trmm(inverses[span.start], here, left=False, transposed=True)
                 else:
                     blas.solve_rows(band[:, span], here)
 
-        if len(B) <= _SINGLY and self.n >= _SINGLY_FROM:
+        if len(B) <= _MAX_SEPARATE_RHS and self.n >= _LARGE_ORDER:
             threads.run(substitute, threads.slices(len(B), 1))
         else:
-            sides = _SIDES if len(B) > 4 * _SIDES or self.n < _SINGLY_FROM else _FEW_SIDES
+            sides = (
+                _RHS_PER_TASK
+                if len(B) > 4 * _RHS_PER_TASK or self.n < _LARGE_ORDER
+                else _FEW_RHS_PER_TASK
+            )
             work = self.n**2 / 2
             threads.run(substitute, threads.split(len(B), work, multiple=sides, least=sides))
         return B
@@ -252,7 +252,7 @@ class Triangle:
         """(L L')^-1 B in float64, whatever the factor's precision."""
         if not self.bands:
             return B.copy()
-        # Unit columns stay within float32's range.
+        # Scaling each column to a largest entry of 1 keeps it within float32's range.
         size = np.abs(B).max(axis=0)
         size[size == 0] = 1
         rows = np.array((B / size).T, self.bands[0].dtype, order="C")
@@ -260,9 +260,31 @@ class Triangle:
         return np.asarray(np.multiply(rows.T, size, order="C"))
 
 
-def _subtract(A: Array, B: Array, out: Array) -> None:
+def _bands(n: int) -> list[slice]:
+    return threads.slices(
+        n, next((height for order, height in _BAND_HEIGHTS if n > order), max(n, 1))
+    )
+
+
+def _factor_dependencies(task: _Task) -> set[_Task]:
+    i, j, k = task
+    return ({(i, k, k), (j, k, k)} - {task}) | ({(i, j, k - 1)} if k else set())
+
+
+def _factor_order(task: _Task) -> tuple[float, ...]:
+    """The sort key of a task, which gives the factorisation a look-ahead of one column.
+
+    Each column is finished among the updates by the column before it, so that no thread waits.
+    """
+    i, j, k = task
+    if k < j:
+        return k, j, i
+    return (j - 1, j, j + 0.5) if i == j else (j - 1, j + 1.5, i)
+
+
+def _subtract_product(A: Array, B: Array, out: Array) -> None:
     """out -= A B; a single row goes through gemv, which does not copy B."""
-    if len(out) == 1 and B.size > _SHARED:
+    if len(out) == 1 and B.size > _MAX_SERIAL_GEMV_ENTRIES:
         dense.matmul(B.T, A.T, add_to=out.T, factor=-1.0)
     elif len(out) == 1:
         blas.gemm(B.T, A.T, out.T, -1.0, 1.0)

@@ -1,4 +1,4 @@
-"""Dense products and eigenvalues, on our threads and SciPy's BLAS."""
+"""Dense matrix products and eigenvalues, computed by SciPy's BLAS on the library's threads."""
 
 import numpy as np
 
@@ -8,23 +8,35 @@ from .._runtime import threads
 from .._runtime.deferred import blas
 from . import dense
 
-#: The side of the blocks that go to one BLAS call, and the most rows that one call sums over.
-TILE, _DEPTH = 512, 8192
+#: One BLAS call gets a block with about this many rows and columns.
+TILE = 512
+#: One call in `add_squares` sums over at most this many rows.
+_MAX_SUMMED_ROWS = 8192
 #: Reading an entry costs this many multiply-adds, which matters with few columns.
-_READING = 8
+_READ_COST = 8
 #: A product is split along its inner axis if that is this many times as long as the others.
-_DEEP = 16
-#: The width of the blocks that `mirror` transposes, and the order above which threads share them.
-_MIRROR_WIDTH, _MIRROR_SERIAL = 1024, 1000
-_UPPER = ~np.tri(64, dtype=bool)
-#: `eigh` is too quick to need interrupting below the first order, and uses BLAS's threads between
-#: the other two. They are not safe on very large matrices.
-_QUICK, _THREADED_FROM, _THREADED_TO = 200, 1000, 12000
+_INNER_SPLIT_RATIO = 16
 
-#: Two units of float32's last place, added to the diagonal so that rounding leaves it definite.
-_JITTER = 2.4e-7
-#: Rows in a task that converts A, and in one that adds to the total.
-_CONVERTED, _ADDED = 32, 64
+#: `mirror` transposes blocks of this many columns.
+_MIRROR_WIDTH = 1024
+#: Above this order, threads share the blocks of `mirror`.
+_MAX_SERIAL_MIRROR_ORDER = 1000
+#: This marks the entries above the diagonal in one of those blocks, and so sets their height.
+_UPPER_MASK = ~np.tri(64, dtype=bool)
+
+#: Below this order, `eigh` is too quick to need interrupting.
+_MIN_INTERRUPTIBLE_EIGH = 200
+#: Above this order, `eigh` uses BLAS's own threads.
+_MAX_SERIAL_EIGH = 1000
+#: Above this order `eigh` is serial again, because BLAS's threads are unsafe on such matrices.
+_MAX_THREADED_EIGH = 12000
+
+#: The diagonal is raised by two units in float32's last place, so that rounding leaves it definite.
+_FLOAT32_JITTER = 2.4e-7
+#: In `add_in_single`, one task converts this many rows of A.
+_CONVERT_TASK_ROWS = 32
+#: In `add_in_single`, one task adds to this many rows of the total.
+_ADD_TASK_ROWS = 64
 
 
 def dot(a: Array, b: Array) -> float:
@@ -46,11 +58,11 @@ def magnitudes(A: Array) -> Array:
 
 
 def matmul(A: Array, B: Array, *, add_to: Array | None = None, factor: float = 1.0) -> Array:
-    """factor A B, in a new matrix or added to an old one."""
+    """The product factor * A B, as a new matrix or added in place to `add_to`."""
     (m, inner), n = A.shape, B.shape[1]
     out = np.zeros((m, n), A.dtype) if add_to is None else add_to
-    width = n + _READING
-    if inner > _DEEP * max(m, n) and m * n <= TILE * TILE:
+    width = n + _READ_COST
+    if inner > _INNER_SPLIT_RATIO * max(m, n) and m * n <= TILE * TILE:
 
         def term(part: slice) -> Array:
             result = np.empty_like(out, order="C")
@@ -62,7 +74,7 @@ def matmul(A: Array, B: Array, *, add_to: Array | None = None, factor: float = 1
         parts = threads.split(m, inner * width, multiple=16, least=TILE // 2)
         threads.run(lambda part: blas.gemm(A[part], B, out[part], factor, 1.0), parts)
     else:
-        parts = threads.split(n, inner * (m + _READING), multiple=16, least=TILE // 2)
+        parts = threads.split(n, inner * (m + _READ_COST), multiple=16, least=TILE // 2)
         threads.run(lambda part: blas.gemm(A, B[:, part], out[:, part], factor, 1.0), parts)
     return out
 
@@ -73,7 +85,7 @@ def add_squares(A: Array, out: Array, factor: float = 1.0) -> None:
 
     def add_tile(tile: tuple[slice, slice]) -> None:
         rows, columns = tile
-        # Only with the widest vectors does BLAS spend more in packing than it gains by it.
+        # Our own routine wins only with AVX-512, where BLAS's packing costs more than it gains.
         if block.strides[1] == block.itemsize and tiles.selected() == "avx512":
             tiles.add_squares(block, rows, columns, out, factor)
         elif rows == columns:
@@ -85,7 +97,7 @@ def add_squares(A: Array, out: Array, factor: float = 1.0) -> None:
         n, max(n, 1) if n <= TILE + TILE // 4 else -(-n // round(n / TILE + 0.5))
     )
     below = [(rows, columns) for i, rows in enumerate(edges) for columns in edges[:i]]
-    for part in threads.slices(m, _DEPTH):
+    for part in threads.slices(m, _MAX_SUMMED_ROWS):
         block = A[part]
         threads.run(add_tile, below + [(edge, edge) for edge in edges])
 
@@ -97,22 +109,29 @@ def mirror(A: Array) -> Array:
         for columns in threads.slices(rows.start, _MIRROR_WIDTH):
             A[columns, rows] = A[rows, columns].T
         corner = A[rows, rows]
-        np.copyto(corner, corner.T.copy(), where=_UPPER[: len(corner), : len(corner)])
+        np.copyto(corner, corner.T.copy(), where=_UPPER_MASK[: len(corner), : len(corner)])
 
-    threads.run(copy, threads.slices(len(A), len(_UPPER))[::-1], parallel=len(A) > _MIRROR_SERIAL)
+    threads.run(
+        copy,
+        threads.slices(len(A), len(_UPPER_MASK))[::-1],
+        parallel=len(A) > _MAX_SERIAL_MIRROR_ORDER,
+    )
     return A
 
 
 def eigh(A: Array) -> tuple[Array, Array]:
-    """Ascending eigenvalues and their vectors. A is symmetric and contiguous, and is lost."""
-    if len(A) < _QUICK:
+    """Ascending eigenvalues and their vectors. The symmetric, contiguous A is overwritten."""
+    if len(A) < _MIN_INTERRUPTIBLE_EIGH:
         return blas.syevd(A) if len(A) else np.empty(0), A.T
-    threaded = _THREADED_FROM < len(A) <= _THREADED_TO
+    threaded = _MAX_SERIAL_EIGH < len(A) <= _MAX_THREADED_EIGH
     return threads.interruptibly(lambda: blas.syevd(A), threaded=threaded), A.T
 
 
 def add_weighted(A: Array, h: Array | None, total: Array) -> None:
-    """Add A' diag(h) A for each column of h. A is lost."""
+    """Add A' diag(h[:, o]) A to the lower triangle of total[o] for each output o.
+
+    None stands for one column of ones. A may be overwritten.
+    """
 
     def add(output: int) -> None:
         assert h is not None
@@ -128,9 +147,10 @@ def add_weighted(A: Array, h: Array | None, total: Array) -> None:
 
 
 def add_in_single(A: Array, h: Array, total: Array) -> None:
-    """Add A' diag(h) A at twice the speed, and to about eight digits. A is lost.
+    """Add A' diag(h) A to the lower triangle of `total`, with the product in float32.
 
-    The columns' means, which would cost digits, are taken out and put back in float64.
+    That is twice as fast, and good to about eight digits. The columns' means would cost digits, so
+    they are subtracted first and put back in float64. A is overwritten.
     """
     if not (mass := h.sum()):
         return
@@ -147,7 +167,7 @@ def add_in_single(A: Array, h: Array, total: Array) -> None:
         lower = rows, slice(rows.stop)
         total[lower] += mass * (squares[lower] + mean[rows] * mean[: rows.stop].T)
 
-    threads.run(convert, threads.slices(len(A), _CONVERTED))
+    threads.run(convert, threads.slices(len(A), _CONVERT_TASK_ROWS))
     dense.add_squares(rest, squares)
-    squares.flat[:: len(squares) + 1] *= 1 + _JITTER
-    threads.run(add, threads.slices(len(total), _ADDED))
+    squares.flat[:: len(squares) + 1] *= 1 + _FLOAT32_JITTER
+    threads.run(add, threads.slices(len(total), _ADD_TASK_ROWS))

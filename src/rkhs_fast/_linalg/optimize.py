@@ -1,4 +1,4 @@
-"""The two optimisers that SciPy lacks: many scalar minimisations side by side, and Adam."""
+"""Two optimisers that SciPy lacks: a safeguarded Newton's method for many scalars, and Adam."""
 
 from collections.abc import Callable
 
@@ -6,45 +6,56 @@ import numpy as np
 
 from .._native.types import Array
 
-#: Enough steps to go out to 1e20, and then to follow an exponential's tail to its last digit.
-_STEPS, _FURTHEST = 100, 1e20
-#: A step is at most this many times as long as the last, and the first at most 1.
-_GROWTH = 4
-#: A search ends when Newton's step promises less than this share of the fall so far, or moves x by
-#: less than this share of it.
-_PRECISION = 1e-15
-#: Adam's rates of decay, which are quicker than usual because a sweep is short.
-_MOMENTUM, _MEMORY = 0.85, 0.95
+#: This is enough to go out to `_MAX_ABS_X`, and then follow an exponential's tail to its last
+#: digit.
+_MAX_STEPS = 100
+#: A search gives up when |x| reaches this.
+_MAX_ABS_X = 1e20
+#: Until the minimum is bracketed, a step is at most this many times as long as the one before it.
+#: The first step is at most 1.
+_MAX_STEP_GROWTH = 4
+#: A search ends when Newton's step promises less than this share of the decrease so far, or moves x
+#: by less than this share of |x|.
+_TOLERANCE = 1e-15
+#: Adam's mean gradient decays at this rate. Both rates are quicker than usual, as runs are short.
+_BETA1 = 0.85
+#: Adam's mean squared gradient decays at this rate.
+_BETA2 = 0.95
 
 
 def minima(
     terms: Callable[[Array], tuple[Array, Array, Array]], start: Array
 ) -> tuple[Array, Array, Array]:
-    """Where each function is least, its value there, and whether that was found.
+    """Minimise many convex functions of one variable side by side.
 
-    `terms` gives values, slopes and curvatures. An infinite value marks a step that went too far.
-    Newton's steps are kept inside a bracket, which is halved where they are slow.
+    The result holds each function's minimiser, its value there, and whether the search converged.
+    `terms(x)` gives the values, slopes and curvatures, where an infinite value marks a step that
+    went too far. Newton's steps are kept inside a bracket, which is bisected where they are slow.
     """
-    x, (value, slope, bend) = start, terms(start)
-    first, last = value, np.full(x.shape, 1 / _GROWTH)
+    x = start
+    value, slope, curvature = terms(start)
+    initial_value = value
+    step = np.full(x.shape, 1 / _MAX_STEP_GROWTH)
     bound = np.copysign(np.inf, -slope)  # the minimum lies between x and this
-    for _ in range(_STEPS):
+    for _ in range(_MAX_STEPS):
         with np.errstate(all="ignore"):
-            newton, width = abs(slope) / bend, abs(bound - x)
-            found = (slope == 0) | (newton * abs(slope) <= _PRECISION * (first - value))
-            found |= np.minimum(newton, width) <= _PRECISION * abs(x)
-        if not (going := ~found & (abs(x) < _FURTHEST)).any():
+            newton, width = abs(slope) / curvature, abs(bound - x)
+            found = (slope == 0) | (newton * abs(slope) <= _TOLERANCE * (initial_value - value))
+            found |= np.minimum(newton, width) <= _TOLERANCE * abs(x)
+        if not (active := ~found & (abs(x) < _MAX_ABS_X)).any():
             break
-        inside = np.where((newton < width) & (newton < last / 2), newton, width / 2)
-        last = np.where(going, np.where(width < np.inf, inside, np.fmin(newton, _GROWTH * last)), 0)
-        trial = x - np.copysign(last, slope)
+        inside = np.where((newton < width) & (newton < step / 2), newton, width / 2)
+        step = np.where(
+            active, np.where(width < np.inf, inside, np.fmin(newton, _MAX_STEP_GROWTH * step)), 0
+        )
+        trial = x - np.copysign(step, slope)
         there = terms(trial)
-        taken = going & (there[0] < np.inf)
+        taken = active & (there[0] < np.inf)
         passed = taken & (np.signbit(there[1]) != np.signbit(slope))
-        bound = np.where(passed, x, np.where(going & ~taken, trial, bound))
-        x, value, slope, bend = (
+        bound = np.where(passed, x, np.where(active & ~taken, trial, bound))
+        x, value, slope, curvature = (
             np.where(taken, new, old)
-            for new, old in zip((trial, *there), (x, value, slope, bend), strict=True)
+            for new, old in zip((trial, *there), (x, value, slope, curvature), strict=True)
         )
     return x, value, found
 
@@ -63,8 +74,8 @@ class Adam:
         `sizes` holds the gradient's norm over each group of coordinates that shares one rate.
         """
         self.steps += 1
-        self._mean = self._mean + (1 - _MOMENTUM) * (gradient - self._mean)
-        self.squares = self.squares + (1 - _MEMORY) * (sizes**2 - self.squares)
-        usual = np.sqrt(self.squares / (1 - _MEMORY**self.steps))
-        inverse = np.divide(1, usual, out=np.zeros_like(usual), where=usual > 0)
-        return self._mean / (1 - _MOMENTUM**self.steps), inverse
+        self._mean = self._mean + (1 - _BETA1) * (gradient - self._mean)
+        self.squares = self.squares + (1 - _BETA2) * (sizes**2 - self.squares)
+        rms = np.sqrt(self.squares / (1 - _BETA2**self.steps))
+        inverse = np.divide(1, rms, out=np.zeros_like(rms), where=rms > 0)
+        return self._mean / (1 - _BETA1**self.steps), inverse

@@ -1,4 +1,4 @@
-"""The record of a fit."""
+"""`FitInfo`, the record that a fit attaches to its model."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +10,7 @@ from .._runtime.arrays import frozen
 from ..losses import _UNSAVED, Loss, _as_loss, _short_form
 from .archive import Fields
 
-#: The fields in a file, `loss` apart: the dtype, and the numbers of axes that each may have.
+#: Each saved field other than `loss` has this dtype, and one of these numbers of axes.
 _STORED: dict[str, tuple[type, tuple[int, ...]]] = {
     "reg": (np.float64, (0, 1)),
     "effective_reg": (np.float64, (0, 1)),
@@ -31,13 +31,15 @@ _STORED: dict[str, tuple[type, tuple[int, ...]]] = {
     "multipliers": (np.float64, (1, 2)),
     "excess": (np.float64, (0,)),
 }
-#: Those that are left out of the file when they are None.
+#: These fields are left out of the file when they are None.
 _OPTIONAL = {"max_norm", "center_indices", "residual", "gap", "multipliers", "excess"}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FitInfo:
     """The problem that a model solves, and how it was solved.
+
+    E is the objective: the weighted mean loss plus ``reg`` times the squared RKHS norm.
 
     Attributes
     ----------
@@ -51,6 +53,7 @@ class FitInfo:
     intercept, weighted : bool
         Whether an intercept was fitted, and whether ``sample_weight`` was given.
     max_norm : float or None
+        The bound on the RKHS norm, if the fit had one.
     objective : float
         E at the model, with the true loss and ``reg``.
     converged : bool
@@ -60,7 +63,9 @@ class FitInfo:
         held-out rows began to rise), "unproved" (the check failed), "max_iter", "callback", "time",
         or "max_units" (``n_units`` came before ``max_excess``). The first three are converged.
     n_iter : int
+        The number of iterations, which is the length of ``history``.
     solver : str
+        The name of the method that produced the model.
     rank : int
         The number of independent units. Centres that add nothing to the others have weight 0.
     jitter : float

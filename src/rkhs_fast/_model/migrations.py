@@ -1,8 +1,8 @@
-"""All that is needed to open what earlier releases stored, and that nothing else needs.
+"""Opens the pickles and files of earlier releases. All code for that purpose is here.
 
 A pickle names each object's class by its module. Public classes now give their public module, but
-releases 0.1 and 0.2 gave private ones, so `_OldModules` serves the names that are gone. The functions
-here bring the state of an object, or the members of a file, to today's form.
+releases 0.1 and 0.2 gave private ones, so `_OldModules` serves the names that are gone. The
+functions here bring the state of an object, or the members of a file, to the present form.
 """
 
 import sys
@@ -17,7 +17,7 @@ from .._runtime.deferred import imported
 
 Attributes = dict[str, Any]
 
-#: For each module that is gone, the present place of each class that a pickle can hold.
+#: For each module that is gone, this gives the present path of each class that a pickle can hold.
 _MOVED = {
     "_certificate.bound": {"Certificate": "_api.Certificate"},
     "_exact.factorization": {"Factorization": "_api.Factorization"},
@@ -47,7 +47,7 @@ _MOVED = {
 }
 _GONE_PACKAGES = "_exact", "_fit", "_problem", "_units", "_weights"
 
-#: The last fields of named tuples, which release 0.1 lacked.
+#: These are the values for the last fields of named tuples, which release 0.1 lacked.
 _LATER_FIELDS = {
     "Basis": (0, 0.0, np.empty(0)),
     "Moments": (np.array(-1e300), np.array(1e300)),
@@ -55,13 +55,14 @@ _LATER_FIELDS = {
 
 
 def upgraded_members(members: Attributes) -> Attributes:
-    """Those of a file of any format version. Version 1 held only models, and did not say so."""
+    """A file's members in the present format. Version 1 held only models, and had no "kind"."""
     return members | {"kind": np.array("model")} if members["version"] == 1 else members
 
 
 def upgraded_estimator(cls: type, state: Attributes) -> Attributes:
-    """The attributes of a scikit-learn estimator, from a pickle or a file."""
-    kinds, later = {base.__name__ for base in cls.__mro__}, Attributes()
+    """The saved state of a scikit-learn estimator, with the attributes added since filled in."""
+    kinds = {base.__name__ for base in cls.__mro__}
+    later = Attributes()
     if "KernelEstimator" in kinds:
         later["max_time"] = None
     if "KernelRegressor" in kinds and "model_" in state:
@@ -94,7 +95,7 @@ def _present(path: str) -> Any:
 
 
 def _stand_in(name: str, cls: Any) -> type:
-    """The class for an old pickle to instantiate, whose instances end up of the present class."""
+    """The class that an old pickle instantiates. Its instances become instances of `cls`."""
     if name in _LATER_FIELDS:
 
         def completed(_: type, *fields: Any) -> Any:
@@ -113,7 +114,7 @@ def _stand_in(name: str, cls: Any) -> type:
 
 
 class _OldModules:
-    """A finder and a loader for Python's import system. It comes after all the others."""
+    """An import finder and loader for the modules that are gone. Python tries it last."""
 
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> Any:
         package, _, name = fullname.partition(".")

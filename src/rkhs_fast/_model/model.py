@@ -1,4 +1,4 @@
-"""A fitted function."""
+"""`KernelModel`, the kernel expansion that every fit returns, with its predictions and norms."""
 
 import json
 import math
@@ -26,14 +26,17 @@ from . import archive
 from .info import FitInfo
 
 #: A float32 model is compared with its original at up to this many centres.
-_COMPARED = 256
-#: An error matters above this share of the predictions' spread. Predictions that hardly vary are
-#: taken to spread over the second share of their size, which is far above float32's last digit.
-_MATTERS, _LEAST_SPREAD = 1e-3, 1e-2
-_NAMES = "feature_names", "target_names"
-
-#: The entries of the gradient that are held at a time, and the rows that give the spreads.
-_BLOCK, _SPREAD_ROWS = 1 << 20, 1 << 14
+_MAX_COMPARED_CENTERS = 256
+#: `astype` warns if rounding changes the predictions by more than this share of their spread.
+_MAX_ERROR_SHARE = 1e-3
+#: Predictions that hardly vary are taken to spread over this share of their size, which is far
+#: above float32's last digit.
+_MIN_RELATIVE_SPREAD = 1e-2
+#: `importances` holds this many entries of the gradient at a time.
+_GRADIENT_BLOCK_ENTRIES = 1 << 20
+#: `importances` measures the features' spreads on at most this many rows.
+_SPREAD_ROWS = 1 << 14
+_NAME_FIELDS = "feature_names", "target_names"
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -46,8 +49,11 @@ class KernelModel:
     ----------
     kernel : Kernel
     centers : array-like or sparse matrix of shape (n, d)
+        The centre of each of the n units.
     weights : array-like of shape (n,) or (n, k)
-    intercept : float or array-like of shape (k,)
+        The coefficient of each unit. A matrix has a column for each of k outputs.
+    intercept : float or array-like of shape (k,), default 0.0
+        One constant for all the outputs, or one for each.
     info : FitInfo, optional
         The record of the fit that made the model.
     feature_names : sequence of labels, optional
@@ -120,13 +126,22 @@ class KernelModel:
 
     @property
     def n_units(self) -> int:
+        """The number of units, which is the number of centres."""
         return len(self.weights)
 
     def predict(self, X: Any) -> Array:
-        """The function's values, of shape (q,) or (q, k); float32 if the model and X are.
+        """The function's values at the rows of X.
 
-        A data frame's columns are taken by ``feature_names``, if the model has those. A Dask X
-        gives a lazy Dask array.
+        Parameters
+        ----------
+        X : array-like, sparse matrix or Dask collection of shape (q, d)
+            A data frame's columns are taken by ``feature_names``, if the model has those.
+
+        Returns
+        -------
+        ndarray of shape (q,) or (q, k)
+            It is float32 if both the model and X are, and otherwise float64. A Dask X gives a lazy
+            Dask array.
         """
         if arrays.is_lazy(X):
             return by_chunks(self.kernel, self.predict, self._ordered(X))
@@ -137,10 +152,19 @@ class KernelModel:
         return f if self.weights.ndim == 2 else f[:, 0]
 
     def predict_gradient(self, X: Any) -> Array:
-        """The function's gradient in each row of X, of shape (q, d) or (q, k, d).
+        """The function's gradient with respect to each row of X.
 
-        A kernel's cusp contributes zero to the gradient at its tip. The last axis has the model's
-        own order of features. A Dask X gives a lazy Dask array.
+        A kernel's cusp contributes zero to the gradient at its tip.
+
+        Parameters
+        ----------
+        X : array-like or Dask collection of shape (q, d)
+            A data frame's columns are taken by ``feature_names``, if the model has those.
+
+        Returns
+        -------
+        ndarray of shape (q, d) or (q, k, d)
+            The last axis has the model's own order of features. A Dask X gives a lazy Dask array.
         """
         if arrays.is_lazy(X):
             return by_chunks(self.kernel, self.predict_gradient, self._ordered(X))
@@ -158,11 +182,21 @@ class KernelModel:
         return gradient if self.weights.ndim == 2 else gradient[:, 0]
 
     def feature_importances(self, X: Any) -> Array:
-        """Each feature's share of the function's changes among the rows of X, of shape (d,).
+        """Each feature's share of the function's variation among the rows of X.
 
-        It is the root mean square of the gradient along the feature, times the feature's standard
-        deviation without extreme rows, so no units matter. The shares sum to 1, or are all 0 if
-        nothing changes. Several outputs count equally.
+        A share is proportional to the root mean square of the gradient along the feature, times
+        the feature's winsorised standard deviation, so the features' units do not matter. The
+        shares sum to 1, or are all 0 if nothing varies. Several outputs count equally.
+
+        Parameters
+        ----------
+        X : array-like of shape (q, d)
+            The rows over which the mean is taken, such as the training rows.
+
+        Returns
+        -------
+        ndarray of shape (d,)
+            The shares, in the model's own order of features.
 
         Examples
         --------
@@ -180,17 +214,45 @@ class KernelModel:
         )
 
     def rkhs_norm(self) -> float:
-        """The norm without the intercept; with several outputs, the root of the sum of squares."""
+        """The function's norm in the kernel's RKHS, without the intercept.
+
+        Returns
+        -------
+        float
+            With several outputs, it is the root of the sum of their squared norms.
+        """
         return _norm(self.kernel, *self._prepared(FLOAT64))
 
     def rkhs_inner(self, other: "KernelModel") -> float:
-        """The inner product with a model of the same kernel, summed over outputs."""
+        """The RKHS inner product with another model, without the intercepts.
+
+        Parameters
+        ----------
+        other : KernelModel
+            A model with the same kernel, features and outputs. Its centres may differ.
+
+        Returns
+        -------
+        float
+            With several outputs, it is the sum of their inner products.
+        """
         self._check_comparable(other)
         columns, W = self._prepared(FLOAT64)
         return dot(columns.product(other.centers, W), arrays.clean(other.weights))
 
     def rkhs_distance(self, other: "KernelModel") -> float:
-        """The norm of the difference from a model of the same kernel, without the intercepts."""
+        """The RKHS norm of the difference from another model, without the intercepts.
+
+        Parameters
+        ----------
+        other : KernelModel
+            A model with the same kernel, features and outputs. Its centres may differ.
+
+        Returns
+        -------
+        float
+            With several outputs, it is the root of the sum of their squared distances.
+        """
         self._check_comparable(other)
         # Subtracting the weights of shared centres first keeps small distances accurate.
         centers = arrays.stack(self.centers, other.centers)
@@ -201,6 +263,16 @@ class KernelModel:
 
     def astype(self, dtype: DTypeLike) -> "KernelModel":
         """The model in float32 or float64.
+
+        Parameters
+        ----------
+        dtype : {numpy.float32, numpy.float64}
+            The precision of the centres and weights.
+
+        Returns
+        -------
+        KernelModel
+            A new model. This one is unchanged.
 
         Warns
         -----
@@ -228,6 +300,11 @@ class KernelModel:
 
         Its input "X" has shape (batch, d), and its output "f" that of :meth:`predict`. Both are
         float64 unless the model is float32. ``feature_names`` are in its metadata, as JSON.
+
+        Returns
+        -------
+        onnx.ModelProto
+            A graph that uses only ONNX's standard operators.
 
         Raises
         ------
@@ -257,9 +334,9 @@ class KernelModel:
         archive.write(path, "model", self._saved())
 
     def _saved(self) -> dict[str, Any]:
-        """Its fields for `archive.write`, which what holds a model extends with its own."""
+        """The fields for `archive.write`. An object that holds a model adds its own to them."""
         fields: dict[str, Any] = self.__getstate__() | {"info": self.info and self.info._saved()}
-        for key in _NAMES:
+        for key in _NAME_FIELDS:
             if fields[key] is not None and not frames.are_strings(fields[key]):
                 fields[f"{key}_json"] = json.dumps(fields.pop(key))
         return fields
@@ -268,8 +345,8 @@ class KernelModel:
     def _loaded(cls, file: archive.Fields) -> "KernelModel":
         parts = file.kernel("kernel"), file.points("centers"), file["weights"], file["intercept"]
         info = FitInfo._loaded(file.part("info")) if "info" in file else None
-        names = {key: file.value(key, np.str_, (1,)) for key in _NAMES if key in file}
-        for key in _NAMES:
+        names = {key: file.value(key, np.str_, (1,)) for key in _NAME_FIELDS if key in file}
+        for key in _NAME_FIELDS:
             if f"{key}_json" in file:
                 names[key] = json.loads(file.value(f"{key}_json", np.str_))
         return cls(*parts, info=info, **names)
@@ -283,6 +360,7 @@ class KernelModel:
         return self._but(feature_names=features, target_names=targets)
 
     def _but(self, **changes: Any) -> "KernelModel":
+        """A copy of the model with these fields changed."""
         return KernelModel(**self.__getstate__() | changes)
 
     def _queries(self, X: Any) -> Points:
@@ -292,10 +370,14 @@ class KernelModel:
 
     @cached_property
     def _packed(self) -> dict[np.dtype[Any], tuple[Columns, Array]]:
-        """Not a field, because tools such as Dask hash a dataclass by its fields."""
+        """The cache of `_prepared`.
+
+        It is not a field, because tools such as Dask hash a dataclass by its fields.
+        """
         return {}
 
     def _prepared(self, dtype: np.dtype[Any]) -> tuple[Columns, Array]:
+        """The centres packed for products in this precision, and the weights as a matrix."""
         if dtype not in self._packed:
             W = arrays.clean(arrays.as_matrix(self.weights), dtype)
             self._packed[dtype] = self.kernel._columns(self.centers, dtype), W
@@ -320,9 +402,38 @@ def as_model(model: Any, name: str) -> KernelModel:
     return model
 
 
+def as_intercept(intercept: Any, outputs: tuple[int, ...]) -> Array:
+    """The validated intercept, with one float64 for each output."""
+    values = arrays.as_real(intercept, "intercept")
+    if values.shape not in ((), outputs):
+        raise ValueError(
+            f"intercept must be a number or one per output, shape {outputs}, got {values.shape}"
+        )
+    return np.full(outputs or 1, values, FLOAT64)
+
+
+def importances(gradient: Callable[[Array], Array], X: Array, p: Array, k: int) -> Array:
+    """`KernelModel.feature_importances` for any function with k outputs, and row weights p."""
+    m, d = X.shape
+    some = evenly_spaced(len(X), _SPREAD_ROWS)
+    spread = deviations(winsorised(X[some], p[some]), p[some] / p[some].sum())
+    sizes = np.zeros((k, d))
+    for rows in threads.slices(m, max(_GRADIENT_BLOCK_ENTRIES // (k * d), 1)):
+        slopes = gradient(clean(X[rows])).reshape(-1, k, d) * spread
+        sizes = np.hypot(
+            sizes, np.hypot.reduce(slopes * np.sqrt(p[rows])[:, None, None], initial=0)
+        )
+    totals = sizes.sum(axis=1, keepdims=True)
+    shares = (sizes / np.where(totals > 0, totals, 1)).sum(axis=0)
+    return np.asarray(shares / (shares.sum() or 1))
+
+
 def check_same_names(models: Sequence[KernelModel], name: str) -> None:
-    """A kernel's parameters go by position, so models in another order cannot be compared."""
-    for key in _NAMES:
+    """Refuse models whose features or targets have different names, or come in another order.
+
+    A kernel's parameters apply to features by position, so such models cannot be compared.
+    """
+    for key in _NAME_FIELDS:
         found = list(dict.fromkeys(filter(None, (getattr(model, key) for model in models))))
         if len(found) > 1:
             raise ValueError(f"{name} has the {key} {found[1]}, not {found[0]}")
@@ -332,22 +443,12 @@ def _names(given: Any, key: str, frame: Any, name: str) -> Names:
     return frames.names_of(frame, name) if given is None else frames.as_names(given, key)
 
 
-def as_intercept(intercept: Any, outputs: tuple[int, ...]) -> Array:
-    """One float64 for each output."""
-    values = arrays.as_real(intercept, "intercept")
-    if values.shape not in ((), outputs):
-        raise ValueError(
-            f"intercept must be a number or one per output, shape {outputs}, got {values.shape}"
-        )
-    return np.full(outputs or 1, values, FLOAT64)
-
-
 def _check_rounding(double: KernelModel, single: KernelModel) -> None:
-    rows = evenly_spaced(double.n_units, _COMPARED)
+    rows = evenly_spaced(double.n_units, _MAX_COMPARED_CENTERS)
     right, rounded = (arrays.as_matrix(m.predict(m.centers[rows])) for m in (double, single))
-    spread = np.maximum(right.std(axis=0), _LEAST_SPREAD * abs(right).mean(axis=0))
+    spread = np.maximum(right.std(axis=0), _MIN_RELATIVE_SPREAD * abs(right).mean(axis=0))
     errors = np.nan_to_num(abs(rounded - right).max(axis=0), nan=np.inf)
-    if (wrong := errors > _MATTERS * spread).any():
+    if (wrong := errors > _MAX_ERROR_SHARE * spread).any():
         warn(
             f"float32 changes the predictions by {errors[wrong][0]:.2g}, where they vary by "
             f"{spread[wrong][0]:.2g}, because weights of up to {abs(double.weights).max():.2g} "
@@ -367,18 +468,3 @@ def _norm(kernel: Kernel, columns: Columns, W: Array) -> float:
         if square < -MARGIN * terms.sum() ** 2:
             raise indefinite(f"a squared norm is {square * unit * unit:.3g}")
     return float(unit * math.sqrt(max(square, 0.0)))
-
-
-def importances(gradient: Callable[[Array], Array], X: Array, p: Array, k: int) -> Array:
-    """For a function with k outputs, among rows with the weights p."""
-    (m, d), some = X.shape, evenly_spaced(len(X), _SPREAD_ROWS)
-    spread = deviations(winsorised(X[some], p[some]), p[some] / p[some].sum())
-    sizes = np.zeros((k, d))
-    for rows in threads.slices(m, max(_BLOCK // (k * d), 1)):
-        slopes = gradient(clean(X[rows])).reshape(-1, k, d) * spread
-        sizes = np.hypot(
-            sizes, np.hypot.reduce(slopes * np.sqrt(p[rows])[:, None, None], initial=0)
-        )
-    totals = sizes.sum(axis=1, keepdims=True)
-    shares = (sizes / np.where(totals > 0, totals, 1)).sum(axis=0)
-    return np.asarray(shares / (shares.sum() or 1))

@@ -1,4 +1,4 @@
-"""Scores for k classes from a model with an output for each pair of them.
+"""One-vs-one classification: scores for k classes from a model with an output for each pair.
 
 The pairs come in the order (0, 1), (0, 2), ..., and an output is positive for its second class.
 """
@@ -11,31 +11,16 @@ from .._native.types import Array
 from .._runtime.deferred import special
 
 
-def pair_matrix(k: int) -> Array:
-    """The matrix that turns the signs of one class against the rest into those of the pairs."""
-    first, second = np.triu_indices(k, 1)
-    return np.asarray((np.eye(k)[:, second] - np.eye(k)[:, first]) / 2)
-
-
-def _contests(f: Array, k: int) -> Iterator[Array]:
-    """For each class in turn, its margins over the others."""
-    first, second = np.triu_indices(k, 1)
-    return (np.hstack([f[:, second == label], -f[:, first == label]]) for label in range(k))
-
-
-def worst_margins(f: Array, k: int) -> Array:
-    """Each class's worst margin. Only one that beats all the others has a positive one."""
-    return np.column_stack([margins.min(axis=1) for margins in _contests(f, k)])
-
-
 def scores_from_pairs(f: Array, k: int, rule: str) -> Array:
-    """Log-odds coupled as p_i = 1 / sum_j (p_j / p_i), or votes.
+    """A score for each class, by pairwise coupling if `rule` is "odds" and otherwise by voting.
 
-    The first of the classes with most votes wins, as in LIBSVM and kernlab. The margins only
-    order the rows within a class, for ROC curves.
+    Coupling reads the outputs as log-odds, and gives ln p_i for p_i = 1 / sum_j (p_j / p_i).
+
+    In voting, the first of the classes with most votes wins, as in LIBSVM and kernlab. The margins
+    never change the winner. They only order the rows within a class, for ROC curves.
     """
     scores = np.empty((len(f), k))
-    for label, margins in enumerate(_contests(f, k)):
+    for label, margins in enumerate(_margins_by_class(f, k)):
         if rule == "odds":
             scores[:, label] = -np.logaddexp(0, special.logsumexp(-margins, axis=1))
         else:
@@ -43,3 +28,20 @@ def scores_from_pairs(f: Array, k: int, rule: str) -> Array:
             scores[:, label] = (margins > 0).sum(axis=1)
             scores[:, label] += (total / (3 * (np.abs(total) + 1)) - label) / k
     return scores
+
+
+def worst_margins(f: Array, k: int) -> Array:
+    """Each class's smallest margin. It is positive only for a class that beats all the others."""
+    return np.column_stack([margins.min(axis=1) for margins in _margins_by_class(f, k)])
+
+
+def pair_matrix(k: int) -> Array:
+    """The matrix that turns one-vs-rest labels, which are -1 or +1, into labels for the pairs."""
+    first, second = np.triu_indices(k, 1)
+    return np.asarray((np.eye(k)[:, second] - np.eye(k)[:, first]) / 2)
+
+
+def _margins_by_class(f: Array, k: int) -> Iterator[Array]:
+    """For each class in turn, its margins over the others."""
+    first, second = np.triu_indices(k, 1)
+    return (np.hstack([f[:, second == label], -f[:, first == label]]) for label in range(k))

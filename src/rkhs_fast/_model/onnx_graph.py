@@ -1,4 +1,4 @@
-"""A model as a graph of ONNX's standard operators."""
+"""Exports a model as a graph of ONNX's standard operators."""
 
 import itertools
 import json
@@ -20,33 +20,29 @@ from ..kernels._columns.maps import Circle, Map, Projection, Selection, Shift, o
 from ..kernels._tree import formula
 from .model import KernelModel
 
-#: Old enough for the runtimes in use, with the version of the file format that came with it.
-OPSET, _IR_VERSION = 17, 8
-#: Expanded distances are used if they can change the outputs by no more than this share.
-_TOLERANCE = {FLOAT64: 1e-11, FLOAT32: 1e-5}
+#: This operator set is old enough for the runtimes in use.
+OPSET = 17
+#: This version of the file format came with that operator set.
+_IR_VERSION = 8
+#: A squared distance is expanded as |x|^2 - 2 x'z + |z|^2, which is quicker, if the rounding error
+#: of that can change the outputs by no more than this share.
+_EXPANSION_TOLERANCE = {FLOAT64: 1e-11, FLOAT32: 1e-5}
 #: The outputs' size is measured at up to this many centres.
-_MEASURED = 64
+_MAX_MEASURED_CENTERS = 64
 #: Protobuf cannot write 2 GiB. The constants may take all but 16 MiB, which is left for the nodes.
 MAX_BYTES = 2**31 - 2**24
 
 
-def _require_room(size: int) -> None:
-    if size > MAX_BYTES:
-        raise ValueError(
-            f"the ONNX graph would take at least {size / 2**30:.2f} GiB, but its format, protobuf, "
-            "holds less than 2 GiB. Use fewer units (see n_units and compress), or save instead."
-        )
-
-
 class Graph:
-    """Nodes and constants, whose names all begin with `prefix`.
+    """An ONNX graph under construction. Its values have names that begin with `prefix`.
 
-    `size` counts the bytes of the constants, with those of any graph that this one will join.
+    `size` counts the bytes of its constants, and those of any graph that this one will join.
     """
 
     def __init__(self, dtype: np.dtype[Any], prefix: str = "v", size: int = 0) -> None:
         self.size = size
-        self.dtype, self._names = dtype, (f"{prefix}{index}" for index in itertools.count())
+        self.dtype = dtype
+        self._names = (f"{prefix}{index}" for index in itertools.count())
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
 
@@ -54,7 +50,11 @@ class Graph:
         return next(self._names)
 
     def constant(self, value: Any, dtype: Any = None) -> str:
-        """A number is a 1 x 1 matrix: onnxruntime fuses a scalar into a product as float32."""
+        """Add a constant, and return its name.
+
+        A number becomes a 1 x 1 matrix, because onnxruntime fuses a scalar into a product as
+        float32.
+        """
         array = np.asarray(value, dtype or self.dtype)
         self.size += array.nbytes
         _require_room(self.size)
@@ -65,7 +65,10 @@ class Graph:
         return name
 
     def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        """A node's output. An input is a name, or a constant of the graph's precision."""
+        """Add a node, and return the name of its output.
+
+        Each input is a name, or a value that becomes a constant of the graph's precision.
+        """
         names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
         name = self.name()
         self.nodes.append(helper.make_node(operator, names, [name], name, **attributes))
@@ -78,6 +81,7 @@ class Graph:
         return self("Reshape", value, self.constant(shape, np.int64))
 
     def port(self, name: str, shape: list[Any] | None) -> onnx.ValueInfoProto:
+        """The declaration of an input or output of the graph."""
         kind = helper.np_dtype_to_tensor_dtype(self.dtype)
         return helper.make_tensor_value_info(name, kind, shape)
 
@@ -101,16 +105,20 @@ def exported(model: KernelModel) -> onnx.ModelProto:
 
 
 def predictions(graph: Graph, model: KernelModel, X: str) -> str:
-    """The matrix of the model's outputs for the rows X, which have the graph's precision."""
+    """Add the nodes that evaluate the model, and return the name of its matrix of outputs.
+
+    `X` names the matrix of rows, which must have the graph's precision.
+    """
     if not model.kernel._trusted:
         raise TypeError(
             "a model with a CustomKernel cannot be exported, because ONNX cannot hold the "
             "function's code"
         )
-    _require_room(graph.size + _entries(model) * graph.dtype.itemsize)
+    _require_room(graph.size + _constant_entries(model) * graph.dtype.itemsize)
     Z, W = _units(model)
     steps, views = formula(model.kernel, Z, FLOAT64)
-    rows, slack = [X], _slack(model, Z, W, graph.dtype)
+    allowed_ulps = _allowed_ulps(model, Z, W, graph.dtype)
+    rows = [X]
     for source, function in views.maps.values():
         rows.append(_mapped(graph, function, rows[source]))
     stack: list[str] = []
@@ -118,7 +126,7 @@ def predictions(graph: Graph, model: KernelModel, X: str) -> str:
         parts = pop(stack, OPERANDS[step.operation])
         match step.operation:
             case "leaf":
-                stack.append(_leaf(graph, step.leaf, rows[step.view], slack))
+                stack.append(_leaf(graph, step.leaf, rows[step.view], allowed_ulps))
             case "constant":
                 zeros = graph("MatMul", X, np.zeros((Z.shape[1], 1)))
                 stack.append(graph("Add", zeros, np.full(len(Z), step.amplitude)))
@@ -131,15 +139,23 @@ def predictions(graph: Graph, model: KernelModel, X: str) -> str:
     return graph("Add", graph("MatMul", stack[0], W), np.full(W.shape[1], model.intercept))
 
 
-def _entries(model: KernelModel) -> int:
-    """The weights, and each leaf's dense copy of the centres, counted before any is made."""
+def _require_room(size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(
+            f"the ONNX graph would take at least {size / 2**30:.2f} GiB, but its format, protobuf, "
+            "holds less than 2 GiB. Use fewer units (see n_units and compress), or save instead."
+        )
+
+
+def _constant_entries(model: KernelModel) -> int:
+    """Count the weights and each leaf's dense copy of the centres, without making any copy."""
     steps, _ = formula(model.kernel, np.zeros((1, model.centers.shape[1])), FLOAT64)
     width: int = sum(step.leaf.Z.shape[1] for step in steps if step.operation == "leaf")
     return model.weights.size + model.n_units * width
 
 
 def _units(model: KernelModel) -> tuple[Array, Array]:
-    """Dense centres, at least one, and a matrix of weights."""
+    """Dense centres and a matrix of weights. A model without units gets one of weight zero."""
     Z, W = model.centers, arrays.clean(arrays.as_matrix(model.weights))
     if not model.n_units:
         return np.zeros((1, Z.shape[1])), np.zeros((1, W.shape[1]))
@@ -150,18 +166,21 @@ def _units(model: KernelModel) -> tuple[Array, Array]:
     return arrays.clean(Z), W
 
 
-def _slack(model: KernelModel, Z: Array, W: Array, dtype: np.dtype[Any]) -> float:
-    """How many last digits a kernel entry may be off by, which is few where the weights cancel."""
+def _allowed_ulps(model: KernelModel, Z: Array, W: Array, dtype: np.dtype[Any]) -> float:
+    """The error allowed in a kernel entry, in units of its last place.
+
+    It is small if the weights cancel, because the outputs are then much smaller than their terms.
+    """
     units = KernelModel(model.kernel, Z, W)
-    sizes = abs(units.predict(Z[evenly_spaced(len(Z), _MEASURED)])).max(axis=0)
+    sizes = abs(units.predict(Z[evenly_spaced(len(Z), _MAX_MEASURED_CENTERS)])).max(axis=0)
     roots = np.sqrt(model.kernel._diagonal(Z))
     terms = roots.max() * np.hypot.reduce(W * roots[:, None], axis=0, initial=0)
     shares = np.divide(sizes, terms, out=np.ones_like(sizes), where=terms > 0)
-    return float(_TOLERANCE[dtype] * shares.min() / np.finfo(dtype).eps)
+    return float(_EXPANSION_TOLERANCE[dtype] * shares.min() / np.finfo(dtype).eps)
 
 
 def _mapped(graph: Graph, function: Map, X: str) -> str:
-    """As in the library, a map computes in float64."""
+    """Apply a map of the features to X. It computes in float64, as it does in the library."""
     if isinstance(function, Selection):
         return graph("Gather", X, graph.constant(function.features, np.int64), axis=1)
 
@@ -184,27 +203,29 @@ def _mapped(graph: Graph, function: Map, X: str) -> str:
     return X if graph.dtype == FLOAT64 else graph.cast(X, graph.dtype)
 
 
-def _leaf(graph: Graph, leaf: DenseColumns, X: str, slack: float) -> str:
+def _leaf(graph: Graph, leaf: DenseColumns, X: str, allowed_ulps: float) -> str:
+    """The kernel matrix between X and the centres, for one leaf of the kernel's tree."""
     (kind, offset, power), Z = leaf.profile, leaf.Z
     inverse = 1 / np.resize(leaf.scales, Z.shape[1])
     if kind == "polynomial":
         t = graph("Add", graph("MatMul", graph("Mul", X, inverse), (Z * inverse).T), offset)
         return t if power == 1 else graph("Pow", t, power)
     if kind == "laplacian_l1":
-        return graph("Exp", graph("Neg", _by_features(graph, X, Z, inverse, square=False)))
+        return graph("Exp", graph("Neg", _direct_distances(graph, X, Z, inverse, square=False)))
     centred = (Z - (origin := origin_of(Z))) * inverse
     norms = row_dots(centred, centred)
-    # The expansion errs by a few last digits of the norms, and a row matters only near a centre.
+    # The expansion errs by a few units in the last place of the squared norms. The centres' norms
+    # stand in for a row's, because a row matters only when it is near a centre.
     slope = {"exponential": math.inf, "inverse_multiquadric": power / (offset or 1) ** 2}
-    if not 4 * slope.get(kind, 1.5) * (float(norms.max()) + 1) <= slack:
-        return _profile(graph, leaf.profile, _by_features(graph, X, Z, inverse, square=True))
+    if not 4 * slope.get(kind, 1.5) * (float(norms.max()) + 1) <= allowed_ulps:
+        return _profile(graph, leaf.profile, _direct_distances(graph, X, Z, inverse, square=True))
     U = graph("Mul", graph("Sub", X, origin), inverse)
     own = graph("MatMul", graph("Mul", U, U), np.ones((len(inverse), 1)))
     t = graph("Add", graph("Add", graph("MatMul", U, -2 * centred.T), norms), own)
     return _profile(graph, leaf.profile, graph("Abs", t))
 
 
-def _by_features(graph: Graph, X: str, Z: Array, inverse: Array, *, square: bool) -> str:
+def _direct_distances(graph: Graph, X: str, Z: Array, inverse: Array, *, square: bool) -> str:
     """Distances from direct differences, summed in a loop so that memory does not grow with d."""
     body = Graph(graph.dtype, f"{graph.name()}_")
     total, x, z, scale = ports = [body.name() for _ in range(4)]
@@ -218,7 +239,7 @@ def _by_features(graph: Graph, X: str, Z: Array, inverse: Array, *, square: bool
 
 
 def _profile(graph: Graph, profile: Profile, t: str) -> str:
-    """Of the squared distance t."""
+    """The kernel's value as a function of the squared distance t."""
     kind, offset, power = profile
     if kind == "gaussian":
         return graph("Exp", graph("Mul", t, -0.5))

@@ -1,1 +1,1 @@
-"""Threads, memory, validation and warnings: what every call needs and no solver sees."""
+"""Services that every call needs: threads, memory limits, input validation and warnings."""

@@ -1,4 +1,8 @@
-"""Validation of arrays. Nothing here changes the caller's data or copies a numeric array."""
+"""Validation of the caller's arrays, and small operations on dense or sparse points.
+
+Validation never changes the caller's data, and never copies a dense numeric array. Throughout,
+`name` is what an error message calls the argument.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -14,9 +18,12 @@ from .deferred import is_sparse, sparse
 
 FLOAT32: np.dtype[Any] = np.dtype(np.float32)
 FLOAT64: np.dtype[Any] = np.dtype(np.float64)
-_BLOCK = 1 << 20  # elements examined at a time
-_QUICK_SORT = 1 << 18  # rows whose sorting does not keep Ctrl-C waiting
-_WIDE = 4  # features for each entry, beyond which a sparse matrix is worth narrowing
+#: A large array is examined this many entries at a time.
+_BLOCK_ENTRIES = 1 << 20
+#: Sorting up to this many rows is quick enough not to keep Ctrl-C waiting.
+_MAX_UNINTERRUPTED_SORT = 1 << 18
+#: A sparse matrix with more features than this for each stored entry is worth narrowing.
+_MAX_FEATURES_PER_ENTRY = 4
 _LISTS = (list, tuple)
 
 
@@ -30,7 +37,7 @@ def is_dense(X: Points) -> bool:
 
 
 def as_array(value: Any, name: str) -> Array:
-    """A plain array of any dtype."""
+    """The value as a plain NumPy array of any dtype."""
     if type(value) is np.ndarray:
         return value
     if value is None:
@@ -51,8 +58,12 @@ def as_array(value: Any, name: str) -> Array:
 
 
 def check_unmasked(value: Any, name: str, within: tuple[int, ...] = ()) -> None:
-    """Conversion drops the mask of an array, and those of a list's rows and entries."""
-    if "numpy.ma" not in sys.modules:  # so nothing is masked, and it is slow to import
+    """Refuse masked entries, because conversion to an array would silently drop the mask.
+
+    The rows and entries of a list may be masked arrays too. `within` is the index of `value` in the
+    lists that enclose it.
+    """
+    if "numpy.ma" not in sys.modules:  # then nothing is masked; importing it would be slow
         return
     if isinstance(value, _LISTS):
         entries = chain(value, chain.from_iterable(row for row in value if isinstance(row, _LISTS)))
@@ -60,7 +71,7 @@ def check_unmasked(value: Any, name: str, within: tuple[int, ...] = ()) -> None:
             for index, row in enumerate(value):
                 check_unmasked(row, name, (*within, index))
     elif np.ma.is_masked(value):
-        place = _place([*within, *np.argwhere(np.ma.getmaskarray(value))[0]])
+        place = _subscript([*within, *np.argwhere(np.ma.getmaskarray(value))[0]])
         raise ValueError(f"{name} is masked at {name}{place}; fill or drop the masked entries")
 
 
@@ -116,7 +127,7 @@ def check_features(X: Points, name: str, d: int, of: str) -> None:
 
 
 def precision(*arrays: Any) -> np.dtype[Any]:
-    """float32 if all the arrays are, else float64."""
+    """The dtype to compute in: float32 if all the arrays are float32, and otherwise float64."""
     for array in arrays:
         if array.dtype.char != "f":
             return FLOAT64
@@ -124,7 +135,10 @@ def precision(*arrays: Any) -> np.dtype[Any]:
 
 
 def clean(array: Array, dtype: DTypeLike = FLOAT64) -> Array:
-    """Contiguous, aligned and of this dtype; a copy only if need be."""
+    """The array in a form that native code can read: contiguous, aligned and of this dtype.
+
+    It is copied only if necessary.
+    """
     array = np.ascontiguousarray(array, dtype)
     return array if array.flags.aligned else array.copy()
 
@@ -143,11 +157,12 @@ def stack(first: Points, second: Points) -> Points:
 
 
 def narrowed(X: Points) -> tuple[Array, Points]:
-    """Ascending features that hold all of a CSR matrix's entries, and its columns for those.
+    """Drop the empty columns of a very wide CSR matrix.
 
-    Their number is bounded by that of the entries, however wide X is.
+    The result is the ascending indices of the features that are kept, and the matrix of those
+    columns. Their number is at most a small multiple of the stored entries, however wide X is.
     """
-    if X.shape[1] <= _WIDE * X.nnz:
+    if X.shape[1] <= _MAX_FEATURES_PER_ENTRY * X.nnz:
         return np.arange(X.shape[1]), X
     features, places = np.unique(X.indices, return_inverse=True)
     features = features.astype(np.int64) if X.nnz else np.zeros(1, np.int64)
@@ -155,7 +170,7 @@ def narrowed(X: Points) -> tuple[Array, Points]:
 
 
 def taken(X: Points, features: Any) -> Points:
-    """Some columns. SciPy's indexing would take memory for every feature of a wide sparse X."""
+    """X[:, features]. SciPy's indexing would take memory for every feature of a wide sparse X."""
     if is_dense(X):
         return X.take(features, axis=1)
     used, X = narrowed(X)
@@ -179,12 +194,12 @@ def distinct_rows(X: Points) -> tuple[Array, Array]:
         _, first, group = np.unique(keys, return_index=True, return_inverse=True)
         return np.sort(first), np.argsort(np.argsort(first))[group]
 
-    return threads.interruptibly(sort) if len(keys) > _QUICK_SORT else sort()
+    return threads.interruptibly(sort) if len(keys) > _MAX_UNINTERRUPTED_SORT else sort()
 
 
 def blocks(array: Array) -> Iterator[tuple[int, Array]]:
-    """Consecutive slices of bounded size, each with its first row."""
-    step = max(1, _BLOCK * len(array) // max(array.size, 1))
+    """Consecutive blocks of rows of bounded size, each after the index of its first row."""
+    step = max(1, _BLOCK_ENTRIES * len(array) // max(array.size, 1))
     return ((start, array[start : start + step]) for start in range(0, len(array), step))
 
 
@@ -197,17 +212,17 @@ def _row_keys(X: Points) -> Iterator[Any]:
     return ((X.indices[span].tobytes(), X.data[span].tobytes()) for span in spans)
 
 
-def _place(index: Any) -> str:
+def _subscript(index: Any) -> str:
     return str([int(i) for i in index]) if len(index) else ""
 
 
 def _check_finite(array: Array, name: str) -> None:
-    if array.size <= _BLOCK and np.isfinite(array).all():
+    if array.size <= _BLOCK_ENTRIES and np.isfinite(array).all():
         return
     for start, block in blocks(np.atleast_1d(array)):
         if not (finite := np.isfinite(block)).all():
             index = np.argwhere(~finite)[0]
-            place = _place([index[0] + start, *index[1:]][: array.ndim])
+            place = _subscript([index[0] + start, *index[1:]][: array.ndim])
             raise _not_finite(name, place, block[tuple(index)])
 
 
@@ -218,7 +233,7 @@ def _not_finite(name: str, place: str, value: float) -> ValueError:
 
 def _from_objects(array: Array, name: str) -> Array:
     if array.dtype.kind == "c":
-        place = _place(np.argwhere(array.imag)[0]) if array.imag.any() else ""
+        place = _subscript(np.argwhere(array.imag)[0]) if array.imag.any() else ""
         raise ValueError(f"{name} must be real, but {name}{place} is complex")
     if array.dtype.kind != "O":
         raise TypeError(f"{name} must hold numbers, got dtype {array.dtype}")
@@ -227,7 +242,9 @@ def _from_objects(array: Array, name: str) -> Array:
     except (TypeError, ValueError) as error:
         for index, entry in np.ndenumerate(array):
             if not hasattr(entry, "__float__") or np.ndim(entry):
-                message = f"{name} must hold real numbers, but {name}{_place(index)} is {entry!r}"
+                message = (
+                    f"{name} must hold real numbers, but {name}{_subscript(index)} is {entry!r}"
+                )
                 raise type(error)(message) from error
         raise
 
@@ -241,5 +258,5 @@ def _as_csr(X: Any, name: str) -> Points:
     if not (finite := np.isfinite(X.data)).all():
         at = np.argmin(finite)
         row = np.searchsorted(X.indptr, at, side="right") - 1
-        raise _not_finite(name, _place([row, X.indices[at]]), X.data[at])
+        raise _not_finite(name, _subscript([row, X.indices[at]]), X.data[at])
     return X

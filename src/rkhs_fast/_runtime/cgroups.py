@@ -1,4 +1,7 @@
-"""The limits of Linux's control groups, versions 1 and 2. Elsewhere there are none."""
+"""Reads a container's limits on memory and CPU from Linux's control groups (cgroups v1 and v2).
+
+On other systems, both limits are infinite.
+"""
 
 import functools
 import math
@@ -6,27 +9,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_MEMBERSHIP, _ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-
-
-def fields(path: Path) -> dict[str, int]:
-    """The table in a file whose lines each begin with a name and a number."""
-    return {line.split()[0]: int(line.split()[1]) for line in path.read_text().splitlines()}
-
-
-def _groups(controller: str) -> Iterator[tuple[int, Path]]:
-    """The version and folder of this process's group and of each above it, mounted or not."""
-    with suppress(OSError):
-        for line in _MEMBERSHIP.read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                version, root = (1, _ROOT / controller) if controllers else (2, _ROOT)
-                relative = Path(group.lstrip("/"))
-                yield from ((version, root / path) for path in (relative, *relative.parents))
+#: This file lists the groups that the process belongs to.
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_ROOT = Path("/sys/fs/cgroup")
 
 
 def memory_left() -> float:
-    """The least room in any group. The kernel reclaims cached files, active or not."""
+    """The bytes left under the tightest memory limit of any group.
+
+    Cached files count as free, because Linux reclaims them whether they are active or not.
+    """
     least = math.inf
     for version, folder in _groups("memory"):
         names = ("limit_in_bytes", "usage_in_bytes") if version == 1 else ("max", "current")
@@ -52,3 +44,19 @@ def cpu_quota() -> float:
             if quota > 0:
                 least = min(least, math.ceil(quota / period))
     return least
+
+
+def fields(path: Path) -> dict[str, int]:
+    """The table in a file whose lines each begin with a name and a number."""
+    return {line.split()[0]: int(line.split()[1]) for line in path.read_text().splitlines()}
+
+
+def _groups(controller: str) -> Iterator[tuple[int, Path]]:
+    """The version and folder of this process's group and of each above it, mounted or not."""
+    with suppress(OSError):
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                version, root = (1, _ROOT / controller) if controllers else (2, _ROOT)
+                relative = Path(group.lstrip("/"))
+                yield from ((version, root / path) for path in (relative, *relative.parents))

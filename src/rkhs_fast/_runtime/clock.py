@@ -1,18 +1,21 @@
-"""The time that a call has left. Without a limit, nothing that it answers depends on time."""
+"""Tracks the time that a call has left under `max_time`.
+
+A clock without a limit never runs out, so results then do not depend on timing.
+"""
 
 import math
 import time
 
 
 class TimeUp(Exception):
-    """Ends a piece of work whose caller holds an earlier result."""
+    """Raised to abandon a piece of work. Whoever catches it falls back on an earlier result."""
 
 
 class Clock:
     def __init__(self, limit: float | None = None) -> None:
         self._end = math.inf if limit is None else time.perf_counter() + limit
         self._whole = self
-        #: Seconds for a multiply-add, once that has been measured.
+        #: The seconds that one multiply-add takes. It is 0 until it has been measured.
         self.pace = 0.0
         #: Whether any work was left undone for lack of time, on this clock or a part of it.
         self.cut_short = False
@@ -28,7 +31,7 @@ class Clock:
         return part
 
     def is_up(self) -> bool:
-        """To be asked only by one who stops if it is."""
+        """Whether time has run out. True also sets `cut_short`, so ask only if you would stop."""
         if self.left == 0:
             self._whole.cut_short = True
         return self.left == 0

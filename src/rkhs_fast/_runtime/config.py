@@ -19,10 +19,16 @@ def config_context(n_threads: int | None = None, max_memory: float | None = None
     Parameters
     ----------
     n_threads : int, optional
-        By default the CPUs that the process may run on, or its container's CPU quota or
-        ``OMP_NUM_THREADS`` if that is less. Never more than the BLAS was built for.
+        The number of threads. By default it is the number of CPUs that the process may run on, or
+        its container's CPU quota or ``OMP_NUM_THREADS`` if that is less. It is never more than
+        the BLAS was built for.
     max_memory : float, optional
         Bytes that one call may allocate. By default, what the system has available.
+
+    Yields
+    ------
+    None
+        The earlier limits are restored when the block ends.
 
     Examples
     --------

@@ -1,7 +1,8 @@
-"""Modules that are imported when first used, because a prediction does not need them.
+"""Lazy imports of the modules that a prediction does not need.
 
-SciPy's take several times as long to import as NumPy does. A fork waits for such an import in
-another thread, since the child would inherit the module's lock with no thread to release it.
+SciPy's modules take several times as long to import as NumPy does, so each is imported on first
+use. A fork waits for any such import in another thread, since the child would otherwise inherit the
+module's lock with no thread to release it.
 """
 
 import functools
@@ -25,10 +26,12 @@ __all__ = [
 ]
 
 _changed = threading.Condition()
+#: These are the ids of the threads that are inside `imported`.
 _importers: list[int] = []
 
 
 def imported(name: str) -> ModuleType:
+    """Import a module, and make any fork wait until that is done."""
     try:
         with _changed:
             _importers.append(threading.get_ident())
@@ -40,6 +43,8 @@ def imported(name: str) -> ModuleType:
 
 
 class _Deferred:
+    """A proxy that imports its module when an attribute is first read."""
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._module: ModuleType | None = None
@@ -68,7 +73,7 @@ if TYPE_CHECKING or sys.version_info >= (3, 12):
 else:
 
     class cached_property(functools.cached_property):
-        """As in Python 3.12: without the lock that all instances share, which a fork can orphan."""
+        """Python 3.12's version, which drops the shared lock that a fork can leave held."""
 
         def __init__(self, function):
             super().__init__(function)
@@ -76,7 +81,7 @@ else:
 
 
 def is_sparse(value: Any) -> bool:
-    """Nobody can hold a sparse matrix before SciPy's module is imported."""
+    """The test does not import SciPy: no sparse matrix can exist until something else has."""
     return "scipy.sparse" in sys.modules and sparse.issparse(value)
 
 

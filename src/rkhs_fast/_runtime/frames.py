@@ -1,8 +1,9 @@
-"""The names of a data frame's columns, and the one rule by which columns are matched.
+"""Reads the names of a data frame's columns, and matches columns by name.
 
-Where both sides have names, columns are taken by name or refused. Arrays have no names, and nor
-have frames with the default labels 0, 1, 2 and so on, so those go by position. narwhals reads the
-frames, and is imported when the first one arrives.
+When both the data and the model have names, columns are selected by name, and a missing one is an
+error. Arrays have no names, and neither do frames with the default labels 0, 1, 2 and so on, so
+their columns are matched by position. Frames are read through narwhals, which is imported when the
+first frame arrives.
 """
 
 import math
@@ -17,21 +18,21 @@ from .._native.types import Array
 from .arrays import is_lazy
 from .deferred import imported
 
-#: Only what a file can hold. A tuple is a label of a MultiIndex.
+#: A name has one of the types that a saved file can hold. A tuple is a label of a MultiIndex.
 Name: TypeAlias = str | int | float | tuple["Name", ...]
 Names: TypeAlias = tuple[Name, ...] | None
 
-#: The most names that an error lists.
-_LISTED = 10
+#: An error message lists no more names than this.
+_MAX_LISTED_NAMES = 10
 
 
 def is_frame(X: Any) -> bool:
-    """A Dask series has `columns` too, but its partitions have none."""
+    """Whether X is a data frame. A Dask series has `columns` too, but its partitions do not."""
     return hasattr(type(X), "columns") and hasattr(type(_header(X)), "columns")
 
 
 def names_of(X: Any, name: str = "X") -> Names:
-    """None unless X is a frame with labels other than the default ones."""
+    """The labels of X's columns, or None if X is not a frame or has only the default labels."""
     labels = _labels(X, name) if is_frame(X) else ()
     return None if _are_default(labels) else labels
 
@@ -47,7 +48,10 @@ def are_strings(names: Names) -> bool:
 
 
 def by_name(X: Any, names: Names, name: str) -> Any:
-    """A frame's columns of these names, in this order. What goes by position is left as it is."""
+    """Select a frame's columns with these names, in this order.
+
+    X is returned unchanged if its columns are matched by position.
+    """
     if names is None or not is_frame(X):
         return X
     labels = _labels(X, name)
@@ -70,7 +74,7 @@ def like(Z: Any, X: Any, name: str) -> Any:
 
 
 def places(labels: Names, names: Names, name: str) -> list[int] | None:
-    """Where each of the names is among the labels of `name`, or None if nothing has to move."""
+    """The index of each of `names` among `labels`, or None if no column has to move."""
     if labels is None or names is None or labels == names:
         return None
     place = {label: index for index, label in enumerate(labels)}
@@ -99,7 +103,7 @@ def unbatched(X: Any) -> Any:
 
 
 def _header(X: Any) -> Any:
-    """For a Dask frame, an empty one like its partitions."""
+    """X itself, or for a Dask frame, an empty frame with the columns of its partitions."""
     return X._meta if is_lazy(X) else X
 
 
@@ -126,7 +130,7 @@ def _labels(X: Any, name: str) -> tuple[Name, ...]:
 
 
 def _plain(label: Any) -> Name:
-    """A label of any other type, such as a date, goes by its text."""
+    """The label as a `Name`. A label of any other type, such as a date, becomes its text."""
     if isinstance(label, str):
         return str(label)
     if isinstance(label, tuple | list):
@@ -142,4 +146,6 @@ def _are_default(labels: tuple[Name, ...]) -> bool:
 
 def _listed(labels: Iterable[Name]) -> str:
     labels = list(labels)
-    return f"{labels[:_LISTED]}" + f" and {len(labels) - _LISTED} more" * (len(labels) > _LISTED)
+    return f"{labels[:_MAX_LISTED_NAMES]}" + f" and {len(labels) - _MAX_LISTED_NAMES} more" * (
+        len(labels) > _MAX_LISTED_NAMES
+    )

@@ -1,4 +1,4 @@
-"""How much memory a call may take, and refusal of what would not fit."""
+"""Finds how much memory a call may take, and refuses allocations that would not fit."""
 
 import math
 import os
@@ -12,32 +12,36 @@ from . import cgroups, config
 if sys.platform == "linux":
     import resource
 
-_NEGLIGIBLE = 1 << 24  # bytes not worth asking the system about
-_THREAD_BYTES = 110e6  # each new thread maps a stack, a heap and a BLAS buffer
+#: An allocation below this size is not worth asking the system about.
+_NEGLIGIBLE_BYTES = 1 << 24
+#: Each new thread maps this much address space for its stack, its heap and a BLAS buffer.
+_THREAD_BYTES = 110e6
+#: Without `max_memory`, a call takes at most this much for something that only saves time.
+_DEFAULT_OPTIONAL_BYTES = 3e9
+#: A matrix that could be computed again is kept only if this many times its size is available.
+_SPARE_HEADROOM = 3
 _PROC = Path("/proc")
-#: The default of `optional`, and by how many times the free memory must exceed what is spared.
-_OPTIONAL, _AMPLE = 3e9, 3
 
 
 def available() -> float:
-    """The bytes that can be allocated without swapping, a container's limit or `max_memory`."""
+    """The bytes that can be allocated without swapping or passing any limit on memory."""
     return max(0.0, min(config.max_memory() or math.inf, *_system_limits()))
 
 
 def fits(size: float) -> bool:
-    if size < _NEGLIGIBLE:
+    if size < _NEGLIGIBLE_BYTES:
         return size <= (config.max_memory() or math.inf)
     return size <= available()
 
 
 def optional() -> float:
     """The most bytes that a call takes for something that only saves time."""
-    return config.max_memory() or _OPTIONAL
+    return config.max_memory() or _DEFAULT_OPTIONAL_BYTES
 
 
 def spare(size: float) -> bool:
-    """Whether a matrix that could be computed again may be kept."""
-    return size <= optional() and fits(_AMPLE * size)
+    """Whether there is room to keep a matrix of `size` bytes that could be computed again."""
+    return size <= optional() and fits(_SPARE_HEADROOM * size)
 
 
 def require(size: float, purpose: str, alternative: str) -> None:

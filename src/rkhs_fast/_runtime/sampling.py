@@ -1,4 +1,4 @@
-"""Every way in which rows are picked from more rows than a step needs."""
+"""Ways to sample rows, for the steps that do not need all of them."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,17 +6,17 @@ import numpy as np
 
 from .._native.types import Array
 
-#: Ascending indices of rows, and their priorities.
+#: A pair of arrays: the ascending indices of some rows, and their priorities.
 Ranked = tuple[Array, Array]
 
 
 def evenly_spaced(m: int, count: int) -> slice:
-    """At most `count` of m rows, from all over them. It suits a look that needs no weights."""
+    """At most `count` of m rows, evenly spaced. This suits a check that can ignore the weights."""
     return slice(None, None, max(1, -(-m // count)))
 
 
 def random_keys(weights: Array, rng: "np.random.Generator") -> Array:
-    """The rows of the smallest keys are a weighted sample without replacement.
+    """A random key for each row. The smallest keys give a weighted sample without replacement.
 
     This is the method of Efraimidis and Spirakis (2006). The weights must be positive.
     """
@@ -24,9 +24,10 @@ def random_keys(weights: Array, rng: "np.random.Generator") -> Array:
 
 
 def systematic_sample(weights: Array, quantum: Array) -> Array:
-    """New weights with about the same sum in each column, and with none between 0 and `quantum`.
+    """Thin out the rows that weigh less than `quantum`, by systematic sampling in each column.
 
-    The lighter rows are dropped, except that one in every `quantum` of their weight gets all of it.
+    For every `quantum` of the light rows' cumulative weight, one of them gets the weight `quantum`,
+    and the others get 0. So each column keeps about the same sum.
     """
     light = weights < quantum
     drawn = np.floor(np.cumsum(weights * light / quantum, axis=0) + 0.5)
@@ -36,13 +37,14 @@ def systematic_sample(weights: Array, quantum: Array) -> Array:
 def priority_sample(
     m: int, priorities: Callable[[int, int], Ranked] | None, count: int, rng: "np.random.Generator"
 ) -> tuple[Array, float | None]:
-    """Ascending indices of up to `count` of m rows, and the floor to which their p are raised.
+    """Priority sampling (Duffield, Lund and Thorup, 2007) of up to `count` of m rows.
 
-    `priorities` takes a count and a seed. Without it the weights are equal, and have no floor.
+    A row's priority is its weight p divided by a uniform random number. The sample keeps the rows
+    of highest priority, and raises each p to a floor, which is the highest priority left out. Sums
+    over the sample are then unbiased, and no heavy row is ever missed.
 
-    Priority sampling (Duffield, Lund and Thorup, 2007)
-    keeps the rows with the highest p / uniform, and raises each p to the best
-    priority left out. Sums over the sample are then unbiased, and no heavy row is ever missed.
+    The result is the ascending indices and the floor. `priorities(count, seed)` gives the `count`
+    rows of highest priority. If it is None, the weights are equal and the floor is None.
     """
     if priorities is None:
         return np.arange(m) if count >= m else np.sort(rng.choice(m, count, replace=False)), None
@@ -53,7 +55,7 @@ def priority_sample(
 
 
 def highest(count: int, parts: Sequence[Ranked]) -> Ranked:
-    """The `count` rows of highest priority, in their order."""
+    """The `count` rows of highest priority among all the parts, in their original order."""
     indices, priorities = (np.concatenate(side) for side in zip(*parts, strict=True))
     if len(indices) <= count:
         return indices, priorities

@@ -1,7 +1,7 @@
-"""One pool of threads for all the library's loops.
+"""Runs all the library's parallel loops on one pool of threads.
 
-Work is split by its shape alone and summed in a fixed order, so results do not depend on the
-number of threads. The calling thread takes tasks too, and sees Ctrl-C between them.
+Work is split by its shape alone and summed in a fixed order, so results do not depend on the number
+of threads. The calling thread takes tasks too, and sees Ctrl-C between them.
 """
 
 import atexit
@@ -21,21 +21,28 @@ from .blas_limit import limit_this_thread, threaded_blas
 Task = TypeVar("Task")
 Sum = TypeVar("Sum")
 
-# Costs count multiply-adds; a core does about 2e10 a second.
-MIN_TASK, _MAX_TASK, _USUAL_TASKS = 1e7, 2e9, 32
-#: Only a ceiling: the pool starts threads as they are asked for.
-_POOL_SIZE = 1024
-#: Seconds between looks for a failure, which does not notify.
-_POLL = 0.05
+#: A task should cost at least this many multiply-adds. A core does about 2e10 a second.
+MIN_TASK = 1e7
+#: A task should cost at most this many multiply-adds.
+_MAX_TASK = 2e9
+#: Work is split into this many tasks, where the bounds on a task's cost allow it.
+_USUAL_TASKS = 32
+#: This is only a ceiling, because the pool starts threads as they are needed.
+_MAX_POOL_SIZE = 1024
+#: A waiting thread checks this often whether a task has failed, because a failure does not wake it.
+_POLL_SECONDS = 0.05
+#: The threads that `interruptibly` starts have this name.
+_LONG_CALL_NAME = "rkhs_fast long call"
 
-_inside = threading.local()
+#: Its attribute `busy` is true while the thread runs tasks, so that nested loops run serially.
+_thread_state = threading.local()
+#: The number of pieces of work that run side by side, which `one_of` sets.
 _parts: ContextVar[int] = ContextVar("parts", default=1)
-_LONG_CALL = "rkhs_fast long call"
 
 
 def _reset_pool() -> None:
     global _pool
-    _pool = ThreadPoolExecutor(_POOL_SIZE, thread_name_prefix="rkhs_fast")
+    _pool = ThreadPoolExecutor(_MAX_POOL_SIZE, thread_name_prefix="rkhs_fast")
 
 
 _pool: ThreadPoolExecutor
@@ -44,21 +51,82 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset_pool)
 
 
-@contextmanager
-def one_of(parts: int) -> Iterator[None]:
-    """For one of several pieces of work that run side by side, and so each need fewer tasks."""
-    token = _parts.set(parts)
+def run(
+    function: Callable[[Task], Sum],
+    tasks: Sequence[Task],
+    *,
+    needs: Callable[[Task], Iterable[Task]] | None = None,
+    parallel: bool = True,
+) -> list[Sum]:
+    """The result of `function` for each task, in order.
+
+    A task starts only after those in `needs(task)` have finished. They must come earlier in
+    `tasks`.
+    """
+    alone = len(tasks) < 2 or not parallel or getattr(_thread_state, "busy", False)
+    helpers = 0 if alone else min(config.n_threads(), len(tasks)) - 1
+    if not helpers:
+        return [function(task) for task in tasks]
+    job = _Job(function, tasks, needs)
     try:
-        yield
+        # Once the main thread has ended, or no more threads can start, the caller does it all.
+        with suppress(RuntimeError):
+            for _ in range(helpers):
+                _pool.submit(copy_context().run, job.help)  # nested work is split alike
+        job.work()
+    except BaseException:
+        job.failed = True
+        raise
     finally:
-        _parts.reset(token)
+        with job.changed:
+            job.changed.wait_for(lambda: not job.helpers)
+    if job.errors:
+        raise job.errors[0]
+    return job.results
+
+
+def add_up(function: Callable[[Task], Sum], tasks: Sequence[Task], *, parallel: bool = True) -> Sum:
+    """The sum of `function` over at least one task, added in the tasks' order."""
+    if len(tasks) == 1:
+        return function(tasks[0])
+    waiting: dict[int, Sum] = {}
+    lock = threading.Lock()
+    total: Any = None
+    added = 0
+
+    def compute(index: int) -> None:
+        nonlocal total, added
+        waiting[index] = function(tasks[index])
+        with lock:
+            while added in waiting:
+                total = add(total, waiting.pop(added))
+                added += 1
+
+    run(compute, range(len(tasks)), parallel=parallel)
+    result: Sum = total
+    return result
+
+
+def add(total: Any, term: Any) -> Any:
+    """Add numbers, arrays or tuples of them, in place where possible. `total` may be None."""
+    if total is None:
+        return term
+    if isinstance(total, tuple):
+        parts = map(add, total, term)
+        return total._make(parts) if hasattr(total, "_make") else tuple(parts)
+    total += term
+    return total
 
 
 def split(
     length: int, cost: float, *, multiple: int = 1, least: int = 1, most: float = math.inf
 ) -> list[slice]:
-    """Cut range(length), whose items each take `cost`, into tasks of `least` to `most` items."""
-    total, usual = length * cost, _USUAL_TASKS / _parts.get()
+    """Cut range(length) into tasks of about `least` to `most` items.
+
+    Each item costs `cost` multiply-adds. The size of a task is rounded up to a `multiple`.
+    """
+    total = length * cost
+    usual = _USUAL_TASKS / _parts.get()
     count = max(min(total / MIN_TASK, usual, length / least), total / _MAX_TASK, 1)
     count = 2 ** int(math.log2(count)) if count <= _USUAL_TASKS else count
     size = max(1, math.ceil(min(length / count, most)))
@@ -67,6 +135,56 @@ def split(
 
 def slices(length: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+@contextmanager
+def one_of(parts: int) -> Iterator[None]:
+    """Mark the block as one of `parts` that run side by side, so `split` makes fewer tasks."""
+    token = _parts.set(parts)
+    try:
+        yield
+    finally:
+        _parts.reset(token)
+
+
+def interruptibly(function: Callable[[], Sum], *, threaded: bool = False) -> Sum:
+    """Make one long native call in another thread, so that Ctrl-C can end the wait for it.
+
+    An interrupted call runs to its end in the background. A `threaded` call may use BLAS's own
+    threads. It always gets a new thread, so that the limits and the OpenMP team that belong to a
+    thread end with the call.
+    """
+    main, caller = threading.main_thread(), threading.current_thread()
+    # Only the main thread receives Ctrl-C.
+    if not main.is_alive() or (caller is not main and not threaded):
+        return function()
+    future: Future[Sum] = Future()
+    limits = threaded_blas(threading.get_ident(), config.n_threads()) if threaded else nullcontext()
+
+    def work() -> None:
+        try:
+            limit_this_thread()
+            with limits:
+                result = function()
+            future.set_result(result)
+        except BaseException as error:
+            future.set_exception(error)
+
+    # The pool will not do, because Python always waits for a pool's threads at exit.
+    threading.Thread(target=work, name=_LONG_CALL_NAME, daemon=True).start()
+    return future.result()
+
+
+@atexit.register
+def _finish_long_calls() -> None:
+    """Wait for interrupted calls, because a normal exit unloads the BLAS that they are using.
+
+    A process that dies of Ctrl-C unloads nothing, so it need not wait.
+    """
+    if hasattr(sys, "ps1") or not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        for thread in threading.enumerate():
+            if thread.name == _LONG_CALL_NAME:
+                thread.join()
 
 
 class _Job:
@@ -103,7 +221,7 @@ class _Job:
 
     def work(self) -> None:
         try:
-            _inside.busy = True
+            _thread_state.busy = True
             while (numbered := self._next()) is not None:
                 index, task = numbered
                 self.results[index] = self.function(task)
@@ -115,7 +233,7 @@ class _Job:
             self.failed = True
             raise
         finally:
-            _inside.busy = False
+            _thread_state.busy = False
 
     def _next(self) -> Any:
         try:
@@ -126,103 +244,5 @@ class _Job:
             needed = set(self.needs(task))
             with self.changed:
                 while not (self.failed or needed <= self.finished):
-                    self.changed.wait(_POLL)
+                    self.changed.wait(_POLL_SECONDS)
         return None if self.failed else (index, task)
-
-
-def run(
-    function: Callable[[Task], Sum],
-    tasks: Sequence[Task],
-    *,
-    needs: Callable[[Task], Iterable[Task]] | None = None,
-    parallel: bool = True,
-) -> list[Sum]:
-    """The results of `function` for the tasks. Each runs after the earlier tasks that it `needs`."""
-    alone = len(tasks) < 2 or not parallel or getattr(_inside, "busy", False)
-    helpers = 0 if alone else min(config.n_threads(), len(tasks)) - 1
-    if not helpers:
-        return [function(task) for task in tasks]
-    job = _Job(function, tasks, needs)
-    try:
-        # Once the main thread has ended, or no more threads can start, the caller does it all.
-        with suppress(RuntimeError):
-            for _ in range(helpers):
-                _pool.submit(copy_context().run, job.help)  # nested work is split alike
-        job.work()
-    except BaseException:
-        job.failed = True
-        raise
-    finally:
-        with job.changed:
-            job.changed.wait_for(lambda: not job.helpers)
-    if job.errors:
-        raise job.errors[0]
-    return job.results
-
-
-def interruptibly(function: Callable[[], Sum], *, threaded: bool = False) -> Sum:
-    """Wait for one long native call. Ctrl-C ends the wait, and the call runs out unseen.
-
-    A `threaded` call may use BLAS's own threads. It always gets a new thread, so that the limits
-    and the OpenMP team that belong to a thread end with the call.
-    """
-    main, caller = threading.main_thread(), threading.current_thread()
-    if not main.is_alive() or (caller is not main and not threaded):  # no other sees Ctrl-C
-        return function()
-    future: Future[Sum] = Future()
-    limits = threaded_blas(threading.get_ident(), config.n_threads()) if threaded else nullcontext()
-
-    def work() -> None:
-        try:
-            limit_this_thread()
-            with limits:
-                result = function()
-            future.set_result(result)
-        except BaseException as error:
-            future.set_exception(error)
-
-    # Not in the pool, whose threads Python always waits for at exit.
-    threading.Thread(target=work, name=_LONG_CALL, daemon=True).start()
-    return future.result()
-
-
-@atexit.register
-def _finish_long_calls() -> None:
-    """A normal exit unloads BLAS, so no call may be inside it. Death by Ctrl-C unloads nothing."""
-    if hasattr(sys, "ps1") or not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
-        for thread in threading.enumerate():
-            if thread.name == _LONG_CALL:
-                thread.join()
-
-
-def add(total: Any, term: Any) -> Any:
-    """The sum of numbers, arrays or tuples of them, in which None is nothing. Reuses `total`."""
-    if total is None:
-        return term
-    if isinstance(total, tuple):
-        parts = map(add, total, term)
-        return total._make(parts) if hasattr(total, "_make") else tuple(parts)
-    total += term
-    return total
-
-
-def add_up(function: Callable[[Task], Sum], tasks: Sequence[Task], *, parallel: bool = True) -> Sum:
-    """The sum of `function` over at least one task, added in the tasks' order."""
-    if len(tasks) == 1:
-        return function(tasks[0])
-    waiting: dict[int, Sum] = {}
-    lock = threading.Lock()
-    total: Any = None
-    added = 0
-
-    def compute(index: int) -> None:
-        nonlocal total, added
-        waiting[index] = function(tasks[index])
-        with lock:
-            while added in waiting:
-                total = add(total, waiting.pop(added))
-                added += 1
-
-    run(compute, range(len(tasks)), parallel=parallel)
-    result: Sum = total
-    return result
