@@ -1,10 +1,11 @@
-"""Gram matrices, products and their gradients, on the NumPy views of a framework's tensors.
+"""What the PyTorch and JAX adapters share: `forward` and `backward` on NumPy views of tensors.
 
-A framework's graph holds only tensors and plain values, so a kernel travels as text. Under vmap
-all the arrays have the same number of leading batch axes, each of full length or of length 1.
+A framework's graph holds only tensors and plain values, so a kernel is passed as JSON text. Under
+vmap, all the arrays have the same number of leading batch axes, each of full length or of length 1.
 
-The core takes only finite numbers, but a framework lets the others flow, and a gradient scaler
-relies on that. So they reach the core as zeros, and each result that depends on one is then NaN.
+The native core takes only finite numbers. A framework lets inf and NaN propagate, and a gradient
+scaler relies on that. So such entries reach the core as zeros, and each result that depends on one
+is then set to NaN.
 """
 
 import functools
@@ -31,6 +32,7 @@ SECOND_DERIVATIVE = (
 
 
 def described(kernel: Kernel) -> str:
+    """The kernel as JSON text. It must be made of built-in kernels."""
     parts = [part for part, _ in walk(as_kernel(kernel))]
     for part in parts:
         if getattr(kernels, name := type(part).__name__, None) is not type(part) or (
@@ -45,12 +47,12 @@ def described(kernel: Kernel) -> str:
 
 
 @functools.lru_cache
-def _kernel(text: str) -> Kernel:
+def _kernel_from_text(text: str) -> Kernel:
     return Kernel._rebuilt([(getattr(kernels, name), fields) for name, fields in json.loads(text)])
 
 
 def check_shapes(count: int, parameters: Any, X: Any, Z: Any, W: Any) -> None:
-    """Of any framework's tensors, before their axes can be taken for batches.
+    """Check the shapes of any framework's tensors, before a wrong axis can be taken for a batch.
 
     `count` is the number of the kernel's parameters.
     """
@@ -74,46 +76,54 @@ def check_shapes(count: int, parameters: Any, X: Any, Z: Any, W: Any) -> None:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """A framework overflows without a warning. NumPy 1's own decorator is not safe in threads."""
+def _without_float_warnings() -> Iterator[None]:
+    """Overflow without a warning, as a framework does.
+
+    `np.errstate` is not used as the decorator itself, because in NumPy 1 that is not thread-safe.
+    """
     with np.errstate(all="ignore"):
         yield
 
 
-@_quietly()
+@_without_float_warnings()
 def forward(text: str, out: Array, parameters: Any, X: Array, Z: Any, W: Any) -> None:
-    """out = K(X, Z), times the matrix W unless that is None. Z = None is X."""
+    """out = K(X, Z), times the matrix W unless that is None. A Z of None stands for X."""
     shared = (a is None or set(a.shape[: X.ndim - 2]) == {1} for a in (parameters, Z, W))
     if X.ndim > 2 and Z is not None and all(shared) and out.flags.c_contiguous and out.size:
-        # Batches of rows alone are just more rows.
+        # When only X has batches, they can be treated as more rows of one X.
         first = (0,) * (X.ndim - 2)
         parameters, Z, W = (a if a is None else a[first] for a in (parameters, Z, W))
         X, out = X.reshape(-1, X.shape[-1]), out.reshape(-1, out.shape[-1])
-    for index, kernel, (x, z, w), bad in _each(text, out.shape[:-2], parameters, X, Z, W):
+    batch = out.shape[:-2]
+    for index, kernel, (x, z, w), masks in _batch_members(text, batch, parameters, X, Z, W):
         if w is None:
             gram(kernel, x, z, out=out[index])
         else:
             matvec(kernel, x, x if z is None else z, w, out=out[index])
-        if bad:
-            out[index][_bad_results(*bad)] = np.nan
+        if masks:
+            out[index][_nan_mask_of_results(*masks)] = np.nan
 
 
-@_quietly()
+@_without_float_warnings()
 def backward(
     text: str, outs: Sequence[Any], G: Array, parameters: Any, X: Array, Z: Any, W: Any
 ) -> None:
-    """Fill the gradients of sum(G * forward), in the order of VARIABLES. None is not wanted."""
+    """Fill `outs` with the gradients of sum(G * forward), in the order of VARIABLES.
+
+    An entry of `outs` is None if that gradient is not wanted.
+    """
     wrt = {name for name, out in zip(VARIABLES, outs, strict=True) if out is not None}
     if Z is None and "rows" in wrt:
         wrt.add("centers")
     batch = next(out for out in outs if out is not None).shape[: X.ndim - 2]
-    for index, kernel, (x, z, w, g), bad in _each(text, batch, parameters, X, Z, W, G):
+    for index, kernel, (x, z, w, g), masks in _batch_members(text, batch, parameters, X, Z, W, G):
         if w is None:
             found = gram_gradients(kernel, x, z, g, wrt)
         else:
             found = matvec_gradients(kernel, x, x if z is None else z, w, g, wrt)
         gradients = found.d_parameters, found.d_X, found.d_Z, found.d_W
-        for gradient, where in zip(gradients, _bad_gradients(*bad) if bad else (), strict=False):
+        nan_masks = _nan_masks_of_gradients(*masks) if masks else ()
+        for gradient, where in zip(gradients, nan_masks, strict=False):
             if gradient is not None:
                 gradient[where] = np.nan
         for name, out, gradient in zip(VARIABLES, outs, gradients, strict=True):
@@ -121,39 +131,44 @@ def backward(
                 out[index] = gradient + found.d_Z if z is None and name == "rows" else gradient
 
 
-def _each(
+def _batch_members(
     text: str, batch: tuple[int, ...], *arrays: Any
 ) -> Iterator[tuple[tuple[int, ...], Kernel, list[Any], list[Any]]]:
-    """Each member of the batch: its index, its kernel, and its arrays after the parameters.
+    """Yield (index, kernel, arrays, masks) for each member of the batch.
 
-    Last come masks of those arrays' entries that were not finite, or no masks if all were.
+    The first of `arrays` holds the parameters, which go into the kernel. The others are yielded
+    with zeros in place of their non-finite entries, which the masks mark. If all is finite, the
+    list of masks is empty.
     """
     whole = [a if a is None else np.broadcast_to(a, batch + a.shape[len(batch) :]) for a in arrays]
     for index in np.ndindex(batch):
         parameters, *own = (a if a is None else a[index] for a in whole)
-        kernel, usable = _kernel(text), True
-        bad: list[Any] = []
+        kernel, usable = _kernel_from_text(text), True
+        masks: list[Any] = []
         try:
             kernel = kernel if parameters is None else kernel.with_parameters(parameters)
         except ValueError:  # a parameter or its exponential is not finite, which spoils every row
             usable = False
         if not (usable and all(a is None or np.isfinite(a).all() for a in own)):
-            bad = [a if a is None else ~np.isfinite(a) for a in own]
+            masks = [a if a is None else ~np.isfinite(a) for a in own]
             own = [a if a is None else np.nan_to_num(a, posinf=0, neginf=0) for a in own]
-            bad[0] |= not usable
-        yield index, kernel, own, bad
+            masks[0] |= not usable
+        yield index, kernel, own, masks
 
 
-def _bad_results(X: Any, Z: Any, W: Any) -> Any:
-    """The mask of the results that depend on a masked entry of an input."""
+def _nan_mask_of_results(X: Any, Z: Any, W: Any) -> Any:
+    """The mask of the results that depend on a non-finite input, given the inputs' masks."""
     rows, centers = X.any(axis=1), (X if Z is None else Z).any(axis=1)
     return rows[:, None] | (centers if W is None else centers.any() | W.any(axis=0))
 
 
-def _bad_gradients(X: Any, Z: Any, W: Any, G: Any) -> tuple[Any, ...]:
-    """The same for the gradients, in the order of VARIABLES. A point's features share a mask."""
+def _nan_masks_of_gradients(X: Any, Z: Any, W: Any, G: Any) -> tuple[Any, ...]:
+    """The masks of the gradients that depend on a non-finite input, in the order of VARIABLES.
+
+    All the features of a point share one entry of a mask.
+    """
     rows, centers = X.any(axis=1), (X if Z is None else Z).any(axis=1)
-    weights = None if W is None else _bad_results(X if Z is None else Z, X, G)  # of K' G
+    weights = None if W is None else _nan_mask_of_results(X if Z is None else Z, X, G)  # of K' G
     if W is not None:
         rows, centers = rows | G.any(axis=1), centers | W.any(axis=1)
     rows, centers = rows | centers.any(), centers | rows.any()

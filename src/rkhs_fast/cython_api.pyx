@@ -23,6 +23,11 @@ from .kernels._base import as_kernel
 def get_include():
     """The folder to put on Cython's include path, for ``cimport rkhs_fast.cython_api``.
 
+    Returns
+    -------
+    str
+        The path of the folder that holds the ``rkhs_fast`` package.
+
     Examples
     --------
     >>> import pathlib

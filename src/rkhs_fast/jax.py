@@ -1,4 +1,4 @@
-"""``gram`` and ``matvec`` for JAX's CPU arrays, with gradients."""
+"""``gram`` and ``matvec`` for JAX's CPU arrays, with first derivatives in reverse mode."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ def gram(kernel: Kernel, X: Any, Z: Any = None, parameters: Any = None) -> jax.A
     Parameters
     ----------
     kernel : Kernel
-        Built in, or nested from those. Under ``jax.jit``, close over it or make it static.
+        A built-in kernel, or one that is nested from those. Under ``jax.jit``, close over it or
+        make it static.
     X : array of shape (m, d)
     Z : array of shape (n, d), optional
         By default X.
@@ -41,9 +42,26 @@ def gram(kernel: Kernel, X: Any, Z: Any = None, parameters: Any = None) -> jax.A
 
 
 def matvec(kernel: Kernel, X: Any, Z: Any, W: Any, parameters: Any = None) -> jax.Array:
-    """``gram(kernel, X, Z, parameters) @ W``, for W of shape (n,) or (n, k).
+    """The product ``gram(kernel, X, Z, parameters) @ W``, without storing the Gram matrix.
 
-    It is differentiable in W too, and neither pass stores the Gram matrix.
+    It is differentiable once in X, Z, W and the parameters. The backward pass does not store the
+    Gram matrix either.
+
+    Parameters
+    ----------
+    kernel : Kernel
+        A built-in kernel, or one that is nested from those. Under ``jax.jit``, close over it or
+        make it static.
+    X : array of shape (m, d)
+    Z : array of shape (n, d)
+    W : array of shape (n,) or (n, k)
+    parameters : array, optional
+        Replaces ``kernel.parameters``.
+
+    Returns
+    -------
+    array of shape (m,) or (m, k)
+        float64 if JAX has it enabled, and X, Z or W is float64 or holds integers; else float32.
 
     Examples
     --------
@@ -60,7 +78,8 @@ def _apply(kernel: Kernel, parameters: Any, X: Any, Z: Any, W: Any) -> jax.Array
     text = _tensors.described(kernel)
     parameters, X, Z, W = map(_as_array, (parameters, X, Z, W), ("parameters", "X", "Z", "W"))
     _tensors.check_shapes(len(kernel.parameters), parameters, X, Z, W)
-    kernel._points(np.empty((0, X.shape[1])), "X")  # raised in the callback, it would be wrapped
+    # Check the number of features now, since JAX would wrap an error that the callback raised.
+    kernel._points(np.empty((0, X.shape[1])), "X")
     vector = W is not None and W.ndim == 1
     out: jax.Array = _compiled(text, parameters, X, Z, W[:, None] if vector else W)
     return out[:, 0] if vector else out
@@ -91,7 +110,7 @@ def _varying(array: Any, axes: frozenset[Any]) -> Any:
     return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 
-@partial(jax.jit, static_argnums=0)  # or each eager call would compile its callback afresh
+@partial(jax.jit, static_argnums=0)  # without jit, each eager call would compile its callback
 def _compiled(text: str, *inputs: Any) -> Any:
     types = map(jax.typeof, jax.tree.leaves(inputs))
     axes = frozenset().union(*(each.manual_axis_type.varying for each in types))
@@ -99,13 +118,13 @@ def _compiled(text: str, *inputs: Any) -> Any:
 
 
 def _bind(primitive: Primitive, text: str, *arguments: Any) -> Any:
-    """A primitive takes only arrays, so `tree` records where an argument was None."""
+    """Apply a primitive. It takes only arrays, so `tree` records which arguments were None."""
     arrays, tree = jax.tree.flatten(arguments)
     return primitive.bind(*arrays, text=text, tree=tree)
 
 
 def _call(function: Callable[..., None], text: str, shapes: Any, *arrays: Any) -> Any:
-    """`function` reads XLA's own buffers, and writes into them."""
+    """Call `function` from XLA, on NumPy views of XLA's own input and output buffers."""
 
     def callback(_: Any, *buffers: Any) -> None:
         function(text, *jax.tree.map(np.asarray, buffers))
@@ -136,7 +155,7 @@ def _evaluate(*arrays: Any, text: str, tree: Any) -> Any:
 
 
 def _batched(primitive: Primitive, arrays: Any, axes: Any, **options: Any) -> Any:
-    """Each array gets vmap's axis first, or a new one of length 1."""
+    """The rule for vmap: move its axis to the front of each array, or add one of length 1."""
     pairs = zip(arrays, axes, strict=True)
     moved = (a[None] if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in pairs)
     return primitive.bind(*moved, **options), 0
@@ -152,7 +171,7 @@ def _jvp(arrays: Any, tangents: Any, *, text: str, tree: Any) -> Any:
 
 
 def _transpose_product(G: Any, *arrays: Any, text: str, tree: Any) -> Any:
-    """K(X, Z)' G is K(Z, X) G."""
+    """The transpose of the product in W, which is K(X, Z)' G = K(Z, X) G."""
     parameters, X, Z, W = tree.unflatten(arrays)
     if any(map(ad.is_undefined_primal, (parameters, X, Z))):
         raise NotImplementedError("only matvec has a transpose, and only in W")
@@ -162,7 +181,7 @@ def _transpose_product(G: Any, *arrays: Any, text: str, tree: Any) -> Any:
 
 
 def _transpose_tangent(G: Any, *arrays: Any, text: str, tree: Any) -> Any:
-    """All the gradients, from one pass."""
+    """The transpose of the differential, which gives all the gradients from one pass."""
     arguments, G = tree.unflatten(arrays), ad.instantiate_zeros(G)
     wanted = [t.aval if ad.is_undefined_primal(t) else None for t in arguments[4:]]
     batch = G.shape[:-2]
@@ -174,7 +193,7 @@ def _transpose_tangent(G: Any, *arrays: Any, text: str, tree: Any) -> Any:
 
 
 def _as_gradient(found: Any, of: Any) -> Any:
-    """Summed over the batches that shared the variable, and of the variable's type."""
+    """Sum a gradient over the batches that shared the variable `of`, and give it that type."""
     shared = [axis for axis, size in enumerate(of.shape) if size != found.shape[axis]]
     found = found.sum(shared, keepdims=True).astype(of.dtype)
     if any(of.sharding.spec):
@@ -182,10 +201,11 @@ def _as_gradient(found: Any, of: Any) -> Any:
     return _varying(found, of.manual_axis_type.varying)
 
 
-#: K(X, Z) W, or K itself, of (parameters, X, Z, W). A custom_vjp would have no transpose, which
-#: JAX's linear solvers need.
+#: This primitive maps (parameters, X, Z, W) to K(X, Z) W, or to K itself if W is None. A custom_vjp
+#: would not do, because it has no transpose, which JAX's linear solvers need.
 _PRODUCT = Primitive("rkhs_fast_product")
-#: Its differential, of those four and then their tangents. It can be transposed, but not evaluated.
+#: This is the differential of `_PRODUCT`. It takes the same four arguments and then their tangents.
+#: It can be transposed, but not evaluated.
 _TANGENT = Primitive("rkhs_fast_tangent")
 for _primitive, _value, _derivative, _transpose in (
     (_PRODUCT, _evaluate, _jvp, _transpose_product),

@@ -1,6 +1,6 @@
-"""Losses V(f, y) of a prediction f for a target y. In the formulas r = y - f.
+"""The losses V(f, y) of a prediction f for a target y. In the formulas, r = y - f.
 
-Wherever a loss is expected, one without parameters can be given by its name.
+Wherever a loss is expected, one without parameters can be given by its name, such as ``"square"``.
 """
 
 import dataclasses
@@ -37,27 +37,28 @@ __all__ = [
 class Loss(ABC):
     """The base of all losses.
 
-    Below, y and the multipliers alpha are matrices with a column per output. A multiplier is
-    feasible if it is -dV/df for some f.
+    In its private methods, y and the dual multipliers alpha are matrices with a column per output,
+    and p holds the rows' weights. A multiplier is feasible if it is -dV/df for some f.
     """
 
     #: What y holds: "values", "signs", "probabilities", "counts", or "any" if that is not known.
     _targets: ClassVar[str] = "values"
     #: Whether the outputs interact, so that the Hessian of a row is not diagonal.
     _coupled: ClassVar[bool] = False
-    #: Whether V is the square of the residual, and whether its slope jumps.
+    #: Whether V is the square of the residual.
     _quadratic: ClassVar[bool] = False
+    #: Whether the slope of V jumps.
     _kinked: ClassVar[bool] = False
     #: The largest second derivative of V in f.
     _curvature: ClassVar[float] = math.inf
-    #: Whether V may grow so fast that a step of Newton's can overshoot by many digits.
+    #: Whether V may grow so fast that a Newton step can overshoot by many digits.
     _steep: ClassVar[bool] = False
-    #: Whether its dual is known, and that V is convex. Every proof needs that.
+    #: Whether V is known to be convex and its dual is known. Every proved bound needs both.
     _has_dual: ClassVar[bool] = True
 
     @classmethod
     def _stored(cls) -> tuple[str, ...] | None:
-        """The fields that a file holds beside its class's name; None if no file can hold it."""
+        """The fields to save beside the class's name, or None if the class cannot be saved."""
         return (
             tuple(f.name for f in dataclasses.fields(cls)) if dataclasses.is_dataclass(cls) else ()
         )
@@ -74,11 +75,11 @@ class Loss(ABC):
 
     @property
     def _bend(self) -> float:
-        """The size of the residuals over which a robust V bends from one line to the other."""
+        """The range of residuals over which a robust V bends between its linear pieces."""
         return 0.0 if self._kinked else math.inf
 
     def _smoothed(self, width: float) -> "Loss":
-        """The loss of the same family whose `_bend` is this, if it has any."""
+        """The loss of the same family whose `_bend` is `width`, or this loss if there is none."""
         return self
 
     @property
@@ -88,17 +89,17 @@ class Loss(ABC):
 
     @property
     def _stated(self) -> "Loss":
-        """The caller's loss, from which this one may differ by a constant for each y."""
+        """The loss as the user gave it. This one may differ from it by a constant for each y."""
         return self
 
     @property
     def _level(self) -> Array | None:
-        """The constant to start from, where that is not y's own level."""
+        """The constant prediction that a fit starts from, or None for the problem's `offset`."""
         return None
 
     @property
     def _rounding(self) -> float:
-        """What rounding can add to the mean loss at that constant."""
+        """The error that rounding can add to the mean loss at the constant `_level`."""
         return 0.0
 
     def _require_dual(self, purpose: str, kind: type[ValueError] = ValueError) -> None:
@@ -118,7 +119,7 @@ class Loss(ABC):
 
     @abstractmethod
     def _pointwise(self) -> Any:
-        """What evaluates V: a native Pointwise, or a LossFunction."""
+        """The object that evaluates V: a native `Pointwise`, or a `LossFunction`."""
 
     @abstractmethod
     def _dual(self, alpha: Array, y: Array) -> Array:
@@ -129,7 +130,7 @@ class Loss(ABC):
         """The lowest and highest feasible multipliers. Zero always lies between them."""
 
     def _feasible(self, alpha: Array, y: Array) -> Array:
-        """Feasible multipliers near any others."""
+        """Feasible multipliers that are near alpha, which need not be feasible."""
         return np.clip(alpha, *self._box(y))
 
     def _balanced(self, alpha: Array, y: Array, up: Array, down: Array, mean: Array) -> Array:
@@ -145,17 +146,9 @@ class Loss(ABC):
         return curvatures
 
 
-def _log_mean(y: Array, p: Array) -> Array:
-    return np.asarray(np.log(np.maximum(np.einsum("i,ij", p, y), 1e-16)))
-
-
-def _constant_box(y: Array, low: float, high: float) -> tuple[Array, Array]:
-    return np.broadcast_to(low, y.shape), np.broadcast_to(high, y.shape)
-
-
 @dataclass(frozen=True)
 class Square(Loss):
-    """``"square"``: r^2"""
+    """The square loss, ``r^2``. Its name is ``"square"``."""
 
     _curvature = 2.0
     _quadratic = True
@@ -172,7 +165,13 @@ class Square(Loss):
 
 @dataclass(frozen=True)
 class Huber(Loss):
-    """r^2 while ``|r| <= delta``, and ``2 delta |r| - delta^2`` beyond."""
+    """Huber's loss: ``r^2`` while ``|r| <= delta``, and ``2 delta |r| - delta^2`` beyond.
+
+    Parameters
+    ----------
+    delta : float
+        The size of residual at which the loss turns linear, in the units of y. It must be positive.
+    """
 
     delta: float = 1.0
     _curvature = 2.0
@@ -199,7 +198,10 @@ class Huber(Loss):
 
 @dataclass(frozen=True)
 class Logistic(Loss):
-    """``"logistic"``: ln(1 + exp(-y f)), for labels -1 and +1."""
+    """The logistic loss, ``ln(1 + exp(-y f))``, for labels -1 and +1.
+
+    Its name is ``"logistic"``.
+    """
 
     _targets = "signs"
     _curvature = 0.25
@@ -220,14 +222,18 @@ class Logistic(Loss):
 
 @dataclass(frozen=True)
 class Softmax(Loss):
-    """``"softmax"``: logsumexp(f) - y.f, where each row of y holds class probabilities."""
+    """The softmax (cross-entropy) loss, ``logsumexp(f) - y.f``. Its name is ``"softmax"``.
+
+    Each row of y holds class probabilities.
+    """
 
     _targets = "probabilities"
     _coupled = True
     _curvature = 0.5
 
     def _constant(self, y: Array, p: Array) -> Array:
-        return np.asarray((logs := _log_mean(y, p)) - logs.mean())
+        logs = _log_mean(y, p)
+        return np.asarray(logs - logs.mean())
 
     def _pointwise(self) -> pointwise.Pointwise:
         return pointwise.Softmax()
@@ -244,13 +250,16 @@ class Softmax(Loss):
         return np.asarray(y - pi / pi.sum(axis=1, keepdims=True))
 
     def _balanced(self, alpha: Array, y: Array, up: Array, down: Array, mean: Array) -> Array:
-        """Each row's probabilities y - alpha are mixed with a little of one distribution.
+        """Balance by mixing a little of one common distribution into each row's y - alpha.
 
-        A class without examples gives all its probability to that distribution.
+        The rows of y - alpha are class probabilities. A class without examples gives all its
+        probability to the common distribution.
         """
-        predicted, present = np.maximum(mean - (up - down), 1e-300), mean > 0
+        predicted = np.maximum(mean - (up - down), 1e-300)
+        present = mean > 0
         share = min(float((mean / predicted)[present].min()), 1.0)
-        kept, lack = share * (y - alpha) * present, np.maximum(mean - share * predicted, 0)
+        kept = share * (y - alpha) * present
+        lack = np.maximum(mean - share * predicted, 0)
         spare = np.maximum(1 - kept.sum(axis=1, keepdims=True), 0)
         return np.asarray(y - kept - spare * lack / (lack.sum() or 1))
 
@@ -260,7 +269,10 @@ class Softmax(Loss):
 
 @dataclass(frozen=True)
 class Poisson(Loss):
-    """``"poisson"``: exp(f) - y f, for counts or rates y >= 0. The predicted mean is exp(f)."""
+    """The Poisson loss, ``exp(f) - y f``, for counts or rates y >= 0. Its name is ``"poisson"``.
+
+    The predicted mean is ``exp(f)``.
+    """
 
     _targets = "counts"
 
@@ -289,6 +301,11 @@ class CustomLoss(Loss):
     matrices. Each of the three results has their shape. The function must depend on nothing but
     its arguments, and may be called from several threads at once.
 
+    Parameters
+    ----------
+    function : callable
+        Takes f and y, and returns a tuple of the three arrays.
+
     Examples
     --------
     >>> import rkhs_fast as rf
@@ -302,7 +319,8 @@ class CustomLoss(Loss):
     """
 
     function: Callable[[Any, Any], Any]
-    _targets, _has_dual = "any", False
+    _targets = "any"
+    _has_dual = False
 
     def __post_init__(self) -> None:
         if not callable(self.function):
@@ -323,41 +341,44 @@ class CustomLoss(Loss):
 
 
 class KinkedLoss(Loss):
-    """V = the largest alpha r - epsilon |alpha| over the box."""
+    """A piecewise linear loss: the maximum of alpha r - epsilon |alpha| over alpha in a box."""
 
     _kinked = True
 
     @property
     @abstractmethod
-    def _shape(self) -> tuple[float, float, float]:
-        """The box's two ends, and epsilon. For signs, the box is the half on y's side."""
+    def _box_and_epsilon(self) -> tuple[float, float, float]:
+        """The box's two ends, and epsilon. With labels -1 and +1, only y's half of it counts."""
 
     def _pointwise(self) -> pointwise.Pointwise:
-        return self._rounded(0.0)
+        return self._smoothed_pointwise(0.0)
 
     @property
     def _tube(self) -> float:
-        return self._shape[2]
+        return self._box_and_epsilon[2]
 
     def _constant(self, y: Array, p: Array) -> Array:
-        """V's slope jumps at y - epsilon and at y + epsilon, and this is where it passes zero."""
-        low, high, epsilon = self._shape
+        """The constant at which the mean slope of V passes zero.
+
+        The slope jumps at y - epsilon and at y + epsilon, so this is a weighted quantile of those.
+        """
+        low, high, epsilon = self._box_and_epsilon
         kinks = np.vstack([y - epsilon, y + epsilon])
         return quantiles(kinks, np.concatenate([high * p, -low * p]), high / (high - low))
 
     def _smoothed(self, width: float) -> Loss:
         return Smoothed(self, width)
 
-    def _rounded(self, width: float) -> pointwise.Pointwise:
-        return pointwise.Kinked(*self._shape, self._targets == "signs", width)
+    def _smoothed_pointwise(self, width: float) -> pointwise.Pointwise:
+        return pointwise.Kinked(*self._box_and_epsilon, self._targets == "signs", width)
 
     def _dual(self, alpha: Array, y: Array) -> Array:
-        return np.asarray(alpha * y - self._shape[2] * np.abs(alpha))
+        return np.asarray(alpha * y - self._box_and_epsilon[2] * np.abs(alpha))
 
     def _box(self, y: Array) -> tuple[Array, Array]:
         if self._targets == "signs":
             return np.minimum(y, 0), np.maximum(y, 0)
-        return _constant_box(y, *self._shape[:2])
+        return _constant_box(y, *self._box_and_epsilon[:2])
 
 
 @dataclass(frozen=True)
@@ -372,7 +393,7 @@ class Smoothed(Loss):
         return self.loss._targets
 
     def _pointwise(self) -> pointwise.Pointwise:
-        return self.loss._rounded(self.width)
+        return self.loss._smoothed_pointwise(self.width)
 
     @property
     def _bend(self) -> float:
@@ -391,27 +412,33 @@ class Smoothed(Loss):
 
 @dataclass(frozen=True)
 class Absolute(KinkedLoss):
-    """``"absolute"``: ``|r|``"""
+    """The absolute loss, ``|r|``. Its name is ``"absolute"``."""
 
     @property
-    def _shape(self) -> tuple[float, float, float]:
+    def _box_and_epsilon(self) -> tuple[float, float, float]:
         return -1.0, 1.0, 0.0
 
 
 @dataclass(frozen=True)
 class Hinge(KinkedLoss):
-    """``"hinge"``: max(1 - y f, 0), for labels -1 and +1."""
+    """The hinge loss, ``max(1 - y f, 0)``, for labels -1 and +1. Its name is ``"hinge"``."""
 
     _targets = "signs"
 
     @property
-    def _shape(self) -> tuple[float, float, float]:
+    def _box_and_epsilon(self) -> tuple[float, float, float]:
         return -1.0, 1.0, 0.0
 
 
 @dataclass(frozen=True)
 class EpsilonInsensitive(KinkedLoss):
-    """``max(|r| - epsilon, 0)``"""
+    """The loss of support vector regression, ``max(|r| - epsilon, 0)``.
+
+    Parameters
+    ----------
+    epsilon : float
+        The largest residual that costs nothing, in the units of y. It must not be negative.
+    """
 
     epsilon: float = 0.1
 
@@ -419,13 +446,19 @@ class EpsilonInsensitive(KinkedLoss):
         object.__setattr__(self, "epsilon", as_number(self.epsilon, "epsilon", at_least=0))
 
     @property
-    def _shape(self) -> tuple[float, float, float]:
+    def _box_and_epsilon(self) -> tuple[float, float, float]:
         return -1.0, 1.0, self.epsilon
 
 
 @dataclass(frozen=True)
 class Quantile(KinkedLoss):
-    """max(level r, (level - 1) r), whose minimiser is that quantile of y."""
+    """The quantile (pinball) loss, ``max(level r, (level - 1) r)``.
+
+    Parameters
+    ----------
+    level : float
+        The quantile of y that minimises the loss. It must lie strictly between 0 and 1.
+    """
 
     level: float = 0.5
 
@@ -435,7 +468,7 @@ class Quantile(KinkedLoss):
             raise ValueError(f"level must be less than 1, got {self.level:g}")
 
     @property
-    def _shape(self) -> tuple[float, float, float]:
+    def _box_and_epsilon(self) -> tuple[float, float, float]:
         return self.level - 1, self.level, 0.0
 
 
@@ -447,7 +480,7 @@ _NAMED: dict[str, Loss] = {
     "softmax": Softmax(),
     "poisson": Poisson(),
 }
-#: Stands for a CustomLoss in the record of a model that was read from a file.
+#: This name stands for a CustomLoss in the record of a model that was read from a file.
 _UNSAVED = "custom"
 
 
@@ -461,14 +494,22 @@ def _as_loss(loss: Any) -> Loss:
             f"the loss {loss!r} only records a CustomLoss, whose function no file holds and for "
             "which nothing can be proved. To fit with one, pass CustomLoss(function)."
         )
+    hint = ". Wrap a function in rkhs_fast.losses.CustomLoss." if callable(loss) else ""
     raise (ValueError if isinstance(loss, str) else TypeError)(
         f"loss must be one of {', '.join(map(repr, _NAMED))}, or an object such as "
         f"rkhs_fast.losses.Huber(1.0), EpsilonInsensitive(0.1) or Quantile(0.5); got {loss!r}"
-        + ". Wrap a function in rkhs_fast.losses.CustomLoss."
-        * callable(loss)
+        + hint
     )
 
 
 def _short_form(loss: Loss) -> str | Loss:
-    """The loss's name if it has one."""
+    """The name of the loss that the user gave, or that loss itself if it has no name."""
     return next((name for name, named in _NAMED.items() if named == loss._stated), loss._stated)
+
+
+def _log_mean(y: Array, p: Array) -> Array:
+    return np.asarray(np.log(np.maximum(np.einsum("i,ij", p, y), 1e-16)))
+
+
+def _constant_box(y: Array, low: float, high: float) -> tuple[Array, Array]:
+    return np.broadcast_to(low, y.shape), np.broadcast_to(high, y.shape)

@@ -1,6 +1,7 @@
-"""Plots, drawn with matplotlib. ``import rkhs_fast`` never imports this module.
+"""Plots of models and of their errors, drawn with matplotlib.
 
-Each function draws on `ax`, or on a new figure without one, and returns the axes.
+Each function draws on `ax`, or on a new figure if there is none, and returns the axes.
+``import rkhs_fast`` never imports this module.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,12 +30,18 @@ _BOUND_STYLES: dict[str, Any] = {
     "solution": {"color": "0.3", "linestyle": "--"},
     "sharp": {"color": "0.15", "linestyle": "-"},
 }
-#: Points that make a bound, a curve and each side of a map look smooth.
-_BOUND_POINTS, _CURVE_POINTS, _MAP_POINTS = 60, 600, 160
-#: The margin around the points, over their extent; and its size if they have no extent.
-_MARGIN, _LONE_MARGIN = 0.06, 3.0
+#: A bound looks smooth when it is drawn through this many points.
+_BOUND_POINTS = 60
+#: A model's curve looks smooth when it is drawn through this many points.
+_CURVE_POINTS = 600
+#: A map looks smooth with this many points along each side.
+_MAP_POINTS = 160
+#: The margin around the points is this share of their extent.
+_RELATIVE_MARGIN = 0.06
+#: The margin has this size if the points have no extent.
+_FALLBACK_MARGIN = 3.0
 #: A Gaussian has 95% of its mass within this many standard deviations.
-_BAND = 1.959964
+_BAND_DEVIATIONS = 1.959964
 
 
 def excess(
@@ -55,14 +62,22 @@ def excess(
     ----------
     models : sequence of KernelModel, or a mapping from labels to such sequences
         Fits of one problem, with different numbers of units.
-    X, y, sample_weight
-        The data that they were fitted to.
+    X : array-like or sparse matrix of shape (m, d)
+        The rows that the models were fitted to.
+    y : array-like of shape (m,) or (m, k)
+        Their targets.
     exact : KernelModel, optional
         The exact fit of the same problem, which adds the true excess.
-    methods : sequence of str, optional
+    methods : str or sequence of str, optional
         Methods of :func:`rkhs_fast.bounds.rate`; by default, all that apply. Two of them solve
         the exact problem, so pass ``()`` if that is too large.
+    sample_weight : array-like of shape (m,), optional
+        The weights that the models were fitted with.
     ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
 
     Examples
     --------
@@ -95,18 +110,160 @@ def excess(
     grid = np.geomspace(min(sizes), max(sizes), _BOUND_POINTS)
     for rate in rates:
         style = _BOUND_STYLES[rate.method]
-        ax.plot(grid, _positive(rate.excess(grid)), lw=1.3, label=f"bound: {rate.method}", **style)
+        ax.plot(
+            grid,
+            _positive_or_nan(rate.excess(grid)),
+            lw=1.3,
+            label=f"bound: {rate.method}",
+            **style,
+        )
     for label, family in families.items():
-        n, prefix = [model.n_units for model in family], f"{label}: " if label else ""
-        (rings,) = ax.plot(n, _positive(certified[label]), "o", mfc="none", ms=8, mew=1.2)
+        n = [model.n_units for model in family]
+        prefix = f"{label}: " if label else ""
+        (rings,) = ax.plot(n, _positive_or_nan(certified[label]), "o", mfc="none", ms=8, mew=1.2)
         rings.set(label=f"{prefix}certificate", linestyle="-" if exact is None else "none")
         if exact is not None:
             true = [_info(model).objective - info.objective for model in family]
-            ax.plot(n, _positive(true), ".-", c=rings.get_color(), label=f"{prefix}true excess")
+            ax.plot(
+                n, _positive_or_nan(true), ".-", c=rings.get_color(), label=f"{prefix}true excess"
+            )
     ax.set(yscale="log", xlabel="units", ylabel="excess over the exact optimum")
     ax.set_xscale("log", base=2)
     ax.xaxis.set_major_formatter("{x:g}")
     ax.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return ax
+
+
+def leave_one_out(path: Any, *, ax: Axes | None = None) -> Axes:
+    """Plot the leave-one-out error against reg, with a curve for each output, and mark the best.
+
+    Parameters
+    ----------
+    path : RegPath
+        The result of :func:`rkhs_fast.reg_path`.
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> import numpy as np, rkhs_fast as rf, rkhs_fast.plot
+    >>> X = np.linspace(0, 9, 50)[:, None]
+    >>> path = rf.reg_path(X, np.sin(X[:, 0]), rf.Gaussian(), np.logspace(-8, 0, 9))
+    >>> rf.plot.leave_one_out(path).get_xlabel()
+    'reg'
+    """
+    order = np.argsort(path.regs)
+    regs, errors = path.regs[order], arrays.as_matrix(path.loo_error)[order]
+    ax = _axes(ax)
+    for index, error in enumerate(errors.T):
+        ax.plot(regs, error, ".-", label=f"output {index}" if errors.shape[1] > 1 else None)
+    ax.axvline(path.best_reg, c="0.3", ls="--", lw=1, label=f"best reg: {path.best_reg:.2g}")
+    ax.set(xscale="log", xlabel="reg", ylabel="leave-one-out mean square error")
+    ax.set_yscale("log" if (errors > 0).all() else "linear")
+    ax.legend(fontsize="small")
+    return ax
+
+
+def feature_importances(
+    model: KernelModel, X: Any, *, most: int = 20, ax: Axes | None = None
+) -> Axes:
+    """Plot ``model.feature_importances(X)`` as bars, with the largest at the top.
+
+    Parameters
+    ----------
+    model : KernelModel
+    X : array-like of shape (m, d)
+        The bars bear the model's ``feature_names``, or else the names of a data frame's columns.
+    most : int
+        The largest number of features to show.
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf, rkhs_fast.plot
+    >>> model = rf.KernelModel(rf.Linear(), [[1.0, 3.0]], [1.0])
+    >>> ax = rf.plot.feature_importances(model, [[0.0, 0.0], [1.0, 1.0]])
+    >>> [label.get_text() for label in ax.get_yticklabels()]
+    ['x0', 'x1']
+    """
+    most = as_count(most, "most")
+    shares = as_model(model, "model").feature_importances(X)
+    names = model.feature_names or frames.names_of(X) or [f"x{j}" for j in range(len(shares))]
+    shown = np.argsort(-shares, kind="stable")[:most][::-1]
+    ax = _axes(ax)
+    ax.barh(range(len(shown)), shares[shown], tick_label=[str(names[j]) for j in shown])
+    ax.set(xlabel="share of the function's changes")
+    return ax
+
+
+def fit(
+    model: KernelModel | GaussianProcess,
+    X: Any = None,
+    y: Any = None,
+    *,
+    output: int = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """Plot a model of one feature as a curve, or of two as a map, with its centres.
+
+    A Gaussian process's curve is its mean, with 95% bands for the function and, if the noise is one
+    number, for a new observation. Its map is of the mean alone.
+
+    Parameters
+    ----------
+    model : KernelModel or GaussianProcess
+    X : array-like or sparse matrix of shape (m, 1) or (m, 2), optional
+        Points to show. The plot covers them and the centres.
+    y : array-like of shape (m,) or (m, k), optional
+        Their targets.
+    output : int
+        Which of several outputs to show.
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf, rkhs_fast.plot
+    >>> model = rf.KernelModel(rf.Gaussian(), [[0.0], [3.0]], [1.0, -1.0])
+    >>> rf.plot.fit(model).get_ylabel()
+    'f(x)'
+    """
+    gp, model = (model, model.model) if isinstance(model, GaussianProcess) else (None, model)
+    centers = _coordinates(as_model(model, "model").centers, "the model's centres")
+    if (d := centers.shape[1]) > 2:
+        raise ValueError(f"only models of one or two features can be drawn, but this one has {d}")
+    if as_count(output, "output", at_least=0) >= (k := arrays.as_matrix(model.weights).shape[1]):
+        raise ValueError(f"output must be below {k}, the model's number of outputs, got {output}")
+    if X is None and y is not None:
+        raise ValueError("y needs its X")
+    points = centers[:0] if X is None else _coordinates(model._queries(X), "X")
+    if y is not None:
+        y = frames.by_name(y, model.target_names, "y")
+        y = arrays.as_matrix(arrays.as_columns(y, "y", len(points), "X"))
+        if y.shape[1] != k:
+            raise ValueError(f"y has {y.shape[1]} outputs, but the model has {k}")
+        y = y[:, output].astype(np.float64)
+    ticks = _ticks(np.vstack([centers, points]), _CURVE_POINTS if d == 1 else _MAP_POINTS)
+    ax = _axes(ax)
+    if d == 2:
+        _draw_map(ax, model, output, ticks, centers, points, y)
+    else:
+        ticks = np.sort(np.vstack([ticks, centers]), axis=0)  # a narrow peak sits at a centre
+        marked = centers if gp is None or model.n_units < gp._m else centers[:0]
+        color = _draw_curve(ax, model, output, ticks, marked, points, y)
+        if gp is not None:
+            _draw_bands(ax, gp, output, ticks, color)
+    ax.legend(fontsize="small", loc="lower left", bbox_to_anchor=(0, 1), ncols=5, frameon=False)
     return ax
 
 
@@ -117,7 +274,7 @@ def _info(model: KernelModel) -> FitInfo:
 
 
 def _shared_info(models: Sequence[KernelModel]) -> FitInfo:
-    """The last model's record, once all are known to solve one problem."""
+    """Check that all the models solve the same problem, and return the last one's `info`."""
     check_same_names(models, "one of the models")
     names = ("loss", "reg", "intercept", "max_norm", "weighted")
     others: list[dict[str, Any]]
@@ -165,154 +322,34 @@ def _rates(
     return rates
 
 
-def leave_one_out(path: Any, *, ax: Axes | None = None) -> Axes:
-    """Plot the leave-one-out error against reg, with a curve for each output, and mark the best.
-
-    Parameters
-    ----------
-    path
-        The result of :func:`rkhs_fast.reg_path`.
-    ax : matplotlib.axes.Axes, optional
-
-    Examples
-    --------
-    >>> import numpy as np, rkhs_fast as rf, rkhs_fast.plot
-    >>> X = np.linspace(0, 9, 50)[:, None]
-    >>> path = rf.reg_path(X, np.sin(X[:, 0]), rf.Gaussian(), np.logspace(-8, 0, 9))
-    >>> rf.plot.leave_one_out(path).get_xlabel()
-    'reg'
-    """
-    order = np.argsort(path.regs)
-    regs, errors = path.regs[order], arrays.as_matrix(path.loo_error)[order]
-    ax = _axes(ax)
-    for index, error in enumerate(errors.T):
-        ax.plot(regs, error, ".-", label=f"output {index}" if errors.shape[1] > 1 else None)
-    ax.axvline(path.best_reg, c="0.3", ls="--", lw=1, label=f"best reg: {path.best_reg:.2g}")
-    ax.set(xscale="log", xlabel="reg", ylabel="leave-one-out mean square error")
-    ax.set_yscale("log" if (errors > 0).all() else "linear")
-    ax.legend(fontsize="small")
-    return ax
-
-
-def feature_importances(
-    model: KernelModel, X: Any, *, most: int = 20, ax: Axes | None = None
-) -> Axes:
-    """Plot ``model.feature_importances(X)`` as bars, with the largest at the top.
-
-    Parameters
-    ----------
-    model : KernelModel
-    X : array-like of shape (m, d)
-        The bars bear the model's ``feature_names``, or else the names of a data frame's columns.
-    most : int
-        The most features to show.
-    ax : matplotlib.axes.Axes, optional
-
-    Examples
-    --------
-    >>> import rkhs_fast as rf, rkhs_fast.plot
-    >>> model = rf.KernelModel(rf.Linear(), [[1.0, 3.0]], [1.0])
-    >>> ax = rf.plot.feature_importances(model, [[0.0, 0.0], [1.0, 1.0]])
-    >>> [label.get_text() for label in ax.get_yticklabels()]
-    ['x0', 'x1']
-    """
-    most, shares = as_count(most, "most"), as_model(model, "model").feature_importances(X)
-    names = model.feature_names or frames.names_of(X) or [f"x{j}" for j in range(len(shares))]
-    shown = np.argsort(-shares, kind="stable")[:most][::-1]
-    ax = _axes(ax)
-    ax.barh(range(len(shown)), shares[shown], tick_label=[str(names[j]) for j in shown])
-    ax.set(xlabel="share of the function's changes")
-    return ax
-
-
-def fit(
-    model: KernelModel | GaussianProcess,
-    X: Any = None,
-    y: Any = None,
-    *,
-    output: int = 0,
-    ax: Axes | None = None,
-) -> Axes:
-    """Plot a model of one feature as a curve, or of two as a map, with its centres.
-
-    A Gaussian process's curve is its mean, with 95% bands for the function and, if the noise is one
-    number, for a new observation. Its map is of the mean alone.
-
-    Parameters
-    ----------
-    model : KernelModel or GaussianProcess
-    X : array-like or sparse matrix of shape (m, 1) or (m, 2), optional
-        Points to show. The plot covers them and the centres.
-    y : array-like of shape (m,) or (m, k), optional
-        Their targets.
-    output : int
-        Which of several outputs to show.
-    ax : matplotlib.axes.Axes, optional
-
-    Examples
-    --------
-    >>> import rkhs_fast as rf, rkhs_fast.plot
-    >>> model = rf.KernelModel(rf.Gaussian(), [[0.0], [3.0]], [1.0, -1.0])
-    >>> rf.plot.fit(model).get_ylabel()
-    'f(x)'
-    """
-    gp, model = (model, model.model) if isinstance(model, GaussianProcess) else (None, model)
-    centers = _coordinates(as_model(model, "model").centers, "the model's centres")
-    if (d := centers.shape[1]) > 2:
-        raise ValueError(f"only models of one or two features can be drawn, but this one has {d}")
-    if as_count(output, "output", at_least=0) >= (k := arrays.as_matrix(model.weights).shape[1]):
-        raise ValueError(f"output must be below {k}, the model's number of outputs, got {output}")
-    if X is None and y is not None:
-        raise ValueError("y needs its X")
-    points = centers[:0] if X is None else _coordinates(model._queries(X), "X")
-    if y is not None:
-        y = frames.by_name(y, model.target_names, "y")
-        y = arrays.as_matrix(arrays.as_columns(y, "y", len(points), "X"))
-        if y.shape[1] != k:
-            raise ValueError(f"y has {y.shape[1]} outputs, but the model has {k}")
-        y = y[:, output].astype(np.float64)
-    ticks = _ticks(np.vstack([centers, points]), _CURVE_POINTS if d == 1 else _MAP_POINTS)
-    ax = _axes(ax)
-    if d == 2:
-        _map(ax, model, output, ticks, centers, points, y)
-    else:
-        ticks = np.sort(np.vstack([ticks, centers]), axis=0)  # a narrow peak sits at a centre
-        marked = centers if gp is None or model.n_units < gp._m else centers[:0]
-        color = _curve(ax, model, output, ticks, marked, points, y)
-        if gp is not None:
-            _bands(ax, gp, output, ticks, color)
-    ax.legend(fontsize="small", loc="lower left", bbox_to_anchor=(0, 1), ncols=5, frameon=False)
-    return ax
-
-
-def _curve(
+def _draw_curve(
     ax: Axes, model: KernelModel, output: int, ticks: Array, centers: Array, X: Array, y: Any
 ) -> Any:
-    """Returns the curve's colour."""
+    """Draw a model of one feature with its data and centres, and return the curve's colour."""
     if y is not None:
         ax.scatter(X[:, 0], y, s=9, c="0.65", lw=0, label="data")
     elif len(X):
         ax.plot(X[:, 0], np.full(len(X), 0.02), "|", c="0.65", transform=ax.get_xaxis_transform())
     color = ax.plot(ticks[:, 0], _values(model, ticks, output), label="model")[0].get_color()
     if len(centers):
-        heights = _values(model, centers, output)
-        ax.plot(centers[:, 0], heights, "o", c=color, mfc="white", mew=1.5, label="centres")
+        values = _values(model, centers, output)
+        ax.plot(centers[:, 0], values, "o", c=color, mfc="white", mew=1.5, label="centres")
     ax.set(xlabel="x", ylabel="f(x)")
     return color
 
 
-def _bands(ax: Axes, gp: GaussianProcess, output: int, ticks: Array, color: Any) -> None:
+def _draw_bands(ax: Axes, gp: GaussianProcess, output: int, ticks: Array, color: Any) -> None:
     mean, std = _values(gp.model, ticks, output), arrays.as_matrix(gp.std(ticks))[:, output]
     bands = {"95% of f": std}
     if not gp._noise_by_row:
         noise = np.atleast_1d(gp.output_scales**2 * gp.noise)[output]
         bands["95% of y"] = np.sqrt(std**2 + noise)
     for (label, spread), alpha in zip(bands.items(), (0.3, 0.12), strict=False):
-        low, high = mean - _BAND * spread, mean + _BAND * spread
+        low, high = mean - _BAND_DEVIATIONS * spread, mean + _BAND_DEVIATIONS * spread
         ax.fill_between(ticks[:, 0], low, high, fc=color, alpha=alpha, label=label, zorder=0.9)
 
 
-def _map(
+def _draw_map(
     ax: Axes, model: KernelModel, output: int, ticks: Array, centers: Array, X: Array, y: Any
 ) -> None:
     grid = np.stack(np.meshgrid(*ticks.T), axis=-1)
@@ -342,9 +379,9 @@ def _coordinates(points: Any, name: str) -> Array:
 
 
 def _ticks(points: Array, count: int) -> Array:
-    """For each feature, a column of even steps over the points and a margin."""
+    """For each feature, a column of evenly spaced values that cover the points and a margin."""
     low, high = (points.min(axis=0), points.max(axis=0)) if len(points) else (points.sum(0),) * 2
-    margin = np.where(high > low, _MARGIN * (high - low), _LONE_MARGIN)
+    margin = np.where(high > low, _RELATIVE_MARGIN * (high - low), _FALLBACK_MARGIN)
     return np.linspace(low - margin, high + margin, count)
 
 
@@ -352,7 +389,7 @@ def _values(model: KernelModel, X: Array, output: int) -> Array:
     return arrays.as_matrix(model.predict(X))[:, output]
 
 
-def _positive(values: Any) -> Array:
+def _positive_or_nan(values: Any) -> Array:
     return np.where(np.asarray(values) > 0, values, np.nan)
 
 

@@ -1,4 +1,4 @@
-"""``gram`` and ``matvec`` for PyTorch's CPU tensors, with gradients."""
+"""``gram`` and ``matvec`` for PyTorch's CPU tensors, with first derivatives in reverse mode."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def gram(kernel: Kernel, X: Any, Z: Any = None, parameters: Any = None) -> Tenso
     Parameters
     ----------
     kernel : Kernel
-        Built in, or nested from those.
+        A built-in kernel, or one that is nested from those.
     X : tensor of shape (m, d)
     Z : tensor of shape (n, d), optional
         By default X.
@@ -31,15 +31,31 @@ def gram(kernel: Kernel, X: Any, Z: Any = None, parameters: Any = None) -> Tenso
     Returns
     -------
     tensor of shape (m, n)
-        float64 if X or Z is, or holds integers; else float32.
+        float64 if X or Z is float64 or holds integers, and else float32.
     """
     return _apply(kernel, parameters, X, Z, None)
 
 
 def matvec(kernel: Kernel, X: Any, Z: Any, W: Any, parameters: Any = None) -> Tensor:
-    """``gram(kernel, X, Z, parameters) @ W``, for W of shape (n,) or (n, k).
+    """The product ``gram(kernel, X, Z, parameters) @ W``, without storing the Gram matrix.
 
-    It is differentiable in W too, and neither pass stores the Gram matrix.
+    It is differentiable once in X, Z, W and the parameters. The backward pass does not store the
+    Gram matrix either.
+
+    Parameters
+    ----------
+    kernel : Kernel
+        A built-in kernel, or one that is nested from those.
+    X : tensor of shape (m, d)
+    Z : tensor of shape (n, d)
+    W : tensor of shape (n,) or (n, k)
+    parameters : tensor, optional
+        Replaces ``kernel.parameters``.
+
+    Returns
+    -------
+    tensor of shape (m,) or (m, k)
+        float64 if X, Z or W is float64 or holds integers, and else float32.
 
     Examples
     --------
@@ -59,20 +75,28 @@ def _apply(kernel: Kernel, parameters: Any, X: Any, Z: Any, W: Any) -> Tensor:
     parameters, X, Z, W = map(_as_tensor, (parameters, X, Z, W), ("parameters", "X", "Z", "W"))
     _tensors.check_shapes(count, parameters, X, Z, W)
     vector = W is not None and W.ndim == 1
-    Z, W = None if Z is X else Z, W[:, None] if vector else W
+    Z = None if Z is X else Z
+    W = W[:, None] if vector else W
     out: Tensor = _differentiable(text, parameters, X, Z, W)
     return out[:, 0] if vector else out
 
 
 @torch.compiler.allow_in_graph
 def _differentiable(text: str, parameters: Any, X: Tensor, Z: Any, W: Any) -> Any:
-    """Were torch.compile to look inside, it would drop `_Forward` under torch.func's transforms."""
+    """Apply `_Forward` out of torch.compile's sight.
+
+    If torch.compile traced this call, it would drop `_Forward` under torch.func's transforms.
+    """
     return _Forward.apply(text, parameters, X, Z, W)
 
 
 @torch.compiler.assume_constant_result
 def _described(kernel: Kernel) -> tuple[str, int] | None:
-    """None for a kernel that torch.compile is still making, whose fields it has not yet set."""
+    """The kernel's text and its number of parameters, as constants of a compiled graph.
+
+    The result is None for a kernel that torch.compile is still constructing, whose fields are not
+    yet set.
+    """
     if isinstance(kernel, Kernel) and not vars(kernel):
         return None
     return _description(kernel)
@@ -104,7 +128,7 @@ def _views(*tensors: Tensor | None) -> list[Any]:
     return [None if tensor is None else tensor.numpy(force=True) for tensor in tensors]
 
 
-def _batch(X: Tensor, *others: Tensor | None) -> tuple[int, ...]:
+def _batch_shape(X: Tensor, *others: Tensor | None) -> tuple[int, ...]:
     return tuple(
         torch.broadcast_shapes(*(t.shape[: X.ndim - 2] for t in (X, *others) if t is not None))
     )
@@ -122,7 +146,7 @@ def _forward(
 def _empty_result(text: str, parameters: Any, X: Tensor, Z: Any, W: Any) -> Tensor:
     width = W.shape[-1] if W is not None else (X if Z is None else Z).shape[-2]
     single = all(t is None or t.dtype == torch.float32 for t in (X, Z, W))
-    shape = *_batch(X, parameters, Z, W), X.shape[-2], width
+    shape = *_batch_shape(X, parameters, Z, W), X.shape[-2], width
     return X.new_empty(shape, dtype=torch.float32 if single else torch.float64)
 
 
@@ -137,26 +161,29 @@ def _backward(
     W: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     found = _empty_gradients(text, wanted, G, parameters, X, Z, W)
-    outs = _views(*_only(found, wanted))
+    outs = _views(*_only_wanted(found, wanted))
     _tensors.backward(text, outs, *_views(G, parameters, X, Z, W))
     return found[0], found[1], found[2], found[3]
 
 
 def _empty_gradients(text: str, wanted: str, G: Tensor, *inputs: Any) -> Any:
-    """`wanted` has a "1" for each input that needs a gradient. The others' have no entries."""
-    batch = _batch(G, *inputs)
+    """Allocate the gradients. `wanted` has a "1" for each input that needs one.
+
+    The gradient of any other input is a tensor without entries.
+    """
+    batch = _batch_shape(G, *inputs)
     return tuple(
         G.new_empty((*batch, 0)) if t is None else t.new_empty(batch + t.shape[len(batch) :])
-        for t in _only(inputs, wanted)
+        for t in _only_wanted(inputs, wanted)
     )
 
 
-def _only(tensors: Any, wanted: str) -> list[Any]:
+def _only_wanted(tensors: Any, wanted: str) -> list[Any]:
     return [t if wanted[index] == "1" else None for index, t in enumerate(tensors)]
 
 
-def _in_front(axes: Any, arguments: Any) -> list[Any]:
-    """Each tensor with vmap's axis first, or a new one of length 1."""
+def _batch_axis_first(axes: Any, arguments: Any) -> list[Any]:
+    """Move vmap's axis to the front of each tensor, or add an axis of length 1 if it has none."""
     return [
         (a[None] if axis is None else a.movedim(axis, 0)) if isinstance(a, Tensor) else a
         for axis, a in zip(axes, arguments, strict=True)
@@ -165,8 +192,12 @@ def _in_front(axes: Any, arguments: Any) -> list[Any]:
 
 _forward.register_fake(_empty_result)
 _backward.register_fake(_empty_gradients)
-_forward.register_vmap(lambda _, axes, *arguments: (_forward(*_in_front(axes, arguments)), 0))
-_backward.register_vmap(lambda _, axes, *arguments: (_backward(*_in_front(axes, arguments)), 0))
+_forward.register_vmap(
+    lambda _, axes, *arguments: (_forward(*_batch_axis_first(axes, arguments)), 0)
+)
+_backward.register_vmap(
+    lambda _, axes, *arguments: (_backward(*_batch_axis_first(axes, arguments)), 0)
+)
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -175,7 +206,10 @@ def _refuse(*_: Any) -> NoReturn:
 
 @torch.library.custom_op("rkhs_fast::refuse", mutates_args=())
 def _refuse_when_run(adjoint: Tensor) -> Tensor:
-    """torch.compile traces the backward pass of a gradient, even if nobody is going to run it."""
+    """Refuse a second derivative when it is computed, and not already when it is traced.
+
+    torch.compile traces the backward pass of a gradient even if that pass will never run.
+    """
     _refuse()
 
 
@@ -184,7 +218,11 @@ _refuse_when_run.register_vmap(lambda _, axes, adjoint: (_refuse_when_run(adjoin
 
 
 class _Forward(torch.autograd.Function):
-    """torch.func's transforms take this, but not an operator's own rule for gradients."""
+    """The forward operator with its gradients.
+
+    torch.func's transforms accept an autograd.Function, but not an operator's own rule for
+    gradients.
+    """
 
     generate_vmap_rule = True
 
@@ -202,12 +240,14 @@ class _Forward(torch.autograd.Function):
         wanted = "".join(["1" if flag else "0" for flag in ctx.needs_input_grad[1:]])
         find = _Backward.apply if torch.is_grad_enabled() else _backward
         found = find(ctx.text, wanted, G, *ctx.saved_tensors)
-        return None, *_only(found, wanted)
+        return None, *_only_wanted(found, wanted)
 
     jvp = staticmethod(_refuse)
 
 
 class _Backward(torch.autograd.Function):
+    """The backward operator, whose own derivatives raise an error."""
+
     generate_vmap_rule = True
 
     @staticmethod
@@ -226,10 +266,10 @@ class _Backward(torch.autograd.Function):
     jvp = staticmethod(_refuse)
 
 
-def _differentiate_as(function: Any, operator: Any, name: str) -> None:
-    """Give the function's rules to its bare operator, which is what a traced graph holds.
+def _register_gradients(function: Any, operator: Any, name: str) -> None:
+    """Give an autograd.Function's rules to its bare operator, which is what a traced graph holds.
 
-    PyTorch would take an operator's derivative in forward mode to be zero.
+    Forward mode is refused, because PyTorch would silently take that derivative to be zero.
     """
     operator.register_autograd(function.backward, setup_context=function.setup_context)
     reverse_mode = torch.library.get_kernel(f"rkhs_fast::{name}", "AutogradCPU")
@@ -243,5 +283,5 @@ def _differentiate_as(function: Any, operator: Any, name: str) -> None:
 
 
 _LIBRARY = torch.library.Library("rkhs_fast", "IMPL")
-_differentiate_as(_Forward, _forward, "forward")
-_differentiate_as(_Backward, _backward, "backward")
+_register_gradients(_Forward, _forward, "forward")
+_register_gradients(_Backward, _backward, "backward")

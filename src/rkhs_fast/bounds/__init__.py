@@ -1,11 +1,12 @@
-"""Bounds that are known before any n-unit model is fitted.
+"""A-priori bounds: what is known about models of n units before any is fitted.
 
-They follow V. Kůrková and M. Sanguineti, "Learning with generalization capability by kernel
-methods of bounded complexity", whose numbering the docstrings use. They are guarantees, and far
-too loose for choosing a number of units: :func:`rkhs_fast.certify` is for that.
+They follow V. Kůrková and M. Sanguineti (2005), "Learning with generalization capability by kernel
+methods of bounded complexity". Where a docstring cites a theorem or an equation, it uses the
+numbering of that paper's 2004 preprint. The bounds are guarantees, and far too loose for choosing a
+number of units: :func:`rkhs_fast.certify` is for that.
 
-In the formulas p holds the rows' weights, P = diag(p), g is the exact minimiser of E, and the
-excess of f is E(f) - E(g). s^2 is the largest K(x, x) over the rows.
+In the formulas, E is the regularised objective and g is its exact minimiser. The excess of f is
+E(f) - E(g). p holds the rows' weights, P = diag(p), and s^2 is the largest K(x, x) over the rows.
 """
 
 from ._approximation import compression_bound, maurey_jones_barron, variation

@@ -1,4 +1,9 @@
-"""How well n elements of a dictionary approximate a function (Maurey, Jones and Barron)."""
+"""The Maurey-Jones-Barron bound: how well n elements of a dictionary approximate a function.
+
+The argument is Maurey's (in Pisier, 1981), and was developed by Jones (1992) and Barron (1993). The
+mean of n elements, drawn at random from an expansion of the function, has an error of variance a /
+n.
+"""
 
 import math
 from typing import Any
@@ -11,20 +16,8 @@ from .._runtime.arrays import as_matrix, clean
 from .._runtime.scalars import as_flag, as_number
 from ._inputs import as_numbers, unwrap
 
-#: The share by which rounding may have put a computed norm above its limit.
-_SLACK = 1e-6
-
-
-def sampling_variance(variation: Any, norm: Any, radius: Any) -> float:
-    """a = (radius variation)^2 - norm^2, which bounds the variance of one sampled element."""
-    norm = as_number(norm, "norm", at_least=0)
-    reach = as_number(radius, "radius", at_least=0) * as_number(variation, "variation", at_least=0)
-    if norm > reach * (1 + _SLACK):
-        raise ValueError(
-            f"no function has a norm above radius * variation, but norm is {norm:g} and the "
-            f"product is {reach:g}"
-        )
-    return max((reach - norm) * (reach + norm), 0.0)
+#: Rounding may have put a computed norm above its limit by this share.
+_ROUNDING_ALLOWANCE = 1e-6
 
 
 def maurey_jones_barron(
@@ -37,6 +30,7 @@ def maurey_jones_barron(
     Parameters
     ----------
     n : int or array-like
+        The number of elements, at least 1.
     variation : float
         At least f's variation norm: the sum of ``|c_j|`` in any expansion of f will do.
     norm : float
@@ -46,13 +40,19 @@ def maurey_jones_barron(
     sharper : bool
         Use ``sqrt(a / (n + a / norm^2))``, which is smaller and never exceeds `norm`.
 
+    Returns
+    -------
+    float or ndarray
+        It has the shape of `n`.
+
     Examples
     --------
     >>> import rkhs_fast as rf
     >>> rf.bounds.maurey_jones_barron([1, 4], variation=5.0, norm=3.0)
     array([4., 2.])
     """
-    n, a = as_numbers(n, "n", at_least=1), sampling_variance(variation, norm, radius)
+    n = as_numbers(n, "n", at_least=1)
+    a = sampling_variance(variation, norm, radius)
     if as_flag(sharper, "sharper"):
         square = float(norm) ** 2
         n = n + (a / square if square else math.inf)
@@ -63,6 +63,14 @@ def variation(model: KernelModel) -> float:
     """The sum of the weights' sizes, which bounds the model's variation norm from above.
 
     With several outputs, a unit's size is the Euclidean norm of its weights.
+
+    Parameters
+    ----------
+    model : KernelModel
+
+    Returns
+    -------
+    float
 
     Examples
     --------
@@ -75,7 +83,22 @@ def variation(model: KernelModel) -> float:
 
 
 def compression_bound(model: KernelModel, n: Any, *, sharper: bool = False) -> Any:
-    """:func:`maurey_jones_barron` for a model: some n of its units come this near in the norm.
+    """Bound the RKHS distance from a model to the nearest combination of n of its own units.
+
+    This is :func:`maurey_jones_barron` with the model's units as the dictionary.
+
+    Parameters
+    ----------
+    model : KernelModel
+    n : int or array-like
+        The number of units to keep, at least 1.
+    sharper : bool
+        Use the sharper form of the bound, which never exceeds the model's norm.
+
+    Returns
+    -------
+    float or ndarray
+        It has the shape of `n`.
 
     Examples
     --------
@@ -89,3 +112,15 @@ def compression_bound(model: KernelModel, n: Any, *, sharper: bool = False) -> A
     return maurey_jones_barron(
         n, variation=size, norm=model.rkhs_norm(), radius=radius, sharper=sharper
     )
+
+
+def sampling_variance(variation: Any, norm: Any, radius: Any) -> float:
+    """a = (radius variation)^2 - norm^2, which bounds the variance of one sampled element."""
+    norm = as_number(norm, "norm", at_least=0)
+    reach = as_number(radius, "radius", at_least=0) * as_number(variation, "variation", at_least=0)
+    if norm > reach * (1 + _ROUNDING_ALLOWANCE):
+        raise ValueError(
+            f"no function has a norm above radius * variation, but norm is {norm:g} and the "
+            f"product is {reach:g}"
+        )
+    return max((reach - norm) * (reach + norm), 0.0)

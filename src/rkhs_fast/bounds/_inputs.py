@@ -1,6 +1,7 @@
-"""The rows that a bound is about, and the passes over their Gram matrix.
+"""The validated inputs of a bound.
 
-Arguments that are a number or an array of numbers, and results of the same shape.
+`WeightedRows` holds the rows that a bound is about, and makes the passes over their Gram matrix.
+The functions after it serve arguments that may be either a number or an array.
 """
 
 from collections.abc import Callable
@@ -27,7 +28,7 @@ class HypothesisError(ValueError):
 
 
 class WeightedRows:
-    """The rows of positive weight. y is a matrix, and is centred if `problem.offset` says so."""
+    """The rows of a problem that have positive weight. y is a matrix, less `problem.offset`."""
 
     def __init__(self, problem: Problem) -> None:
         rows, _ = problem.rows.in_memory("a bound").positive()
@@ -49,6 +50,7 @@ class WeightedRows:
 
     @classmethod
     def of_inputs(cls, X: Any, kernel: Kernel, sample_weight: Any) -> "WeightedRows":
+        """The rows for a result that depends on neither the targets nor `reg`."""
         X = as_kernel(kernel)._points(X, "X")
         return cls.of(X, np.zeros(X.shape[0]), kernel, reg=0, sample_weight=sample_weight)
 
@@ -57,8 +59,11 @@ class WeightedRows:
         return self.kernel._diagonal(self.X)
 
     @property
-    def height(self) -> float:
-        """s^2. E sees only the rows, so no larger value elsewhere enters a bound on the excess."""
+    def max_diagonal(self) -> float:
+        """s^2, the largest K(x, x) over the rows.
+
+        E sees only the rows, so a larger value elsewhere does not enter a bound on the excess.
+        """
         return float(self.diagonal.max())
 
     def weighted_gram(self) -> Array:
@@ -70,7 +75,10 @@ class WeightedRows:
         return S
 
     def reduce_rows(self, Z: Points, reduce: Callable[[Array, slice], Array]) -> Array:
-        """One value for each row of K(Z, X), from `reduce(block, rows)`, which may change it."""
+        """One value for each row of K(Z, X), from `reduce(block, rows)`.
+
+        `block` holds those `rows` of the matrix, and `reduce` may overwrite it.
+        """
         values = np.empty(Z.shape[0])
 
         def fill(rows: slice) -> None:
@@ -100,7 +108,7 @@ def unwrap(values: Any) -> Any:
 
 
 def times(factor: float, values: Any) -> Array:
-    """A product in which zero wins over inf: the zero function is bounded under any kernel."""
+    """`factor * values` with 0 * inf = 0, since the zero function is bounded under any kernel."""
     product = np.zeros(np.shape(values))
     np.multiply(factor, values, out=product, where=(values != 0) & (factor != 0))
     return product

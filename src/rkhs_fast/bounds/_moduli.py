@@ -1,4 +1,8 @@
-"""How fast E can change, and how fast it must grow away from its minimum (Proposition 5.1)."""
+"""The moduli of continuity and convexity of E, and the pointwise distances that follow.
+
+The modulus of continuity bounds how fast E can change. The modulus of convexity says how fast E
+must grow away from its minimum. Both are from Proposition 5.1.
+"""
 
 import math
 from dataclasses import dataclass
@@ -16,13 +20,19 @@ from ..kernels._gram import as_pair
 from ..losses import Loss, _as_loss
 from ._inputs import WeightedRows, as_numbers, check_penalty, unwrap
 
-#: A posterior variance is a difference, whose rounding error is below this part of K(x, x).
-_ROUNDING = 1e-12
+#: A posterior variance is a difference, whose rounding error is below this share of K(x, x).
+_ROUNDING_ALLOWANCE = 1e-12
 
 
 @dataclass(frozen=True)
 class Modulus:
-    """The function ``t -> quadratic t^2 + linear t``, of a number or an array."""
+    """The function ``t -> quadratic t^2 + linear t``.
+
+    Parameters
+    ----------
+    quadratic, linear : float
+        The coefficients.
+    """
 
     __module__ = "rkhs_fast.bounds"
 
@@ -30,16 +40,20 @@ class Modulus:
     linear: float = 0.0
 
     def __call__(self, t: Any) -> Any:
+        """Evaluate the modulus.
+
+        Parameters
+        ----------
+        t : float or array-like
+            A distance in the RKHS norm. It must not be negative.
+
+        Returns
+        -------
+        float or ndarray
+            It has the shape of `t`.
+        """
         t = as_numbers(t, "t", at_least=0)
         return unwrap((self.quadratic * t + self.linear) * t)
-
-
-def lipschitz_constant(problem: Problem) -> float:
-    """The largest Euclidean norm of V's gradient in a row's outputs; inf for the square loss."""
-    if problem.loss._coupled:
-        return math.sqrt(2)  # the distance between two probability vectors
-    slopes = problem.loss._box(np.array([[-1.0], [1.0]]))
-    return float(np.abs(slopes).max()) * math.sqrt(problem.k)
 
 
 def modulus_of_continuity(
@@ -65,6 +79,10 @@ def modulus_of_continuity(
     norm : float
         The RKHS norm of f, which has no intercept.
 
+    Returns
+    -------
+    Modulus
+
     Examples
     --------
     >>> import rkhs_fast as rf
@@ -76,15 +94,24 @@ def modulus_of_continuity(
     sample = WeightedRows.of(X, y, kernel, reg=reg, loss=loss, sample_weight=sample_weight)
     problem = sample.problem
     if problem.loss._quadratic:
-        quadratic = sample.height + problem.reg
+        quadratic = sample.max_diagonal + problem.reg
         slope = 2 * dot(sample.p, np.sqrt(row_dots(sample.y, sample.y)))
     else:
         quadratic, slope = problem.reg, lipschitz_constant(problem)
-    return Modulus(quadratic, 2 * quadratic * norm + slope * math.sqrt(sample.height))
+    return Modulus(quadratic, 2 * quadratic * norm + slope * math.sqrt(sample.max_diagonal))
 
 
 def modulus_of_convexity(reg: float) -> Modulus:
-    """``reg t^2``: under any convex loss, f at distance t from g has at least this excess.
+    """The least excess of a function at distance t from g, under any convex loss: ``reg t^2``.
+
+    Parameters
+    ----------
+    reg : float
+        The weight of the penalty. It must be positive.
+
+    Returns
+    -------
+    Modulus
 
     Examples
     --------
@@ -117,7 +144,7 @@ def pointwise_distance(
         The problem, as for :func:`rkhs_fast.fit_exact`.
     X_new : array-like or sparse matrix of shape (q, d)
     excess : float
-        From a rate or a certificate.
+        A bound on the excess of f, such as a rate or a certificate gives.
 
     Returns
     -------
@@ -134,8 +161,16 @@ def pointwise_distance(
     gain = math.sqrt(as_number(excess, "excess", at_least=0) / reg)
     X, X_new = as_pair(kernel, X, X_new, "X_new")
     sample = WeightedRows.of_inputs(X, kernel, sample_weight)
-    heights = kernel._diagonal(X_new)
+    diagonals = kernel._diagonal(X_new)
     if _as_loss(loss)._quadratic:
         variance = factorize(sample.X, kernel, noise=reg / sample.p).variance(X_new)
-        heights = np.minimum(variance + _ROUNDING * heights, heights)
-    return np.asarray(gain * np.sqrt(heights))
+        diagonals = np.minimum(variance + _ROUNDING_ALLOWANCE * diagonals, diagonals)
+    return np.asarray(gain * np.sqrt(diagonals))
+
+
+def lipschitz_constant(problem: Problem) -> float:
+    """The largest Euclidean norm of V's gradient in a row's outputs; inf for the square loss."""
+    if problem.loss._coupled:
+        return math.sqrt(2)  # the distance between two probability vectors
+    slopes = problem.loss._box(np.array([[-1.0], [1.0]]))
+    return float(np.abs(slopes).max()) * math.sqrt(problem.k)

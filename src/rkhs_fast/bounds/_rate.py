@@ -1,6 +1,8 @@
-"""What follows from a bound on the least excess of n units, and that bound for one problem.
+"""Rates: bounds R_n on the least excess that n units can reach, and what follows from them.
 
-The rate for any functional on a Hilbert space, from its moduli (Theorem 4.2).
+`BaseRate` turns R_n into distances from the exact solution, and into numbers of units. `Rate` is
+the R_n of one kernel problem, whose constants `_methods` computes. `GeneralRate` is the R_n of any
+functional on a Hilbert space, from its moduli of continuity and convexity (Theorem 4.2).
 """
 
 import dataclasses
@@ -19,44 +21,81 @@ from ..losses import Loss, _as_loss
 from ._approximation import sampling_variance
 from ._inputs import HypothesisError, as_numbers, times, unwrap
 
-#: A distance is sought between this and its inverse, to float64's relative precision.
-_FARTHEST, _PRECISION = 1e100, 1e-15
+#: A distance is sought between this and its reciprocal.
+_MAX_DISTANCE = 1e100
+#: The bisection for a distance stops at about float64's relative precision.
+_RELATIVE_TOLERANCE = 1e-15
 
 
-class Guarantee(ABC):
+class BaseRate(ABC):
     """The methods that all rates share."""
 
     @abstractmethod
-    def _least_excess(self, n: Array) -> Array:
-        """R_n, which does not rise with n."""
+    def _min_excess_bound(self, n: Array) -> Array:
+        """R_n, the bound on the least excess of n units. It does not rise with n."""
 
     @abstractmethod
     def _distance(self, excess: Array) -> Array:
         """How far from g a function of this excess can be."""
 
     def excess(self, n: Any, *, slack: Any = 0.0) -> Any:
-        """A bound on the excess of any model within `slack` of the best E that n units reach.
+        """Bound the excess of any model that is within `slack` of the best model of n units.
 
-        n and `slack` are numbers or arrays, and the result has their broadcast shape.
+        Parameters
+        ----------
+        n : int or array-like
+            The number of units, at least 1.
+        slack : float or array-like
+            How far the model's E may be above the lowest E that n units reach.
+
+        Returns
+        -------
+        float or ndarray
+            It has the broadcast shape of `n` and `slack`.
         """
         n, slack = as_numbers(n, "n", at_least=1), as_numbers(slack, "slack", at_least=0)
-        return unwrap(self._least_excess(n) + slack)
+        return unwrap(self._min_excess_bound(n) + slack)
 
     def rkhs_distance(self, n: Any, *, slack: Any = 0.0) -> Any:
-        """A bound on that model's distance from the exact solution in the RKHS norm."""
+        """Bound the RKHS distance from the exact solution, for a model as in :meth:`excess`.
+
+        Parameters
+        ----------
+        n : int or array-like
+            The number of units, at least 1.
+        slack : float or array-like
+            How far the model's E may be above the lowest E that n units reach.
+
+        Returns
+        -------
+        float or ndarray
+            It has the broadcast shape of `n` and `slack`.
+        """
         return unwrap(self._distance(np.asarray(self.excess(n, slack=slack))))
 
     def units_for(self, excess: float, *, slack: float = 0.0) -> int:
         """The smallest n at which the bound is at most `excess`.
 
-        It is often more than the number of rows, with which the exact model has no excess at all.
+        It is often more than the number of rows, although the exact model has only that many units
+        and no excess at all.
+
+        Parameters
+        ----------
+        excess : float
+            The excess to guarantee. It must be greater than `slack`.
+        slack : float
+            How far the model's E may be above the lowest E that n units reach.
+
+        Returns
+        -------
+        int
         """
         excess, slack = as_number(excess, "excess", above=0), as_number(slack, "slack", at_least=0)
         if slack >= excess:
             raise ValueError(f"excess must be greater than slack, got {excess:g} and {slack:g}")
 
         def reaches(n: int) -> bool:
-            return bool(self._least_excess(np.asarray(float(n))) + slack <= excess)
+            return bool(self._min_excess_bound(np.asarray(float(n))) + slack <= excess)
 
         low, high = 0, 1
         while not reaches(high):
@@ -70,7 +109,7 @@ class Guarantee(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rate(Guarantee):
+class Rate(BaseRate):
     """Some n-unit model has an excess of at most ``u / (n + shift) + v / sqrt(n)``.
 
     Made by :func:`rate`. The model's centres can be taken from the rows, so the bound holds for
@@ -79,9 +118,11 @@ class Rate(Guarantee):
     Attributes
     ----------
     method : str
+        The method of :func:`rate` that gave the bound.
     u, v, shift : float
+        The constants of the bound.
     kernel, loss, reg, intercept
-        The problem.
+        The problem that the bound is about.
     """
 
     __module__ = "rkhs_fast.bounds"
@@ -95,7 +136,7 @@ class Rate(Guarantee):
     reg: float
     intercept: bool
 
-    def _least_excess(self, n: Array) -> Array:
+    def _min_excess_bound(self, n: Array) -> Array:
         return np.asarray(self.u / (n + self.shift) + self.v / np.sqrt(n))
 
     def _distance(self, excess: Array) -> Array:
@@ -114,9 +155,22 @@ class Rate(Guarantee):
         return None
 
     def sup_distance(self, n: Any, *, slack: Any = 0.0) -> Any:
-        """A bound on that model's difference from the exact prediction, over all inputs.
+        """Bound the largest difference from the exact prediction, for a model as in :meth:`excess`.
 
-        It is inf where it cannot be proved, and :attr:`caveat` then says why.
+        The bound holds over all inputs. It is inf where it cannot be proved, and :attr:`caveat`
+        then says why.
+
+        Parameters
+        ----------
+        n : int or array-like
+            The number of units, at least 1.
+        slack : float or array-like
+            How far the model's E may be above the lowest E that n units reach.
+
+        Returns
+        -------
+        float or ndarray
+            It has the broadcast shape of `n` and `slack`.
         """
         excess = np.asarray(self.excess(n, slack=slack))
         if self.intercept and not _as_loss(self.loss)._quadratic:
@@ -129,9 +183,19 @@ class Rate(Guarantee):
         return unwrap(times(math.sqrt(gain), np.sqrt(excess)))
 
     def sharpened(self) -> "Rate":
-        """The same square-loss theorem without its term in ``1 / sqrt(n)``.
+        """The same square-loss bound without its term in ``1 / sqrt(n)``.
 
         That term comes from the slope of E, which is zero at the minimiser.
+
+        Returns
+        -------
+        Rate
+            Its ``v`` is 0.
+
+        Raises
+        ------
+        HypothesisError
+            If the loss is not the square loss.
         """
         if not _as_loss(self.loss)._quadratic:
             raise HypothesisError(f"the sharper form needs the square loss, got {self.loss!r}")
@@ -141,8 +205,20 @@ class Rate(Guarantee):
 
 
 @dataclass(frozen=True)
-class GeneralRate(Guarantee):
-    """The bound ``continuity(sqrt(variance / n))``, made by :func:`general_rate`."""
+class GeneralRate(BaseRate):
+    """The bound ``continuity(sqrt(variance / n))``, made by :func:`general_rate`.
+
+    Attributes
+    ----------
+    continuity : callable
+        The functional's modulus of continuity at its minimiser.
+    convexity : callable or None
+        Its modulus of convexity, if one is known.
+    variance : float
+        The constant a of :func:`maurey_jones_barron`.
+    radius : float
+        A bound on the norm of every element of the dictionary.
+    """
 
     __module__ = "rkhs_fast.bounds"
 
@@ -151,43 +227,52 @@ class GeneralRate(Guarantee):
     variance: float
     radius: float
 
-    def _least_excess(self, n: Array) -> Array:
-        return _each(lambda t: _value(self.continuity, "continuity", t), np.sqrt(self.variance / n))
+    def _min_excess_bound(self, n: Array) -> Array:
+        return _elementwise(
+            lambda t: _checked_value(self.continuity, "continuity", t), np.sqrt(self.variance / n)
+        )
 
     def _distance(self, excess: Array) -> Array:
-        return _each(self._farthest, excess)
+        return _elementwise(self._invert_convexity, excess)
 
-    def _farthest(self, excess: float) -> float:
-        """The last t with convexity(t) <= excess, from above. A root finder may stop before it."""
+    def _invert_convexity(self, excess: float) -> float:
+        """The largest t with convexity(t) <= excess, rounded up.
+
+        Bisection keeps the result an upper bound, whereas a root finder may stop short of it.
+        """
         convexity = self.convexity
         if convexity is None:
             return math.inf
         low, high = 0.0, 1.0
-        while _value(convexity, "convexity", high) <= excess:
+        while _checked_value(convexity, "convexity", high) <= excess:
             low, high = high, 2 * high
-            if high > _FARTHEST:
+            if high > _MAX_DISTANCE:
                 return math.inf
-        while high - low > _PRECISION * high and high > 1 / _FARTHEST:
+        while high - low > _RELATIVE_TOLERANCE * high and high > 1 / _MAX_DISTANCE:
             middle = (low + high) / 2
-            inside = _value(convexity, "convexity", middle) <= excess
+            inside = _checked_value(convexity, "convexity", middle) <= excess
             low, high = (middle, high) if inside else (low, middle)
         return high
 
     def sup_distance(self, n: Any, *, slack: Any = 0.0) -> Any:
-        """A bound on the inner product of the difference with any element of the dictionary.
+        """Bound the inner product of f - g with any element of the dictionary.
 
-        For kernel units, that is the difference in prediction at the elements' centres.
+        Here f is a model as in :meth:`excess`, and g is the minimiser. For kernel units, the inner
+        product is the difference in prediction at the element's centre.
+
+        Parameters
+        ----------
+        n : int or array-like
+            The number of units, at least 1.
+        slack : float or array-like
+            How far the model's E may be above the lowest E that n units reach.
+
+        Returns
+        -------
+        float or ndarray
+            It has the broadcast shape of `n` and `slack`.
         """
         return unwrap(times(self.radius, np.asarray(self.rkhs_distance(n, slack=slack))))
-
-
-def _each(function: Callable[[float], float], values: Array) -> Array:
-    return np.array([function(float(value)) for value in values.flat]).reshape(values.shape)
-
-
-def _value(modulus: Callable[[float], float], name: str, t: float) -> float:
-    value = modulus(t)
-    return math.inf if value == math.inf else as_number(value, f"{name}({t:g})", at_least=0)
 
 
 def general_rate(
@@ -207,7 +292,12 @@ def general_rate(
     convexity : callable, optional
         A non-decreasing modulus of convexity. Without one, the distances are inf.
     variation, norm, radius : float
-        Of the minimiser and the dictionary, as for :func:`maurey_jones_barron`.
+        The minimiser's variation norm and norm, and a bound on the norms of the dictionary's
+        elements, as for :func:`maurey_jones_barron`.
+
+    Returns
+    -------
+    GeneralRate
 
     Examples
     --------
@@ -222,3 +312,12 @@ def general_rate(
         raise TypeError(f"convexity must be callable or None, got {convexity!r}")
     variance = sampling_variance(variation, norm, radius)
     return GeneralRate(continuity, convexity, variance, float(radius))
+
+
+def _elementwise(function: Callable[[float], float], values: Array) -> Array:
+    return np.array([function(float(value)) for value in values.flat]).reshape(values.shape)
+
+
+def _checked_value(modulus: Callable[[float], float], name: str, t: float) -> float:
+    value = modulus(t)
+    return math.inf if value == math.inf else as_number(value, f"{name}({t:g})", at_least=0)

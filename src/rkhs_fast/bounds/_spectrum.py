@@ -1,6 +1,7 @@
-"""The conditioning of the exact square-loss system.
+"""Bounds on the exact square-loss problem that need only the extreme eigenvalues of K.
 
-The size of the exact square-loss solution, without solving for it (Proposition 5.3).
+`condition` gives the condition number of its linear system. `solution_bounds` bounds the size of
+its solution without solving for it (Proposition 5.3).
 """
 
 import math
@@ -9,7 +10,7 @@ from typing import Any
 
 from .._runtime.scalars import as_flag, as_number
 from ..kernels import Kernel
-from ._eigenvalues import enclose
+from ._eigenvalues import eigenvalue_interval
 from ._inputs import WeightedRows, check_penalty
 
 
@@ -20,11 +21,13 @@ class Condition:
     Attributes
     ----------
     smallest, largest : float
-        No eigenvalue of S lies outside these. For equal weights they are K's divided by m.
+        Every eigenvalue of ``S = P^1/2 K P^1/2`` lies between these. With equal weights, S is
+        K / m.
     exact : bool
-        Whether they are the extreme eigenvalues up to rounding. If not, every figure here is an
-        upper bound.
+        Whether they are the extreme eigenvalues up to rounding. If not, the condition number and
+        the other results here are upper bounds.
     reg : float
+        The weight of the penalty.
     """
 
     __module__ = "rkhs_fast.bounds"
@@ -36,28 +39,34 @@ class Condition:
 
     @property
     def number(self) -> float:
-        """``(reg + largest) / (reg + smallest)``"""
+        """The condition number, ``(reg + largest) / (reg + smallest)``."""
         return _ratio(self.reg + self.largest, self.reg + self.smallest)
 
     @property
     def kernel_bound(self) -> float:
-        """``largest / smallest``, which bounds the number at every reg (equation 3)."""
+        """A bound on :attr:`number` at every reg: ``largest / smallest`` (equation 3)."""
         return _ratio(self.largest, self.smallest)
 
     @property
     def reg_bound(self) -> float:
-        """``1 + largest / reg``, which bounds it however singular K is (equation 4)."""
+        """A bound on :attr:`number` however singular K is: ``1 + largest / reg`` (equation 4)."""
         return 1 + _ratio(self.largest, self.reg)
 
     def reg_for(self, limit: float) -> float:
-        """The smallest reg at which :attr:`number` is at most `limit`, which must exceed 1."""
+        """The smallest reg at which :attr:`number` is at most `limit`.
+
+        Parameters
+        ----------
+        limit : float
+            The largest acceptable condition number. It must exceed 1.
+
+        Returns
+        -------
+        float
+        """
         limit = as_number(limit, "limit", above=1)
         # The factor keeps rounding from leaving the number just above the limit.
         return max((self.largest * (1 + 1e-15) - limit * self.smallest) / (limit - 1), 0.0)
-
-
-def _ratio(a: float, b: float) -> float:
-    return a / b if b else math.inf
 
 
 def condition(X: Any, kernel: Kernel, *, reg: float = 0.0, sample_weight: Any = None) -> Condition:
@@ -71,7 +80,12 @@ def condition(X: Any, kernel: Kernel, *, reg: float = 0.0, sample_weight: Any = 
     X : array-like or sparse matrix of shape (m, d)
     kernel : Kernel
     reg : float
+        The weight of the penalty. It must not be negative.
     sample_weight : array-like of shape (m,), optional
+
+    Returns
+    -------
+    Condition
 
     Examples
     --------
@@ -81,7 +95,7 @@ def condition(X: Any, kernel: Kernel, *, reg: float = 0.0, sample_weight: Any = 
     (101, inf, 0.1)
     """
     reg = as_number(reg, "reg", at_least=0)
-    return Condition(*enclose(WeightedRows.of_inputs(X, kernel, sample_weight)), reg)
+    return Condition(*eigenvalue_interval(WeightedRows.of_inputs(X, kernel, sample_weight)), reg)
 
 
 @dataclass(frozen=True)
@@ -91,11 +105,11 @@ class SolutionBounds:
     Attributes
     ----------
     variation : float
-        On the sum of the sizes of g's weights, and so on its variation norm.
+        A bound on the sum of the sizes of g's weights, and so on its variation norm.
     norm : float
-        On its RKHS norm.
+        A bound on g's RKHS norm.
     variance : float
-        On ``a = s^2 variation(g)^2 - |g|^2``, the constant of :func:`maurey_jones_barron`.
+        A bound on ``a = s^2 variation(g)^2 - |g|^2``, the constant of :func:`maurey_jones_barron`.
     """
 
     __module__ = "rkhs_fast.bounds"
@@ -103,12 +117,6 @@ class SolutionBounds:
     variation: float
     norm: float
     variance: float
-
-
-def from_eigenvalues(sample: WeightedRows, low: float, high: float) -> SolutionBounds:
-    """c = P^1/2 v with (S + reg) v = P^1/2 y, so |c|_1 <= |v| and |g|^2 = v'S v."""
-    size = math.sqrt(sample.problem.spread.sum()) / (sample.problem.reg + low)
-    return SolutionBounds(size, math.sqrt(high) * size, max(sample.height - low, 0.0) * size * size)
 
 
 def solution_bounds(
@@ -128,7 +136,12 @@ def solution_bounds(
     X, y, kernel, reg, sample_weight, intercept
         The problem, as for :func:`rkhs_fast.fit_exact`.
     simplified : bool
-        Take the smallest eigenvalue as 0, which gives the weaker equations 10 to 12.
+        Take the smallest eigenvalue as 0, which gives simpler and weaker bounds (equations 10
+        to 12).
+
+    Returns
+    -------
+    SolutionBounds
 
     Examples
     --------
@@ -142,5 +155,20 @@ def solution_bounds(
         X, y, kernel, reg=reg, sample_weight=sample_weight, intercept=intercept
     )
     check_penalty(sample.problem.reg)
-    low, high, _ = enclose(sample)
-    return from_eigenvalues(sample, 0.0 if simplified else low, high)
+    low, high, _ = eigenvalue_interval(sample)
+    return bounds_from_eigenvalues(sample, 0.0 if simplified else low, high)
+
+
+def bounds_from_eigenvalues(sample: WeightedRows, low: float, high: float) -> SolutionBounds:
+    """The bounds on the exact solution, given that the eigenvalues of S lie in [low, high].
+
+    Its weights are c = P^1/2 v, where (S + reg) v = P^1/2 y. So |c|_1 <= |v| and |g|^2 = v'S v.
+    """
+    size = math.sqrt(sample.problem.spread.sum()) / (sample.problem.reg + low)
+    return SolutionBounds(
+        size, math.sqrt(high) * size, max(sample.max_diagonal - low, 0.0) * size * size
+    )
+
+
+def _ratio(a: float, b: float) -> float:
+    return a / b if b else math.inf

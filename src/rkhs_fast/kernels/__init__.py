@@ -1,8 +1,11 @@
-"""Kernels.
+"""The built-in kernels, and the operations that combine them into new ones.
 
-A kernel is a frozen value. Its ``length_scale``, one number or one per feature, divides the
-inputs; in the formulas x and z are already divided, and r = ``|x - z|``. Kernels nest to any
-depth: ``k1 + k2``, ``k1 * k2``, ``2.5 * k``, ``k.on(features)`` and ``Transformed(k, matrix)``.
+A kernel is an immutable value. Its ``length_scale`` divides the inputs, and is either one number or
+one per feature (automatic relevance determination, ARD). In the formulas, x and z are already
+divided by it, and r = ``|x - z|``.
+
+Kernels nest to any depth: ``k1 + k2``, ``k1 * k2``, ``2.5 * k``, ``k.on(features)`` and
+``Transformed(k, matrix)``.
 """
 
 from ._algebra import Amplified, Constant, Kernel, Product, Restricted, Sum, Transformed
@@ -37,6 +40,6 @@ __all__ = [
     "Transformed",
 ]
 
-# Pickles then hold the public names, which stay when a class moves to another file.
+# Pickles name a class by its module. The public one stays valid if the class moves to another file.
 for _name in __all__:
     globals()[_name].__module__ = __name__

@@ -1,4 +1,8 @@
-"""The algebra of kernels: sums, products, multiples, and maps of the features."""
+"""The algebra of kernels: sums, products, multiples, and maps of the features.
+
+`Kernel` supplies the operators, which build a tree. Each inner node is a subclass of `Nested`. That
+class does the traversals, so a subclass only says how to combine the results of its parts.
+"""
 
 import math
 import numbers
@@ -21,7 +25,7 @@ from ._gram import gram
 from ._tree import fold, walk
 
 #: In a message, a matrix with more entries than this is shown by its shape.
-_SHOWN = 16
+_MAX_SHOWN_ENTRIES = 16
 
 
 class Kernel(BaseKernel):
@@ -33,6 +37,18 @@ class Kernel(BaseKernel):
     __array_ufunc__ = None  # so that NumPy's numbers leave `number * kernel` to the kernel
 
     def __call__(self, X: Any, Z: Any = None) -> Array:
+        """The matrix of kernel values between the rows of X and of Z; see :func:`rkhs_fast.gram`.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (m, d)
+        Z : array-like or sparse matrix of shape (n, d), optional
+            By default X.
+
+        Returns
+        -------
+        ndarray of shape (m, n)
+        """
         return gram(self, X, Z)
 
     def __add__(self, other: "Kernel | float") -> "Kernel":
@@ -52,7 +68,16 @@ class Kernel(BaseKernel):
         return Amplified(self, other)
 
     def on(self, features: Any) -> "Kernel":
-        """The kernel that sees only some columns: an index, several, a slice or a mask.
+        """Return the kernel that sees only some columns of its inputs.
+
+        Parameters
+        ----------
+        features : int, sequence of int, slice or boolean mask
+            The columns, counted from 0. A slice needs a stop.
+
+        Returns
+        -------
+        Restricted
 
         Examples
         --------
@@ -63,12 +88,16 @@ class Kernel(BaseKernel):
         return Restricted(self, features)
 
     def _unmapped(self) -> tuple["Kernel", Array | None]:
-        """The kernel inside a `Transformed` one, and its matrix. Any other has no matrix."""
+        """A `Transformed` kernel's inner kernel and matrix. Any other returns itself and None."""
         return self, None
 
     @classmethod
     def _rebuilt(cls, flat: list[Any]) -> "Kernel":
-        """The inverse of `Nested._flat`. Pickles hold this method's name, and no private module."""
+        """The inverse of `Nested._flat`.
+
+        Pickles hold this method's name. It belongs to a public class so that they need not name a
+        private module.
+        """
         stack: list[Kernel] = []
         for entry in flat:
             if not isinstance(entry, Kernel):
@@ -79,8 +108,13 @@ class Kernel(BaseKernel):
 
 
 class Nested(Kernel):
-    """A subclass is a dataclass without `eq` and `repr`, whose generated forms would recurse."""
+    """A kernel that is built from other kernels, its parts.
 
+    A subclass must be a dataclass without `eq` and `repr`, since the generated methods would
+    recurse.
+    """
+
+    #: The operation of its `Step` in a formula.
     _operation: ClassVar[str]
 
     def __post_init__(self) -> None:
@@ -89,16 +123,16 @@ class Nested(Kernel):
 
     @property
     def _factor(self) -> float:
-        """The amplitude that the operation takes."""
+        """The amplitude of this kernel's step in a formula."""
         return 1.0
 
     @abstractmethod
-    def _written(self, parts: list[tuple[str, int]], brief: bool) -> str:
-        """The formula, from each part's formula and precedence."""
+    def _joint_formula(self, parts: list[tuple[str, int]], brief: bool) -> str:
+        """This kernel's repr, from the repr and the precedence of each part."""
 
     @abstractmethod
-    def _joint_steepness(self, slopes: list[float], heights: list[float]) -> float:
-        """`_steepness`, from that of each part and its height."""
+    def _joint_lipschitz(self, constants: list[float], diagonals: list[float]) -> float:
+        """`_lipschitz`, from the `_lipschitz` and the `_diagonal_bound` of each part."""
 
     def _joint_lengths(self, d: int, parts: list[Array]) -> Array:
         """`_lengths`, from those of each part."""
@@ -109,20 +143,22 @@ class Nested(Kernel):
         raise self._no_transform()
 
     def _width(self, d: int) -> int:
-        """The features that its parts see."""
+        """The number of features that the parts see, when this kernel is given d."""
         return d
 
-    def _checked(self, X: Points, name: str) -> Points:
-        """Refuse an X that it cannot map, and return one like that which its parts see."""
+    def _checked_for_parts(self, X: Points, name: str) -> Points:
+        """Refuse an X that this kernel cannot map. Return a stand-in for what the parts see."""
         return X
 
     def _leaves(self) -> Iterator[Kernel]:
         return (kernel for kernel, _ in walk(self) if not kernel._parts)
 
     def _fold(self, leaf: Callable[[Any], Any], whole: Callable[[Any, list[Any]], Any]) -> Any:
+        """Fold the tree, with `leaf(kernel)` at the leaves and `whole(kernel, results)` above."""
         return fold(walk(self), lambda k, _, parts: whole(k, parts) if parts else leaf(k))
 
     def _widths(self, d: int) -> list[tuple[Any, int]]:
+        """A `walk` whose contexts are the numbers of features that each kernel is given."""
         return walk(self, d, lambda whole, _, width: whole._width(width))
 
     @property
@@ -149,12 +185,12 @@ class Nested(Kernel):
         return float(self._fold(lambda leaf: leaf._diagonal_bound, Nested._combined))
 
     @property
-    def _steepness(self) -> float:
+    def _lipschitz(self) -> float:
         def whole(kernel: Nested, parts: list[tuple[float, float]]) -> tuple[float, float]:
-            slopes, heights = map(list, zip(*parts, strict=True))
-            return kernel._joint_steepness(slopes, heights), kernel._combined(heights)
+            constants, diagonals = map(list, zip(*parts, strict=True))
+            return kernel._joint_lipschitz(constants, diagonals), kernel._combined(diagonals)
 
-        return float(self._fold(lambda leaf: (leaf._steepness, leaf._diagonal_bound), whole)[0])
+        return float(self._fold(lambda leaf: (leaf._lipschitz, leaf._diagonal_bound), whole)[0])
 
     def _lengths(self, d: int) -> Array:
         def visit(kernel: Any, d: int, parts: list[Array]) -> Array:
@@ -179,11 +215,12 @@ class Nested(Kernel):
 
     def _points(self, X: Any, name: str) -> Points:
         X = arrays.as_points(X, name, numeric=self._trusted)
-        # Numbers are checked by now. Of other data, each part must look at the columns it sees.
+        # Numeric data is checked by now, so the parts need only its shape. Other data, such as
+        # strings, must be checked by each part, in the columns that the part sees.
         start = np.empty((0, X.shape[1])) if X.dtype.kind in "fiub" else X
 
         def enter(whole: Nested, _: str, seen: tuple[Points, str]) -> tuple[Points, str]:
-            inner = whole._checked(*seen)
+            inner = whole._checked_for_parts(*seen)
             return seen if inner is seen[0] else (inner, f"the mapped {name}")
 
         for kernel, seen in walk(self, (start, name), enter):
@@ -211,7 +248,7 @@ class Nested(Kernel):
         return [Step(self._operation, self._factor, view)]
 
     def _flat(self) -> list[Any]:
-        """Each kernel after its parts: a leaf as it is, another as its class and own fields."""
+        """The kernels in post-order: a leaf as it is, and any other as its class and own fields."""
         return [(type(k), k._own_fields()) if k._parts else k for k, _ in walk(self)]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -232,7 +269,7 @@ class Nested(Kernel):
     def _formula(self, brief: bool) -> str:
         text, _ = self._fold(
             lambda leaf: (repr(leaf), leaf._precedence),
-            lambda kernel, parts: (kernel._written(parts, brief), kernel._precedence),
+            lambda kernel, parts: (kernel._joint_formula(parts, brief), kernel._precedence),
         )
         return str(text)
 
@@ -243,22 +280,21 @@ class Nested(Kernel):
         return self._formula(brief=True)
 
 
-def _comparable(value: Any) -> Any:
-    return (value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value
-
-
-def bracketed(part: tuple[str, int], precedence: int) -> str:
-    """A part's formula, as an operand that must bind at least this tightly."""
-    return part[0] if part[1] >= precedence else f"({part[0]})"
-
-
 @dataclass(frozen=True)
 class Constant(Kernel):
-    """``value`` for every pair of points. As a term of a sum, it is a penalised intercept."""
+    """The kernel that has the same value for every pair of points.
+
+    As a term of a sum, it acts as a penalised intercept.
+
+    Parameters
+    ----------
+    value : float
+        It must be positive.
+    """
 
     value: float = 1.0
     _differentiable = True
-    _steepness = 0.0
+    _lipschitz = 0.0
 
     def __post_init__(self) -> None:
         self._set("value", as_number(self.value, "value", above=0))
@@ -292,7 +328,11 @@ class Constant(Kernel):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sum(Nested):
-    """``k1 + k2``
+    """The sum of two kernels, ``k1 + k2``.
+
+    Parameters
+    ----------
+    k1, k2 : Kernel
 
     Examples
     --------
@@ -305,11 +345,11 @@ class Sum(Nested):
     k2: Kernel
     _parts, _operation, _precedence = ("k1", "k2"), "add", 0
 
-    def _written(self, parts: list[tuple[str, int]], brief: bool) -> str:
+    def _joint_formula(self, parts: list[tuple[str, int]], brief: bool) -> str:
         return f"{parts[0][0]} + {bracketed(parts[1], self._precedence + 1)}"
 
-    def _joint_steepness(self, slopes: list[float], heights: list[float]) -> float:
-        return math.hypot(*slopes)
+    def _joint_lipschitz(self, constants: list[float], diagonals: list[float]) -> float:
+        return math.hypot(*constants)
 
     def _joint_log_transform(self, parts: list[Array]) -> Array:
         return np.asarray(np.logaddexp(parts[0], parts[1]))
@@ -317,25 +357,39 @@ class Sum(Nested):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Product(Nested):
-    """``k1 * k2``, entry by entry."""
+    """The product of two kernels, ``k1 * k2``, entry by entry.
+
+    Parameters
+    ----------
+    k1, k2 : Kernel
+    """
 
     k1: Kernel
     k2: Kernel
     _parts, _operation, _precedence = ("k1", "k2"), "multiply", 1
 
-    def _written(self, parts: list[tuple[str, int]], brief: bool) -> str:
+    def _joint_formula(self, parts: list[tuple[str, int]], brief: bool) -> str:
         first, second = (bracketed(part, self._precedence + i) for i, part in enumerate(parts))
         return f"{first} * {second}"
 
-    def _joint_steepness(self, slopes: list[float], heights: list[float]) -> float:
-        # The product rule. Where the heights are finite they are constant, so no cross term stays.
-        pairs = zip(slopes, reversed(heights), strict=True)
-        return math.hypot(*(slope and slope * math.sqrt(height) for slope, height in pairs))
+    def _joint_lipschitz(self, constants: list[float], diagonals: list[float]) -> float:
+        # This is the product rule. A bounded K(x, x) is the same at every x, so no cross term
+        # remains. The `and` keeps 0 * inf from giving NaN.
+        pairs = zip(constants, reversed(diagonals), strict=True)
+        return math.hypot(*(L and L * math.sqrt(diagonal) for L, diagonal in pairs))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Amplified(Nested):
-    """``amplitude * kernel``, for a positive number."""
+    """A multiple of a kernel, ``amplitude * kernel``.
+
+    Parameters
+    ----------
+    kernel : Kernel
+    amplitude : float
+        It must be positive. It multiplies K itself, so it is a variance and not a standard
+        deviation.
+    """
 
     kernel: Kernel
     amplitude: float
@@ -357,11 +411,11 @@ class Amplified(Nested):
     def _radial(self) -> Profile | None:
         return None if self.kernel._parts else self.kernel._radial
 
-    def _written(self, parts: list[tuple[str, int]], brief: bool) -> str:
+    def _joint_formula(self, parts: list[tuple[str, int]], brief: bool) -> str:
         return f"{self.amplitude!r} * {bracketed(parts[0], self._precedence + 1)}"
 
-    def _joint_steepness(self, slopes: list[float], heights: list[float]) -> float:
-        return math.sqrt(self.amplitude) * slopes[0]
+    def _joint_lipschitz(self, constants: list[float], diagonals: list[float]) -> float:
+        return math.sqrt(self.amplitude) * constants[0]
 
     def _joint_log_transform(self, parts: list[Array]) -> Array:
         return parts[0] + math.log(self.amplitude)
@@ -369,7 +423,14 @@ class Amplified(Nested):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Restricted(Nested):
-    """``kernel.on(features)``: the kernel of those columns alone, in that order."""
+    """A kernel of only some columns of the inputs, ``kernel.on(features)``.
+
+    Parameters
+    ----------
+    kernel : Kernel
+    features : int, sequence of int, slice or boolean mask
+        The columns that `kernel` sees, in that order. They count from 0, and a slice needs a stop.
+    """
 
     kernel: Kernel
     features: Any
@@ -379,13 +440,13 @@ class Restricted(Nested):
         super().__post_init__()
         self._set("features", as_features(self.features))
 
-    def _written(self, parts: list[tuple[str, int]], brief: bool) -> str:
+    def _joint_formula(self, parts: list[tuple[str, int]], brief: bool) -> str:
         return f"{bracketed(parts[0], self._precedence)}.on({list(self.features)})"
 
     def _width(self, d: int) -> int:
         return len(self.features)
 
-    def _checked(self, X: Points, name: str) -> Points:
+    def _checked_for_parts(self, X: Points, name: str) -> Points:
         if (last := max(self.features)) >= X.shape[1]:
             raise ValueError(
                 f"features holds the column {last}, but {name} has {X.shape[1]} features"
@@ -400,13 +461,21 @@ class Restricted(Nested):
         np.minimum.at(lengths, list(self.features), parts[0])
         return lengths
 
-    def _joint_steepness(self, slopes: list[float], heights: list[float]) -> float:
-        return math.sqrt(max(Counter(self.features).values())) * slopes[0]
+    def _joint_lipschitz(self, constants: list[float], diagonals: list[float]) -> float:
+        # A column that is taken c times stretches distances by up to sqrt(c).
+        return math.sqrt(max(Counter(self.features).values())) * constants[0]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Transformed(Nested):
-    """``kernel(x @ matrix, z @ matrix)``, for a matrix with one row per feature.
+    """A kernel of linearly mapped inputs, ``kernel(x @ matrix, z @ matrix)``.
+
+    Parameters
+    ----------
+    kernel : Kernel
+    matrix : array-like of shape (d, r)
+        It has one row per feature, and `kernel` sees r features. Its entries are among the
+        ``parameters`` as they are, and not as logarithms.
 
     Examples
     --------
@@ -444,14 +513,15 @@ class Transformed(Nested):
     def _unmapped(self) -> tuple[Kernel, Array]:
         return self.kernel, self.matrix
 
-    def _written(self, parts: list[tuple[str, int]], brief: bool) -> str:
-        (d, r), short = self.matrix.shape, brief and self.matrix.size > _SHOWN
+    def _joint_formula(self, parts: list[tuple[str, int]], brief: bool) -> str:
+        d, r = self.matrix.shape
+        short = brief and self.matrix.size > _MAX_SHOWN_ENTRIES
         return f"Transformed({parts[0][0]}, {f'<{d} x {r}>' if short else self.matrix.tolist()})"
 
     def _width(self, d: int) -> int:
         return int(self.matrix.shape[1])
 
-    def _checked(self, X: Points, name: str) -> Points:
+    def _checked_for_parts(self, X: Points, name: str) -> Points:
         if X.shape[1] != len(self.matrix):
             raise ValueError(
                 f"matrix has {len(self.matrix)} rows, but {name} has {X.shape[1]} features; it "
@@ -468,6 +538,15 @@ class Transformed(Nested):
         with np.errstate(divide="ignore", over="ignore"):
             return np.asarray(1 / np.hypot.reduce(self.matrix / parts[0], axis=1, initial=0))
 
-    def _joint_steepness(self, slopes: list[float], heights: list[float]) -> float:
+    def _joint_lipschitz(self, constants: list[float], diagonals: list[float]) -> float:
         stretch = float(linalg.svdvals(self.matrix)[0])
-        return stretch and stretch * slopes[0]
+        return stretch and stretch * constants[0]
+
+
+def _comparable(value: Any) -> Any:
+    return (value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value
+
+
+def bracketed(part: tuple[str, int], precedence: int) -> str:
+    """A part's formula, as an operand that must bind at least this tightly."""
+    return part[0] if part[1] >= precedence else f"({part[0]})"

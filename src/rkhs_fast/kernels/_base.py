@@ -1,4 +1,8 @@
-"""What a kernel is, all that the other layers may ask of one, and the validation of its fields."""
+"""The interface of a kernel, and the validation of a kernel's fields.
+
+`BaseKernel` lists all that the other layers may ask of a kernel. Its defaults assume as little as
+they can about K, and a subclass overrides those for which it knows more.
+"""
 
 import dataclasses
 import math
@@ -19,28 +23,26 @@ from ._tree import fold, nested_columns, paths, walk
 
 #: A kernel that is not known to be positive semidefinite is examined on this many rows.
 EXAMINED = 400
-#: An eigenvalue may be negative by this share, which admits a matrix computed in float32.
+#: An eigenvalue may be negative by this share of the largest, which admits a float32 matrix.
 MARGIN = 1e-6
-#: Rows that are scaled or mapped at a time for their K(x, x), which bounds the copies.
+#: K(x, x) is computed for this many rows at a time, which bounds their scaled or mapped copies.
 DIAGONAL_ROWS = 4096
-#: The rows and the columns of K on which its error in float32 is measured.
-_PROBED = 32, 1024
-#: Points and values of K within this size, and their sums, are well within its range.
+#: The error of K in float32 is measured on a block of this shape.
+_FLOAT32_PROBE_SHAPE = 32, 1024
+#: Points and values of K below this size, and their sums, are well within float32's range.
 _FLOAT32_RANGE = 1e18
-
+#: The reciprocal of a smaller length would come too near overflow.
+_MIN_LENGTH = 1e-300
 
 AnyKernel = TypeVar("AnyKernel", bound="BaseKernel")
-
-#: The reciprocal of a smaller length would come too near overflow.
-_SHORTEST = 1e-300
 
 
 class BaseKernel(ABC):
     """A kernel's parameters, and all that a solver may ask of it. `Kernel` adds the operators."""
 
-    #: The fields that hold other kernels. They come first among its fields.
+    #: The names of the fields that hold other kernels, its parts. They precede its other fields.
     _parts: ClassVar[tuple[str, ...]] = ()
-    #: How tightly its repr binds: 0 for a sum, 1 for a product, 2 for a call.
+    #: How tightly the kernel's repr binds: 0 for a sum, 1 for a product, 2 for a call.
     _precedence: ClassVar[int] = 2
 
     @property
@@ -63,7 +65,16 @@ class BaseKernel(ABC):
         )
 
     def with_parameters(self, vector: Any) -> Self:
-        """The kernel of the same form whose ``parameters`` are these.
+        """Return a kernel of the same form with other ``parameters``.
+
+        Parameters
+        ----------
+        vector : array-like of shape (n_parameters,)
+            The new values, in the order and the encoding of ``parameters``.
+
+        Returns
+        -------
+        Kernel
 
         Examples
         --------
@@ -71,7 +82,8 @@ class BaseKernel(ABC):
         >>> (3 * rf.Gaussian(2.0)).with_parameters([0.0, 0.0])
         1.0 * Gaussian(length_scale=1.0)
         """
-        order, rest = walk(self), arrays.clean(vector := arrays.as_real(vector, "vector"))
+        vector = arrays.as_real(vector, "vector")
+        order, rest = walk(self), arrays.clean(vector)
         count = sum(np.size(getattr(k, name)) for k, _ in order for name in k._learned)
         if vector.shape != (count,):
             raise ValueError(
@@ -91,7 +103,7 @@ class BaseKernel(ABC):
 
     @property
     def _learned(self) -> tuple[str, ...]:
-        """Its own fields that are parameters, in their order."""
+        """The names of the kernel's own fields that are parameters, in their order."""
         return ()
 
     def _encoded(self, name: str) -> Array:
@@ -101,7 +113,7 @@ class BaseKernel(ABC):
     def _decoded(self, name: str, entries: Array) -> Array:
         """The inverse of `_encoded`. An entry that has not moved keeps its bits."""
         old = np.asarray(getattr(self, name))
-        with np.errstate(over="ignore", under="ignore"):  # the constructor names the field
+        with np.errstate(over="ignore", under="ignore"):  # the constructor refuses inf by name
             new = np.where(entries == self._encoded(name), old.ravel(), np.exp(entries))
         if not new.all():
             raise ValueError(f"{name} must be positive, but exp({entries.min():g}) rounds to 0")
@@ -117,31 +129,31 @@ class BaseKernel(ABC):
     @property
     def _is_scale(self) -> Array:
         """For each parameter, whether it is the logarithm of a length scale or of a period."""
-        return np.asarray(
-            ((names := self._fields_of_parameters) == "length_scale") | (names == "period")
-        )
+        names = self._fields_of_parameters
+        return np.asarray((names == "length_scale") | (names == "period"))
 
     @property
     def _scale(self) -> Array:
-        """Its own `length_scale`, whose logarithms lead its parameters."""
+        """The kernel's own `length_scale`, whose logarithms come first among its parameters."""
         return np.asarray(self._with_scale().length_scale)
 
     def _rescaled(self, length_scale: Any) -> Self:
         return cast(Self, dataclasses.replace(self._with_scale(), length_scale=length_scale))
 
     def _with_scale(self) -> Any:
+        """Return the kernel itself, or raise if it has no `length_scale` of its own."""
         if "length_scale" not in self._learned:
             raise ValueError(f"{self} has no length_scale of its own; use its parameters instead")
         return self
 
     def _own_fields(self) -> dict[str, Any]:
-        """Its fields, but for its parts."""
+        """The kernel's fields by name, without those that hold its parts."""
         names = (field.name for field in dataclasses.fields(cast(Any, self)))
         return {name: getattr(self, name) for name in names if name not in self._parts}
 
     @classmethod
     def _stored(cls) -> tuple[str, ...] | None:
-        """The fields that a file holds beside its class's name; None if no file can hold it."""
+        """The fields to save beside the class's name, or None if the class cannot be saved."""
         return (
             tuple(f.name for f in dataclasses.fields(cls)) if dataclasses.is_dataclass(cls) else ()
         )
@@ -156,12 +168,12 @@ class BaseKernel(ABC):
 
     @property
     def _trusted(self) -> bool:
-        """Whether it is known to be symmetric and positive semidefinite, and takes only numbers."""
+        """Whether K is known to be symmetric and positive semidefinite, and takes only numbers."""
         return True
 
     @property
     def _differentiable(self) -> bool:
-        """Whether its columns have gradients at dense points."""
+        """Whether the kernel's `Columns` can compute gradients, given dense points."""
         return False
 
     @property
@@ -176,23 +188,24 @@ class BaseKernel(ABC):
 
     @property
     def _diagonal_bound(self) -> float:
-        """The supremum of K(x, x) over all x; inf if it has none, or none is known.
+        """The supremum of K(x, x) over all x, or inf if there is none or none is known.
 
-        A kernel of finite height depends on x - z alone, and is never negative.
+        Callers rely on this: if the bound is finite, K depends on x - z alone and is never
+        negative.
         """
         return math.inf
 
     @property
-    def _steepness(self) -> float:
-        """A bound on the kernel's distance over the Euclidean one; inf if none is known."""
+    def _lipschitz(self) -> float:
+        """A bound on `theory.kernel_distance` divided by |x - z|, or inf if none is known."""
         return math.inf
 
     def _close_distances(self, X: Array, Z: Array) -> Array | None:
-        """sqrt(K(x, x) - 2 K(x, z) + K(z, z)), if it has a form that does not cancel."""
+        """sqrt(K(x, x) - 2 K(x, z) + K(z, z)) by a formula that does not cancel, or else None."""
         return None
 
     def _log_transform(self, frequencies: Array) -> Array:
-        """The logarithm of its Fourier transform, as `theory.fourier_transform` defines it."""
+        """The logarithm of K's Fourier transform, as `theory.fourier_transform` defines it."""
         raise self._no_transform()
 
     def _no_transform(self) -> ValueError:
@@ -202,7 +215,7 @@ class BaseKernel(ABC):
         )
 
     def _only_profile(self, purpose: str) -> Profile:
-        """The native profile, for code that takes nothing but one profile of the plain inputs."""
+        """The native profile, for a caller that can only apply one profile to unmapped inputs."""
         raise TypeError(
             f"{purpose} needs a built-in kernel that is one profile, such as Gaussian or Matern, "
             f"got {type(self).__name__}. Periodic, nested and custom kernels need the GIL."
@@ -232,22 +245,25 @@ class BaseKernel(ABC):
         """X, validated as input to this kernel."""
 
     def _check_part(self, X: Points, name: str) -> None:
-        """Refuse an X that it cannot take as a part of another kernel."""
+        """Refuse an X that this kernel cannot take when it is a part of another kernel."""
         self._points(X, name)
 
     def _columns(self, Z: Points, dtype: np.dtype[Any] = FLOAT64) -> Columns:
-        """The kernel with its second argument fixed. A kernel overrides this, or `_steps`."""
+        """The kernel with its second argument fixed. A subclass overrides this or `_steps`."""
         return nested_columns(self, Z, dtype)
 
     def _float32_error(self, Z: Points) -> float:
-        """The root mean square error of K(Z, Z) in float32; infinite if that saves no time."""
+        """The root mean square error of K(Z, Z) in float32, estimated on a sample of entries.
+
+        It is inf where float32 is unsafe or would save no time.
+        """
         if not (self._trusted and arrays.is_dense(Z)):
             return math.inf
         extent = max(float(Z.max(initial=0)), -float(Z.min(initial=0)))
-        top = self._diagonal(Z).max(initial=0)
-        if not (max(extent, top) < _FLOAT32_RANGE and top > 1 / _FLOAT32_RANGE):
+        max_diagonal = self._diagonal(Z).max(initial=0)
+        if not (max(extent, max_diagonal) < _FLOAT32_RANGE and max_diagonal > 1 / _FLOAT32_RANGE):
             return math.inf
-        some, others = (Z[evenly_spaced(len(Z), count)] for count in _PROBED)
+        some, others = (Z[evenly_spaced(len(Z), count)] for count in _FLOAT32_PROBE_SHAPE)
         with np.errstate(all="ignore"):
             if not isinstance(single := self._columns(others, arrays.FLOAT32), TiledColumns):
                 return math.inf
@@ -255,11 +271,14 @@ class BaseKernel(ABC):
             return float(np.nan_to_num(np.sqrt(np.mean(errors**2)), nan=math.inf, posinf=math.inf))
 
     def _map(self, Z: Points) -> Map | None:
-        """What it does to its inputs first, when its centres are Z."""
+        """The map that the kernel first applies to its inputs, if any, when its centres are Z."""
         return None
 
     def _steps(self, view: int, Z: Points, dtype: np.dtype[Any]) -> list[Step]:
-        """What it adds to a formula after its parts. Z is that `view` of the centres."""
+        """The steps that this kernel adds to a formula, after those of its parts.
+
+        Z holds the centres as this kernel sees them, and `view` is their index in `Views`.
+        """
         return [Step("leaf", view=view, leaf=self._columns(Z, dtype))]
 
     @abstractmethod
@@ -271,7 +290,11 @@ class BaseKernel(ABC):
         return math.inf
 
     def _own(self, Z: Points, dtype: np.dtype[Any]) -> Points:
-        """A read-only copy of centres, for a model of this precision if they are known numbers."""
+        """A read-only copy of the centres, for a model to keep.
+
+        It has this dtype, except that an untrusted kernel's centres keep their own, since they need
+        not be numbers.
+        """
         dtype = dtype if self._trusted else Z.dtype
         if arrays.is_dense(Z):
             return arrays.frozen(Z, dtype)
@@ -291,6 +314,7 @@ def as_kernel(kernel: AnyKernel, name: str = "kernel") -> AnyKernel:
 
 
 def indefinite(evidence: str) -> ValueError:
+    """The error to raise for a kernel that is not positive semidefinite."""
     return ValueError(
         f"the custom kernel is not positive semidefinite on these points ({evidence}), so it "
         "defines no RKHS norm"
@@ -298,7 +322,7 @@ def indefinite(evidence: str) -> ValueError:
 
 
 def as_coordinates(value: Any, name: str) -> float | tuple[float, ...]:
-    """A number, or one per feature."""
+    """Validate a field that is a number, or one number per feature."""
     values = arrays.as_real(value, name).astype(np.float64)
     if values.ndim > 1 or values.size == 0:
         raise ValueError(f"{name} must be a number or one per feature, got shape {values.shape}")
@@ -306,15 +330,16 @@ def as_coordinates(value: Any, name: str) -> float | tuple[float, ...]:
 
 
 def as_lengths(value: Any, name: str) -> float | tuple[float, ...]:
-    """A positive number, or one per feature."""
+    """Validate a field that is a positive number, or one per feature."""
     lengths = np.asarray(field := as_coordinates(value, name))
-    if (bad := np.flatnonzero(lengths < _SHORTEST)).size:
+    if (bad := np.flatnonzero(lengths < _MIN_LENGTH)).size:
         place = f"[{bad[0]}]" if lengths.ndim else ""
         raise ValueError(f"{name} must be positive, but {name}{place} is {lengths.flat[bad[0]]:g}")
     return field
 
 
 def check_lengths(X: Points, name: str, lengths: Any, of: str) -> None:
+    """If the field called `of` has one entry per feature, require that many features of X."""
     if isinstance(lengths, tuple):
         arrays.check_features(X, name, len(lengths), of)
 

@@ -1,4 +1,4 @@
-"""A kernel that the caller's function computes, and so must be checked."""
+"""A kernel that the user's own function computes, and whose results are therefore checked."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,8 +12,9 @@ from .._runtime.arrays import FLOAT64
 from ._algebra import Kernel
 from ._columns import Columns, CustomColumns
 
-#: K(x, x) is read from square blocks of this many rows: larger ones waste entries, smaller calls.
-_DIAGONAL_ROWS = 32
+#: K(x, x) is read from square blocks of this many rows. Larger blocks waste more entries off the
+#: diagonal, and smaller ones need more calls.
+_DIAGONAL_BLOCK_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class CustomKernel(Kernel):
     objects, or indices into a list or a precomputed matrix. The function must be symmetric and
     positive semidefinite. It is only ever called from the thread that called the library. With
     Dask data it runs in Dask's threads instead, one at a time in each process.
+
+    Parameters
+    ----------
+    function : callable
+        Takes A of shape (m, d) and B of shape (n, d), and returns an array of shape (m, n).
 
     Examples
     --------
@@ -53,6 +59,6 @@ class CustomKernel(Kernel):
 
     def _diagonal(self, X: Points) -> Array:
         diagonal = np.empty(X.shape[0])
-        for rows in threads.slices(X.shape[0], _DIAGONAL_ROWS):
+        for rows in threads.slices(X.shape[0], _DIAGONAL_BLOCK_ROWS):
             diagonal[rows] = self._columns(X[rows]).symmetric_gram().diagonal()
         return diagonal

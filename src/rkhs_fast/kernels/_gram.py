@@ -1,4 +1,7 @@
-"""Gram matrices, products with them, and the gradients of both (vector-Jacobian products)."""
+"""Gram matrices, products with them, and the gradients of both (vector-Jacobian products).
+
+The functions here validate their arguments, and leave the arithmetic to the kernel's `Columns`.
+"""
 
 import math
 from collections.abc import Callable, Container
@@ -13,20 +16,14 @@ from .._runtime import arrays, frames, memory, threads
 from ._base import BaseKernel, as_kernel
 from ._columns import LossSums
 
-#: With at most this many rows, at least as many features and the second number of centres, packing
-#: the centres costs more than using them.
-_FEW, _MANY = 32, 512
-
-#: K(x, x) is differentiated in square blocks of this many rows, where waste and set-up are even.
-_DIAGONAL_ROWS = 256
-_ALL = "rows", "centers", "weights", "parameters"
-
-
-def by_chunks(kernel: BaseKernel, function: Callable[[Any], Array], X: Any) -> Array:
-    """A lazy Dask array: `function` of each chunk of rows."""
-    from .._dask.mapping import map_rows  # Dask is optional
-
-    return cast(Array, map_rows(function, X, thread_safe=kernel._thread_safe))
+#: Packing the centres for the native tiles costs more than using them if there are at most this
+#: many rows, at least this many features, and at least `_MANY_CENTERS` centres.
+_FEW_ROWS = 32
+_MANY_CENTERS = 512
+#: K(x, x) is differentiated in square blocks of this many rows. At this size, the wasted entries
+#: off the diagonal cost about as much as setting up a block.
+_DIAGONAL_BLOCK_ROWS = 256
+_ALL_VARIABLES = "rows", "centers", "weights", "parameters"
 
 
 def gram(kernel: BaseKernel, X: Any, Z: Any = None, *, out: Array | None = None) -> Array:
@@ -55,7 +52,10 @@ def gram(kernel: BaseKernel, X: Any, Z: Any = None, *, out: Array | None = None)
            [0.3679, 1.    ]])
     """
     symmetric = Z is None
-    X, Z = (as_kernel(kernel)._points(X, "X"),) * 2 if symmetric else as_pair(kernel, X, Z)
+    if symmetric:
+        X = Z = as_kernel(kernel)._points(X, "X")
+    else:
+        X, Z = as_pair(kernel, X, Z)
     shape, dtype = (X.shape[0], Z.shape[0]), arrays.precision(X, Z)
     target = _writable(out, shape, dtype, X, Z)
     if target is None:
@@ -66,17 +66,11 @@ def gram(kernel: BaseKernel, X: Any, Z: Any = None, *, out: Array | None = None)
         )
     if symmetric:
         K = kernel._columns(Z, dtype).symmetric_gram(target)
-    elif _few_against_many(kernel, X, Z):
+    elif _is_faster_transposed(kernel, X, Z):
         K = np.ascontiguousarray(kernel._columns(X, dtype).gram(Z).T)
     else:
         K = kernel._columns(Z, dtype).gram(X, target)
     return _deliver(K, out)
-
-
-def _few_against_many(kernel: BaseKernel, X: Points, Z: Points) -> bool:
-    """Whether packing Z for the tiles would cost more than using it. A custom kernel has none."""
-    few = 0 < X.shape[0] <= _FEW <= X.shape[1] and Z.shape[0] >= _MANY
-    return bool(few and kernel._thread_safe and arrays.is_dense(X) and arrays.is_dense(Z))
 
 
 def matvec(kernel: BaseKernel, X: Any, Z: Any, W: Any, *, out: Array | None = None) -> Array:
@@ -124,41 +118,9 @@ def matvec(kernel: BaseKernel, X: Any, Z: Any, W: Any, *, out: Array | None = No
     return _deliver(f.reshape(shape), out)
 
 
-def as_pair(kernel: BaseKernel, X: Any, Z: Any, name: str = "Z") -> tuple[Points, Points]:
-    """Two sets of points with the same features, in X's order."""
-    Z = Z if type(Z) is np.ndarray else frames.like(Z, X, name)
-    X, Z = as_kernel(kernel)._points(X, "X"), kernel._points(Z, name)
-    arrays.check_features(Z, name, X.shape[1], "X")
-    return X, Z
-
-
-def _writable(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], *inputs: Any) -> Array | None:
-    """`out`, if the native code can write straight into it."""
-    if out is None:
-        return None
-    if not isinstance(out, np.ndarray):
-        raise TypeError(f"out must be a NumPy array, got {type(out).__name__}")
-    if out.shape != shape or out.dtype != dtype:
-        raise ValueError(
-            f"out must have shape {shape} and dtype {dtype}, got {out.shape} and {out.dtype}"
-        )
-    if not out.flags.writeable:
-        raise ValueError("out is read-only")
-    overlaps = any(arrays.is_dense(a) and np.may_share_memory(out, a) for a in inputs)
-    return np.asarray(out) if out.flags.carray and not overlaps else None
-
-
-def _deliver(result: Array, out: Array | None) -> Array:
-    if out is None:
-        return result
-    if not np.may_share_memory(result, out):
-        out[...] = result
-    return out
-
-
 @dataclass(frozen=True, eq=False)
 class KernelGradients:
-    """The gradients of a number, each with its variable's shape.
+    """The gradients of a scalar, each with the shape of its variable.
 
     Attributes
     ----------
@@ -167,7 +129,7 @@ class KernelGradients:
     d_W : ndarray or None
         None from :func:`gram_vjp`.
     d_parameters : ndarray
-        In ``kernel.parameters``, and always float64.
+        The gradient in ``kernel.parameters``. It is always float64.
     """
 
     __module__ = "rkhs_fast"
@@ -190,7 +152,8 @@ def matvec_vjp(kernel: BaseKernel, X: Any, Z: Any, W: Any, G: Any) -> KernelGrad
     X : array-like of shape (m, d)
     Z : array-like of shape (n, d)
     W : array-like of shape (n,) or (n, k)
-    G : array-like of shape (m,) or (m, k), as W is
+    G : array-like of shape (m,) or (m, k)
+        It has the shape of the product.
 
     Returns
     -------
@@ -204,21 +167,7 @@ def matvec_vjp(kernel: BaseKernel, X: Any, Z: Any, W: Any, G: Any) -> KernelGrad
     >>> found.d_X, found.d_W, found.d_parameters
     (array([[15.]]), array([6.]), array([-60.]))
     """
-    return matvec_gradients(kernel, X, Z, W, G, _ALL)
-
-
-def matvec_gradients(
-    kernel: BaseKernel, X: Any, Z: Any, W: Any, G: Any, wrt: Container[str]
-) -> KernelGradients:
-    """`matvec_vjp`, with None for the gradients that are not in `wrt`."""
-    X, Z = _both_points(kernel, X, Z, "matvec_vjp")
-    G, W = frames.like(G, W, "G"), arrays.as_columns(W, "W", len(Z), "Z")
-    G = _as_adjoint(G, (len(X), *W.shape[1:]), "the product")
-    sums = kernel._columns(Z).pairing(
-        X, arrays.as_matrix(G), arrays.clean(arrays.as_matrix(W)), wrt
-    )
-    d_W = sums.d_weights.reshape(W.shape) if "weights" in wrt else None
-    return _rounded(arrays.precision(X, Z, W, G), sums, d_W)
+    return matvec_gradients(kernel, X, Z, W, G, _ALL_VARIABLES)
 
 
 def gram_vjp(kernel: BaseKernel, X: Any, Z: Any, G: Any) -> KernelGradients:
@@ -232,7 +181,7 @@ def gram_vjp(kernel: BaseKernel, X: Any, Z: Any, G: Any) -> KernelGradients:
         Without a ``CustomKernel`` among its parts.
     X : array-like of shape (m, d)
     Z : array-like of shape (n, d), or None
-        None is X. The whole gradient in X is then ``d_X + d_Z``.
+        None stands for X. The whole gradient in X is then ``d_X + d_Z``.
     G : array-like of shape (m, n)
 
     Returns
@@ -246,24 +195,31 @@ def gram_vjp(kernel: BaseKernel, X: Any, Z: Any, G: Any) -> KernelGradients:
     >>> rf.gram_vjp(3 * rf.Linear(), [[2.0]], [[5.0]], [[1.0]]).d_parameters
     array([-60.,  30.])
     """
-    return gram_gradients(kernel, X, Z, G, _ALL)
+    return gram_gradients(kernel, X, Z, G, _ALL_VARIABLES)
+
+
+def matvec_gradients(
+    kernel: BaseKernel, X: Any, Z: Any, W: Any, G: Any, wrt: Container[str]
+) -> KernelGradients:
+    """`matvec_vjp`, with None for the gradients that are not in `wrt`."""
+    X, Z = _differentiable_pair(kernel, X, Z, "matvec_vjp")
+    G = frames.like(G, W, "G")
+    W = arrays.as_columns(W, "W", len(Z), "Z")
+    G = _as_adjoint(G, (len(X), *W.shape[1:]), "the product")
+    sums = kernel._columns(Z).pairing(
+        X, arrays.as_matrix(G), arrays.clean(arrays.as_matrix(W)), wrt
+    )
+    d_W = sums.d_weights.reshape(W.shape) if "weights" in wrt else None
+    return _as_gradients(arrays.precision(X, Z, W, G), sums, d_W)
 
 
 def gram_gradients(
     kernel: BaseKernel, X: Any, Z: Any, G: Any, wrt: Container[str]
 ) -> KernelGradients:
     """`gram_vjp`, with None for the gradients that are not in `wrt`."""
-    X, Z = _both_points(kernel, X, X if Z is None else Z, "gram_vjp")
+    X, Z = _differentiable_pair(kernel, X, X if Z is None else Z, "gram_vjp")
     G = _as_adjoint(G, (len(X), len(Z)), "the Gram matrix")
-    return _rounded(arrays.precision(X, Z, G), kernel._columns(Z).contract(X, G, wrt), None)
-
-
-def _rounded(dtype: np.dtype[Any], sums: LossSums, d_W: Any) -> KernelGradients:
-    def rounded(gradient: Any) -> Any:
-        return None if gradient is None else gradient.astype(dtype, copy=False)
-
-    d_X, d_Z = rounded(sums.d_rows), rounded(sums.d_centers)
-    return KernelGradients(d_X, d_Z, rounded(d_W), sums.d_parameters)
+    return _as_gradients(arrays.precision(X, Z, G), kernel._columns(Z).contract(X, G, wrt), None)
 
 
 def diagonal_gradient(kernel: BaseKernel, X: Points, weights: Array) -> Array:
@@ -275,10 +231,25 @@ def diagonal_gradient(kernel: BaseKernel, X: Points, weights: Array) -> Array:
         sums = kernel._columns(X[rows]).contract(X[rows], np.diag(weights[rows]), ("parameters",))
         return np.asarray(sums.d_parameters)
 
-    return threads.add_up(term, threads.slices(len(weights), _DIAGONAL_ROWS) or [slice(0, 0)])
+    return threads.add_up(term, threads.slices(len(weights), _DIAGONAL_BLOCK_ROWS) or [slice(0, 0)])
 
 
-def _both_points(kernel: BaseKernel, X: Any, Z: Any, purpose: str) -> tuple[Points, Points]:
+def by_chunks(kernel: BaseKernel, function: Callable[[Any], Array], X: Any) -> Array:
+    """Apply `function` to each chunk of rows of the Dask array X, and return a lazy Dask array."""
+    from .._dask.mapping import map_rows  # Dask is optional
+
+    return cast(Array, map_rows(function, X, thread_safe=kernel._thread_safe))
+
+
+def as_pair(kernel: BaseKernel, X: Any, Z: Any, name: str = "Z") -> tuple[Points, Points]:
+    """Validate two sets of points with the same features. A data frame Z takes X's column order."""
+    Z = Z if type(Z) is np.ndarray else frames.like(Z, X, name)
+    X, Z = as_kernel(kernel)._points(X, "X"), kernel._points(Z, name)
+    arrays.check_features(Z, name, X.shape[1], "X")
+    return X, Z
+
+
+def _differentiable_pair(kernel: BaseKernel, X: Any, Z: Any, purpose: str) -> tuple[Points, Points]:
     X, Z = as_pair(kernel, X, Z)
     kernel._require_gradient(purpose, X, Z)
     return X, Z
@@ -288,3 +259,45 @@ def _as_adjoint(G: Any, shape: tuple[int, ...], of: str) -> Array:
     if (array := arrays.as_real(G, "G")).shape != shape:
         raise ValueError(f"G must have the shape of {of}, {shape}, got {array.shape}")
     return array
+
+
+def _as_gradients(dtype: np.dtype[Any], sums: LossSums, d_W: Any) -> KernelGradients:
+    def rounded(gradient: Any) -> Any:
+        return None if gradient is None else gradient.astype(dtype, copy=False)
+
+    d_X, d_Z = rounded(sums.d_rows), rounded(sums.d_centers)
+    return KernelGradients(d_X, d_Z, rounded(d_W), sums.d_parameters)
+
+
+def _is_faster_transposed(kernel: BaseKernel, X: Points, Z: Points) -> bool:
+    """Whether to compute K(Z, X)', because packing Z for the tiles would cost more than using it.
+
+    A custom kernel packs nothing, so it never gains.
+    """
+    few = 0 < X.shape[0] <= _FEW_ROWS <= X.shape[1] and Z.shape[0] >= _MANY_CENTERS
+    return bool(few and kernel._thread_safe and arrays.is_dense(X) and arrays.is_dense(Z))
+
+
+def _writable(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any], *inputs: Any) -> Array | None:
+    """Validate `out`. Return it if the native code can write straight into it, and else None."""
+    if out is None:
+        return None
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"out must be a NumPy array, got {type(out).__name__}")
+    if out.shape != shape or out.dtype != dtype:
+        raise ValueError(
+            f"out must have shape {shape} and dtype {dtype}, got {out.shape} and {out.dtype}"
+        )
+    if not out.flags.writeable:
+        raise ValueError("out is read-only")
+    overlaps = any(arrays.is_dense(a) and np.may_share_memory(out, a) for a in inputs)
+    return np.asarray(out) if out.flags.carray and not overlaps else None
+
+
+def _deliver(result: Array, out: Array | None) -> Array:
+    """Return `out` holding the result, or the result itself if there is no `out`."""
+    if out is None:
+        return result
+    if not np.may_share_memory(result, out):
+        out[...] = result
+    return out

@@ -1,4 +1,9 @@
-"""The built-in kernels. Each is a profile: a function of a distance or of a dot product."""
+"""The built-in kernels.
+
+Each is a *profile*: a function of one number, which is the distance or the dot product of two
+scaled points. The native core computes the profile, which a class here names by a tuple of its kind
+and two shape parameters. The class adds what the other layers need to know about it.
+"""
 
 import math
 from abc import abstractmethod
@@ -21,18 +26,14 @@ from ._columns.formula import Step
 from ._columns.maps import Circle, Map, Shift, origin_of
 from ._tree import nested_columns
 
-#: What SciPy's distances cost in multiply-adds: for each feature, and for a special function.
-_FEATURE_COST, _FUNCTION_COST = 20, 2000
+#: Each feature of one of SciPy's distances costs about this many multiply-adds.
+_FEATURE_COST = 20
+#: One of SciPy's special functions costs about this many multiply-adds.
+_SPECIAL_FUNCTION_COST = 2000
 #: A higher power overflows or vanishes for all but a sliver of inputs.
-_MOST_DEGREE = 1000
-
-
-def profile_columns(profile: Profile, scale: Any, Z: Points, dtype: np.dtype[Any]) -> Columns:
-    """`scale` is repeated along the features as often as it fits."""
-    if arrays.is_dense(Z):
-        return DenseColumns(profile, scale if isinstance(scale, tuple) else (scale,), Z, dtype)
-    scales = np.resize(scale, Z.shape[1]) if isinstance(scale, tuple) else np.asarray(scale)
-    return SparseColumns(profile, scales, Z, dtype)
+_MAX_DEGREE = 1000
+#: The native profile of each order of Matérn kernel.
+_MATERN_PROFILES = {0.5: "exponential", 1.5: "matern32", 2.5: "matern52"}
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,13 @@ class ScaledKernel(Kernel):
         return ("length_scale",)
 
     @property
-    def _slope(self) -> float:
-        """`_steepness` at a length scale of 1: sqrt(-k''(0)) for a radial kernel."""
+    def _unit_lipschitz(self) -> float:
+        """`_lipschitz` at a length scale of 1. For a radial kernel k(r) it is sqrt(-k''(0))."""
         return math.inf
 
     @property
-    def _steepness(self) -> float:
-        return self._slope / float(np.min(self.length_scale))
+    def _lipschitz(self) -> float:
+        return self._unit_lipschitz / float(np.min(self.length_scale))
 
     def _lengths(self, d: int) -> Array:
         scales = np.empty(d)
@@ -79,9 +80,13 @@ class ScaledKernel(Kernel):
     def _columns(self, Z: Points, dtype: np.dtype[Any] = FLOAT64) -> Columns:
         return profile_columns(self._profile, self.length_scale, Z, dtype)
 
-    def _by_radius(self, X: Array, Z: Array, function: Callable[[Array], Any]) -> Array:
-        """Subtracting before scaling keeps the digits of close points far from the origin."""
-        X, Z, inverse = arrays.clean(X), arrays.clean(Z), 1 / self._lengths(X.shape[1])
+    def _of_distances(self, X: Array, Z: Array, function: Callable[[Array], Any]) -> Array:
+        """`function` of the scaled distance between each row of X and each row of Z.
+
+        Subtracting before scaling keeps the digits of close points that are far from the origin.
+        """
+        X, Z = arrays.clean(X), arrays.clean(Z)
+        inverse = 1 / self._lengths(X.shape[1])
         out = np.empty((len(X), len(Z)))
 
         def fill(rows: slice) -> None:
@@ -90,7 +95,8 @@ class ScaledKernel(Kernel):
             else:
                 out[rows] = function(distance.cdist(X[rows], Z, "euclidean", w=inverse**2))
 
-        threads.run(fill, threads.split(len(X), _FEATURE_COST * Z.size + _FUNCTION_COST * len(Z)))
+        row_cost = _FEATURE_COST * Z.size + _SPECIAL_FUNCTION_COST * len(Z)
+        threads.run(fill, threads.split(len(X), row_cost))
         return out
 
 
@@ -98,12 +104,12 @@ class RadialKernel(ScaledKernel):
     """A profile of a distance r."""
 
     @abstractmethod
-    def _fall(self, r: Array) -> Any:
+    def _relative_drop(self, r: Array) -> Any:
         """1 - K(r) / K(0), in a form that does not cancel for small r."""
 
     @property
     def _has_cusp(self) -> bool:
-        return math.isinf(self._slope)
+        return math.isinf(self._unit_lipschitz)
 
     @property
     def _radial(self) -> Profile | None:
@@ -118,8 +124,8 @@ class RadialKernel(ScaledKernel):
         return np.full(X.shape[0], self._diagonal_bound)
 
     def _close_distances(self, X: Array, Z: Array) -> Array:
-        most = 2 * self._diagonal_bound
-        return self._by_radius(X, Z, lambda r: np.sqrt(most * self._fall(r)))
+        max_square = 2 * self._diagonal_bound
+        return self._of_distances(X, Z, lambda r: np.sqrt(max_square * self._relative_drop(r)))
 
     def _log_unit_transform(self, squares: Array) -> Any:
         """`_log_transform` at a length scale of 1, from the squares of the frequencies."""
@@ -132,14 +138,15 @@ class RadialKernel(ScaledKernel):
 
 
 class DotKernel(ScaledKernel):
-    """A power of an offset product."""
+    """A profile of a dot product: (offset + x.z)^degree."""
 
     @property
-    def _slope(self) -> float:
+    def _unit_lipschitz(self) -> float:
         return 1.0 if self._profile[2] == 1 else math.inf
 
     def _diagonal(self, X: Points) -> Array:
-        t, inverse = np.zeros((1, X.shape[0])), 1 / np.asarray(self.length_scale)
+        t = np.zeros((1, X.shape[0]))
+        inverse = 1 / np.asarray(self.length_scale)
         shift = self._map(X)
         for rows in threads.slices(X.shape[0], DIAGONAL_ROWS):
             with np.errstate(over="ignore"):
@@ -152,22 +159,22 @@ class DotKernel(ScaledKernel):
         return t.ravel()
 
     def _close_distances(self, X: Array, Z: Array) -> Array | None:
-        return self._by_radius(X, Z, lambda r: r) if self._profile[2] == 1 else None
+        return self._of_distances(X, Z, lambda r: r) if self._profile[2] == 1 else None
 
     def _dimension(self, d: int) -> float:
         _, offset, degree = self._profile
+        # This counts the monomials up to that degree, or without an offset, of exactly that degree.
         return math.comb(d + int(degree) - (offset == 0), int(degree))
-
-
-def _log_matern(squares: Array, nu: float, d: int) -> Array:
-    """Of nu^(-d/2) Gamma(nu + d/2) / Gamma(nu) (1 + |w|^2 / (2 nu))^-(nu + d/2)."""
-    constant = math.lgamma(nu + d / 2) - math.lgamma(nu) - d / 2 * math.log(nu)
-    return np.asarray(constant - (nu + d / 2) * np.log1p(squares / (2 * nu)))
 
 
 @dataclass(frozen=True)
 class Gaussian(RadialKernel):
-    """exp(-r^2 / 2)
+    """The Gaussian (RBF, or squared exponential) kernel, ``exp(-r^2 / 2)``.
+
+    Parameters
+    ----------
+    length_scale : float or array-like of shape (d,)
+        Divides the inputs. It must be positive.
 
     Examples
     --------
@@ -177,7 +184,18 @@ class Gaussian(RadialKernel):
 
     @classmethod
     def from_gamma(cls, gamma: float) -> Self:
-        """The kernel ``exp(-gamma |x - z|^2)`` of unscaled inputs: scikit-learn's "rbf"."""
+        """The kernel ``exp(-gamma |x - z|^2)`` of unscaled inputs: scikit-learn's "rbf".
+
+        Parameters
+        ----------
+        gamma : float
+            It must be positive.
+
+        Returns
+        -------
+        Gaussian
+            Its length scale is ``sqrt(1 / (2 gamma))``.
+        """
         return cls(math.sqrt(0.5 / as_number(gamma, "gamma", above=0)))
 
     @property
@@ -185,10 +203,10 @@ class Gaussian(RadialKernel):
         return "gaussian", 0.0, 0.0
 
     @property
-    def _slope(self) -> float:
+    def _unit_lipschitz(self) -> float:
         return 1.0
 
-    def _fall(self, r: Array) -> Any:
+    def _relative_drop(self, r: Array) -> Any:
         return -np.expm1(-r * r / 2)
 
     def _log_unit_transform(self, squares: Array) -> Any:
@@ -197,25 +215,36 @@ class Gaussian(RadialKernel):
 
 @dataclass(frozen=True)
 class Exponential(RadialKernel):
-    """exp(-r)"""
+    """The exponential kernel, ``exp(-r)``, which is the Matérn kernel of order 0.5.
+
+    Parameters
+    ----------
+    length_scale : float or array-like of shape (d,)
+        Divides the inputs. It must be positive.
+    """
 
     @property
     def _profile(self) -> Profile:
         return "exponential", 0.0, 0.0
 
-    def _fall(self, r: Array) -> Any:
+    def _relative_drop(self, r: Array) -> Any:
         return -np.expm1(-r)
 
     def _log_unit_transform(self, squares: Array) -> Any:
         return _log_matern(squares.sum(axis=1), 0.5, squares.shape[1])
 
 
-_MATERN = {0.5: "exponential", 1.5: "matern32", 2.5: "matern52"}
-
-
 @dataclass(frozen=True)
 class Matern(RadialKernel):
-    """The Matérn kernel of order ``nu`` = 0.5, 1.5 or 2.5, as scikit-learn defines it."""
+    """The Matérn kernel, as scikit-learn defines it.
+
+    Parameters
+    ----------
+    length_scale : float or array-like of shape (d,)
+        Divides the inputs. It must be positive.
+    nu : {0.5, 1.5, 2.5}
+        The order. A higher order gives smoother functions.
+    """
 
     _: KW_ONLY
     nu: float = 1.5
@@ -223,18 +252,18 @@ class Matern(RadialKernel):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set("nu", as_number(self.nu, "nu"))
-        if self.nu not in _MATERN:
+        if self.nu not in _MATERN_PROFILES:
             raise ValueError(f"nu must be 0.5, 1.5 or 2.5, got {self.nu:g}")
 
     @property
     def _profile(self) -> Profile:
-        return _MATERN[self.nu], 0.0, 0.0
+        return _MATERN_PROFILES[self.nu], 0.0, 0.0
 
     @property
-    def _slope(self) -> float:
+    def _unit_lipschitz(self) -> float:
         return math.sqrt(self.nu / (self.nu - 1)) if self.nu > 1 else math.inf
 
-    def _fall(self, r: Array) -> Any:
+    def _relative_drop(self, r: Array) -> Any:
         a = math.sqrt(2 * self.nu) * r
         if self.nu == 2.5:
             return (special.gammainc(2, a) + 2 * special.gammainc(3, a)) / 3
@@ -246,7 +275,17 @@ class Matern(RadialKernel):
 
 @dataclass(frozen=True)
 class InverseMultiquadric(RadialKernel):
-    """(offset^2 + r^2)^-power"""
+    """The inverse multiquadric kernel, ``(offset^2 + r^2)^-power``.
+
+    Parameters
+    ----------
+    length_scale : float or array-like of shape (d,)
+        Divides the inputs. It must be positive.
+    offset : float
+        It must be positive. K(x, x) is ``offset^(-2 power)``.
+    power : float
+        It must be positive. A smaller power gives heavier tails.
+    """
 
     _: KW_ONLY
     offset: float = 1.0
@@ -256,7 +295,7 @@ class InverseMultiquadric(RadialKernel):
         super().__post_init__()
         self._set("offset", as_number(self.offset, "offset", above=0))
         self._set("power", as_number(self.power, "power", above=0))
-        # The native code holds offset^-2, in float32 too, and offset^(-2 power).
+        # The native code stores offset^-2, which must fit in float32, and offset^(-2 power).
         if abs(math.log10(self.offset)) > min(18, 150 / self.power):
             raise ValueError(
                 f"offset {self.offset:g} with power {self.power:g} is beyond the range of floats; "
@@ -272,22 +311,30 @@ class InverseMultiquadric(RadialKernel):
         return "length_scale", "offset", "power"
 
     @property
-    def _slope(self) -> float:
+    def _unit_lipschitz(self) -> float:
         return math.sqrt(2 * self.power * self._diagonal_bound) / self.offset
 
-    def _fall(self, r: Array) -> Any:
+    def _relative_drop(self, r: Array) -> Any:
         return -np.expm1(-self.power * np.log1p((r / self.offset) ** 2))
 
 
 @dataclass(frozen=True)
 class LaplacianL1(RadialKernel):
-    """``exp(-sum |x - z|)``: scikit-learn's "laplacian" with gamma = 1 / length_scale."""
+    """The Laplacian kernel of the L1 distance, ``exp(-sum |x - z|)``.
+
+    It is scikit-learn's "laplacian" with ``gamma = 1 / length_scale``.
+
+    Parameters
+    ----------
+    length_scale : float or array-like of shape (d,)
+        Divides the inputs. It must be positive.
+    """
 
     @property
     def _profile(self) -> Profile:
         return "laplacian_l1", 0.0, 0.0
 
-    def _fall(self, r: Array) -> Any:
+    def _relative_drop(self, r: Array) -> Any:
         return -np.expm1(-r)
 
     def _log_unit_transform(self, squares: Array) -> Any:
@@ -296,7 +343,17 @@ class LaplacianL1(RadialKernel):
 
 @dataclass(frozen=True)
 class Polynomial(DotKernel):
-    """(offset + x.z)^degree"""
+    """The polynomial kernel, ``(offset + x.z)^degree``.
+
+    Parameters
+    ----------
+    length_scale : float or array-like of shape (d,)
+        Divides the inputs. It must be positive.
+    degree : int
+        From 1 to 1000. It is never learned.
+    offset : float
+        It must not be negative. An offset of 0 gives a homogeneous polynomial, and is not learned.
+    """
 
     _: KW_ONLY
     degree: int = 3
@@ -306,8 +363,8 @@ class Polynomial(DotKernel):
         super().__post_init__()
         self._set("degree", as_count(self.degree, "degree"))
         self._set("offset", as_number(self.offset, "offset", at_least=0))
-        if self.degree > _MOST_DEGREE:
-            raise ValueError(f"degree must be at most {_MOST_DEGREE}, got {self.degree}")
+        if self.degree > _MAX_DEGREE:
+            raise ValueError(f"degree must be at most {_MAX_DEGREE}, got {self.degree}")
 
     @property
     def _profile(self) -> Profile:
@@ -320,10 +377,14 @@ class Polynomial(DotKernel):
 
 @dataclass(frozen=True)
 class Linear(DotKernel):
-    """x.z, where x and z are measured from ``origin`` before they are scaled.
+    """The linear kernel ``x.z``, where x and z are measured from ``origin`` before they are scaled.
 
-    ``origin`` is None for 0, one number, or one per feature. It is in the units of X, and is never
-    learned.
+    Parameters
+    ----------
+    length_scale : float or array-like of shape (d,)
+        Divides the inputs. It must be positive.
+    origin : float or array-like of shape (d,), optional
+        By default 0. It is in the units of X, and is never learned.
 
     Examples
     --------
@@ -377,10 +438,17 @@ class Linear(DotKernel):
 
 @dataclass(frozen=True)
 class Periodic(Kernel):
-    """``exp(-2 sum_j sin^2(pi (x_j - z_j) / period_j) / length_scale_j^2)``
+    """The periodic kernel, ``exp(-2 sum_j sin^2(pi (x_j - z_j) / period_j) / length_scale_j^2)``.
 
-    Either field is one number or one per feature. ``period`` is in the units of X, and
-    ``length_scale`` has none. With one feature this is scikit-learn's ``ExpSineSquared``.
+    With one feature this is scikit-learn's ``ExpSineSquared``. It is computed as a Gaussian kernel
+    of the features mapped onto circles.
+
+    Parameters
+    ----------
+    length_scale : float or array-like of shape (d,)
+        It must be positive. Unlike the other kernels' length scales, it has no units.
+    period : float or array-like of shape (d,)
+        It must be positive, and is in the units of X.
 
     Examples
     --------
@@ -408,11 +476,11 @@ class Periodic(Kernel):
         return "length_scale", "period"
 
     @property
-    def _steepness(self) -> float:
+    def _lipschitz(self) -> float:
         return math.tau / float(np.min(np.multiply(self.period, self.length_scale)))
 
     def _lengths(self, d: int) -> Array:
-        # Near its peak K is a Gaussian of this width, and it is least at half a period.
+        # Near its peak K is a Gaussian of this width, and it is lowest at half a period.
         share = np.minimum(np.divide(self.length_scale, math.tau), 0.5)
         return np.full(d, np.multiply(share, self.period))
 
@@ -431,3 +499,20 @@ class Periodic(Kernel):
     def _steps(self, view: int, Z: Points, dtype: np.dtype[Any]) -> list[Step]:
         leaf = profile_columns(("gaussian", 0.0, 0.0), self.length_scale, Z, dtype)
         return [Step("leaf", view=view, leaf=leaf), Step("map", view=view)]
+
+
+def profile_columns(profile: Profile, scale: Any, Z: Points, dtype: np.dtype[Any]) -> Columns:
+    """The `Columns` of one profile. `scale` is repeated along the features as often as it fits."""
+    if arrays.is_dense(Z):
+        return DenseColumns(profile, scale if isinstance(scale, tuple) else (scale,), Z, dtype)
+    scales = np.resize(scale, Z.shape[1]) if isinstance(scale, tuple) else np.asarray(scale)
+    return SparseColumns(profile, scales, Z, dtype)
+
+
+def _log_matern(squares: Array, nu: float, d: int) -> Array:
+    """The logarithm of a Matérn kernel's Fourier transform in d dimensions, given |w|^2.
+
+    The transform is nu^(-d/2) Gamma(nu + d/2) / Gamma(nu) (1 + |w|^2 / (2 nu))^-(nu + d/2).
+    """
+    constant = math.lgamma(nu + d / 2) - math.lgamma(nu) - d / 2 * math.log(nu)
+    return np.asarray(constant - (nu + d / 2) * np.log1p(squares / (2 * nu)))

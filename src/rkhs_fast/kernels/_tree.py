@@ -1,4 +1,7 @@
-"""Loops over a kernel's parts. None recurses, so a kernel may nest to any depth."""
+"""Traversals of the tree that a nested kernel forms with its parts.
+
+None of them recurses, so a kernel may nest to any depth.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,21 +19,25 @@ Result = TypeVar("Result")
 def walk(
     root: Any, start: Any = None, enter: Callable[[Any, str, Any], Any] | None = None
 ) -> list[tuple[Any, Any]]:
-    """Every kernel in `root`, each after its parts, and each with a context.
+    """Every kernel in `root` in post-order (each after its parts), paired with a context.
 
-    The root's context is `start`. A part's is ``enter(whole, name of the part, whole's context)``.
+    Contexts are passed down the tree. The root's is `start`, and a part's is
+    ``enter(parent, name of the part, parent's context)``.
     """
     order, waiting = [], [(root, start)]
     while waiting:
-        order.append(item := waiting.pop())
-        kernel, context = item
+        kernel, context = waiting.pop()
+        order.append((kernel, context))
         for name in kernel._parts:
             waiting.append((getattr(kernel, name), enter(kernel, name, context) if enter else None))
     return order[::-1]
 
 
 def fold(order: list[tuple[Any, Any]], visit: Callable[[Any, Any, list[Result]], Result]) -> Result:
-    """The root's result, where each is ``visit(kernel, context, its parts' results)``."""
+    """Combine results up the tree, given the `order` from `walk`, and return the root's result.
+
+    Each kernel's result is ``visit(kernel, context, the results of its parts)``.
+    """
     stack: list[Result] = []
     for kernel, context in order:
         stack.append(visit(kernel, context, pop(stack, len(kernel._parts))))
@@ -38,12 +45,12 @@ def fold(order: list[tuple[Any, Any]], visit: Callable[[Any, Any, list[Result]],
 
 
 def paths(root: Any, start: str, separator: str) -> list[tuple[Any, str]]:
-    """A walk whose contexts are the names that lead to each kernel, each with its separator."""
+    """A `walk` whose contexts are the field names that lead to each kernel, such as "k1__k2__"."""
     return walk(root, start, lambda _, name, path: f"{path}{name}{separator}")
 
 
 def formula(root: Any, Z: Points, dtype: np.dtype[Any]) -> tuple[list[Step], Views]:
-    """The kernel laid flat, with its centres as each part sees them."""
+    """The kernel as a list of steps in postfix order, and the centres as each part sees them."""
     views = Views(Z)
 
     def inside(kernel: Any, view: int) -> int:

@@ -1,4 +1,8 @@
-"""A kernel's distance and its Fourier transform, and the bounds that a small norm puts on a function."""
+"""How the RKHS norm limits the size of a function and how fast it can vary.
+
+The bounds follow from the reproducing property f(x) = <f, K(., x)> and the Cauchy-Schwarz
+inequality. The kernel's Fourier transform shows the same limits, frequency by frequency.
+"""
 
 from typing import Any
 
@@ -13,8 +17,8 @@ from ..kernels import Kernel
 from ..kernels._base import as_kernel
 from ..kernels._gram import as_pair
 
-#: The rounding error allowed for in K(x, x) - 2 K(x, z) + K(z, z), relative to its first and last.
-_ROUNDING = 1e-14
+#: Rounding may change K(x, x) - 2 K(x, z) + K(z, z) by this share of K(x, x) + K(z, z).
+_ROUNDING_ALLOWANCE = 1e-14
 
 
 def kernel_distance(kernel: Kernel, X: Any, Z: Any = None) -> Array:
@@ -44,28 +48,21 @@ def kernel_distance(kernel: Kernel, X: Any, Z: Any = None) -> Array:
     return _distances(as_kernel(kernel), X, Z, 0.0)
 
 
-def _distances(kernel: Kernel, X: Any, Z: Any, rounding: float) -> Array:
-    symmetric = Z is None
-    X, Z = (kernel._points(X, "X"),) * 2 if symmetric else as_pair(kernel, X, Z)
-    memory.require(40 * X.shape[0] * Z.shape[0], "the distances", "Ask for fewer rows at a time.")
-    dense = arrays.is_dense(X) and arrays.is_dense(Z)
-    if dense and (close := kernel._close_distances(X, Z)) is not None:
-        return close
-    if not kernel._trusted:
-        kernel._check_definite(X if symmetric else arrays.stack(X, Z))
-    columns = kernel._columns(Z)
-    K = columns.symmetric_gram() if symmetric else columns.gram(X)
-    heights = (1 + rounding) * (kernel._diagonal(X)[:, None] + kernel._diagonal(Z))
-    distances: Array = np.sqrt(np.maximum(heights - 2 * K, 0))
-    if symmetric:
-        np.fill_diagonal(distances, 0)
-    return distances
-
-
 def difference_bound(model: KernelModel, X: Any, Z: Any = None) -> Array:
     """Bound ``|f(x) - f(z)|`` for each pair of rows: the norm times :func:`kernel_distance`.
 
     With several outputs, this and the other bounds are on the Euclidean norm over the outputs.
+
+    Parameters
+    ----------
+    model : KernelModel
+    X : array-like or sparse matrix of shape (m, d)
+    Z : array-like or sparse matrix of shape (n, d), optional
+        By default X.
+
+    Returns
+    -------
+    ndarray of shape (m, n)
 
     Examples
     --------
@@ -75,7 +72,7 @@ def difference_bound(model: KernelModel, X: Any, Z: Any = None) -> Array:
     array([[2., 6.]])
     """
     X, Z = as_model(model, "model")._ordered(X), model._ordered(Z, "Z")
-    return times(model.rkhs_norm(), _distances(model.kernel, X, Z, _ROUNDING))
+    return times(model.rkhs_norm(), _distances(model.kernel, X, Z, _ROUNDING_ALLOWANCE))
 
 
 def lipschitz_bound(model: KernelModel) -> float:
@@ -85,6 +82,14 @@ def lipschitz_bound(model: KernelModel) -> float:
     limit, or none is known: for a kernel with a cusp, a polynomial of degree above 1, a custom
     kernel, a nested kernel with such a part, or a product with a linear one.
 
+    Parameters
+    ----------
+    model : KernelModel
+
+    Returns
+    -------
+    float
+
     Examples
     --------
     >>> import rkhs_fast as rf
@@ -92,7 +97,7 @@ def lipschitz_bound(model: KernelModel) -> float:
     1.5
     """
     norm = as_model(model, "model").rkhs_norm()
-    return norm * model.kernel._steepness if norm else 0.0
+    return norm * model.kernel._lipschitz if norm else 0.0
 
 
 def uniform_bound(model: KernelModel, X: Any = None) -> Any:
@@ -105,6 +110,10 @@ def uniform_bound(model: KernelModel, X: Any = None) -> Any:
         Gives one bound for each row. Without it the result is one number for all inputs, which
         is inf for linear, polynomial and custom kernels, and for those with such a part.
 
+    Returns
+    -------
+    float, or ndarray of shape (q,) if X is given
+
     Examples
     --------
     >>> import rkhs_fast as rf
@@ -112,8 +121,8 @@ def uniform_bound(model: KernelModel, X: Any = None) -> Any:
     3.0
     """
     kernel = as_model(model, "model").kernel
-    heights = kernel._diagonal_bound if X is None else kernel._diagonal(model._queries(X))
-    return unwrap(times(model.rkhs_norm(), np.sqrt(heights)))
+    diagonals = kernel._diagonal_bound if X is None else kernel._diagonal(model._queries(X))
+    return unwrap(times(model.rkhs_norm(), np.sqrt(diagonals)))
 
 
 def fourier_transform(kernel: Kernel, frequencies: Any) -> Array:
@@ -142,3 +151,25 @@ def fourier_transform(kernel: Kernel, frequencies: Any) -> Array:
     frequencies = as_kernel(kernel)._points(as_real(frequencies, "frequencies"), "frequencies")
     # Logarithms, since in many dimensions the factors overflow long before their product.
     return np.asarray(np.exp(kernel._log_transform(frequencies)))
+
+
+def _distances(kernel: Kernel, X: Any, Z: Any, rounding: float) -> Array:
+    """The kernel distances. Where their formula cancels, `rounding` raises them to upper bounds."""
+    symmetric = Z is None
+    if symmetric:
+        X = Z = kernel._points(X, "X")
+    else:
+        X, Z = as_pair(kernel, X, Z)
+    memory.require(40 * X.shape[0] * Z.shape[0], "the distances", "Ask for fewer rows at a time.")
+    dense = arrays.is_dense(X) and arrays.is_dense(Z)
+    if dense and (close := kernel._close_distances(X, Z)) is not None:
+        return close
+    if not kernel._trusted:
+        kernel._check_definite(X if symmetric else arrays.stack(X, Z))
+    columns = kernel._columns(Z)
+    K = columns.symmetric_gram() if symmetric else columns.gram(X)
+    diagonals = (1 + rounding) * (kernel._diagonal(X)[:, None] + kernel._diagonal(Z))
+    distances: Array = np.sqrt(np.maximum(diagonals - 2 * K, 0))
+    if symmetric:
+        np.fill_diagonal(distances, 0)
+    return distances

@@ -1,4 +1,8 @@
-"""The eigenvalues and eigenfunctions of a kernel on a sample."""
+"""The eigenvalues and eigenfunctions of a kernel on a sample: its empirical Mercer expansion.
+
+They come from a full eigendecomposition of the weighted Gram matrix. The eigenfunctions reach other
+points by the Nyström extension.
+"""
 
 from typing import Any
 
@@ -27,7 +31,7 @@ class MercerSpectrum:
     eigenvalues : ndarray
         One for each row of positive weight, descending. Those lost in rounding are 0.
     rank : int
-        How many are positive.
+        The number of positive eigenvalues.
     """
 
     __module__ = "rkhs_fast.theory"
@@ -44,6 +48,16 @@ class MercerSpectrum:
 
         They are orthonormal in the weighted mean over the rows, and ``|phi_k|^2`` in the RKHS is
         ``1 / eigenvalues[k]``.
+
+        Parameters
+        ----------
+        count : int
+            The number of eigenfunctions, from 1 to ``rank``.
+
+        Returns
+        -------
+        KernelModel
+            It has `count` outputs.
         """
         if as_count(count, "count") > self.rank:
             raise ValueError(f"count must be at most the rank, {self.rank}, got {count}")
@@ -51,7 +65,18 @@ class MercerSpectrum:
         return KernelModel(self._kernel, self._X, weights, feature_names=self._names)
 
     def effective_dimension(self, reg: Any) -> Any:
-        """``sum_k eigenvalues[k] / (eigenvalues[k] + reg)``, for a number or an array."""
+        """The effective dimension, ``sum_k eigenvalues[k] / (eigenvalues[k] + reg)``.
+
+        Parameters
+        ----------
+        reg : float or array-like
+            The weight of the penalty. It must not be negative.
+
+        Returns
+        -------
+        float or ndarray
+            It has the shape of `reg`.
+        """
         values = self.eigenvalues[: self.rank]
         return unwrap((values / (values + as_numbers(reg, "reg", at_least=0)[..., None])).sum(-1))
 
@@ -64,6 +89,10 @@ def mercer_spectrum(X: Any, kernel: Kernel, *, sample_weight: Any = None) -> Mer
     X : array-like or sparse matrix of shape (m, d)
     kernel : Kernel
     sample_weight : array-like of shape (m,), optional
+
+    Returns
+    -------
+    MercerSpectrum
 
     Examples
     --------
@@ -86,8 +115,20 @@ def mercer_spectrum(X: Any, kernel: Kernel, *, sample_weight: Any = None) -> Mer
 def effective_dimension(X: Any, kernel: Kernel, *, reg: Any, sample_weight: Any = None) -> Any:
     """The degrees of freedom of the exact square-loss fit: the trace of its hat matrix.
 
-    It counts the eigenvalues of :func:`mercer_spectrum` that `reg`, a number or an array, leaves
-    in play.
+    It is roughly the number of eigenvalues of :func:`mercer_spectrum` that exceed `reg`.
+
+    Parameters
+    ----------
+    X : array-like or sparse matrix of shape (m, d)
+    kernel : Kernel
+    reg : float or array-like
+        The weight of the penalty. It must not be negative.
+    sample_weight : array-like of shape (m,), optional
+
+    Returns
+    -------
+    float or ndarray
+        It has the shape of `reg`.
 
     Examples
     --------
@@ -102,7 +143,7 @@ def effective_dimension(X: Any, kernel: Kernel, *, reg: Any, sample_weight: Any 
 def check_positive_semidefinite(kernel: Kernel, X: Any, *, tol: float = 1e-10) -> float:
     """Check a kernel on all the rows of X, and return its Gram matrix's smallest eigenvalue.
 
-    Passing shows nothing about other points.
+    A kernel that passes may still be indefinite on other points.
 
     Parameters
     ----------
@@ -112,10 +153,15 @@ def check_positive_semidefinite(kernel: Kernel, X: Any, *, tol: float = 1e-10) -
         How far below zero an eigenvalue may lie, relative to the largest in size. A kernel that
         is computed in float32 needs about 1e-6.
 
+    Returns
+    -------
+    float
+        The smallest eigenvalue.
+
     Raises
     ------
     ValueError
-        If the matrix is asymmetric or has an eigenvalue below that.
+        If the matrix is asymmetric or has an eigenvalue further below zero than `tol` allows.
 
     Examples
     --------

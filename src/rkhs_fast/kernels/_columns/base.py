@@ -1,4 +1,9 @@
-"""What all columns share: the threaded loops, and products built from stored blocks."""
+"""The interface of `Columns`, and the threaded loops that all its implementations share.
+
+A method whose name starts with ``block`` does one task on one thread. The other methods split a
+whole computation into such tasks. By default a task stores a block of K and multiplies it with
+BLAS, so a subclass needs to supply only `block`.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
@@ -18,32 +23,55 @@ from ..._runtime.blas_limit import serial_blas
 from ..._runtime.deferred import blas
 from ..._runtime.loss_function import LossFunction
 
-_BLOCK = 1 << 18  # kernel entries stored at a time by one thread
-_CONVERTED = 1 << 20  # entries of X converted at a time by one thread
-_ROWS = 48  # the native code's blocks of rows divide this, or are twice it
-#: Sums of squares with more entries than this are too large for each thread to have its own.
-_SHARED_SQUARES = 1200**2
-#: Each task of a pass with gradients sets up and returns n x d sums, which this many rows pay for.
-_SET_UP_ROWS, _SET_UP_ROWS_PER_FEATURE = 256, 8
-_PROBES = 32  # rows for which symmetry is checked beyond the diagonal blocks
-_LINEAR = pointwise.Pairing()
-#: The side of a stored square that stays in the second-level cache while it is multiplied.
-_SIDE = 512
+#: One thread stores this many kernel entries at a time.
+_BLOCK_ENTRIES = 1 << 18
+#: One thread converts this many entries of X at a time.
+_CONVERTED_ENTRIES = 1 << 20
+#: Tasks have a multiple of this many rows. The native blocks of rows divide it, or are twice it.
+_ROW_MULTIPLE = 48
 #: Packing a row costs about as much as this many of its kernel entries. No block has fewer rows.
 _ROW_COST = 16
-#: With fewer rows than this, tasks are cut along the centres: for a Gram matrix, and for a product.
-_FEW_FOR_GRAM, _FEW_FOR_PRODUCT = 16 * _ROWS, 4 * _ROWS
-#: Below this order, using each entry of a symmetric K both ways does not repay its extra sums.
-_BOTH_WAYS = 2048
-#: Its tasks: the columns of one call, and their most multiply-adds and rows. There are at least the
-#: last number of them, because a triangle's tasks are unequal.
-_BOTH_COLUMNS, _BOTH_WORK, _BOTH_ROWS, _BOTH_TASKS = 1024, 4e9, 12 * ALIGN, 16
-#: Rows of a block of K'K, for BLAS's full rate: if threads share it, and else fewest and most.
-_SHARED_HEIGHT, _LEAST_HEIGHT, _MOST_HEIGHT = 2048, 384, 4096
+#: A stored square with this side stays in the second-level cache while it is multiplied.
+_CACHED_SIDE = 512
+#: With fewer rows than this, a Gram matrix is split into tasks along the centres instead.
+_MIN_ROWS_TO_SPLIT_GRAM = 16 * _ROW_MULTIPLE
+#: With fewer rows than this, a product is split into tasks along the centres instead.
+_MIN_ROWS_TO_SPLIT_PRODUCT = 4 * _ROW_MULTIPLE
+#: Each task of a pass with gradients sets up and returns n x d sums. This many rows repay that.
+_SET_UP_ROWS = 256
+#: With dense centres, such a task needs this many more rows for each feature.
+_SET_UP_ROWS_PER_FEATURE = 8
+
+#: Below this order, using each entry of a symmetric K both ways does not repay the extra sums.
+_SYMMETRIC_MIN_ORDER = 2048
+#: A task of `symmetric_product` takes this many columns in one call.
+_SYMMETRIC_COLUMNS = 1024
+#: Such a task does at most this many multiply-adds.
+_SYMMETRIC_MAX_WORK = 4e9
+#: Such a task has at most this many rows.
+_SYMMETRIC_MAX_ROWS = 12 * ALIGN
+#: There are at least this many tasks, because those of a triangle are of unequal sizes.
+_SYMMETRIC_MIN_TASKS = 16
+#: Outside the diagonal blocks, symmetry is checked for this many rows of each task.
+_SYMMETRY_CHECK_ROWS = 32
+
+#: If K'K has more entries than this, it is too large for each thread to have its own copy.
+_MAX_PER_THREAD_SQUARES = 1200**2
+#: When the threads share K'K, BLAS reaches its full rate on blocks of this many rows.
+_SQUARES_SHARED_ROWS = 2048
+#: When each thread has its own K'K, BLAS reaches its full rate on blocks between these sizes.
+_SQUARES_MIN_ROWS = 384
+_SQUARES_MAX_ROWS = 4096
+
+#: The loss V(f, t) = t f, with which `loss_sums` computes a `pairing`.
+_PAIRING_LOSS = pointwise.Pairing()
 
 
 class Targets(NamedTuple):
-    """y as a matrix, and the rows' weights p = unit * weight. None is y = 0, or weight = 1."""
+    """The targets y as a matrix, and the rows' weights p = unit * weight.
+
+    A y of None stands for zeros, and a weight of None for ones.
+    """
 
     y: Array | None
     weight: Array | None
@@ -66,7 +94,7 @@ class LossSums(NamedTuple):
 
 
 class Products(NamedTuple):
-    """With a_i = (L^-1 K(Z, x_i), 1)."""
+    """The result of `Columns.squares`, where row i has the features a_i = (L^-1 K(Z, x_i), 1)."""
 
     squares: Array  # the lower triangles of sum_i h_i a_i a_i', one for each column of h
     targets: Array  # sum_i a_i t_i'
@@ -75,17 +103,18 @@ class Products(NamedTuple):
 class Columns(ABC):
     """The functions K(., z) for the n rows z of a matrix Z.
 
-    A subclass computes blocks, serially. `span` is a range of Z that starts at a multiple of
-    ALIGN. Weights are contiguous matrices of `dtype`.
+    In the methods, `span` is a range of the rows of Z that starts at a multiple of ALIGN. The
+    weights W are a contiguous matrix of `dtype`. `wrt` names the gradients that are wanted, among
+    "weights", "rows", "centers" and "parameters".
     """
 
-    #: Whether `block` may be called from our threads.
+    #: Whether `block` may be called from the library's worker threads.
     parallel = True
 
     def __init__(self, Z: Points, dtype: np.dtype[Any], cost: float) -> None:
         self.Z, self.dtype = Z, dtype
         self.n: int = Z.shape[0]
-        self.cost = cost  # of one entry, in multiply-adds
+        self.cost = cost  # the multiply-adds that one kernel entry takes
         self.whole = slice(0, self.n)
 
     @abstractmethod
@@ -96,8 +125,8 @@ class Columns(ABC):
         """out = K(X, Z[span]) W"""
         out[:] = 0
         with serial_blas():
-            for rows in threads.slices(X.shape[0], _SIDE):
-                for part in threads.slices(len(W), _SIDE):
+            for rows in threads.slices(X.shape[0], _CACHED_SIDE):
+                for part in threads.slices(len(W), _CACHED_SIDE):
                     columns = slice(span.start + part.start, span.start + part.stop)
                     blas.gemm(self._stored(X[rows], columns), W[part], out[rows], 1.0, 1.0)
 
@@ -137,32 +166,36 @@ class Columns(ABC):
         return back
 
     def block_contract(self, X: Points, span: slice, G: Array, wrt: Container[str]) -> LossSums:
-        """`contract` for K(X, Z[span]). Only the tiles have it."""
+        """`contract` for K(X, Z[span]). Only `TiledColumns` implement it."""
         raise NotImplementedError("these columns have no gradients")
 
     def probe(self, X: Points, span: slice) -> None:  # noqa: B027  (most have nothing to check)
         """Refuse a K that is asymmetric between these few rows and Z[span]."""
 
     def _stored(self, X: Points, span: slice) -> Array:
+        """K(X, Z[span]) as an array."""
         K = np.empty((X.shape[0], span.stop - span.start), self.dtype)
         self.block(X, span, K)
         return K
 
     def _split_rows(self, X: Points, work: float, least: int = 1) -> list[slice]:
-        """Tasks over rows that cost `work` for each kernel entry."""
-        most = max(_ROWS, _CONVERTED // self.cost)
-        return threads.split(X.shape[0], self.n * work, multiple=_ROWS, least=least, most=most)
+        """Split X into tasks of at least `least` rows, where a kernel entry costs `work`."""
+        most = max(_ROW_MULTIPLE, _CONVERTED_ENTRIES // self.cost)
+        return threads.split(
+            X.shape[0], self.n * work, multiple=_ROW_MULTIPLE, least=least, most=most
+        )
 
     def _is_small(self, X: Points, work: float) -> bool:
+        """Whether a pass over X, where a kernel entry costs `work`, is too small to split."""
         return bool(X.shape[0] * (self.n + _ROW_COST) * work < 2 * threads.MIN_TASK)
 
     def gram(self, X: Points, out: Array | None = None) -> Array:
-        """K(X, Z), in an `out` whose rows are contiguous."""
+        """K(X, Z). If `out` is given, each of its rows must be contiguous."""
         m = X.shape[0]
         K = np.empty((m, self.n), self.dtype) if out is None else out
         if self._is_small(X, self.cost):
             self.block(X, self.whole, K)
-        elif m >= min(self.n, _FEW_FOR_GRAM):
+        elif m >= min(self.n, _MIN_ROWS_TO_SPLIT_GRAM):
             tasks = self._split_rows(X, self.cost)
             threads.run(lambda t: self.block(X[t], self.whole, K[t]), tasks, parallel=self.parallel)
         else:
@@ -181,14 +214,15 @@ class Columns(ABC):
         return dense.mirror(K)
 
     def lower_block(self, rows: slice, out: Array) -> None:
-        """The rows of K(Z, Z), as far as the end of their square block on the diagonal."""
+        """out = these rows of K(Z, Z), up to the end of their square block on the diagonal."""
         self.block(self.Z[rows], slice(0, rows.stop), out)
 
     def _triangle_tasks(self, work: float) -> list[slice]:
+        """Ranges of rows that cover the lower triangle, with the longest rows first."""
         return threads.split(self.n, self.n * work / 2, multiple=ALIGN)[::-1]
 
     def product(self, X: Points, W: Array, out: Array | None = None) -> Array:
-        """K(X, Z) W, in a contiguous `out`."""
+        """K(X, Z) W. If `out` is given, it must be contiguous."""
         m, work = X.shape[0], self.cost + W.shape[1]
         f = np.empty((m, W.shape[1]), self.dtype) if out is None else out
 
@@ -202,7 +236,7 @@ class Columns(ABC):
 
         if self._is_small(X, work):
             self.block_product(X, self.whole, W, f)
-        elif m >= min(self.n, _FEW_FOR_PRODUCT):
+        elif m >= min(self.n, _MIN_ROWS_TO_SPLIT_PRODUCT):
             threads.run(by_rows, self._split_rows(X, work), parallel=self.parallel)
         else:
             tasks = threads.split(self.n, m * work, multiple=ALIGN)
@@ -210,26 +244,30 @@ class Columns(ABC):
         return f
 
     def symmetric_product(self, W: Array) -> Array:
-        """K(Z, Z) W in float64. Each entry below the diagonal blocks is used both ways."""
-        if self.n < _BOTH_WAYS:
+        """K(Z, Z) W in float64. Each entry below the diagonal blocks serves its mirror too."""
+        if self.n < _SYMMETRIC_MIN_ORDER:
             return self.product(self.Z, W)
 
         def both_ways(rows: slice) -> Array:
             X, term = self.Z[rows], np.zeros_like(W)
             self.block_product(X, rows, W[rows], term[rows])
-            for span in threads.slices(rows.start, _BOTH_COLUMNS):
+            for span in threads.slices(rows.start, _SYMMETRIC_COLUMNS):
                 ahead, back = self.block_both_ways(X, span, W[span], W[rows])
                 term[rows] += ahead
                 term[span] = back
             return term
 
-        size = min(_BOTH_WORK / (self.n * self.cost), _BOTH_ROWS, self.n / _BOTH_TASKS)
+        size = min(
+            _SYMMETRIC_MAX_WORK / (self.n * self.cost),
+            _SYMMETRIC_MAX_ROWS,
+            self.n / _SYMMETRIC_MIN_TASKS,
+        )
         tasks = threads.slices(self.n, ALIGN * max(1, int(size // ALIGN)))[::-1]
         return threads.add_up(both_ways, tasks, parallel=self.parallel)
 
     def block_both_ways(self, X: Points, span: slice, W: Array, T: Array) -> tuple[Array, Array]:
         """K W and K' T, for K = K(X, Z[span])."""
-        self.probe(X[:_PROBES], span)
+        self.probe(X[:_SYMMETRY_CHECK_ROWS], span)
         K = self._stored(X, span)
         with serial_blas():
             return dense.matmul(K, W), dense.matmul(K.T, T)
@@ -261,10 +299,15 @@ class Columns(ABC):
     def _add_over_rows(
         self, X: Points, term: Callable[[slice], LossSums], work: float, wrt: Container[str]
     ) -> LossSums:
-        """Add the terms, and stack their gradients in the rows. A pass back doubles the `work`."""
+        """Add up `term` over tasks of rows, but stack the gradients in the rows.
+
+        `work` is the cost of a kernel entry on the forward pass. The backward pass doubles it.
+        """
         if self._is_small(X, 2 * work):
             return term(slice(0, X.shape[0]))
-        least = _SET_UP_ROWS + _SET_UP_ROWS_PER_FEATURE * X.shape[1] * is_dense(self.Z)
+        least = _SET_UP_ROWS
+        if is_dense(self.Z):
+            least += _SET_UP_ROWS_PER_FEATURE * X.shape[1]
         tasks = self._split_rows(X, 2 * work, least=least)
         if "rows" not in wrt or len(tasks) == 1:
             return threads.add_up(term, tasks, parallel=self.parallel)
@@ -277,21 +320,22 @@ class Columns(ABC):
         return threads.add_up(without_rows, tasks, parallel=self.parallel)._replace(d_rows=d_rows)
 
     def pairing(self, X: Points, T: Array, W: Array, wrt: Container[str]) -> LossSums:
-        """The sum of T * (K(X, Z) W), and its gradients in "weights", "rows", "centers" and
-        "parameters".
-        """
-        return self.loss_sums(X, Targets(T, None, 1.0), W, np.zeros(W.shape[1]), _LINEAR, wrt)
+        """The sum of T * (K(X, Z) W), and its gradients."""
+        return self.loss_sums(X, Targets(T, None, 1.0), W, np.zeros(W.shape[1]), _PAIRING_LOSS, wrt)
 
     def fold(self, X: Points, factors: Array, T: Array, out: Array) -> Array:
-        """`block_fold` for any number of rows in `out`."""
-        m, height = X.shape[0], len(out)
+        """`block_fold` on all the threads, for an `out` of any number of rows.
+
+        With random signs among the factors, `out` is a sketch of the rows of K.
+        """
+        m, period = X.shape[0], len(out)
 
         def term(part: slice) -> Array:
-            rows = (np.arange(0, m, height)[:, None] + np.arange(part.start, part.stop)).ravel()
+            rows = (np.arange(0, m, period)[:, None] + np.arange(part.start, part.stop)).ravel()
             rows = rows[rows < m]
             return self.block_fold(X[rows], factors[rows], T[rows], out[part])
 
-        return threads.add_up(term, threads.slices(min(m, height), PERIOD), parallel=self.parallel)
+        return threads.add_up(term, threads.slices(min(m, period), PERIOD), parallel=self.parallel)
 
     def squares(
         self,
@@ -302,17 +346,21 @@ class Columns(ABC):
         *,
         single: bool = False,
     ) -> Products:
-        """K'K and K't. `weigh` gives h and t, of these widths, for some rows; h = None is 1.
+        """The sums K' diag(h) K and K' t of the normal equations, as `Products` defines them.
 
-        With `single`, one h and no L, the squares may have only eight digits.
+        `weigh(rows)` returns the matrices h and t for a range of rows, and `widths` gives their
+        numbers of columns. An h of None stands for ones. `single` allows float32 for K' diag(h) K,
+        which may then have only eight digits. It is for one column of h and no L.
         """
-        m, n, (count, k) = X.shape[0], self.n, widths
+        m, n = X.shape[0], self.n
+        count, k = widths
 
         def term(task: slice) -> Products:
             total = Products(np.zeros((count, n + 1, n + 1)), np.zeros((n + 1, k)))
-            space = np.empty((min(height, task.stop - task.start), n + 8 - n % 8))
-            for start in range(task.start, task.stop, height):
-                h, t = weigh(rows := slice(start, min(start + height, task.stop)))
+            space = np.empty((min(block_rows, task.stop - task.start), n + 8 - n % 8))
+            for start in range(task.start, task.stop, block_rows):
+                rows = slice(start, min(start + block_rows, task.stop))
+                h, t = weigh(rows)
                 part = X[rows]
                 if h is not None and not (used := h.any(axis=1) | t.any(axis=1)).all():
                     part, h, t = part[np.flatnonzero(used)], h[used], t[used]
@@ -328,20 +376,22 @@ class Columns(ABC):
                     add_weighted(A, h, total.squares)
             return total
 
-        if n * n * count > _SHARED_SQUARES:
-            height = _SHARED_HEIGHT
+        if n * n * count > _MAX_PER_THREAD_SQUARES:
+            block_rows = _SQUARES_SHARED_ROWS
             return term(slice(0, m))
-        height = int(np.clip(_BLOCK // (2 * n + 2), _LEAST_HEIGHT, _MOST_HEIGHT))
+        block_rows = int(
+            np.clip(_BLOCK_ENTRIES // (2 * n + 2), _SQUARES_MIN_ROWS, _SQUARES_MAX_ROWS)
+        )
         tasks = threads.split(m, n * (n / 2 + self.cost), least=2 * n + _SET_UP_ROWS)
         return threads.add_up(term, tasks or [slice(0, 0)], parallel=self.parallel)
 
 
 def stored_rows(n: int) -> int:
-    """The rows of a block that one thread stores, for n centres."""
-    return max(_ROW_COST, _BLOCK // max(n, 1))
+    """How many rows of K one thread stores at a time, for n centres."""
+    return max(_ROW_COST, _BLOCK_ENTRIES // max(n, 1))
 
 
 def squares_scratch(n: int) -> int:
-    """About the entries that `squares` takes beside its result, for n centres."""
-    copies = 1 if n * n > _SHARED_SQUARES else config.n_threads()
-    return min(_SHARED_HEIGHT, 8 * n) * (n + 8) * copies
+    """About how many entries of scratch `Columns.squares` needs for n centres."""
+    copies = 1 if n * n > _MAX_PER_THREAD_SQUARES else config.n_threads()
+    return min(_SQUARES_SHARED_ROWS, 8 * n) * (n + 8) * copies

@@ -1,6 +1,8 @@
-"""Columns whose blocks are stored before they are used.
+"""The `Columns` that store each block of K before they use it.
 
-They serve sparse centres, a Python function, a nested kernel with either of those, and a kept K.
+They cover what the native tiles cannot: sparse centres (`SparseColumns`), a Python function
+(`CustomColumns`), a nested kernel with either of those (`CombinedColumns`), and a K that is already
+in memory (`StoredColumns`).
 """
 
 from collections.abc import Callable, Container
@@ -20,18 +22,24 @@ from ..._runtime.loss_function import LossFunction
 from .base import Columns, LossSums, Targets, stored_rows
 from .formula import OPERANDS, Step, Views, combine, cost, leaves, pop
 
-#: In multiply-adds, an entry's cost, and that of the scalar update for each shared feature.
-_ENTRY_COST, _SHARED_COST = 80, 30
+#: An entry of K at sparse centres costs this many multiply-adds, apart from the shared features.
+_SPARSE_ENTRY_COST = 80
+#: The scalar update for each feature that two sparse rows share costs this many multiply-adds.
+_SHARED_FEATURE_COST = 30
+#: An entry of a custom kernel is guessed to cost this many multiply-adds. The guess keeps the
+#: blocks to a few megabytes.
+_CUSTOM_ENTRY_COST = 500
 
-#: A guess at what one entry costs in multiply-adds. It keeps the blocks to a few megabytes.
-_COST = 500
-#: The asymmetry that rounding explains, relative to the largest entry, in float32 and float64.
-_ROUNDING_32, _ROUNDING_64 = 1e-4, 1e-7
+#: Rounding in float32 explains an asymmetry of up to this share of the largest entry.
+_MAX_ASYMMETRY_FLOAT32 = 1e-4
+#: Rounding in float64 explains an asymmetry of up to this share of the largest entry.
+_MAX_ASYMMETRY_FLOAT64 = 1e-7
 
-#: Entries of a piece. A few such pieces stay in the second-level cache.
-_PIECE = 1 << 16
-#: Its most columns, which leaves it enough rows to pay for a call of each leaf.
-_PIECE_WIDTH = 16 * ALIGN
+#: A formula is evaluated in pieces of this many entries, so that a few stay in the second-level
+#: cache.
+_PIECE_ENTRIES = 1 << 16
+#: A piece has at most this many columns, which leaves it enough rows to repay a call of each leaf.
+_MAX_PIECE_COLUMNS = 16 * ALIGN
 
 #: Fetching an entry from memory takes about as long as computing one of this `cost`.
 FETCHING = 6
@@ -40,12 +48,12 @@ WORTH_KEEPING = 100
 
 
 class SparseColumns(Columns):
-    """`scale` is one number or one per feature."""
+    """The columns of one profile at sparse centres. `scale` is one number or one per feature."""
 
     def __init__(self, profile: Profile, scale: Array, Z: Points, dtype: np.dtype[Any]) -> None:
         # Two rows share about density^2 d features.
         shared = (Z.nnz / max(Z.shape[0], 1)) ** 2 / Z.shape[1]
-        super().__init__(Z, dtype, _ENTRY_COST + _SHARED_COST * shared)
+        super().__init__(Z, dtype, _SPARSE_ENTRY_COST + _SHARED_FEATURE_COST * shared)
         self._profile = profile
         self._indexed = native.Centers(profile[0], scale, Z, *narrowed(Z))
 
@@ -58,14 +66,17 @@ class SparseColumns(Columns):
 
 
 class CustomColumns(Columns):
-    """The function may not be thread-safe, so only the calling thread runs it."""
+    """The columns of the user's function.
+
+    The function may not be thread-safe, so only the calling thread runs it.
+    """
 
     parallel = False
 
     def __init__(
         self, function: Callable[[Any, Any], Any], Z: Points, dtype: np.dtype[Any]
     ) -> None:
-        super().__init__(Z, dtype, _COST)
+        super().__init__(Z, dtype, _CUSTOM_ENTRY_COST)
         self._function = function
 
     def _call(self, A: Points, B: Points) -> Array:
@@ -97,35 +108,16 @@ class CustomColumns(Columns):
         _check_symmetric(self._call(X, B), self._call(B, X).T, None, 0, self._call(X, X))
 
 
-def _protected(X: Points) -> Points:
-    """What the function may be given without being able to change our data."""
-    if not is_dense(X):
-        return X.copy()
-    view = X.view()
-    view.flags.writeable = False
-    return view
-
-
-def _check_symmetric(K: Array, mirrored: Array, row: int | None, column: int, size: Array) -> None:
-    rounding = _ROUNDING_32 if K.dtype.char == "f" else _ROUNDING_64
-    tolerance = rounding * float(np.abs(size).max(initial=0))
-    wrong = np.argwhere(np.abs(K.astype(np.float64) - mirrored) > tolerance)
-    if len(wrong):
-        i, j = wrong[0]
-        where = "two rows" if row is None else f"rows {row + i} and {column + j}"
-        raise ValueError(
-            f"the custom kernel is not symmetric: for {where} it gives {K[i, j]:.9g} one way "
-            f"and {mirrored[i, j]:.9g} the other"
-        )
-
-
 class CombinedColumns(Columns):
+    """The columns of a formula whose leaves' blocks are stored, and then combined with NumPy."""
+
     def __init__(self, steps: list[Step], views: Views, dtype: np.dtype[Any]) -> None:
         super().__init__(views.centers[0], dtype, cost(steps))
         self._steps, self._views = steps, views
         self.parallel = all(leaf.parallel for leaf in leaves(steps))
 
     def _combine(self, out: Array, fill: Callable[[Step, Array], None]) -> None:
+        """Evaluate the formula into `out`, where `fill(step, K)` writes a leaf's block into K."""
         stack: list[Any] = []
         for step in self._steps:
             if step.operation == "leaf":
@@ -133,7 +125,7 @@ class CombinedColumns(Columns):
                 fill(step, stack[-1])
             else:
                 operands = pop(stack, OPERANDS[step.operation])
-                with np.errstate(over="ignore", invalid="ignore"):  # as on the tiles
+                with np.errstate(over="ignore", invalid="ignore"):  # the tiles do not warn either
                     stack.append(combine(step.operation, step.amplitude, operands))
         out[:] = stack[0]
 
@@ -142,9 +134,9 @@ class CombinedColumns(Columns):
 
     def block(self, X: Points, span: slice, out: Array) -> None:
         m, n = out.shape
-        for rows in threads.slices(m, _PIECE // max(1, min(n, _PIECE_WIDTH))):
+        for rows in threads.slices(m, _PIECE_ENTRIES // max(1, min(n, _MAX_PIECE_COLUMNS))):
             views = self._views.of(X[rows])
-            for part in threads.slices(n, _PIECE_WIDTH):
+            for part in threads.slices(n, _MAX_PIECE_COLUMNS):
                 columns = slice(span.start + part.start, span.start + part.stop)
                 self._piece(views, columns, out[rows, part])
 
@@ -163,7 +155,11 @@ class CombinedColumns(Columns):
 
 
 class StoredColumns(Columns):
-    """A point x is the row K(x, Z), and so Z itself is K(Z, Z). Only weights have gradients."""
+    """The columns of a kernel matrix that is already in memory.
+
+    A point x is represented by its row K(x, Z), and so Z itself by K(Z, Z). Only the weights have
+    gradients.
+    """
 
     def __init__(self, gram: Array) -> None:
         super().__init__(gram, FLOAT64, FETCHING)
@@ -190,13 +186,14 @@ class StoredColumns(Columns):
         """With one output of the square loss, K is read only once."""
         if W.shape[1] > 1 or not isinstance(loss, pointwise.Square):
             return super().block_sums(X, span, targets, W, intercept, loss, wrt)
-        (y, weight, unit), m = targets, X.shape[0]
-        bends = np.full(m, 2 * unit) if weight is None else 2 * unit * weight
+        y, weight, unit = targets
+        m = X.shape[0]
+        curvatures = np.full(m, 2 * unit) if weight is None else 2 * unit * weight
         errors = np.full(m, intercept[0]) if y is None else intercept[0] - y[:, 0]
         f, back = np.empty(m), np.zeros(len(W))
-        tiles.round_trip(self._stored(X, span), W.ravel(), bends, bends * errors, f, back)
+        tiles.round_trip(self._stored(X, span), W.ravel(), curvatures, curvatures * errors, f, back)
         errors += f
-        slopes = bends * errors
+        slopes = curvatures * errors
         value = dense.dot(slopes, errors) / 2
         return LossSums(value, slopes.sum(keepdims=True), back[:, None], None, None)
 
@@ -207,12 +204,38 @@ class StoredColumns(Columns):
         return threads.add_up(term, tasks)
 
     def fold(self, X: Points, factors: Array, T: Array, out: Array) -> Array:
-        height = len(out)
+        period = len(out)
 
         def add(part: slice) -> None:
             for i in range(part.start, part.stop):
-                blas.gemm(X[i::height].T, factors[i::height, None], out[i, :, None], 1.0, 1.0)
+                blas.gemm(X[i::period].T, factors[i::period, None], out[i, :, None], 1.0, 1.0)
 
-        threads.run(add, threads.slices(min(X.shape[0], height), PERIOD))
+        threads.run(add, threads.slices(min(X.shape[0], period), PERIOD))
         parts = threads.split(X.shape[0], self.n * (self.cost + T.shape[1]), least=PERIOD)
         return threads.add_up(lambda rows: dense.matmul(X[rows].T, T[rows]), parts)
+
+
+def _protected(X: Points) -> Points:
+    """X in a form through which the user's function cannot change our data."""
+    if not is_dense(X):
+        return X.copy()
+    view = X.view()
+    view.flags.writeable = False
+    return view
+
+
+def _check_symmetric(K: Array, mirrored: Array, row: int | None, column: int, size: Array) -> None:
+    """Refuse a block K that differs from `mirrored` by more than rounding in the entries of `size`.
+
+    `row` and `column` locate the block for the message. `row` is None if it is not known.
+    """
+    rounding = _MAX_ASYMMETRY_FLOAT32 if K.dtype.char == "f" else _MAX_ASYMMETRY_FLOAT64
+    tolerance = rounding * float(np.abs(size).max(initial=0))
+    wrong = np.argwhere(np.abs(K.astype(np.float64) - mirrored) > tolerance)
+    if len(wrong):
+        i, j = wrong[0]
+        where = "two rows" if row is None else f"rows {row + i} and {column + j}"
+        raise ValueError(
+            f"the custom kernel is not symmetric: for {where} it gives {K[i, j]:.9g} one way "
+            f"and {mirrored[i, j]:.9g} the other"
+        )

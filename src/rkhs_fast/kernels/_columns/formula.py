@@ -1,4 +1,8 @@
-"""A nested kernel laid flat: its arithmetic in postfix order, and the maps of its inputs."""
+"""A nested kernel in a flat form that can be evaluated with a stack.
+
+A *formula* is a list of `Step` in postfix order. Its leaves are kernels without parts. A leaf may
+see the points through maps, and each mapped version of the points is called a *view*.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,16 +11,18 @@ from ..._native.types import Points
 from .base import Columns
 from .maps import Map
 
-#: How many results each operation takes. A "map" passes its operand on, and only marks the place
+#: How many operands each operation takes. A "map" passes its operand on, and only marks the place
 #: of the map's parameters among the kernel's.
 OPERANDS = {"leaf": 0, "constant": 0, "map": 1, "amplify": 1, "add": 2, "multiply": 2}
 
 
 class Step(NamedTuple):
+    """One operation of a formula. `operation` is a key of OPERANDS."""
+
     operation: str
     amplitude: float = 1.0
-    view: int = 0  # that a leaf sees, or that a map makes
-    leaf: Any = None  # its Columns
+    view: int = 0  # the view that a leaf sees, or that a map makes
+    leaf: Any = None  # a leaf's Columns
 
 
 class Views:
@@ -24,15 +30,18 @@ class Views:
 
     def __init__(self, Z: Points) -> None:
         self.centers = [Z]
-        #: For each later view, the earlier one that it comes from, and how.
+        #: For each view but the first, the view that it comes from and the map that makes it.
         self.maps: dict[int, tuple[int, Map]] = {}
 
     def add(self, source: int, function: Map) -> int:
-        self.maps[view := len(self.centers)] = source, function
+        """Add the view that `function` makes of the view `source`, and return its index."""
+        view = len(self.centers)
+        self.maps[view] = source, function
         self.centers.append(function(self.centers[source]))
         return view
 
     def of(self, X: Points) -> list[Points]:
+        """Every view of the rows X."""
         views = [X]
         for source, function in self.maps.values():
             views.append(function(views[source]))
@@ -63,5 +72,5 @@ def leaves(steps: list[Step]) -> list[Columns]:
 
 
 def cost(steps: list[Step]) -> float:
-    """Of one entry, in multiply-adds."""
+    """The multiply-adds that one entry of the formula takes."""
     return len(steps) + sum(leaf.cost for leaf in leaves(steps))

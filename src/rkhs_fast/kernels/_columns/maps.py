@@ -1,7 +1,7 @@
-"""What a kernel may do to its inputs before its parts see them, and the chain rule back.
+"""The maps that a kernel may apply to its inputs before its parts see them, with their gradients.
 
-A map gives a point the same bits whatever rows come with it. So a row that equals a centre still
-equals it afterwards, which a kernel with a cusp needs.
+A map gives a point the same bits whatever other rows come with it. So a row that equals a centre
+still equals it after the map, which a kernel with a cusp needs.
 """
 
 import math
@@ -17,11 +17,11 @@ from ..._runtime.arrays import clean, is_dense, taken
 from ..._runtime.deferred import cached_property, sparse
 
 #: The origin is a median of at most twice this many centres, so one far centre does not move it.
-_ANCHORS = 8
+_ORIGIN_SAMPLE_SIZE = 8
 
 
 class Map(ABC):
-    """A function of each row. Gradients are for dense rows."""
+    """A function that is applied to each row. Its gradients need dense rows."""
 
     n_parameters = 0
 
@@ -34,11 +34,16 @@ class Map(ABC):
         """Add the gradient in the rows to `d_rows`, given the gradient G in their images."""
 
     def d_parameters(self, X: Array, images: Array, G: Array) -> Array:
-        """The gradient in the map's own parameters. Only the sum over rows and centres counts."""
+        """The gradient in the map's own parameters, given the gradient G in the images of X.
+
+        Only the sum of the results for the rows and for the centres has a meaning.
+        """
         return np.zeros(0)
 
 
 class Selection(Map):
+    """Some of the columns, in a given order."""
+
     def __init__(self, features: tuple[int, ...]) -> None:
         self.features = np.array(features)
 
@@ -73,7 +78,8 @@ class Projection(Map):
 
     def __init__(self, matrix: Array, origin: Array | None) -> None:
         self.matrix, self.origin, self.n_parameters = matrix, origin, matrix.size
-        # A linear kernel's Gram block is this product. BLAS would round by a row's place.
+        # The product is computed as the Gram block of a linear kernel, because BLAS would round a
+        # row differently depending on its position among the others.
         self._packed = tiles.Centers(("polynomial", 0, 1), (1.0,), clean(matrix.T))
         if origin is not None:
             self._packed.measure_rows_from(origin)
@@ -95,7 +101,11 @@ class Projection(Map):
 
 
 class Circle(Map):
-    """cos(a) - 1 and then sin(a), for the angles a = 2 pi x / period. Zeros stay zeros."""
+    """Each feature as a point on a circle: (cos(a) - 1, sin(a)) at the angle a = 2 pi x / period.
+
+    All the cosines come before the sines. Subtracting 1 maps zero to zero, so sparse rows stay
+    sparse.
+    """
 
     def __init__(self, period: Array, origin: Array | None) -> None:
         self.period, self.origin, self.n_parameters = period, origin, period.size
@@ -110,17 +120,17 @@ class Circle(Map):
         ]
         return sparse.hstack(halves, format="csr")
 
-    def _slopes(self, images: Array, G: Array) -> Array:
+    def _d_rows(self, images: Array, G: Array) -> Array:
         d = images.shape[1] // 2
         by_angle = G[:, d:] * (images[:, :d] + 1) - G[:, :d] * images[:, d:]
         return np.asarray(by_angle * (math.tau / self.period))
 
     def pull(self, images: Array, G: Array, d_rows: Array) -> None:
-        d_rows += self._slopes(images, G)
+        d_rows += self._d_rows(images, G)
 
     def d_parameters(self, X: Array, images: Array, G: Array) -> Array:
         # Moving rows and centres together changes nothing, so any origin gives the same sum.
-        each = -dense.column_dots(clean(X) - self.origin, self._slopes(images, G))
+        each = -dense.column_dots(clean(X) - self.origin, self._d_rows(images, G))
         return each if self.period.ndim else each.sum(keepdims=True)
 
 
@@ -131,8 +141,8 @@ def _on_circle(x: Array, period: Array) -> tuple[Any, Any]:
 
 
 def origin_of(Z: Points) -> Array | None:
-    """A point among dense centres."""
+    """A point amid the centres: the median of a few of them. It is None if they are sparse."""
     if not is_dense(Z):
         return None
-    few = clean(Z[:: max(1, len(Z) // _ANCHORS)])
+    few = clean(Z[:: max(1, len(Z) // _ORIGIN_SAMPLE_SIZE)])
     return np.sort(few, axis=0)[len(few) // 2] if len(few) else np.zeros(Z.shape[1])
