@@ -71,7 +71,7 @@ class Certify(_Guarantee):
     def in_float64(self):
         """The seconds of the exact fit without steps in float32, as version 0.1 takes it."""
         X, y = self.data.X, self.data.y
-        with mock.patch.object(system, "_ROUGH_ROWS", np.inf):
+        with mock.patch.object(system, "_MIN_FLOAT32_ROWS", np.inf):
             return timed(lambda: rf.fit_exact(X, y, KERNEL, reg=self.reg)).seconds
 
 

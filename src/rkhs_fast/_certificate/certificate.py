@@ -1,4 +1,9 @@
-"""Both sides of the duality gap, and the distances that the gap bounds."""
+"""A certificate of how near a model is to the exact optimum, from a duality gap.
+
+The gap is an upper bound on the model's E, less a lower bound on the optimum's. Both bounds allow
+for rounding. Since E is strongly convex, the gap also bounds the distance between the two
+functions.
+"""
 
 import math
 from dataclasses import dataclass
@@ -22,33 +27,41 @@ from .lower_bounds import (
 )
 
 EFFORTS = ("none", "low", "auto", "high")
-#: The cap on an exact solver's iterations.
-_CAPS = {"auto": 100, "high": 2000}
-#: The solver stops once the bound may be loose by this share of the excess: for "auto", and "high".
-_USUAL_SHARE, _FINE_SHARE = 0.1, 1e-4
-#: What rounding can do to E, a squared norm or a slope; and to a sum with the intercept.
-_NOISE, _INTERCEPT_ROUNDING = 1e-12, 4e-16
-#: The best intercept is bracketed from this share of the functions' distance, by steps of this
-#: factor, in at most this many tries.
-_FIRST_STEP, _WIDENING, _TRIES = 1 / 64, 4, 30
+#: These efforts run an exact solver, for at most this many iterations.
+_MAX_ITER = {"auto": 100, "high": 2000}
+#: With effort "auto", the solver stops once the bound is loose by at most this share of the excess.
+_AUTO_SLACK_SHARE = 0.1
+#: This is the same share for effort "high".
+_HIGH_SLACK_SHARE = 1e-4
+#: Rounding can change E, a squared norm or a slope by this much, relative to its size.
+_RELATIVE_ROUNDING = 1e-12
+#: Adding the intercept can change a prediction by this share of the intercept.
+_INTERCEPT_ROUNDING = 4e-16
+#: The bracket around the best intercept starts at this share of the distance between the functions.
+_INITIAL_BRACKET = 1 / 64
+#: Each try widens that bracket by this factor.
+_BRACKET_GROWTH = 4
+_MAX_BRACKET_TRIES = 30
 
 
 @dataclass(frozen=True)
 class Certificate:
-    """What :func:`certify` proves about a model f and the exact optimum g. Unprovable is ``inf``.
+    """What :func:`certify` proves about a model f and the exact optimum g.
+
+    A bound that cannot be proved is ``inf``.
 
     Attributes
     ----------
     excess : float
         ``E(f) - E(g)`` is at most this.
     rkhs_distance : float
-        ``|f - g|`` is at most this.
+        The RKHS norm ``|f - g|`` is at most this.
     sup_distance : float
         The two models' predictions differ by at most this, at any x and in any output.
     objective : float
-        ``E(f)``.
+        The model's objective ``E(f)``.
     lower_bound : float
-        ``E(g)`` is at least this, so it serves any other model of the same problem.
+        ``E(g)`` is at least this. The bound also serves any other model of the same problem.
     """
 
     __module__ = "rkhs_fast"
@@ -60,10 +73,37 @@ class Certificate:
     lower_bound: float
 
 
+def certificate(problem: Problem, model: Solution, settings: Settings, effort: str) -> Certificate:
+    value, highest = upper_bound(problem, model)
+    if math.isinf(value):  # a steep loss has overflowed
+        return Certificate(
+            value, value, value, value, problem.floor - _RELATIVE_ROUNDING * abs(problem.floor)
+        )
+    share = _AUTO_SLACK_SHARE if effort == "auto" else _HIGH_SLACK_SHARE
+
+    def slack(bound: float) -> float:
+        return max(share * (value - bound), highest - value + _RELATIVE_ROUNDING * value)
+
+    lowest = lower_bound(problem, model, settings, effort, slack)
+    excess = max(highest - lowest, 0.0)
+    penalty_bound = _penalty_bound(problem, model, highest - lowest)
+    distance = math.sqrt(penalty_bound / problem.reg) if problem.reg else math.inf
+    if problem.max_norm is not None:
+        distance = min(distance, model.function().rkhs_norm() + problem.max_norm)
+    sup = _sup_distance(problem, model, penalty_bound, distance)
+    floor = problem.floor
+    return Certificate(
+        excess, distance, sup, value + floor, lowest + floor - _RELATIVE_ROUNDING * abs(floor)
+    )
+
+
 def lower_bound(
     problem: Problem, model: Solution, settings: Settings, effort: str, slack: Slack
 ) -> float:
-    """A number that the exact optimum's E is not below; past "low", by about `slack` at most."""
+    """A lower bound on the exact optimum's E.
+
+    With effort "auto" or "high", it is within about `slack` of that E.
+    """
     if problem.reg == 0 and problem.max_norm is None:
         return 0.0
     if effort == "none":
@@ -71,17 +111,19 @@ def lower_bound(
     rows, _ = problem.rows.in_memory("a certificate with products of K").positive()
     if effort == "low":
         return verified_bound(problem, rows, landmark_multipliers(problem, model, settings)(rows))
-    alpha = ascend(problem, rows, model, settings, slack, _CAPS[effort])
+    alpha = ascend(problem, rows, model, settings, slack, _MAX_ITER[effort])
     return verified_bound(problem, rows, alpha)
 
 
 def upper_bound(problem: Problem, model: Solution) -> tuple[float, float]:
-    """The model's E as computed, and a number that its true E is not above."""
+    """The model's E as computed, and an upper bound on its true E that allows for rounding."""
     value = objective(problem, model.centers, model.weights, model.intercept).value
     sizes = np.einsum("i,ij", np.sqrt(problem.kernel._diagonal(model.centers)), abs(model.weights))
-    height = problem.rows.sum(_mean_diagonal, problem.kernel)
+    mean_diagonal = problem.rows.sum(_mean_diagonal, problem.kernel)
     # The root mean square error of the predictions, which the loss's slope passes on to E.
-    errors = ROUNDING * sizes * math.sqrt(height) + _INTERCEPT_ROUNDING * abs(model.intercept)
+    errors = ROUNDING * sizes * math.sqrt(mean_diagonal) + _INTERCEPT_ROUNDING * abs(
+        model.intercept
+    )
     slope = float(np.abs(problem.loss._box(np.ones((1, 1)))).max())
     if problem.loss._steep:
         slope = math.sqrt(problem.rows.sum(_squared_slopes, problem.loss, model.function(), sizes))
@@ -92,7 +134,7 @@ def upper_bound(problem: Problem, model: Solution) -> tuple[float, float]:
 
 
 def _squared_slopes(rows: Rows, loss: Loss, function: KernelModel, sizes: Array) -> float:
-    """Their mean, at the worst that rounding can make of each prediction."""
+    """The mean of the loss's squared slopes, at the worst that rounding can make of each f(x)."""
     total = 0.0
     for part in (rows[block] for block in rows.blocks()):
         f = function.predict(part.X)
@@ -107,62 +149,46 @@ def _mean_diagonal(rows: Rows, kernel: Kernel) -> float:
     return sum(dot(part.p, kernel._diagonal(part.X)) for part in parts)
 
 
-def certificate(problem: Problem, model: Solution, settings: Settings, effort: str) -> Certificate:
-    value, highest = upper_bound(problem, model)
-    if math.isinf(value):  # a steep loss has overflowed
-        return Certificate(value, value, value, value, problem.floor - _NOISE * abs(problem.floor))
-    share = _USUAL_SHARE if effort == "auto" else _FINE_SHARE
-
-    def slack(bound: float) -> float:
-        return max(share * (value - bound), highest - value + _NOISE * value)
-
-    least = lower_bound(problem, model, settings, effort, slack)
-    excess = max(highest - least, 0.0)
-    room = _room(problem, model, highest - least)
-    distance = math.sqrt(room / problem.reg) if problem.reg else math.inf
-    if problem.max_norm is not None:
-        distance = min(distance, model.function().rkhs_norm() + problem.max_norm)
-    apart, floor = _sup_distance(problem, model, room, distance), problem.floor
-    return Certificate(excess, distance, apart, value + floor, least + floor - _NOISE * abs(floor))
-
-
-def _room(problem: Problem, model: Solution, gap: float) -> float:
-    """A bound on reg |f - g|^2, which the gap is as long as f meets the constraints."""
+def _penalty_bound(problem: Problem, model: Solution, gap: float) -> float:
+    """A bound on reg |f - g|^2. It is the gap itself, if f meets the problem's constraints."""
     if not problem.trend and model.intercept.any():
         return math.inf
     if problem.max_norm is not None:
         # The constraint's multiplier times max_norm^2 is at most E(0).
         beyond = (model.function().rkhs_norm() / problem.max_norm) ** 2 - 1
-        gap += max(beyond + _NOISE, 0) * data_term(problem, None)
+        gap += max(beyond + _RELATIVE_ROUNDING, 0) * data_term(problem, None)
     return max(gap, 0.0)
 
 
-def _sup_distance(problem: Problem, model: Solution, room: float, distance: float) -> float:
-    height = problem.kernel._diagonal_bound
-    if math.isinf(height) or math.isinf(distance):
+def _sup_distance(
+    problem: Problem, model: Solution, penalty_bound: float, distance: float
+) -> float:
+    """A bound on the difference in predictions at any x, from the RKHS `distance`."""
+    max_diagonal = problem.kernel._diagonal_bound
+    if math.isinf(max_diagonal) or math.isinf(distance):
         return math.inf
-    apart = math.sqrt(height) * distance
+    sup = math.sqrt(max_diagonal) * distance
     if not problem.trend:
-        return apart + float(abs(model.intercept).max())
+        return sup + float(abs(model.intercept).max())
     if problem.loss._quadratic:
-        # The mean difference on the rows is within the gap too. Bounded kernels are not negative,
-        # so K(., x) is within sqrt(2 height) of the rows' mean.
-        return math.sqrt(2) * apart + math.sqrt(room)
+        # The gap also bounds the mean difference on the rows. Bounded kernels are not negative, so
+        # K(., x) is within sqrt(2 max_diagonal) of its mean over the rows.
+        return math.sqrt(2) * sup + math.sqrt(penalty_bound)
     if problem.loss._coupled:  # any constant may be added to all of softmax's intercepts
         return math.inf
-    # Functions within `apart` of each other have best intercepts within that too.
-    return 2 * apart + _intercept_error(problem, model, apart)
+    # If two functions differ by at most `sup` everywhere, so do their best intercepts.
+    return 2 * sup + _intercept_error(problem, model, sup)
 
 
 def _intercept_error(problem: Problem, model: Solution, scale: float) -> float:
     """A bound on the distance from the model's intercept to any that is best for its function."""
-    unpenalised, step = problem.but(reg=0.0), _FIRST_STEP * scale
-    for _ in range(_TRIES):
+    unpenalised, step = problem.but(reg=0.0), _INITIAL_BRACKET * scale
+    for _ in range(_MAX_BRACKET_TRIES):
         below, above = (
             objective(unpenalised, model.centers, model.weights, b).d_intercept
             for b in (model.intercept - step, model.intercept + step)
         )
-        if (below < -_NOISE).all() and (above > _NOISE).all():
+        if (below < -_RELATIVE_ROUNDING).all() and (above > _RELATIVE_ROUNDING).all():
             return step
-        step *= _WIDENING
+        step *= _BRACKET_GROWTH
     return math.inf

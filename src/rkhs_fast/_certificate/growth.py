@@ -1,4 +1,4 @@
-"""Adding units until a certificate is met."""
+"""Meets `max_excess` by adding units until a certificate proves that the excess is small enough."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -13,29 +13,16 @@ from .certificate import lower_bound, upper_bound
 UnitSolver = Callable[[Problem, UnitPlan, Settings, Solution | None], Solution]
 
 #: The lower bound is worked out to within this share of the excess that is allowed.
-_SLACK = 0.03
-#: The least factor by which the units grow; the most; and the most within `_NEAR` times the target.
-_LEAST_GROWTH, _MOST_GROWTH, _LAST_GROWTH, _NEAR = 1.15, 2.0, 1.4, 4
-#: The share of the predicted way that one step goes, since units cannot be taken back.
-_CAUTION = 0.7
-
-
-class _Excess(Criterion):
-    """Scores by the certified excess."""
-
-    def __init__(self, problem: Problem, settings: Settings, slack: float) -> None:
-        self._problem, self._settings, self._slack = problem, settings, slack
-        # The lower bound depends on a model only through its kernel and reg.
-        self._least: dict[tuple[Kernel, float], float] = {}
-
-    def score(self, solution: Solution) -> float:
-        if self._settings.monitor.stopped:
-            return math.inf
-        problem, key = self._problem.at(solution), (solution.kernel, solution.reg)
-        if key not in self._least:
-            quiet = self._settings.inner(problem)
-            self._least[key] = lower_bound(problem, solution, quiet, "high", lambda _: self._slack)
-        return max(upper_bound(problem, solution)[1] - self._least[key], 0.0)
+_SLACK_SHARE = 0.03
+#: Each step multiplies the number of units by at least this.
+_MIN_GROWTH = 1.15
+#: Each step multiplies the number of units by at most this.
+_MAX_GROWTH = 2.0
+_MAX_GROWTH_NEAR_TARGET = 1.4
+#: An excess within this many times the target counts as near it.
+_NEAR_TARGET_RATIO = 4
+#: A step adds only this share of the units that seem needed, because units cannot be taken back.
+_STEP_SHARE = 0.7
 
 
 def grow_until_certified(
@@ -46,7 +33,7 @@ def grow_until_certified(
     start: Solution | None,
     max_excess: float,
 ) -> Solution:
-    """The plan's `n_units` is the cap."""
+    """Fit ever more units until the excess is proved, or the plan's `n_units` is reached."""
     if problem.reg == 0 and problem.max_norm is None:
         raise ValueError("max_excess needs a positive reg or max_norm, or nothing can be proved")
     settings = settings if plan.descends else replace(settings, max_iter=None)
@@ -61,21 +48,42 @@ def grow_until_certified(
 
     n = 1 if start is None else len(start.weights)
     first = fit(problem, replace(plan, n_units=n), settings, start)
-    loop = Loop(first, _Excess(problem, settings, _SLACK * max_excess), goal=max_excess)
+    loop = Loop(first, _Excess(problem, settings, _SLACK_SHARE * max_excess), goal=max_excess)
     loop.run(larger(n))
     if settings.monitor.stopped:
         return loop.last
     return loop.last.but(excess=loop.last_score, stop_reason=loop.reason or "max_units")
 
 
-def _next_size(sizes: list[tuple[int, float]], target: float) -> int:
-    """Between 1.15 and 2 times as many units, and short of what the trend says is needed.
+class _Excess(Criterion):
+    """Scores a solution by its certified excess over the exact optimum's E."""
 
-    The trend is taken to be exponential, which is the fastest that the excess usually falls.
+    def __init__(self, problem: Problem, settings: Settings, slack: float) -> None:
+        self._problem, self._settings, self._slack = problem, settings, slack
+        # The lower bound depends on a model only through its kernel and reg.
+        self._lower_bounds: dict[tuple[Kernel, float], float] = {}
+
+    def score(self, solution: Solution) -> float:
+        if self._settings.monitor.stopped:
+            return math.inf
+        problem, key = self._problem.at(solution), (solution.kernel, solution.reg)
+        if key not in self._lower_bounds:
+            quiet = self._settings.inner(problem)
+            self._lower_bounds[key] = lower_bound(
+                problem, solution, quiet, "high", lambda _: self._slack
+            )
+        return max(upper_bound(problem, solution)[1] - self._lower_bounds[key], 0.0)
+
+
+def _next_size(sizes: list[tuple[int, float]], target: float) -> int:
+    """The number of units to try next, from the pairs of units and excess so far.
+
+    It is between 1.15 and 2 times the last number, and short of what the trend says is needed. The
+    trend is taken to be exponential, which is the fastest that the excess usually falls.
     """
     n, excess = sizes[-1]
-    needed = _MOST_GROWTH * n
-    if len(sizes) > 1 and (fall := math.log(sizes[-2][1] / excess)) > 0:
-        needed = n + _CAUTION * (n - sizes[-2][0]) * math.log(excess / target) / fall
-    most = _MOST_GROWTH if excess > _NEAR * target else _LAST_GROWTH
-    return max(n + 1, int(min(max(needed, _LEAST_GROWTH * n), most * n)))
+    needed = _MAX_GROWTH * n
+    if len(sizes) > 1 and (log_reduction := math.log(sizes[-2][1] / excess)) > 0:
+        needed = n + _STEP_SHARE * (n - sizes[-2][0]) * math.log(excess / target) / log_reduction
+    max_growth = _MAX_GROWTH if excess > _NEAR_TARGET_RATIO * target else _MAX_GROWTH_NEAR_TARGET
+    return max(n + 1, int(min(max(needed, _MIN_GROWTH * n), max_growth * n)))

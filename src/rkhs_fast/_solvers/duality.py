@@ -1,11 +1,11 @@
-"""From multipliers alpha to a number that E cannot be below.
+"""Lower bounds on the objective E from multipliers alpha, by weak Fenchel duality.
 
-For any feasible alpha, with s the RKHS norm of sum_i p_i alpha_i K(., x_i),
+For any feasible alpha, with s the RKHS norm of sum_i p_i alpha_i K(., x_i) and psi the loss's dual,
 
     E(f) >= sum_i p_i psi(alpha_i) - max over |f| of (s |f| - reg |f|^2).
 
-Over the span of some centres, s is the norm of that function's projection. Multipliers may come
-from anywhere: they are made feasible here.
+For a bound over the span of some centres, s is the norm of that function's projection on the span.
+The multipliers may come from anywhere, because `Repair` makes them feasible.
 """
 
 import math
@@ -22,24 +22,27 @@ from .._runtime.arrays import FLOAT64
 from ..losses import Loss
 
 
-def sides(rows: Rows, loss: Loss, alpha: Array) -> Array:
-    """The means of alpha's positive and negative parts, once it is within its box."""
-    alpha = loss._feasible(alpha, rows.y)
-    return np.array([np.einsum("i,ij", rows.p, np.maximum(s * alpha, 0)) for s in (1, -1)])
-
-
 class Repair(NamedTuple):
-    """Makes any rows' multipliers feasible. An intercept also needs them to sum to zero."""
+    """Makes the multipliers of any block of rows feasible.
+
+    They are clipped to the loss's box. With an intercept, they are also adjusted so that their
+    weighted sum over all the rows is zero.
+    """
 
     loss: Loss
-    totals: Array | None  # of `sides`, if there is an intercept
+    #: The `signed_means` of all the rows, or None if there is no intercept.
+    totals: Array | None
     mean: Array  # of y
     offset: Array
 
     @classmethod
     def of(cls, problem: Problem, multipliers: Multipliers | Array) -> "Repair":
-        """An array has a row for each of the problem's."""
-        totals = problem.rows.sum(_sides, problem.loss, multipliers) if problem.trend else None
+        """If `multipliers` is an array, it must have a row for each row of the problem."""
+        totals = (
+            problem.rows.sum(_total_signed_means, problem.loss, multipliers)
+            if problem.trend
+            else None
+        )
         return cls(problem.loss, totals, problem.moments.mean, problem.offset)
 
     def __call__(self, rows: Rows, alpha: Array) -> Array:
@@ -49,33 +52,53 @@ class Repair(NamedTuple):
         return self.loss._balanced(alpha, rows.y, self.totals[0], self.totals[1], self.mean)
 
     def psi(self, rows: Rows, alpha: Array) -> float:
-        """Of multipliers already repaired, which sum to zero wherever there is an offset."""
+        """sum_i p_i psi(alpha_i), for multipliers that are already repaired.
+
+        The offset can be taken off y, because repaired multipliers sum to zero if there is one.
+        """
         return float(np.sum(rows.p[:, None] * self.loss._dual(alpha, rows.y - self.offset)))
 
 
-def _sides(rows: Rows, loss: Loss, multipliers: Multipliers | Array) -> Array:
+def signed_means(rows: Rows, loss: Loss, alpha: Array) -> Array:
+    """The means of alpha's positive and negative parts, after clipping alpha to its box."""
+    alpha = loss._feasible(alpha, rows.y)
+    return np.array([np.einsum("i,ij", rows.p, np.maximum(s * alpha, 0)) for s in (1, -1)])
+
+
+def _total_signed_means(rows: Rows, loss: Loss, multipliers: Multipliers | Array) -> Array:
     if not callable(multipliers):
-        return sides(rows[:], loss, multipliers)
+        return signed_means(rows[:], loss, multipliers)
     parts = (rows[block] for block in rows.blocks())
-    return np.asarray(sum(sides(part, loss, multipliers(part)) for part in parts))
+    return np.asarray(sum(signed_means(part, loss, multipliers(part)) for part in parts))
 
 
 def best_gain(problem: Problem, s: float) -> float:
-    """The largest s |f| - reg |f|^2 that `max_norm` allows."""
+    """The largest value of s |f| - reg |f|^2 that `max_norm` allows."""
     norm = min(s / (2 * problem.reg) if problem.reg else math.inf, problem.max_norm or math.inf)
     return norm * (s - problem.reg * norm) if s else 0.0
 
 
 class SpanSums(NamedTuple):
-    """Means over the rows, for a bound over the span of the multipliers' centres."""
+    """Weighted means over the rows, for a bound over the span of the multipliers' centres."""
 
+    #: The mean of psi(alpha).
     psi: float
-    pulls: Array  # of alpha K(x, centers)
-    value: float  # of V at the multipliers' function f
-    #: These two are taken before alpha's repair. Of V + alpha f - psi(alpha):
+    #: The mean of alpha K(x, centers).
+    products: Array
+    #: The mean loss V of the function f from which the multipliers come.
+    value: float
+    #: The mean of V + alpha f - psi(alpha), for alpha before its repair.
     slack: float
-    #: And the pulls, with the mean of alpha as a last row.
-    raw: Array
+    #: The `products` for alpha before its repair, with the mean of that alpha as a last row.
+    raw_products: Array
+
+
+def span_bound(problem: Problem, sums: SpanSums, features: Array) -> float:
+    """A lower bound on E over the span of the centres.
+
+    `features` is `sums.products`, expressed in an orthonormal basis of that span.
+    """
+    return sums.psi - best_gain(problem, math.sqrt(dot(features, features)))
 
 
 def span_sums(problem: Problem, multipliers: Multipliers) -> SpanSums:
@@ -84,7 +107,8 @@ def span_sums(problem: Problem, multipliers: Multipliers) -> SpanSums:
 
 def _span_sums(rows: Rows, multipliers: Multipliers, repair: Repair) -> SpanSums:
     columns, W = multipliers.function._prepared(FLOAT64)
-    k, idle = W.shape[1], np.hstack([W, W])
+    k = W.shape[1]
+    unused_weights = np.hstack([W, W])  # the gradients in the weights do not depend on these
 
     def term(block: slice) -> SpanSums:
         part = rows[block]
@@ -93,13 +117,10 @@ def _span_sums(rows: Rows, multipliers: Multipliers, repair: Repair) -> SpanSums
         values = repair.loss._pointwise().evaluate(f, part.y)[0]
         value, psi = dot(part.p, values), repair.psi(part, raw)
         slack = value + dot(part.p[:, None] * raw, f - repair.offset) - psi
-        sums = columns.pairing(part.X, part.p[:, None] * np.hstack([alpha, raw]), idle, ["weights"])
+        sums = columns.pairing(
+            part.X, part.p[:, None] * np.hstack([alpha, raw]), unused_weights, ["weights"]
+        )
         both = np.vstack([sums.d_weights, sums.d_intercept])
         return SpanSums(repair.psi(part, alpha), both[:-1, :k], value, slack, both[:, k:])
 
     return threads.add_up(term, rows.blocks(), parallel=False)
-
-
-def span_bound(problem: Problem, sums: SpanSums, features: Array) -> float:
-    """`features` are the pulls in an orthonormal basis of the span."""
-    return sums.psi - best_gain(problem, math.sqrt(dot(features, features)))

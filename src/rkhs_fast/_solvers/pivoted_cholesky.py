@@ -1,4 +1,10 @@
-"""K = F F' + residual, by a blocked pivoted Cholesky factorisation, and what F is good for."""
+"""A low-rank factor K = F F' + residual, by a blocked pivoted Cholesky factorisation.
+
+F F' is the Nystrom approximation on the pivots (Williams and Seeger, 2001). With greedy pivots the
+method is the incomplete Cholesky factorisation (Fine and Scheinberg, 2001), and with random ones it
+is randomly pivoted Cholesky (Chen, Epperly, Tropp and Webber, 2022). `woodbury` turns the factor
+into a preconditioner.
+"""
 
 from typing import Any
 
@@ -16,24 +22,34 @@ from .._runtime.sampling import random_keys
 from ..kernels import Kernel
 from ..kernels._base import indefinite
 
-#: A point whose residual is below this part of K(x, x) adds nothing but rounding to the pivots.
-DEPENDENT, _DEPENDENT_IN_SINGLE = 1e-13, 2e-6
-#: Pivots at a time, which makes the updates matrix products. Random blocks start at the second
-#: number and double, because early draws from one residual repeat each other.
-_BLOCK, _FIRST_BLOCK = 256, 8
-#: A pivot is passed over below this share of the best in its block: others may be better by now.
-_KEEP = 0.01
-#: A custom kernel's pivot may be negative by this share of the largest K(x, x), which admits the
+#: A point whose residual is below this share of K(x, x) depends on the pivots, up to rounding.
+DEPENDENT = 1e-13
+#: This is the same threshold for a factor in float32.
+_DEPENDENT_IN_FLOAT32 = 2e-6
+#: Pivots are taken this many at a time, so that the updates are matrix products.
+_BLOCK_PIVOTS = 256
+#: Random blocks start this small and double, because early draws from one residual are redundant.
+_INITIAL_BLOCK_PIVOTS = 8
+#: A candidate is skipped if its residual falls below this share of the largest in its block,
+#: because points outside the block may be better by then.
+_MIN_PIVOT_SHARE = 0.01
+#: A custom kernel's pivot may be negative by this share of the largest K(x, x). That allows for the
 #: rounding that float32 values accumulate.
-_NEGATIVE = 1e-4
-#: Rows of a task, enough for BLAS to be fast and few enough to stay in cache; and of one update.
-_FEWEST_ROWS, _MOST_ROWS, _UPDATE_ROWS = 256, 1024, 2048
-#: Columns that one task scales for an update.
+_MAX_NEGATIVE_SHARE = 1e-4
+#: A thread's task has enough rows for BLAS to be fast.
+_MIN_TASK_ROWS = 256
+#: A thread's task has few enough rows to stay in cache.
+_MAX_TASK_ROWS = 1024
+
+#: `woodbury` adds this many rows to its inner matrix in one update.
+_UPDATE_ROWS = 2048
+#: One task scales this many columns for such an update.
 _SCALED_COLUMNS = 64
-#: This share of its trace on the diagonal keeps the identity from rounding away beside it.
-_GUARD = 4e-16
-#: In float32 the diagonal grows by this share, so that rounding leaves the inverse definite.
-_SINGLE_GUARD = 2.4e-7
+#: This share of the inner matrix's trace is added to its diagonal, so that the identity is not lost
+#: in rounding.
+_TRACE_JITTER = 4e-16
+#: In float32 that diagonal also grows by this share, so that rounding leaves the inverse definite.
+_FLOAT32_JITTER = 2.4e-7
 
 
 class PivotedCholesky:
@@ -52,10 +68,10 @@ class PivotedCholesky:
         dtype: np.dtype[Any] = FLOAT64,
     ) -> None:
         self.kernel, self.X, self._dtype = kernel, X, dtype
-        self._dependent = DEPENDENT if dtype == FLOAT64 else _DEPENDENT_IN_SINGLE
+        self._dependent = DEPENDENT if dtype == FLOAT64 else _DEPENDENT_IN_FLOAT32
         self.diagonal = kernel._diagonal(X)
         self.residual = self.diagonal.copy()
-        self._settle()
+        self._clear_negligible()
         if importance is None:
             importance = 1 / np.where(self.diagonal > 0, self.diagonal, 1)
         self.importance = importance
@@ -73,7 +89,7 @@ class PivotedCholesky:
 
     @property
     def trace(self) -> float:
-        """That of the weighted residual."""
+        """The trace of the residual, weighted by `importance`."""
         return dense.dot(self.importance, self.residual)
 
     @property
@@ -95,20 +111,20 @@ class PivotedCholesky:
         while self.rank < rank and (score := self.importance * self.residual).sum() > trace:
             live = np.flatnonzero(score)
             if rng is None:
-                keys, count = -score[live], 2 * _BLOCK
+                keys, count = -score[live], 2 * _BLOCK_PIVOTS
             else:
                 keys = random_keys(score[live], rng)
-                count = min(_BLOCK, max(_FIRST_BLOCK, self.rank), rank - self.rank)
+                count = min(_BLOCK_PIVOTS, max(_INITIAL_BLOCK_PIVOTS, self.rank), rank - self.rank)
             if len(live) <= count:
                 self.add(live, rank)
             else:
-                self.add(live[np.argpartition(keys, count)[:count]], rank, keep=_KEEP)
+                self.add(live[np.argpartition(keys, count)[:count]], rank, keep=_MIN_PIVOT_SHARE)
         return self
 
     def add(self, candidates: Array, rank: int | None = None, keep: float = 0.0) -> None:
-        """Make pivots of those candidates that the others do not explain.
+        """Make pivots of those candidates that the other pivots do not explain, up to `rank`.
 
-        One is passed over when its weighted residual falls below `keep` times the largest.
+        A candidate is skipped once its weighted residual is below `keep` times the block's largest.
         """
         candidates = candidates[self.residual[candidates] > 0]
         room = (len(self._store) if rank is None else rank) - self.rank
@@ -146,23 +162,24 @@ class PivotedCholesky:
 
         work = len(pivots) * (self.rank + len(pivots) + columns.cost)
         tasks = threads.split(
-            self.X.shape[0], work, multiple=16, least=_FEWEST_ROWS, most=_MOST_ROWS
+            self.X.shape[0], work, multiple=16, least=_MIN_TASK_ROWS, most=_MAX_TASK_ROWS
         )
         threads.run(fill, tasks, parallel=columns.parallel)
         new[:, self.pivots], new[:, pivots] = 0, L.T
         self.pivots = np.concatenate([self.pivots, pivots])
         self.residual[pivots] = 0
-        self._settle()
+        self._clear_negligible()
 
-    def _settle(self) -> None:
-        negative = self.residual < -_NEGATIVE * np.abs(self.diagonal).max(initial=0)
+    def _clear_negligible(self) -> None:
+        """Zero the residuals that are only rounding, and refuse an indefinite custom kernel."""
+        negative = self.residual < -_MAX_NEGATIVE_SHARE * np.abs(self.diagonal).max(initial=0)
         if not self.kernel._trusted and negative.any():
             raise indefinite(f"a Cholesky pivot is {self.residual.min():.3g}")
         self.residual[self.residual <= self._dependent * np.abs(self.diagonal)] = 0
 
 
 def woodbury(F: Array, noise: Array) -> Operator:
-    """The inverse of F F' + diag(noise), for positive noise."""
+    """The inverse of F F' + diag(noise), for positive noise, by the Woodbury identity."""
     m, rank = F.shape
     inverse = 1 / noise[:, None]
     roots, inner = np.sqrt(inverse).astype(F.dtype), np.zeros((rank, rank), F.dtype)
@@ -179,16 +196,17 @@ def woodbury(F: Array, noise: Array) -> Operator:
     for rows in threads.slices(m, _UPDATE_ROWS):
         add(rows)
     inner = inner.astype(FLOAT64, copy=False)
-    inner.flat[:: rank + 1] *= 1 + _SINGLE_GUARD * (F.dtype != FLOAT64)
-    inner.flat[:: rank + 1] += 1 + _GUARD * (rank + inner.trace())
+    if F.dtype != FLOAT64:
+        inner.flat[:: rank + 1] *= 1 + _FLOAT32_JITTER
+    inner.flat[:: rank + 1] += 1 + _TRACE_JITTER * (rank + inner.trace())
     factor = Triangle.of(inner)
     if not factor.factor():
         raise np.linalg.LinAlgError("the low-rank preconditioner could not be factored")
 
     def solve(B: Array) -> Array:
-        unit = dense.magnitudes(scaled := B * inverse)  # for float32's range
-        seen = dense.matmul(F.T, (scaled / unit).astype(F.dtype))
-        explained = dense.matmul(F, factor.solve(seen).astype(F.dtype))
+        unit = dense.magnitudes(scaled := B * inverse)  # keeps values in float32's range
+        projected = dense.matmul(F.T, (scaled / unit).astype(F.dtype))
+        explained = dense.matmul(F, factor.solve(projected).astype(F.dtype))
         return np.asarray((B - unit * explained) * inverse)
 
     return solve

@@ -1,8 +1,8 @@
-"""The one driver of conjugate gradients, for the square loss over all rows or over given centres.
+"""Iterative refinement, with preconditioned conjugate gradients as its inner solver.
 
-The residual that conjugate gradients carry drifts from the true one. So each run is followed by a
-check of the true residual, and a new run starts from that until the error is small or stops falling.
-This is iterative refinement, with conjugate gradients as its inner solver.
+Both square-loss solvers use it: the exact one, and the one for given centres. The residual that
+conjugate gradients update drifts from the true residual. So each run is followed by a check of the
+true residual, and a new run starts from there, until the error is small or stops falling.
 """
 
 import math
@@ -13,7 +13,7 @@ from .._linalg.cg import Iterate, Operator, conjugate_gradients
 from .._native.types import Array
 
 #: A run must divide the squared error by this, or else rounding is taken to be all that is left.
-_LEAST_PROGRESS = 4
+_MIN_PROGRESS = 4
 
 
 class Checked(NamedTuple):
@@ -29,19 +29,19 @@ class Checked(NamedTuple):
 
 
 class RidgeSystem(Protocol):
-    """A positive definite system A x = b, which knows the solution that an x stands for."""
+    """A positive definite system A x = b, which can turn any x into a model's `Solution`."""
 
     def apply(self, x: Array) -> Array:
-        """A x"""
+        """The product A x."""
 
     def precondition(self, residual: Array) -> Array:
         """An approximation of A^-1 times the residual."""
 
     def estimate(self, start: Iterate, now: Iterate) -> tuple[Solution, bool]:
-        """The solution by the carried residual of a run, and whether that seems small enough."""
+        """The solution at `now`, and whether the run's updated residual seems small enough."""
 
     def check(self, x: Array, residual: Array | None) -> Checked:
-        """By the true residual, which the caller passes if it has it."""
+        """Judge x by its true residual, which the caller passes if it has it."""
 
 
 def refine(
@@ -52,14 +52,14 @@ def refine(
     max_steps: int,
     in_float32: Operator | None = None,
 ) -> Checked:
-    """The last iterate, whose solution says why it is the last.
+    """Iterate from x, and return the last iterate, with a `stop_reason` in its solution.
 
-    An x without its `residual` came from a direct solve, so it is checked before any step. The first
-    run takes its products from `in_float32`, if that is given.
+    An x without its `residual` came from a direct solve, so it is checked before any step. The
+    first run takes its products from `in_float32`, if that is given.
     """
     monitor, steps, previous = settings.monitor, 0, math.inf
     while True:
-        rounded = in_float32 is not None and residual is not None
+        used_float32 = in_float32 is not None and residual is not None
         if residual is not None:
             run = conjugate_gradients(system.apply, system.precondition, x, residual, in_float32)
             now = start = next(run)
@@ -70,11 +70,12 @@ def refine(
                 if is_near or steps >= max_steps or monitor.record(solution) or settings.exhausted:
                     break
             # The residual has not yet drifted after a single step in float64.
-            x, residual = now.x, now.residual if steps <= (not rounded) else None
+            drifted = steps > (0 if used_float32 else 1)
+            x, residual = now.x, None if drifted else now.residual
         found = system.check(x, residual)
         if not (settings.exhausted or monitor.stopped):
             monitor.record(found.solution)
-        stalled = not (rounded or found.error < previous / _LEAST_PROGRESS)
+        stalled = not (used_float32 or found.error < previous / _MIN_PROGRESS)
         ends = {
             "callback": monitor.stopped,
             "tolerance": found.converged,

@@ -1,4 +1,4 @@
-"""The rule of reg="auto": the least leave-one-out error on a grid of values."""
+"""The rule of reg="auto": choose the value on a grid with the least leave-one-out error."""
 
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -8,28 +8,35 @@ import numpy as np
 from .._linalg.dense import matmul, row_dots
 from .._native.types import Array
 
-#: The least reg, over the kernel's height, to which a search lets the kernel adapt. Float64 still
-#: solves such a problem well.
+#: A search lets the kernel adapt to no smaller reg than this, relative to the kernel's mean
+#: diagonal. Float64 still solves such a problem well.
 LEAST_REG = 1e-10
-#: The most, at which every model is a constant.
+#: This is the largest reg on the same scale. At it, every model is a constant.
 MOST_REG = 100.0
-#: The ratio of neighbours on the grid.
+#: Neighbours on the grid differ by this factor.
 REG_STEP = 10**0.25
-#: A floor on the weight of the other rows, for a row that has all of it.
-_LEAST_REST = 1e-16
+#: The other rows' weight, 1 - p_i, is raised to this in case one row has all of the weight.
+_MIN_OTHER_WEIGHT = 1e-16
 
 
 class LeftOutPath(Protocol):
     """The solutions of one square-loss problem at every reg."""
 
-    scale: float  # the mean of K(x, x), or of the part that the centres explain
+    #: The mean of K(x, x), or of the part of it that the centres explain.
+    scale: float
 
     def loo_error(self, regs: Array) -> Array:
         """The weighted mean square error for each reg and output."""
 
 
+def best_reg(path: LeftOutPath, slack: float = 0.0) -> float:
+    """The reg that the rule chooses from the default grid."""
+    regs = default_regs(path.scale)
+    return least_error_reg(regs, path.loo_error(regs), slack)
+
+
 def default_regs(scale: float) -> Array:
-    """From where rounding begins to `MOST_REG`."""
+    """The grid, from where rounding begins up to `MOST_REG`, for a kernel of this mean diagonal."""
     return np.asarray(scale * np.logspace(-11, 2, 53))
 
 
@@ -39,15 +46,11 @@ def least_error_reg(regs: Array, errors: Array, slack: float = 0.0) -> float:
     return float(regs[totals <= totals.min() * (1 + slack)].max())
 
 
-def best_reg(path: LeftOutPath, slack: float = 0.0) -> float:
-    regs = default_regs(path.scale)
-    return least_error_reg(regs, path.loo_error(regs), slack)
-
-
 def descend_grid(is_better: Callable[[int, int], bool], stride: int = 1) -> int:
-    """The same rule where each place on a grid costs a fit: from 0, go on while the next is better.
+    """A local minimum on a grid where each place costs a fit, so that few can be tried.
 
-    Higher places are tried first.
+    The search starts at place 0 and moves on while `is_better(next_place, place)`. It tries the
+    higher places first.
     """
     place = 0
     for direction in (stride, -stride):
@@ -66,7 +69,7 @@ def leave_one_out_sums(
     s_ik = mu_k + reg (1 - p_i), since a refit without row i renormalises the other weights.
     """
     if len(p) and p.min() == p.max():
-        inverse = 1 / (mu[:, None] + regs * max(1 - p[0], _LEAST_REST))
+        inverse = 1 / (mu[:, None] + regs * max(1 - p[0], _MIN_OTHER_WEIGHT))
         diagonals = matmul(G * G, inverse)
         scaled = (inverse[:, :, None] * z[:, None, :]).reshape(len(mu), len(regs) * z.shape[1])
         solved = matmul(G, scaled).reshape(len(G), len(regs), z.shape[1])
@@ -74,5 +77,5 @@ def leave_one_out_sums(
         return
     G = np.ascontiguousarray(G)
     for reg in regs:
-        scaled = G / (mu + reg * np.maximum(1 - p[:, None], _LEAST_REST))
+        scaled = G / (mu + reg * np.maximum(1 - p[:, None], _MIN_OTHER_WEIGHT))
         yield matmul(scaled, z), row_dots(scaled, G)

@@ -1,1 +1,4 @@
-"""Solvers over the whole RKHS, with one unit per row of data."""
+"""Solvers over the whole RKHS, with one unit for each row of data.
+
+`solve.solve_exact` is the entry point, and chooses among them by the loss.
+"""

@@ -1,9 +1,11 @@
-"""The exact model for a loss with kinks, through its dual.
+"""The exact model for a loss with kinks, as in support vector machines (SVM), through its dual.
 
 The weights are c = p alpha / (2 reg), for multipliers alpha in the loss's box. The duality gap is
 then the mean over rows of V(r) - alpha r + epsilon |alpha|, where r = y - f - b.
 
-The dual of one output, improved a working set at a time.
+Each output's dual is solved by a decomposition method with shrinking (Joachims, 1999), which
+improves one working set of rows at a time. This module chooses the sets, and the method for each.
+The methods themselves, among them SMO, are in `working_set`.
 """
 
 import copy
@@ -21,7 +23,7 @@ from ..._runtime import memory
 from ...kernels._columns import WORTH_KEEPING
 from .system import counted_rows, on_all_rows, require_room, weights_on
 from .working_set import (
-    READY,
+    MAX_ENTERING_SHARE,
     Dual,
     KernelRows,
     by_active_set,
@@ -31,62 +33,122 @@ from .working_set import (
     with_sum,
 )
 
-TOLERANCE, _MAX_ITER = 1e-5, 1000
-#: Sums of the box's widths that differ by less than this share are tied.
-_TIE = 1e-12
+#: By default the duality gap must fall to this share of E.
+TOLERANCE = 1e-5
+_MAX_ITER = 1000
+#: Sums of the box's widths that differ by less than this share count as tied.
+_TIE_SHARE = 1e-12
 
-#: The rows in a working set, and the working sets between two looks at all the rows.
-SIZE, _ROUNDS = 504, 10
-#: A working set is left once its violation falls to this share, or after this many steps a row.
-_REDUCTION, _STEPS = 0.1, 4
-#: The fewest and the most rows for the interior-point method, and its bytes for each entry of K.
-_SMALLEST, _LARGEST, _ENTRY_BYTES = 1000, 6000, 17
-#: Its cost over the cube of the rows.
+#: A working set has this many rows.
+WORKING_SET_SIZE = 504
+#: This many working sets are solved between two passes over all the rows.
+_WORKING_SETS_PER_PASS = 10
+#: A working set is left once its violation has fallen to this share.
+_VIOLATION_REDUCTION = 0.1
+#: A working set is also left after this many SMO steps for each row of a full set.
+_MAX_STEPS_PER_ROW = 4
+
+#: The interior-point method takes at least this many rows, if there are so many.
+_MIN_INTERIOR_ROWS = 1000
+#: It is not tried if it would need more rows than this.
+_MAX_INTERIOR_ROWS = 6000
+#: It needs this many bytes for each entry of K.
+_INTERIOR_ENTRY_BYTES = 17
+#: It costs this many times the cube of its rows.
 _INTERIOR_COST = 6
-#: Costs at any size: of a working set, of the active-set method and of the interior-point method.
-_ROUND_OVERHEAD, _ACTIVE_SET_OVERHEAD, _INTERIOR_OVERHEAD = 5e6, 1e8, 2e8
-#: A step on a pair costs the first for each row, and the second at any size.
-_STEP_COST, _STEP_OVERHEAD = 30, 3000
-#: A dear method that helped is likely to be needed again. One that did not waits ever longer.
-_EAGER, _BACK_OFF = 0.3, 3
-#: A residual's likely rounding, over the size of the units in it, and over that of the residuals.
-_UNIT_ROUNDING, _RESIDUAL_ROUNDING = 4e-15, 1e-15
+
+#: The overheads are the fixed costs of one call at any size, in multiply-adds.
+_WORKING_SET_OVERHEAD = 5e6
+_ACTIVE_SET_OVERHEAD = 1e8
+_INTERIOR_OVERHEAD = 2e8
+_STEP_OVERHEAD = 3000
+#: An SMO step costs this much for each row of the working set.
+_STEP_COST_PER_ROW = 30
+#: A costly method that helped is likely to be needed again. It is retried once SMO has spent this
+#: share of its cost.
+_PATIENCE_AFTER_SUCCESS = 0.3
+#: A costly method that did not help waits this many times as long as before.
+_BACK_OFF = 3
+
+#: A residual's likely rounding is this share of the size of the units that are summed in it.
+_UNIT_ROUNDING = 4e-15
+#: To that is added this share of the size of the residuals themselves.
+_RESIDUAL_ROUNDING = 1e-15
 #: Residuals are updated in float32 while the violation is this many times their likely error.
-_ROUGH_MARGIN = 300
+_FLOAT32_MARGIN = 300
 
 
-@dataclass
-class _Turn:
-    """When to try a dear method: once steps on pairs have cost as much since its last try."""
+def solve_dual(problem: Problem, settings: Settings, start: Solution | None) -> Solution:
+    rows, indices = counted_rows(problem)
+    m, tol = rows.shape[0], settings.tolerance(TOLERANCE)
+    require_room(
+        8 * (m * (16 + 8 * problem.k) + 2 * min(m, WORKING_SET_SIZE) ** 2), "the dual solver", m
+    )
+    K = KernelRows(problem.kernel, rows.X)
+    roots = np.sqrt(problem.kernel._diagonal(rows.X))
+    y = rows.y.T
+    start_weights = weights_on(rows.X, start, problem.k)
+    outputs = [
+        Decomposition(K, _initial_dual(problem, rows, K, o, start_weights), roots)
+        for o in range(problem.k)
+    ]
+    statuses = [_output_status(problem.reg, each.dual, y[o]) for o, each in enumerate(outputs)]
+    reason = "max_iter"
 
-    spent: float = 0.0
-    patience: float = 1.0
+    def exact_solution() -> Solution:
+        for o, each in enumerate(outputs):
+            if each.make_exact():
+                statuses[o] = _output_status(problem.reg, each.dual, y[o])
+        return _solution(problem, rows, indices, outputs, statuses)
 
-    def due(self, cost: float) -> bool:
-        return self.spent > self.patience * cost
-
-    def taken(self, helped: bool) -> None:
-        self.spent, self.patience = 0.0, _EAGER if helped else max(1.0, _BACK_OFF * self.patience)
+    for _ in range(settings.cap(_MAX_ITER)):
+        moved = False
+        for o, (each, now) in enumerate(zip(outputs, statuses, strict=True)):
+            if now.gap > tol * now.objective:
+                # The gap falls about as fast as the violation does.
+                goal = each.dual.violation(*each.dual.slopes()) * tol * now.objective / now.gap
+                moved |= each.advance(goal / 2)
+                statuses[o] = _output_status(problem.reg, each.dual, y[o])
+        near = all(now.gap <= tol * now.objective for now in statuses)
+        solution = (
+            exact_solution() if near else _solution(problem, rows, indices, outputs, statuses)
+        )
+        if settings.monitor.record(solution):
+            return exact_solution().but(stop_reason="callback")
+        if all(now.gap <= tol * now.objective for now in statuses):
+            tol = settings.tolerance(TOLERANCE) * ordinary_share(problem, settings, solution)
+            if all(now.gap <= tol * now.objective for now in statuses):
+                return solution
+        elif not (moved or near):
+            reason = "rounding"
+            break
+    return exact_solution().but(stop_reason=reason)
 
 
 class Decomposition:
-    """Steps on pairs are cheap, but crawl where K is ill-conditioned among the free weights.
+    """The decomposition method for the dual of one output.
 
+    SMO steps are cheap, but make slow progress where K is ill-conditioned among the free weights.
     So they take turns with two methods that factor that part of K: an active-set method, which is
     quick from near the answer, and an interior-point method, which works from anywhere. Costs count
-    multiply-adds, not seconds, to keep the result reproducible.
+    multiply-adds, not seconds, to keep the result reproducible. `roots` is the square root of K's
+    diagonal.
     """
 
     def __init__(self, K: KernelRows, dual: Dual, roots: Array) -> None:
         self._K, self.dual, self._roots = K, dual, roots
-        self._active_set, self._interior = _Turn(), _Turn()
+        self._active_set, self._interior = _RetrySchedule(), _RetrySchedule()
         self._recent = np.empty(0, np.intp)
-        # While the residuals are updated in float32: the last exact ones, and the squared changes.
-        self._exact = copy.deepcopy(dual) if K.rough_error < math.inf else None
-        self._travelled = 0.0
+        # While the residuals are updated in float32, `_exact` is the last dual with exact
+        # residuals, and `_squared_changes` adds up the squared changes in the weights since then.
+        self._exact = copy.deepcopy(dual) if K.float32_error < math.inf else None
+        self._squared_changes = 0.0
 
-    def settle(self) -> bool:
-        """Make the residuals exact, now and from now on. False means that they were."""
+    def make_exact(self) -> bool:
+        """Recompute the residuals in float64, and stop using float32.
+
+        Returns False if the residuals were exact already.
+        """
         if (exact := self._exact) is not None:
             every, self._exact = np.arange(len(self._roots)), None
             change = self._K.product(every, every, self.dual.weights - exact.weights)
@@ -94,7 +156,7 @@ class Decomposition:
         return exact is not None
 
     def _product(self, rows: Array, units: Array, change: Array) -> Array:
-        return self._K.product(rows, units, change, rough=self._exact is not None)
+        return self._K.product(rows, units, change, in_float32=self._exact is not None)
 
     @property
     def rounding(self) -> float:
@@ -106,68 +168,77 @@ class Decomposition:
         )
 
     def advance(self, goal: float) -> bool:
-        """Some rounds of work, but no more once the violation is `goal`.
+        """Run whichever method is due. SMO stops early if the violation falls to `goal`.
 
-        False means that only rounding is left.
+        Returns False if only rounding is left.
         """
         up, down = self.dual.slopes()
         violation, floor = self.dual.violation(up, down), self.rounding
         if self._exact is not None:
-            length = math.sqrt(self._travelled) or float((self.dual.high - self.dual.low).max())
-            if not violation > max(_ROUGH_MARGIN * self._K.rough_error * length, floor):
-                self.settle()
+            length = math.sqrt(self._squared_changes) or float(
+                (self.dual.high - self.dual.low).max()
+            )
+            if not violation > max(_FLOAT32_MARGIN * self._K.float32_error * length, floor):
+                self.make_exact()
                 return self.advance(goal)
         if not violation > floor:
             return False
         free = self.dual.is_free()
-        b, count = self._intercept(up, down, free), int(free.sum())
+        b = self._intercept(up, down, free)
+        n_free = int(free.sum())
         urgency = np.where(free, np.inf, np.maximum(up - b, down + b))
-        ready = count > 0 and np.count_nonzero(urgency > 0) - count <= READY * count
-        size = min(len(free), max(_SMALLEST, 2 * count))
-        active_set_cost = count**2 * (count / 2 + 2 * self._K.cost) + _ACTIVE_SET_OVERHEAD
+        ready = n_free > 0 and np.count_nonzero(urgency > 0) - n_free <= MAX_ENTERING_SHARE * n_free
+        size = min(len(free), max(_MIN_INTERIOR_ROWS, 2 * n_free))
+        active_set_cost = n_free**2 * (n_free / 2 + 2 * self._K.cost) + _ACTIVE_SET_OVERHEAD
         interior_due = self._interior.due(_INTERIOR_COST * size**3 + _INTERIOR_OVERHEAD)
         if ready and self._active_set.due(active_set_cost):
-            self.settle()
+            self.make_exact()
             solved = by_active_set(self._K, self.dual, b, floor)
             self._active_set.taken(helped := self.dual.gain(solved) > 0)
             self.dual = solved if helped else self.dual
-        elif interior_due and size <= _LARGEST and memory.fits(_ENTRY_BYTES * size**2):
-            self.settle()
+        elif (
+            interior_due
+            and size <= _MAX_INTERIOR_ROWS
+            and memory.fits(_INTERIOR_ENTRY_BYTES * size**2)
+        ):
+            self.make_exact()
             self._solve_interior(np.sort(np.argsort(-urgency)[:size]))
         else:
             active = np.arange(len(free))
-            if len(active) > 2 * SIZE and not self._K.cached:  # the rest are far from moving
+            # Shrinking: leave out the rows whose weights are far from moving.
+            if len(active) > 2 * WORKING_SET_SIZE and not self._K.cached:
                 active = np.flatnonzero(urgency > -violation / 2)
             part = self.dual.take(active)
-            self._rounds(part, active, max(min(goal, violation / 2), floor))
+            self._solve_working_sets(part, active, max(min(goal, violation / 2), floor))
             self._accept(part, active)
         return True
 
     def _intercept(self, up: Array, down: Array, free: Array) -> float:
-        """The one that suits the free weights."""
+        """The intercept that suits the free weights."""
         if not self.dual.balanced:
             return 0.0
         return float(np.median(up[free]) if free.any() else (up.max() - down.max()) / 2)
 
-    def _rounds(self, part: Dual, active: Array, goal: float) -> None:
+    def _solve_working_sets(self, part: Dual, active: Array, goal: float) -> None:
+        """Improve `part`, the dual on the `active` rows, in place by SMO on a few working sets."""
         recent = np.flatnonzero(np.isin(active, self._recent))
-        for _ in range(_ROUNDS):
+        for _ in range(_WORKING_SETS_PER_PASS):
             up, down = part.slopes()
             if not (violation := part.violation(up, down)) > goal:
                 break
             chosen, fresh = _working_set(up, down, recent)
             K, local = self._block(active[chosen]), part.take(chosen)
             whole = len(chosen) == len(active)
-            tolerance = max(goal / 2, _REDUCTION * violation * (not whole))
-            weights, steps = by_pairs(K, local, tolerance, _STEPS * SIZE)
+            tolerance = max(goal / 2, 0.0 if whole else _VIOLATION_REDUCTION * violation)
+            weights, steps = by_pairs(K, local, tolerance, _MAX_STEPS_PER_ROW * WORKING_SET_SIZE)
             change = weights - local.weights
             part.residuals[:] -= self._product(active, active[chosen], change)
-            self._travelled += dot(change, change)
+            self._squared_changes += dot(change, change)
             part.weights[chosen] = weights
             recent = fresh
             entries = len(K) ** 2 + len(active) * np.count_nonzero(change)
-            cost = min(self._K.cost, WORTH_KEEPING) * entries + _ROUND_OVERHEAD
-            cost += steps * (_STEP_COST * len(K) + _STEP_OVERHEAD)
+            cost = min(self._K.cost, WORTH_KEEPING) * entries + _WORKING_SET_OVERHEAD
+            cost += steps * (_STEP_COST_PER_ROW * len(K) + _STEP_OVERHEAD)
             self._active_set.spent += cost
             self._interior.spent += cost
         self._recent = active[recent]
@@ -185,20 +256,39 @@ class Decomposition:
         return K
 
     def _accept(self, part: Dual, rows: Array) -> None:
+        """Take over the weights of `part`, the dual on these rows, and update every residual."""
         dual, rest = self.dual, np.delete(np.arange(len(self._roots)), rows)
         dual.residuals[rest] -= self._product(rest, rows, part.weights - dual.weights[rows])
         dual.weights[rows], dual.residuals[rows] = part.weights, part.residuals
 
 
-def _working_set(up: Array, down: Array, recent: Array) -> tuple[Array, Array]:
-    """The rows most eager to move each way, with the `recent` ones; and those that are new.
+@dataclass
+class _RetrySchedule:
+    """When to try a costly method: once SMO has spent `patience` times its cost since last time."""
 
-    Without the overlap, successive sets undo each other's work.
+    spent: float = 0.0
+    patience: float = 1.0
+
+    def due(self, cost: float) -> bool:
+        return self.spent > self.patience * cost
+
+    def taken(self, helped: bool) -> None:
+        self.spent, self.patience = (
+            0.0,
+            _PATIENCE_AFTER_SUCCESS if helped else max(1.0, _BACK_OFF * self.patience),
+        )
+
+
+def _working_set(up: Array, down: Array, recent: Array) -> tuple[Array, Array]:
+    """The next working set, and the rows of it that the set after it should keep.
+
+    The set holds the rows with the steepest slopes in each direction, and the `recent` rows.
+    Without that overlap, successive sets undo each other's work.
     """
-    if len(up) <= SIZE:
+    if len(up) <= WORKING_SET_SIZE:
         return np.arange(len(up)), recent
     up[recent] = down[recent] = -np.inf
-    count = (SIZE - len(recent)) // 2
+    count = (WORKING_SET_SIZE - len(recent)) // 2
     chosen = np.zeros(len(up), bool)
     for slopes in (up, down):
         chosen[np.argpartition(slopes, -count)[-count:]] = True
@@ -207,86 +297,48 @@ def _working_set(up: Array, down: Array, recent: Array) -> tuple[Array, Array]:
     return np.flatnonzero(chosen), fresh[:: 1 if len(recent) else 2]
 
 
-class _Standing(NamedTuple):
-    """Of one output."""
+def _initial_dual(
+    problem: Problem, rows: Rows, K: KernelRows, output: int, start_weights: Array | None
+) -> Dual:
+    """The dual at the start's weights, made feasible, or at zero weights if those are better."""
+    y, scale = rows.y[:, output], rows.p / (2 * problem.reg)
+    low, high = (scale * end for end in problem.loss._box(y))
+    zero = Dual(np.zeros(len(y)), y.copy(), low, high, problem.loss._tube, bool(problem.trend))
+    if start_weights is None:
+        return zero
+    c = with_sum(zero._replace(weights=start_weights[:, output].clip(low, high)), 0)
+    every = np.arange(len(y))
+    warm = zero._replace(weights=c, residuals=y - K.product(every, every, c))
+    return warm if zero.gain(warm) > 0 else zero
+
+
+class _OutputStatus(NamedTuple):
+    """The best intercept for one output's weights, and that output's parts of E and of the gap."""
 
     intercept: float
     objective: float
     gap: float
 
 
-def solve_dual(problem: Problem, settings: Settings, start: Solution | None) -> Solution:
-    rows, indices = counted_rows(problem)
-    m, tol = rows.shape[0], settings.tolerance(TOLERANCE)
-    require_room(8 * (m * (16 + 8 * problem.k) + 2 * min(m, SIZE) ** 2), "the dual solver", m)
-    K, roots = KernelRows(problem.kernel, rows.X), np.sqrt(problem.kernel._diagonal(rows.X))
-    y, known = rows.y.T, weights_on(rows.X, start, problem.k)
-    outputs = [
-        Decomposition(K, _first(problem, rows, K, o, known), roots) for o in range(problem.k)
-    ]
-    standings = [_standing(problem.reg, each.dual, y[o]) for o, each in enumerate(outputs)]
-    reason = "max_iter"
-
-    def settled() -> Solution:
-        for o, each in enumerate(outputs):
-            if each.settle():
-                standings[o] = _standing(problem.reg, each.dual, y[o])
-        return _solution(problem, rows, indices, outputs, standings)
-
-    for _ in range(settings.cap(_MAX_ITER)):
-        moved = False
-        for o, (each, now) in enumerate(zip(outputs, standings, strict=True)):
-            if now.gap > tol * now.objective:
-                # The gap falls about as fast as the violation does.
-                goal = each.dual.violation(*each.dual.slopes()) * tol * now.objective / now.gap
-                moved |= each.advance(goal / 2)
-                standings[o] = _standing(problem.reg, each.dual, y[o])
-        near = all(now.gap <= tol * now.objective for now in standings)
-        solution = settled() if near else _solution(problem, rows, indices, outputs, standings)
-        if settings.monitor.record(solution):
-            return settled().but(stop_reason="callback")
-        if all(now.gap <= tol * now.objective for now in standings):
-            tol = settings.tolerance(TOLERANCE) * ordinary_share(problem, settings, solution)
-            if all(now.gap <= tol * now.objective for now in standings):
-                return solution
-        elif not (moved or near):
-            reason = "rounding"
-            break
-    return settled().but(stop_reason=reason)
-
-
-def _first(problem: Problem, rows: Rows, K: KernelRows, output: int, known: Array | None) -> Dual:
-    """The known weights made feasible, if that is better than zero."""
-    y, scale = rows.y[:, output], rows.p / (2 * problem.reg)
-    low, high = (scale * end for end in problem.loss._box(y))
-    zero = Dual(np.zeros(len(y)), y.copy(), low, high, problem.loss._tube, bool(problem.trend))
-    if known is None:
-        return zero
-    c = with_sum(zero._replace(weights=known[:, output].clip(low, high)), 0)
-    every = np.arange(len(y))
-    warm = zero._replace(weights=c, residuals=y - K.product(every, every, c))
-    return warm if zero.gain(warm) > 0 else zero
-
-
-def _standing(reg: float, dual: Dual, y: Array) -> _Standing:
+def _output_status(reg: float, dual: Dual, y: Array) -> _OutputStatus:
     c, b = dual.weights, _best_intercept(dual) if dual.balanced else 0.0
     r = dual.residuals - b
     beyond = np.maximum(abs(r) - dual.epsilon, 0)
     losses = np.where(r > 0, dual.high, -dual.low) * beyond  # p V / (2 reg)
     gap = float((losses - c * r + dual.epsilon * abs(c)).sum())
     objective = 2 * losses.sum() + max(dot(c, y - dual.residuals), 0.0)
-    return _Standing(b, reg * float(objective), 2 * reg * max(gap, 0.0))
+    return _OutputStatus(b, reg * float(objective), 2 * reg * max(gap, 0.0))
 
 
 def _best_intercept(dual: Dual) -> float:
-    """A weighted quantile of the loss's kinks; the middle, if a whole interval is best."""
+    """A weighted quantile of the loss's kinks, or the middle if a whole interval is best."""
     kinks, jumps = dual.residuals, dual.high - dual.low
     if dual.epsilon:
         kinks = np.concatenate([kinks - dual.epsilon, kinks + dual.epsilon])
         jumps = np.concatenate([dual.high, -dual.low])
     order = np.argsort(kinks)
-    levels = dual.high.sum() * np.array([1 - _TIE, 1 + _TIE])
-    ends = np.searchsorted(np.cumsum(jumps[order]), levels)
+    thresholds = dual.high.sum() * np.array([1 - _TIE_SHARE, 1 + _TIE_SHARE])
+    ends = np.searchsorted(np.cumsum(jumps[order]), thresholds)
     return float(kinks[order[np.minimum(ends, len(order) - 1)]].mean())
 
 
@@ -295,10 +347,10 @@ def _solution(
     rows: Rows,
     indices: Array,
     outputs: list[Decomposition],
-    standings: list[_Standing],
+    statuses: list[_OutputStatus],
 ) -> Solution:
     weights = np.column_stack([each.dual.weights for each in outputs])
-    intercept, objective, gap = np.array(standings).T
+    intercept, objective, gap = np.array(statuses).T
     support = np.flatnonzero(weights.any(axis=1))
     alpha = problem.loss._feasible(2 * problem.reg * weights / rows.p[:, None], rows.y)
     return Solution(

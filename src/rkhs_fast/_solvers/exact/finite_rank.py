@@ -1,6 +1,8 @@
-"""The exact model where K is singular, so that some of the rows give all of it.
+"""The exact model where K is singular, so that a subset of the rows spans the whole solution.
 
-Weights on every row would be multipliers over reg. When reg is small they are huge, and cancel.
+Weights on every row would be multipliers divided by reg. When reg is small they are huge, and they
+cancel. So a pivoted Cholesky factorisation picks rows that are independent in the RKHS, and only
+those get units.
 """
 
 import math
@@ -19,89 +21,74 @@ from ..pivoted_cholesky import PivotedCholesky
 from ..weights.basis import Basis
 from ..weights.solve import solve_weights
 
-#: For each entry of the low-rank factor: itself, its copies and its singular vectors.
+#: Each entry of the low-rank factor needs this many bytes, with its copies and its singular
+#: vectors.
 ENTRY_BYTES = 48
-#: A rank that the kernel does not promise is looked for only up to this.
-_MAX_FOUND = 1000
-#: The share of K's mean diagonal that a basis may leave out, as rounding.
-_UNEXPLAINED = 1e-14
-#: Dimensions that rounding may have hidden matter if they could lower E by this share.
-_NOTABLE = 1e-4
-#: For the square loss, they matter if K's mean diagonal is more than this many times reg.
-_HARMLESS = 1e10
-#: Where the rank is finite, squared pivots stay above this share of K(x, x). Others fade away.
-_CLEAR_PIVOT = 1e-9
+#: If the kernel does not state a finite rank, one is looked for only up to this.
+_MAX_SOUGHT_RANK = 1000
+#: A basis may leave out this share of K's mean diagonal, which is taken for rounding.
+_UNEXPLAINED_SHARE = 1e-14
+#: Dimensions that rounding may have hidden deserve a caveat if they could lower E by this share.
+_NOTABLE_GAIN = 1e-4
+#: For the square loss, they deserve one if K's mean diagonal is more than this many times reg.
+_MAX_DIAGONAL_OVER_REG = 1e10
+#: If the rank is truly finite, squared pivots stay above this share of K(x, x). Otherwise they
+#: decay gradually.
+_MIN_SQUARED_PIVOT = 1e-9
 #: Singular values below this share of the root of K's mean diagonal are taken for rounding.
-_LEAST_SINGULAR = 1e-9
-
-
-def _finite_basis(problem: Problem, rows: Rows) -> tuple[PivotedCholesky, bool] | None:
-    """A factor of K with fewer columns than rows, and whether it surely misses no dimension."""
-    m, dimension = rows.shape[0], problem.kernel._dimension(rows.shape[1])
-    if (distinct := len(distinct_rows(rows.X)[0])) <= _MAX_FOUND:
-        dimension = min(dimension, distinct)
-    unknown = dimension >= m and not problem.kernel._trusted
-    max_rank = min(m - 1, _MAX_FOUND) if unknown else dimension
-    if max_rank >= m or not memory.fits(ENTRY_BYTES * m * max_rank):
-        return None
-    factor = PivotedCholesky(problem.kernel, rows.X, int(max_rank)).grow(None)
-    floors = _CLEAR_PIVOT * factor.diagonal[factor.pivots]
-    if unknown and (factor.triangle().diagonal() ** 2 < floors).any():
-        return None
-    unexplained = np.abs(factor.diagonal - dense.row_dots(factor.F, factor.F))
-    if dense.dot(rows.p, unexplained) > _UNEXPLAINED * dense.dot(rows.p, factor.diagonal):
-        return None
-    return factor, factor.rank == dimension
+_MIN_SINGULAR_VALUE = 1e-9
 
 
 def solve_in_basis(problem: Problem, settings: Settings, start: Solution | None) -> Solution | None:
-    """For any loss but the square. None if K's rank is not that low."""
+    """Solve on the independent rows, for any loss but the square. None if K's rank is too high."""
     rows, indices = problem.rows.in_memory("fit_exact").positive()
     if (found := _finite_basis(problem, rows)) is None:
         return None
-    (factor, whole), start = found, promising(problem, start)
+    factor, complete = found
+    start = promising(problem, start)
     pivots = np.sort(factor.pivots) if factor.rank else np.zeros(1, np.intp)
     centers = problem.kernel._own(rows.X[pivots], FLOAT64)
     if problem.loss._kinked or not problem.loss._has_dual:
         solution = solve_weights(problem, centers, settings, start)
-    else:  # at so small a reg, only a gradient that is all rounding gives a small gap
+    else:
+        # At so small a reg, the gap is small only once the gradient is down to rounding.
         solution = solve_weights(problem, centers, settings.but(tol=0.0), start)
         sums = span_sums(problem, multipliers := Multipliers(problem.loss, solution.function()))
-        least = span_bound(problem, sums, Basis.of(problem.kernel, centers).to_features(sums.pulls))
-        gap = min(max(solution.objective - least, 0.0), solution.objective)
+        bound = span_bound(
+            problem, sums, Basis.of(problem.kernel, centers).to_features(sums.products)
+        )
+        gap = min(max(solution.objective - bound, 0.0), solution.objective)
         solution = solution.but(gap=gap, multipliers=multipliers)
     assert not isinstance(solution.multipliers, np.ndarray)
     alpha = (solution.multipliers or Multipliers(problem.loss, solution.function()))(rows)
-    height = dense.dot(rows.p, factor.diagonal)
-    hidden = 0.0 if whole else _UNEXPLAINED * height * dense.dot(rows.p[:, None] * alpha, alpha)
+    mean_diagonal = dense.dot(rows.p, factor.diagonal)
+    hidden = (
+        0.0
+        if complete
+        else _UNEXPLAINED_SHARE * mean_diagonal * dense.dot(rows.p[:, None] * alpha, alpha)
+    )
     solution = solution.but(solver="pivoted", center_indices=indices[pivots])
-    if best_gain(problem, math.sqrt(hidden)) <= _NOTABLE * abs(solution.objective):
+    if best_gain(problem, math.sqrt(hidden)) <= _NOTABLE_GAIN * abs(solution.objective):
         return solution
     return solution.but(caveat=_caveat(problem, factor))
 
 
-def _caveat(problem: Problem, factor: PivotedCholesky) -> str:
-    return (
-        f"the kernel matrix is singular to working precision at reg={problem.reg:g}, with rank "
-        f"{factor.rank} for {len(factor.diagonal)} rows. The model is the best over the "
-        "independent rows; a larger reg or scaled features avoid this."
-    )
-
-
 def solve_finite_rank(problem: Problem, rows: Rows, indices: Array) -> Solution | None:
-    """As `solve_singular`, if a few of the rows give all of K."""
+    """Solve the square loss as `solve_singular` does. None if K's rank is too high."""
     if (found := _finite_basis(problem, rows)) is None:
         return None
-    factor, whole = found
+    factor, complete = found
     solution = _least_squares(problem, rows, indices, factor)
-    harmless = whole or dense.dot(rows.p, factor.diagonal) <= _HARMLESS * problem.reg
+    harmless = (
+        complete or dense.dot(rows.p, factor.diagonal) <= _MAX_DIAGONAL_OVER_REG * problem.reg
+    )
     return solution.but(caveat=None) if harmless else solution
 
 
 def solve_singular(problem: Problem, rows: Rows, indices: Array) -> Solution:
-    """Least squares, of least norm, over the rows that are independent in the RKHS.
+    """The least-squares solution of minimum norm, on the rows that are independent in the RKHS.
 
-    `rows` are distinct, and their y is less `problem.offset`.
+    `rows` are distinct, and `problem.offset` has been taken off their y.
     """
     m = rows.shape[0]
     max_rank = int(min(memory.available() / (ENTRY_BYTES * m), m))
@@ -115,6 +102,36 @@ def solve_singular(problem: Problem, rows: Rows, indices: Array) -> Solution:
     return _least_squares(problem, rows, indices, factor)
 
 
+def _finite_basis(problem: Problem, rows: Rows) -> tuple[PivotedCholesky, bool] | None:
+    """A factor of K with fewer columns than rows, and whether it surely misses no dimension.
+
+    None means that no such factor was found.
+    """
+    m, dimension = rows.shape[0], problem.kernel._dimension(rows.shape[1])
+    if (distinct := len(distinct_rows(rows.X)[0])) <= _MAX_SOUGHT_RANK:
+        dimension = min(dimension, distinct)
+    unknown = dimension >= m and not problem.kernel._trusted
+    max_rank = min(m - 1, _MAX_SOUGHT_RANK) if unknown else dimension
+    if max_rank >= m or not memory.fits(ENTRY_BYTES * m * max_rank):
+        return None
+    factor = PivotedCholesky(problem.kernel, rows.X, int(max_rank)).grow(None)
+    floors = _MIN_SQUARED_PIVOT * factor.diagonal[factor.pivots]
+    if unknown and (factor.triangle().diagonal() ** 2 < floors).any():
+        return None
+    unexplained = np.abs(factor.diagonal - dense.row_dots(factor.F, factor.F))
+    if dense.dot(rows.p, unexplained) > _UNEXPLAINED_SHARE * dense.dot(rows.p, factor.diagonal):
+        return None
+    return factor, factor.rank == dimension
+
+
+def _caveat(problem: Problem, factor: PivotedCholesky) -> str:
+    return (
+        f"the kernel matrix is singular to working precision at reg={problem.reg:g}, with rank "
+        f"{factor.rank} for {len(factor.diagonal)} rows. The model is the best over the "
+        "independent rows; a larger reg or scaled features avoid this."
+    )
+
+
 def _least_squares(
     problem: Problem, rows: Rows, indices: Array, factor: PivotedCholesky
 ) -> Solution:
@@ -124,9 +141,9 @@ def _least_squares(
     v = np.zeros((factor.rank, problem.k))
     if factor.rank:
         A = root * trend.residuals(factor.F)
-        # NumPy's, since SciPy's holds the interpreter's lock against Ctrl-C.
+        # This is NumPy's SVD, because SciPy's holds the interpreter's lock and so blocks Ctrl-C.
         U, s, Vt = threads.interruptibly(lambda: np.linalg.svd(A, full_matrices=False))
-        kept = s > _LEAST_SINGULAR * np.sqrt(dense.dot(p, factor.diagonal))
+        kept = s > _MIN_SINGULAR_VALUE * np.sqrt(dense.dot(p, factor.diagonal))
         gain = np.divide(s, s * s + problem.reg, out=np.zeros_like(s), where=kept)
         v = dense.matmul(Vt.T, gain[:, None] * dense.matmul(U.T, root * rows.y))
     b = problem.offset - problem.trend.intercept(trend.coefficients(dense.matmul(factor.F, v)))

@@ -1,7 +1,9 @@
-"""Leave-one-out errors and weights of the exact square-loss model, from one eigendecomposition.
+"""The regularisation path of kernel ridge regression, from one eigendecomposition.
 
-Rounding in the eigenvalues is in proportion to `scale`, so a reg far below that is not resolved.
-Nothing here checks a residual: for such a reg the caller solves the system instead.
+The decomposition gives the weights and the leave-one-out errors at every reg (Rifkin and Lippert,
+2007). Rounding in the eigenvalues is in proportion to `scale`, the kernel's mean diagonal, so a reg
+far below that is not resolved. Nothing here checks a residual: for such a reg the caller solves the
+system instead.
 """
 
 import numpy as np
@@ -12,12 +14,13 @@ from ..._native.types import Array
 from ..._runtime import memory, threads
 from ..reg_grid import leave_one_out_sums
 
-#: The decomposition's time grows with the cube of this order.
+#: More rows are refused, because the decomposition's time grows with the cube of their number.
 MAX_ROWS = 16000
-#: A reg is raised to this share of `scale`, so that a zero eigenvalue can be divided by.
-_LEAST_REG = 1e-16
-#: Rows in one task of the leave-one-out sums.
-_BLOCK = 128
+#: A reg is raised to this share of `scale`, so that a zero eigenvalue does not cause a division by
+#: zero.
+_MIN_REG_SHARE = 1e-16
+#: One task of the leave-one-out sums takes this many rows.
+_TASK_ROWS = 128
 _ALTERNATIVE = "Pass centers= (to reg_path, or to fit_units), whose cost is linear in the rows."
 
 
@@ -57,7 +60,7 @@ class ExactPath:
         p = self.rows.p
         if not len(self.mu):  # one row, which the intercept fits at any reg
             return np.zeros((len(regs), self.problem.k))
-        regs = np.maximum(regs, _LEAST_REG * self.scale)
+        regs = np.maximum(regs, _MIN_REG_SHARE * self.scale)
 
         def term(rows: slice) -> Array:
             total = np.empty((len(regs), self.problem.k))
@@ -67,7 +70,7 @@ class ExactPath:
                 total[index] = dense.column_dots(errors, errors)
             return total
 
-        return threads.add_up(term, threads.slices(len(p), _BLOCK))
+        return threads.add_up(term, threads.slices(len(p), _TASK_ROWS))
 
     def solution(self, reg: float) -> Solution:
         problem, shifted = self.problem, self.mu[:, None] + reg

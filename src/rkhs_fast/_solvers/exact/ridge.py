@@ -1,8 +1,10 @@
-"""The exact square-loss model: (K + reg / p) c + b = y, with sum(c) = 0 if there is a b.
+"""Kernel ridge regression: the exact model for the square loss.
 
-It is solved by conjugate gradients on the true matrix. The methods differ in the preconditioner,
-which after a Cholesky factorisation leaves one or a few steps. A matrix that is singular to working
-precision goes to `finite_rank`, which gives no residual.
+The weights c and the intercept b solve (K + reg / p) c + b = y, with sum(c) = 0 if there is an
+intercept. Every method here is conjugate gradients on the true matrix, and they differ only in the
+preconditioner. A Cholesky factor leaves one or a few steps, whereas a low-rank (Nystrom) factor
+never stores the matrix. A matrix that is singular to working precision goes to `finite_rank`, which
+reports no residual.
 """
 
 import math
@@ -22,19 +24,38 @@ from ..refinement import Checked, refine
 from .finite_rank import ENTRY_BYTES, solve_finite_rank, solve_singular
 from .system import USUAL_STEPS, KernelSystem, balanced_weights, counted_rows, require_room
 
-#: Relative residuals: the default goal, and the least that float64 can show.
-_TOLERANCE, _LEAST_RESIDUAL = 1e-11, 1e-15
-#: A residual that rounding holds above this means that the matrix is too near singular.
-_ACCEPTABLE = 1e-6
-#: Beyond this condition bound, dependent rows would get weights so large that their cancellation
+#: By default the relative residual must fall to this.
+_TOLERANCE = 1e-11
+#: Float64 cannot show a smaller relative residual than this.
+_MIN_RESIDUAL = 1e-15
+#: If rounding keeps the relative residual above this, the matrix is too near singular.
+_ACCEPTABLE_RESIDUAL = 1e-6
+#: Beyond this `condition_bound`, dependent rows would get weights so large that their cancellation
 #: spoils the model's norm.
-_DELICATE = 2e7
-#: Beyond this one, an unfinished solve is taken for singular, not for slow.
+_ILL_CONDITIONED = 2e7
+#: Beyond this `condition_bound`, an unfinished solve is put down to a singular matrix rather than
+#: to slow convergence.
 _SINGULAR = 1e11
-#: The steps allowed with a Cholesky factor, which needs a few, and with a low-rank one.
-_CHOLESKY_STEPS, _LOW_RANK_STEPS = 25, 2000
+#: With a Cholesky factor as the preconditioner, a few steps are usually enough.
+_MAX_CHOLESKY_STEPS = 25
+_MAX_LOW_RANK_STEPS = 2000
 #: Without room for a preconditioner of this rank, the fit is refused.
-_LEAST_RANK = 16
+_MIN_RANK = 16
+
+
+def solve_square(
+    problem: Problem, settings: Settings, solver: str, start: Solution | None
+) -> Solution:
+    ridge, solution = _ExactRidge(problem), None
+    if ridge.system.condition_bound > _ILL_CONDITIONED:
+        solution = solve_finite_rank(problem, ridge.rows, ridge.indices)
+    if solution is None:
+        weights = balanced_weights(problem, ridge.rows, start)
+        if (solution := _by_iteration(ridge, solver, weights, settings)) is not None:
+            return solution
+        solution = solve_singular(problem, ridge.rows, ridge.indices)
+    settings.monitor.record(solution)
+    return solution
 
 
 class _Preconditioner(NamedTuple):
@@ -45,14 +66,17 @@ class _Preconditioner(NamedTuple):
 
 
 class _ExactRidge:
-    """The system. Its y, and the weights being iterated, are divided by `unit`."""
+    """The linear system of a problem. Repeated rows are merged if it is ill-conditioned.
+
+    Its y, and the weights being iterated, are divided by `unit`.
+    """
 
     def __init__(self, problem: Problem) -> None:
         rows, self.indices = counted_rows(problem)
         self.problem, self.unit = problem, magnitudes(rows.y)
         self.system = KernelSystem(problem.kernel, rows.X, problem.reg / rows.p, problem.k)
         self.constant = 0.0  # what merging repeated rows takes out of E
-        if self.system.condition_bound > _DELICATE:
+        if self.system.condition_bound > _ILL_CONDITIONED:
             first, group = distinct_rows(rows.X)
             total, mean = group_means(group, rows.p, rows.y)
             self.constant = dot(rows.p, ((rows.y - mean[group]) ** 2).sum(axis=1))
@@ -61,8 +85,11 @@ class _ExactRidge:
         self.rows, self.y, self.p = rows, rows.y / self.unit, rows.p
         self.trend = problem.trend.on(rows.X, self.p)
 
-    def first(self, weights: Array | None) -> tuple[Array, Array]:
-        """The weights and their residual; zero weights for an output where those are better."""
+    def initial(self, weights: Array | None) -> tuple[Array, Array]:
+        """The weights to start from, and their residual.
+
+        An output starts from zero unless the given weights are better than that.
+        """
         if weights is None:
             return np.zeros_like(self.y), self.y
         image = self.system.apply(c := weights / self.unit)
@@ -71,7 +98,7 @@ class _ExactRidge:
 
 
 class _Preconditioned:
-    """The system with one preconditioner, as `refine` takes it."""
+    """The system with one preconditioner, as the `RidgeSystem` that `refine` takes."""
 
     def __init__(self, ridge: _ExactRidge, inverse: Operator, name: str, tol: float) -> None:
         self._ridge, self._name, self._tol = ridge, name, tol
@@ -79,7 +106,7 @@ class _Preconditioned:
 
     def estimate(self, start: Iterate, now: Iterate) -> tuple[Solution, bool]:
         solution, relative = self._solution(now.x, now.residual)
-        return solution, relative <= max(self._tol, _LEAST_RESIDUAL)
+        return solution, relative <= max(self._tol, _MIN_RESIDUAL)
 
     def check(self, x: Array, residual: Array | None) -> Checked:
         ridge = self._ridge
@@ -89,7 +116,10 @@ class _Preconditioned:
         return Checked(solution.but(fitted=fitted), residual, relative**2, relative <= self._tol)
 
     def _solution(self, c: Array, residual: Array) -> tuple[Solution, float]:
-        """All that the residual y - M c tells without another product, and its relative size."""
+        """The solution for the weights c, and the relative size of their residual y - M c.
+
+        The residual gives the intercept and E without another product with K.
+        """
         ridge = self._ridge
         problem, y, p, unit = ridge.problem, ridge.y, ridge.p[:, None], ridge.unit
         b = problem.trend.intercept(ridge.trend.coefficients(residual))
@@ -111,25 +141,10 @@ class _Preconditioned:
         ), relative
 
 
-def solve_square(
-    problem: Problem, settings: Settings, solver: str, start: Solution | None
-) -> Solution:
-    ridge, solution = _ExactRidge(problem), None
-    if ridge.system.condition_bound > _DELICATE:
-        solution = solve_finite_rank(problem, ridge.rows, ridge.indices)
-    if solution is None:
-        weights = balanced_weights(problem, ridge.rows, start)
-        if (solution := _by_iteration(ridge, solver, weights, settings)) is not None:
-            return solution
-        solution = solve_singular(problem, ridge.rows, ridge.indices)
-    settings.monitor.record(solution)
-    return solution
-
-
 def _by_iteration(
     ridge: _ExactRidge, solver: str, weights: Array | None, settings: Settings
 ) -> Solution | None:
-    """None means that the matrix is too near singular."""
+    """Try each preconditioner until one succeeds. None if the matrix is too near singular."""
     system, unfinished, stalled = ridge.system, None, False
     if solver == "auto":
         system.keep_if_costly()
@@ -137,13 +152,14 @@ def _by_iteration(
         if method.inverse is not None:
             solution, _, error, *_ = _iterate(ridge, method, weights, settings)
             capped = solution.stop_reason == "max_iter"
-            stalled = solution.stop_reason == "rounding" and not error <= _ACCEPTABLE**2
-            if settings.exhausted if capped else not stalled:
+            stalled = solution.stop_reason == "rounding" and not error <= _ACCEPTABLE_RESIDUAL**2
+            is_final = settings.exhausted if capped else not stalled
+            if is_final:
                 return solution
             unfinished = solution if method.low_rank else None
-        del method  # its factor, before the next one is made
-    pivoting = stalled and memory.fits(ENTRY_BYTES * system.m**2)
-    return None if pivoting or system.condition_bound > _SINGULAR else unfinished
+        del method  # frees its factor before the next one is made
+    can_pivot = stalled and memory.fits(ENTRY_BYTES * system.m**2)
+    return None if can_pivot or system.condition_bound > _SINGULAR else unfinished
 
 
 def _methods(system: KernelSystem, solver: str, settings: Settings) -> Iterator[_Preconditioner]:
@@ -157,8 +173,8 @@ def _methods(system: KernelSystem, solver: str, settings: Settings) -> Iterator[
     rank = system.affordable_rank()
 
     def low_rank(steps: float) -> _Preconditioner:
-        least = system.low_rank_bytes(min(system.m, _LEAST_RANK))
-        require_room(least, "conjugate gradients", system.m)
+        min_bytes = system.low_rank_bytes(min(system.m, _MIN_RANK))
+        require_room(min_bytes, "conjugate gradients", system.m)
         return _Preconditioner(system.low_rank_inverse(rank, settings.rng), int(steps), True)
 
     if solver == "auto" and precisions:
@@ -167,10 +183,10 @@ def _methods(system: KernelSystem, solver: str, settings: Settings) -> Iterator[
             yield low_rank(USUAL_STEPS * advantage)
     for dtype in precisions:
         yield _Preconditioner(
-            getattr(system.cholesky(dtype), "solve", None), _CHOLESKY_STEPS, False
+            getattr(system.cholesky(dtype), "solve", None), _MAX_CHOLESKY_STEPS, False
         )
     if solver != "cholesky" and FLOAT64 not in precisions:
-        yield low_rank(settings.cap(_LOW_RANK_STEPS))
+        yield low_rank(settings.cap(_MAX_LOW_RANK_STEPS))
 
 
 def _iterate(
@@ -179,8 +195,8 @@ def _iterate(
     assert method.inverse is not None
     name = "cg" if method.low_rank else "cholesky"
     system = _Preconditioned(ridge, method.inverse, name, settings.tolerance(_TOLERANCE))
-    c, residual = ridge.first(weights)
+    c, residual = ridge.initial(weights)
     if c.any() and (warm := system.check(c, residual)).converged:
         return warm
-    in_float32 = ridge.system.rough if method.low_rank else None
+    in_float32 = ridge.system.float32_apply if method.low_rank else None
     return refine(system, c, residual, settings, method.max_steps, in_float32)

@@ -1,6 +1,8 @@
-"""The matrix M = K + diag(noise): its products, and the ways to invert it.
+"""The linear system M = K + diag(noise) that the exact solvers share.
 
-What the exact solvers do alike with rows: take them, and put weights or multipliers on them.
+`KernelSystem` multiplies by M, factors it by Cholesky or preconditions it with a low-rank factor,
+and predicts what each of those costs. The functions after it take a problem's rows into such a
+system, and carry weights and multipliers between the two.
 """
 
 import math
@@ -22,41 +24,65 @@ from ...kernels import Kernel
 from ...kernels._columns import WORTH_KEEPING, Columns, TiledColumns
 from ..pivoted_cholesky import PivotedCholesky, woodbury
 
-#: The steps that conjugate gradients usually need with the default rank.
+#: Conjugate gradients usually need this many steps with a preconditioner of the default rank.
 USUAL_STEPS = 80
-#: Costs in a product: of a computed entry over `Columns.cost`, of a stored one, and of each output.
-_COMPUTED, _FETCHED, _PER_OUTPUT = 0.7, 20, 1.5
-#: Costs of a low-rank factor: to build it, over m rank^2, and to apply it, over m rank.
-_BUILDING, _APPLYING = 1.3, 40
-#: The rank that balances those, over the root of m times an entry's cost.
+#: In a product, an entry of K that is computed costs this many times `Columns.cost`.
+_COMPUTED_ENTRY_COST = 0.7
+#: In a product, an entry of K that is stored costs this much to fetch.
+_STORED_ENTRY_COST = 20
+#: Each output adds this much to the cost of an entry.
+_COST_PER_OUTPUT = 1.5
+#: Building a low-rank factor costs this many times m rank^2.
+_FACTOR_BUILD_COST = 1.3
+#: Applying a low-rank factor costs this many times m rank.
+_FACTOR_APPLY_COST = 40
+#: The rank that balances these costs is this many times sqrt(m * the cost of an entry).
 _RANK_PER_ROOT = 2.7
-#: A factor takes at most this share of the free memory. Its rank shrinks by the second until so.
-_MEMORY_SHARE, _SHRINK = 0.8, 0.95
-#: The preconditioned condition number is at most 1 + this, the residual's trace over the noise.
-_TRACE = 3.0
-#: Its noise is at least this share of K's trace, so that rounding leaves it definite.
-_LEAST_NOISE = 1e-11
-#: A float32 factor preconditions up to this condition bound, at the price of this many products.
-_FLOAT32_CONDITION, _FLOAT32_PRODUCTS = 2e7, 8
+
+#: A low-rank factor takes at most this share of the free memory.
+_MAX_MEMORY_SHARE = 0.8
+#: Its rank is multiplied by this until it fits.
+_RANK_SHRINK = 0.95
+#: A low-rank factor stops growing once the trace of residual / noise falls to this. The
+#: preconditioned condition number is then at most 1 + this.
+_TARGET_TRACE = 3.0
+#: The preconditioner's noise is at least this share of K's trace, so that rounding leaves it
+#: definite.
+_MIN_PRECONDITIONER_NOISE = 1e-11
+
+#: A Cholesky factor in float32 can precondition up to this `condition_bound`.
+_MAX_FLOAT32_CONDITION = 2e7
+#: Refining the solution from such a factor takes about this many products.
+_FLOAT32_PRODUCTS = 8
 #: Noise between this and its inverse is well within float32's range.
 _FLOAT32_RANGE = 1e20
-#: From this many rows on, conjugate gradients may run in float32. That takes this share of the time
-#: of a product, and needs its error in this many rows to be below the last share of the noise.
-_ROUGH_ROWS, _ROUGH_TIME, _PROBED, _ROUGH_ERROR = 4096, 0.55, 64, 0.01
-#: A low-rank factor may be in float32 up to this condition bound, unless the trace that it would
-#: leave, over the noise, is below the second number: its rounding would then be much of that.
-_LOW_RANK_CONDITION, _ROUNDED_TRACE = 2e6, 100
-#: Dividing by less noise than this could overflow.
-_NO_NOISE = 1e-200
-#: Fewer rows than this are not worth sharing between threads.
-_SERIAL_ROWS = 500
+#: From this many rows on, conjugate gradients may take their products in float32.
+_MIN_FLOAT32_ROWS = 4096
+#: A product in float32 takes this share of the time of one in float64.
+_FLOAT32_TIME_SHARE = 0.55
+#: The error of a float32 product is measured on this many rows.
+_PROBED_ROWS = 64
+#: That error must be below this share of the noise.
+_MAX_FLOAT32_ERROR = 0.01
+#: A low-rank factor may be in float32 up to this `condition_bound`.
+_MAX_FLOAT32_LOW_RANK_CONDITION = 2e6
+#: It is built in float64 after all if it would leave a trace of residual / noise below this,
+#: because float32's rounding would then be much of that trace.
+_MIN_FLOAT32_TRACE = 100
 
-#: A floor on a row's weight, so that reg / p is finite.
-_LEAST_P = 1e-100
+#: Dividing by less noise than this could overflow.
+_MIN_NOISE = 1e-200
+#: This many rows, or fewer, are not worth sharing between threads.
+_MAX_SERIAL_ROWS = 500
+#: A row's weight p is raised to this, so that reg / p is finite.
+_MIN_ROW_WEIGHT = 1e-100
 
 
 class KernelSystem:
-    """Costs are in float64 multiply-adds at the speed of BLAS."""
+    """M = K(X, X) + diag(noise), for k right-hand sides at a time.
+
+    Costs are counted in float64 multiply-adds at the speed of BLAS.
+    """
 
     def __init__(self, kernel: Kernel, X: Points, noise: Array, k: int = 1) -> None:
         self.kernel, self.X, self.noise, self.k = kernel, X, noise, k
@@ -64,9 +90,8 @@ class KernelSystem:
         self._kept: Array | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("columns", "rough")
-        }
+        rebuilt = ("columns", "float32_apply")
+        return {name: value for name, value in vars(self).items() if name not in rebuilt}
 
     @cached_property
     def columns(self) -> Columns:
@@ -79,17 +104,19 @@ class KernelSystem:
     @cached_property
     def condition_bound(self) -> float:
         """1 + trace(K / noise), which bounds the condition number of M scaled by its noise."""
-        if self.noise.min() < _NO_NOISE:
+        if self.noise.min() < _MIN_NOISE:
             return math.inf
         return 1 + float((self.diagonal / self.noise).sum())
 
     @property
     def suits_float32(self) -> bool:
         """Whether a float32 factor can precondition M, and saves more than refinement costs."""
-        return self.float32_saves(_FLOAT32_PRODUCTS) and self.condition_bound < _FLOAT32_CONDITION
+        return (
+            self.float32_saves(_FLOAT32_PRODUCTS) and self.condition_bound < _MAX_FLOAT32_CONDITION
+        )
 
     def float32_saves(self, products: float) -> bool:
-        """Whether M is within float32's range, and factoring it so repays this many products."""
+        """Whether M fits float32's range, and a float32 factor saves this many products' cost."""
         return self._within_float32 and products * self.product_cost < self.cholesky_cost(FLOAT32)
 
     @property
@@ -106,17 +133,17 @@ class KernelSystem:
         return np.asarray(KC + self.noise[:, None] * C)
 
     @cached_property
-    def rough(self) -> Operator | None:
+    def float32_apply(self) -> Operator | None:
         """`apply` in float32, if that is quicker and its error is small beside the noise."""
         if not self._iterates_in_float32 or not isinstance(self.columns, TiledColumns):
             return None
-        some, roots = evenly_spaced(self.m, _PROBED), np.sqrt(self.noise[:, None])
+        some, roots = evenly_spaced(self.m, _PROBED_ROWS), np.sqrt(self.noise[:, None])
         probe = np.sin(np.arange(1.0, self.m + 1) ** 2)[:, None] / roots
         with np.errstate(all="ignore"):  # whatever is out of range fails the probe
             single = self.kernel._columns(self.X, FLOAT32)
             errors = single.product(self.X[some], probe.astype(FLOAT32)) / roots[some]
             errors -= self.columns.product(self.X[some], probe) / roots[some]
-            if not column_dots(errors, errors)[0] <= _ROUGH_ERROR**2 * len(errors) / 2:
+            if not column_dots(errors, errors)[0] <= _MAX_FLOAT32_ERROR**2 * len(errors) / 2:
                 return None
         noise = self.noise[:, None]
 
@@ -131,21 +158,25 @@ class KernelSystem:
     @property
     def _iterates_in_float32(self) -> bool:
         return (
-            self.m >= _ROUGH_ROWS
+            self.m >= _MIN_FLOAT32_ROWS
             and self._within_float32
-            and self.condition_bound < _FLOAT32_CONDITION
+            and self.condition_bound < _MAX_FLOAT32_CONDITION
         )
 
     @property
     def _factor_type(self) -> np.dtype[Any]:
-        """That of a low-rank factor."""
-        single = self._iterates_in_float32 and self.condition_bound < _LOW_RANK_CONDITION
+        """The precision in which to build a low-rank factor."""
+        single = (
+            self._iterates_in_float32 and self.condition_bound < _MAX_FLOAT32_LOW_RANK_CONDITION
+        )
         return FLOAT32 if single and self.kernel._trusted else FLOAT64
 
     @property
     def product_cost(self) -> float:
-        entry = _COMPUTED * self.columns.cost if self._kept is None else _FETCHED
-        return self.m**2 * (entry + _PER_OUTPUT * self.k)
+        entry = (
+            _COMPUTED_ENTRY_COST * self.columns.cost if self._kept is None else _STORED_ENTRY_COST
+        )
+        return self.m**2 * (entry + _COST_PER_OUTPUT * self.k)
 
     def cholesky_cost(self, dtype: np.dtype[Any]) -> float:
         return self.m**3 * dtype.itemsize / 48
@@ -178,13 +209,13 @@ class KernelSystem:
             if block is not out:
                 out[:] = block
 
-        height = ALIGN if self.columns.parallel else self.m
+        task_rows = ALIGN if self.columns.parallel else self.m
         tasks = [
-            (band, slice(start, min(start + height, span.stop)))
+            (band, slice(start, min(start + task_rows, span.stop)))
             for band, span in enumerate(triangle.spans)
-            for start in range(span.start, span.stop, height)
+            for start in range(span.start, span.stop, task_rows)
         ]
-        threads.run(fill, tasks[::-1], parallel=self.columns.parallel and self.m > _SERIAL_ROWS)
+        threads.run(fill, tasks[::-1], parallel=self.columns.parallel and self.m > _MAX_SERIAL_ROWS)
         return triangle if triangle.factor() else None
 
     @property
@@ -197,47 +228,50 @@ class KernelSystem:
 
     @property
     def useful_rank(self) -> int:
-        """The rank at which building the factor costs about what it saves."""
+        """The rank at which building a low-rank factor costs about as much as it saves."""
         return min(self.m, int(_RANK_PER_ROOT * math.sqrt(self.m * (self.columns.cost + self.k))))
 
     def affordable_rank(self, share: float = 1.0) -> int:
-        """The useful rank, or what fits in this share of the memory."""
+        """The `useful_rank`, or the largest rank that fits in this share of the memory."""
         rank, cap = self.useful_rank, memory.optional()
         if (wanted := self.low_rank_bytes(rank) / share) <= cap and memory.fits(
-            wanted / _MEMORY_SHARE
+            wanted / _MAX_MEMORY_SHARE
         ):
             return rank
-        budget = share * min(_MEMORY_SHARE * memory.available(), cap)
+        budget = share * min(_MAX_MEMORY_SHARE * memory.available(), cap)
         while rank > 1 and self.low_rank_bytes(rank) > budget:
-            rank = int(_SHRINK * rank)
+            rank = int(_RANK_SHRINK * rank)
         return rank
 
     def low_rank_cost(self, rank: int, steps: int = USUAL_STEPS) -> float:
-        """Of building the factor, and then taking steps of conjugate gradients."""
-        step = self.product_cost + _APPLYING * self.m * rank
-        share = _ROUGH_TIME if self._factor_type == FLOAT32 else 1
-        return share * (_BUILDING * self.m * rank**2 + steps * step)
+        """The cost of building a low-rank factor and then taking steps of conjugate gradients."""
+        step = self.product_cost + _FACTOR_APPLY_COST * self.m * rank
+        share = _FLOAT32_TIME_SHARE if self._factor_type == FLOAT32 else 1
+        return share * (_FACTOR_BUILD_COST * self.m * rank**2 + steps * step)
 
     def low_rank_inverse(self, rank: int, rng: np.random.Generator) -> Operator:
-        noise = np.maximum(self.noise, _LEAST_NOISE * (self.diagonal.sum() or 1))
+        """A Nystrom preconditioner for M, from a pivoted Cholesky factor of at most this rank."""
+        noise = np.maximum(self.noise, _MIN_PRECONDITIONER_NOISE * (self.diagonal.sum() or 1))
         factor = PivotedCholesky(self.kernel, self.X, rank, 1 / noise, self._factor_type)
         if self._factor_type == FLOAT32:
             early, late = (factor.grow(rng, rank=rank // part).trace for part in (8, 4))
-            if late**3 <= _ROUNDED_TRACE * early**2:  # if each doubling gains as the last did
+            # Predict the trace at the full rank, if each doubling of the rank gains as the last
+            # did.
+            if late**3 <= _MIN_FLOAT32_TRACE * early**2:
                 del factor
                 rank = rank if memory.spare(2 * self.low_rank_bytes(rank)) else max(rank // 2, 1)
                 factor = PivotedCholesky(self.kernel, self.X, rank, 1 / noise)
-        return woodbury(factor.grow(rng, trace=_TRACE).F, noise)
+        return woodbury(factor.grow(rng, trace=_TARGET_TRACE).F, noise)
 
 
 def counted_rows(problem: Problem) -> tuple[Rows, Array]:
-    """The rows of positive weight, with y less `problem.offset`, and their indices."""
+    """The rows of positive weight, with `problem.offset` taken off y, and their indices."""
     rows, indices = problem.rows.in_memory("fit_exact").positive()
-    return Rows(rows.X, rows.y - problem.offset, np.maximum(rows.p, _LEAST_P), 1.0), indices
+    return Rows(rows.X, rows.y - problem.offset, np.maximum(rows.p, _MIN_ROW_WEIGHT), 1.0), indices
 
 
 def on_all_rows(problem: Problem, indices: Array, alpha: Array) -> Array:
-    """The multipliers of the counted rows, among zeros for the others."""
+    """Multipliers for all the rows: `alpha` for the `counted_rows`, and zero for the others."""
     multipliers = np.zeros((problem.rows.shape[0], problem.k))
     multipliers[indices] = alpha
     return multipliers
@@ -249,13 +283,13 @@ def require_room(size: float, method: str, m: int) -> None:
 
 
 def balanced_weights(problem: Problem, rows: Rows, start: Solution | None) -> Array | None:
-    """`weights_on` these rows, shifted to sum to zero if there is an intercept."""
+    """The start's `weights_on` these rows, shifted to sum to zero if there is an intercept."""
     c = weights_on(rows.X, start, problem.k)
     return None if c is None else problem.trend.on(rows.X, rows.p).orthogonal(c)
 
 
 def weights_on(X: Points, start: Solution | None, k: int) -> Array | None:
-    """The weights of those of the start's centres that are rows of X; None if none is."""
+    """For each row of X, the start's weight on an equal centre, or 0. None if all would be 0."""
     if start is None:
         return None
     m = X.shape[0]

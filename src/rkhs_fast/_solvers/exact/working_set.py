@@ -1,8 +1,12 @@
-"""Rows of K for the dual solver: computed as they are needed, or kept if they are dear.
+"""The dual of a loss with kinks on a working set of rows, and three methods that solve it.
 
-The dual of a loss with kinks, restricted to some rows, and two ways to solve it.
+- `by_pairs` is sequential minimal optimisation (SMO; Platt, 1998), with the second-order choice of
+  each pair (Fan, Chen and Lin, 2005). The native core takes its steps.
+- `by_interior_point` is the predictor-corrector method of Mehrotra (1992).
+- `by_active_set` is the primal-dual active-set method (Hintermueller, Ito and Kunisch, 2002). It
+  finishes the whole dual once few weights change status.
 
-The primal-dual active-set method, which finishes the dual once few weights change status.
+`KernelRows` supplies the entries of K, and the module `dual` decides which method to run when.
 """
 
 import itertools
@@ -25,115 +29,44 @@ from ...kernels import Kernel
 from ...kernels._columns import WORTH_KEEPING
 from .system import KernelSystem
 
-#: Unless `max_memory` offers more, the cache takes at most this many bytes.
-_CACHE_BYTES = 2e9
-#: Rows fetched at a time. A cache that holds fewer batches than the second number is not made.
-_BATCH, _FEWEST_BATCHES = 256, 4
-#: With fewer rows, products are too small a part of the work for float32 to pay.
-_ROUGH_ROWS = 3000
-
-#: The interior-point method ends after this many steps, or at this relative gap.
-_INTERIOR_STEPS, _INTERIOR_GAP = 60, 1e-13
+_MAX_INTERIOR_STEPS = 60
+#: The interior-point method ends at this relative gap.
+_INTERIOR_GAP = 1e-13
 #: Its steps go this share of the way to the boundary, so as to stay inside.
-_REACH = 0.99
-#: K's diagonal is raised by this share, so that rounding leaves it definite.
-_JITTER = 1e-13
-#: A sum of weights that misses by this share of their sizes misses only by rounding.
+_FRACTION_TO_BOUNDARY = 0.99
+#: It raises K's diagonal by this share, so that rounding leaves K definite.
+_INTERIOR_JITTER = 1e-13
+#: If the weights miss their sum by this share of their sizes, that is only rounding.
 _SUM_ROUNDING = 1e-14
 
-#: The method tends to cycle if more weights than this share of the free ones want to join them.
-READY = 0.15
-#: Relative to K's diagonal: enough to factor it when free rows repeat.
-_RIDGE = 1e-11
-#: The relative residual to which a float32 solve is refined, and the most steps that may take.
-_RESIDUAL, _REFINEMENTS = 1e-7, 6
-#: A factor is amended, not made again, while at most this share of its rows differ.
-_AMENDED = 0.15
-#: It gives up after two steps that bring no fewer changes, or one that brings this many times more.
+#: Unless `max_memory` offers more, the cache of K's rows takes at most this many bytes.
+_CACHE_BYTES = 2e9
+#: The cache fetches this many rows at a time.
+_BATCH = 256
+#: A cache that would hold fewer batches than this is not made.
+_MIN_CACHED_BATCHES = 4
+#: With fewer rows, products are too small a part of the work for float32 to pay.
+_MIN_FLOAT32_ROWS = 3000
+
+#: The active-set method tends to cycle if the weights that would become free number more than this
+#: share of those that are free.
+MAX_ENTERING_SHARE = 0.15
+#: It gives up after two steps that do not reduce the number of weights changing status, or after
+#: one step that multiplies that number by this.
 _SURGE = 4
-
-
-class KernelRows:
-    def __init__(self, kernel: Kernel, X: Points) -> None:
-        self.kernel, self.X = kernel, X
-        self.cost = kernel._columns(X[:1]).cost
-        self._cache: _Cache | None = None
-        if self.cost > WORTH_KEEPING:
-            budget = min(memory.available() / 2, config.max_memory() or _CACHE_BYTES)
-            slots = int(min(budget / (8 * X.shape[0]) - _BATCH, X.shape[0]))
-            if slots >= min(_FEWEST_BATCHES * _BATCH, X.shape[0]):
-                self._cache = _Cache(kernel, X, slots)
-
-    @property
-    def cached(self) -> bool:
-        """If so, a product costs no less for fewer rows."""
-        return self._cache is not None
-
-    def block(self, units: Array, out: Array) -> None:
-        """out = K[units, units]"""
-        if self._cache is not None and (slots := self._cache.slot[units]).min() >= 0:
-            out[:] = self._cache.store[np.ix_(slots, units)]
-        else:
-            Z = self.X[units]
-            self.kernel._columns(Z).gram(Z, out)
-
-    @cached_property
-    def rough_error(self) -> float:
-        """That of an entry in a `rough` product; infinite if there is no use in those."""
-        slow = self.cached or self.X.shape[0] < _ROUGH_ROWS
-        return math.inf if slow else self.kernel._float32_error(self.X)
-
-    def product(self, rows: Array, units: Array, weights: Array, rough: bool = False) -> Array:
-        """K[rows, units] weights, in float32 if `rough`."""
-        units, weights = units[weights != 0], weights[weights != 0]
-        if not (len(units) and len(rows)):
-            return np.zeros(len(rows))
-        if self._cache is not None:
-            return np.asarray(self._cache.product(units, weights)[rows])
-        X = self.X if len(rows) == self.X.shape[0] else self.X[rows]
-        if rough:
-            W, columns = weights[:, None], self.kernel._columns(self.X[units], FLOAT32)
-            unit = magnitudes(W)
-            return np.asarray(unit * columns.product(X, (W / unit).astype(FLOAT32))[:, 0])
-        return self.kernel._columns(self.X[units]).product(X, weights[:, None])[:, 0]
-
-
-class _Cache:
-    """Whole rows of K. The least recently used makes way."""
-
-    def __init__(self, kernel: Kernel, X: Points, slots: int) -> None:
-        self._X, self._columns = X, kernel._columns(X)
-        self.store = np.empty((slots, X.shape[0]))
-        self.slot = np.full(X.shape[0], -1)
-        self._used, self._clock = np.zeros(slots, np.int64), 0
-
-    def product(self, units: Array, weights: Array) -> Array:
-        total = np.zeros(self.store.shape[1])
-        order = np.argsort(self.slot[units] < 0, kind="stable")  # those held, before they can go
-        for batch in np.split(order, range(_BATCH, len(order), _BATCH)):
-            slots = self._fetch(units[batch])
-            picker = sparse.csr_array(
-                (weights[batch], slots, [0, len(slots)]), (1, len(self.store))
-            )
-            total += (picker @ self.store)[0]
-        return total
-
-    def _fetch(self, units: Array) -> Array:
-        self._clock += 1
-        held = self.slot[units] >= 0
-        self._used[self.slot[units[held]]] = self._clock
-        if len(new := units[~held]):
-            freed = np.argsort(self._used, kind="stable")[: len(new)]
-            self.slot[np.isin(self.slot, freed)] = -1
-            self.store[freed] = self._columns.gram(self._X[new])
-            self.slot[new], self._used[freed] = freed, self._clock
-        return np.asarray(self.slot[units])
+#: It raises K's diagonal by this share, which is enough to factor K when free rows repeat.
+_ACTIVE_SET_JITTER = 1e-11
+#: A solve with a float32 factor is refined to this relative residual.
+_REFINED_RESIDUAL = 1e-7
+_MAX_REFINEMENTS = 6
+#: A factor is amended, rather than made again, while at most this share of its rows differ.
+_MAX_AMENDED_SHARE = 0.15
 
 
 class Dual(NamedTuple):
     """Minimise c'K c / 2 - y'c + epsilon |c|_1 within [low, high], with sum(c) = 0 if `balanced`.
 
-    It is held at the weights c, with `residuals` y - K c.
+    An instance also holds the current point: the `weights` c and their `residuals` y - K c.
     """
 
     weights: Array
@@ -157,10 +90,11 @@ class Dual(NamedTuple):
 
     def violation(self, up: Array, down: Array) -> float:
         """The steepest gain of a feasible move, which is not positive at the optimum."""
-        least = -np.inf if self.balanced else 0.0
-        return float(up.max(initial=least) + down.max(initial=least))
+        initial = -np.inf if self.balanced else 0.0
+        return float(up.max(initial=initial) + down.max(initial=initial))
 
     def is_free(self) -> Array:
+        """Which weights are neither on a bound nor on the kink at zero."""
         c = self.weights
         return np.asarray((self.low < c) & (c < self.high) & ((c != 0) | (self.epsilon == 0)))
 
@@ -175,69 +109,95 @@ class Dual(NamedTuple):
 
 
 def padded(size: int) -> Array:
-    """Room for the K of a working set, with at least one more row and column, of zeros."""
+    """An array for the K of a working set, with the rows and columns of zeros that SMO needs.
+
+    Its order is a multiple of 8, and at least one more than `size`.
+    """
     K = np.empty((size + 8 - size % 8,) * 2)
     K[size:], K[:, size:] = 0, 0
     return K
 
 
-def by_pairs(K: Array, dual: Dual, tolerance: float, most: int) -> tuple[Array, int]:
-    """Better weights, and the steps taken. K is `padded`."""
+def by_pairs(K: Array, dual: Dual, tolerance: float, max_steps: int) -> tuple[Array, int]:
+    """Better weights by SMO, and the number of steps taken. K must be `padded`."""
     size, state = len(dual.weights), np.zeros((5, len(K)))
     state[:4, :size], state[4, :size] = dual[:4], dual.epsilon
-    if not dual.balanced:  # an unbounded weight with no unit takes up the sum
+    if not dual.balanced:
+        # SMO keeps the sum of the weights, so an extra weight with no bounds and no unit absorbs
+        # it.
         state[2:4, size] = -np.inf, np.inf
-    steps = tiles.pair_steps(K, state, tolerance, most)
+    steps = tiles.pair_steps(K, state, tolerance, max_steps)
     return state[0, :size], steps
 
 
 def by_interior_point(K: Array, dual: Dual) -> Dual:
-    """Mehrotra's method, whose steps do not multiply as K's condition worsens. K is `padded`.
+    """The solved dual, in a number of steps that hardly depends on K's condition.
 
-    Each weight is the sum of a positive and a negative part, or is one part if epsilon is 0.
+    K must be `padded`. Each weight is the sum of a positive and a negative part, or is one part if
+    epsilon is 0.
     """
     low, high, linear = dual.low[None], dual.high[None], np.zeros((1, 1))
     if dual.epsilon:
         low, high = np.vstack([low, 0 * low]), np.vstack([0 * high, high])
         linear = np.array([[-dual.epsilon], [dual.epsilon]])
-    room = np.array([(high - low) / 2] * 2)  # of each part, to its lower and its upper bound
-    sign, total = np.array([1.0, -1.0])[:, None, None], dual.weights.sum()
-    at, b = dual.moved(K, (low + room[0]).sum(axis=0)), 0.0
-    force = np.full_like(room, abs(at.residuals).max() + dual.epsilon or 1.0)
+    # Each bound of each part has a slack, which is the part's distance from it, and a multiplier.
+    slack = np.array([(high - low) / 2] * 2)
+    sign = np.array([1.0, -1.0])[:, None, None]
+    total = dual.weights.sum()
+    at, b = dual.moved(K, (low + slack[0]).sum(axis=0)), 0.0
+    multiplier = np.full_like(slack, abs(at.residuals).max() + dual.epsilon or 1.0)
     scale = abs(dual.residuals).max() + dual.epsilon
-    for _ in range(_INTERIOR_STEPS):
-        stiffness = (force / room).sum(axis=0)
-        noise = 1 / (1 / stiffness).sum(axis=0)
+    for _ in range(_MAX_INTERIOR_STEPS):
+        curvature = (multiplier / slack).sum(axis=0)
+        noise = 1 / (1 / curvature).sum(axis=0)
         M = K[: len(noise), : len(noise)].copy()
-        M.flat[:: len(M) + 1] = M.diagonal() * (1 + _JITTER) + noise
-        L, size = Triangle.of(M), dot(abs(at.weights), abs(at.residuals - b) + scale)
-        if dot(room, force) <= _INTERIOR_GAP * size or not L.factor():
+        M.flat[:: len(M) + 1] = M.diagonal() * (1 + _INTERIOR_JITTER) + noise
+        L = Triangle.of(M)
+        size = dot(abs(at.weights), abs(at.residuals - b) + scale)
+        if dot(slack, multiplier) <= _INTERIOR_GAP * size or not L.factor():
             break
-        ones, target = L.solve(np.ones((len(M), 1)))[:, 0], np.zeros_like(room)
+        ones = L.solve(np.ones((len(M), 1)))[:, 0]
+        target = np.zeros_like(slack)  # for each product of a slack and its multiplier
         for predicting in (True, False):
-            pull = at.residuals - b - linear + (sign * target / room).sum(axis=0)
-            share = noise / stiffness
-            mean = (share * pull).sum(axis=0)
+            rhs = at.residuals - b - linear + (sign * target / slack).sum(axis=0)
+            share = noise / curvature
+            mean = (share * rhs).sum(axis=0)
             step = L.solve(mean[:, None])[:, 0]
             shift = dual.balanced * (step.sum() + at.weights.sum() - total) / ones.sum()
-            d_room = sign * (share * (step - shift * ones + (pull - pull[::-1]) / stiffness[::-1]))
-            d_force = (target - force * d_room) / room - force
-            length = 1 / max(1.0, max((-d_room / room).max(), (-d_force / force).max()) / _REACH)
+            d_slack = sign * (share * (step - shift * ones + (rhs - rhs[::-1]) / curvature[::-1]))
+            d_multiplier = (target - multiplier * d_slack) / slack - multiplier
+            length = 1 / max(
+                1.0,
+                max((-d_slack / slack).max(), (-d_multiplier / multiplier).max())
+                / _FRACTION_TO_BOUNDARY,
+            )
             if predicting:
-                left = dot(room + length * d_room, force + length * d_force) / dot(room, force)
-                target = left**3 * (room * force).mean() - d_room * d_force
-        room, force, b = room + length * d_room, force + length * d_force, b + length * shift
-        at = dual.moved(K, np.where(room[0] < room[1], low + room[0], high - room[1]).sum(axis=0))
-    # A part rests on a bound if moving it there changes the residuals by less than its force.
-    rests = room * np.maximum(K.diagonal()[: room.shape[2]], 1e-300) < force
-    inside = np.where(room[0] < room[1], low + room[0], high - room[1])
-    nearer = np.where(room[0] < room[1], low, high)
-    weights = np.where(np.where(room[0] < room[1], *rests), nearer, inside).sum(axis=0)
+                gap_share = dot(slack + length * d_slack, multiplier + length * d_multiplier) / dot(
+                    slack, multiplier
+                )
+                target = gap_share**3 * (slack * multiplier).mean() - d_slack * d_multiplier
+        slack, multiplier, b = (
+            slack + length * d_slack,
+            multiplier + length * d_multiplier,
+            b + length * shift,
+        )
+        at = dual.moved(
+            K, np.where(slack[0] < slack[1], low + slack[0], high - slack[1]).sum(axis=0)
+        )
+    # A part rests on a bound if moving it there changes the residuals by less than the multiplier
+    # of that bound.
+    rests = slack * np.maximum(K.diagonal()[: slack.shape[2]], 1e-300) < multiplier
+    inside = np.where(slack[0] < slack[1], low + slack[0], high - slack[1])
+    nearer = np.where(slack[0] < slack[1], low, high)
+    weights = np.where(np.where(slack[0] < slack[1], *rests), nearer, inside).sum(axis=0)
     return dual.moved(K, with_sum(dual._replace(weights=weights), total))
 
 
 def with_sum(dual: Dual, total: float) -> Array:
-    """Weights in the box, with this sum if they are balanced. Free ones move, if they suffice."""
+    """The weights, moved within their box to sum to `total` if the dual is `balanced`.
+
+    Only the free weights move, if they have enough room.
+    """
     c = dual.weights
     missing = total - c.sum()
     if not (dual.balanced and missing):
@@ -251,14 +211,96 @@ def with_sum(dual: Dual, total: float) -> Array:
     return c
 
 
+class KernelRows:
+    """Blocks of K and products with K. Rows are computed as needed, or cached if costly."""
+
+    def __init__(self, kernel: Kernel, X: Points) -> None:
+        self.kernel, self.X = kernel, X
+        self.cost = kernel._columns(X[:1]).cost
+        self._cache: _Cache | None = None
+        if self.cost > WORTH_KEEPING:
+            budget = min(memory.available() / 2, config.max_memory() or _CACHE_BYTES)
+            slots = int(min(budget / (8 * X.shape[0]) - _BATCH, X.shape[0]))
+            if slots >= min(_MIN_CACHED_BATCHES * _BATCH, X.shape[0]):
+                self._cache = _Cache(kernel, X, slots)
+
+    @property
+    def cached(self) -> bool:
+        """Whether whole rows of K are cached. If so, a product costs no less for fewer rows."""
+        return self._cache is not None
+
+    def block(self, units: Array, out: Array) -> None:
+        """Write K[units, units] into `out`."""
+        if self._cache is not None and (slots := self._cache.slot[units]).min() >= 0:
+            out[:] = self._cache.store[np.ix_(slots, units)]
+        else:
+            Z = self.X[units]
+            self.kernel._columns(Z).gram(Z, out)
+
+    @cached_property
+    def float32_error(self) -> float:
+        """The error of an entry in a float32 product, or infinity if float32 would not pay."""
+        useless = self.cached or self.X.shape[0] < _MIN_FLOAT32_ROWS
+        return math.inf if useless else self.kernel._float32_error(self.X)
+
+    def product(self, rows: Array, units: Array, weights: Array, in_float32: bool = False) -> Array:
+        """K[rows, units] times the weights."""
+        units, weights = units[weights != 0], weights[weights != 0]
+        if not (len(units) and len(rows)):
+            return np.zeros(len(rows))
+        if self._cache is not None:
+            return np.asarray(self._cache.product(units, weights)[rows])
+        X = self.X if len(rows) == self.X.shape[0] else self.X[rows]
+        if in_float32:
+            W, columns = weights[:, None], self.kernel._columns(self.X[units], FLOAT32)
+            unit = magnitudes(W)
+            return np.asarray(unit * columns.product(X, (W / unit).astype(FLOAT32))[:, 0])
+        return self.kernel._columns(self.X[units]).product(X, weights[:, None])[:, 0]
+
+
+class _Cache:
+    """A cache of whole rows of K, which evicts the least recently used."""
+
+    def __init__(self, kernel: Kernel, X: Points, slots: int) -> None:
+        self._X, self._columns = X, kernel._columns(X)
+        self.store = np.empty((slots, X.shape[0]))
+        self.slot = np.full(X.shape[0], -1)
+        self._used, self._clock = np.zeros(slots, np.int64), 0
+
+    def product(self, units: Array, weights: Array) -> Array:
+        total = np.zeros(self.store.shape[1])
+        # Use the cached rows first, before new rows can evict them.
+        order = np.argsort(self.slot[units] < 0, kind="stable")
+        for batch in np.split(order, range(_BATCH, len(order), _BATCH)):
+            slots = self._fetch(units[batch])
+            picker = sparse.csr_array(
+                (weights[batch], slots, [0, len(slots)]), (1, len(self.store))
+            )
+            total += (picker @ self.store)[0]
+        return total
+
+    def _fetch(self, units: Array) -> Array:
+        self._clock += 1
+        held = self.slot[units] >= 0
+        self._used[self.slot[units[held]]] = self._clock
+        if len(new := units[~held]):
+            freed = np.argsort(self._used, kind="stable")[: len(new)]
+            self.slot[np.isin(self.slot, freed)] = -1
+            self.store[freed] = self._columns.gram(self._X[new])
+            self.slot[new], self._used[freed] = freed, self._clock
+        return np.asarray(self.slot[units])
+
+
 def by_active_set(K: KernelRows, dual: Dual, b: float, floor: float) -> Dual:
-    """Feasible weights, which are optimal unless the method gave up.
+    """The dual at feasible weights, which are optimal unless the method gave up.
 
     Each step solves for the free weights exactly. It then fixes those that passed a bound or the
     kink at zero, and frees those whose slope, at the intercept b, exceeds `floor`.
     """
     at, free, side = dual, dual.is_free(), np.sign(dual.weights)
-    every, solve, fewest, strikes = np.arange(len(free)), _FreeSetSolver(K), math.inf, 0
+    every = np.arange(len(free))
+    solve = _FreeSetSolver(K)
+    min_changes, strikes = math.inf, 0
 
     def moved(weights: Array) -> Dual:
         change = K.product(every, every, weights - at.weights)
@@ -273,38 +315,42 @@ def by_active_set(K: KernelRows, dual: Dual, b: float, floor: float) -> Dual:
             clipped[clipped * side < 0] = 0
         leaving = clipped != at.weights
         changes = int((leaving | rising | falling).sum())
-        strikes += 0 if changes < fewest else 1 if changes < _SURGE * fewest else 2
-        fewest = fewest if at is dual else min(changes, fewest)
+        strikes += 0 if changes < min_changes else 1 if changes < _SURGE * min_changes else 2
+        min_changes = min_changes if at is dual else min(changes, min_changes)
         free = (free & ~leaving) | rising | falling
         if (changes == 0 and at is not dual) or strikes >= 2:
             break
         rows = np.flatnonzero(free)
-        pull = at.residuals[rows] - K.product(rows, every, clipped - at.weights)
-        if (solved := solve(rows, pull - b - dual.epsilon * side[rows])) is None:
+        rhs = at.residuals[rows] - K.product(rows, every, clipped - at.weights)
+        if (solved := solve(rows, rhs - b - dual.epsilon * side[rows])) is None:
             break
         step, ones = solved.T
         shift = dual.balanced * (step.sum() + clipped.sum()) / ones.sum()
         clipped[rows] += step - shift * ones
         at, b = moved(clipped), b + shift
-    at = dual  # from which rounding is least, if the steps flew far
+    # Move from the initial dual, which gives the least rounding if the steps went far astray.
+    at = dual
     return moved(with_sum(dual._replace(weights=clipped), 0.0))
 
 
 class _FreeSetSolver:
-    """Factors in float32 and refines, until that fails once."""
+    """Solves with the free rows' block of K.
+
+    It factors in float32 and refines the result. Once that has failed, it factors in float64.
+    """
 
     def __init__(self, K: KernelRows) -> None:
-        self._K, self._single = K, True
+        self._K, self._try_float32 = K, True
         self._last: tuple[Array, Triangle] | None = None  # the rows last factored, and their factor
 
-    def __call__(self, rows: Array, pull: Array) -> Array | None:
-        """K[rows, rows]^-1 [pull, 1], if that can be had."""
+    def __call__(self, rows: Array, rhs: Array) -> Array | None:
+        """K[rows, rows]^-1 [rhs, 1], or None if the block is empty, too large or indefinite."""
         kernel, Z = self._K.kernel, self._K.X[rows]
-        system = KernelSystem(kernel, Z, _RIDGE * kernel._diagonal(Z), k=2)
+        system = KernelSystem(kernel, Z, _ACTIVE_SET_JITTER * kernel._diagonal(Z), k=2)
         if not len(rows) or not memory.fits(system.cholesky_bytes(FLOAT64)):
             return None
-        B = np.column_stack([pull, np.ones(len(rows))])
-        if self._single and system.float32_saves(_REFINEMENTS):
+        B = np.column_stack([rhs, np.ones(len(rows))])
+        if self._try_float32 and system.float32_saves(_MAX_REFINEMENTS):
             if (x := _refined(system, self._amended(rows), B)) is not None:
                 return x
             self._last = None
@@ -312,34 +358,35 @@ class _FreeSetSolver:
                 self._last = rows, factor
                 if (x := _refined(system, factor.solve, B)) is not None:
                     return x
-            self._single, self._last = False, None
+            self._try_float32, self._last = False, None
         factor = system.cholesky()
         return None if factor is None else factor.solve(B)
 
     def _amended(self, rows: Array) -> Operator | None:
-        """The inverse for these rows from the last factor, if few have come or gone."""
+        """The inverse for these rows from the last factor, if few rows were added or removed."""
         if self._last is None:
             return None
         (old, L), X, kernel = self._last, self._K.X, self._K.kernel
-        come, gone = np.setdiff1d(rows, old), np.flatnonzero(~np.isin(old, rows))
-        if len(come) + len(gone) > _AMENDED * len(old):
+        added, removed = np.setdiff1d(rows, old), np.flatnonzero(~np.isin(old, rows))
+        if len(added) + len(removed) > _MAX_AMENDED_SHARE * len(old):
             return None
-        if len(come):
-            below = L.solve_rows(kernel._columns(X[old]).gram(X[come]).astype(FLOAT32))
-            corner = kernel._columns(X[come]).symmetric_gram().astype(FLOAT32)
+        if len(added):
+            below = L.solve_rows(kernel._columns(X[old]).gram(X[added]).astype(FLOAT32))
+            corner = kernel._columns(X[added]).symmetric_gram().astype(FLOAT32)
             dense.add_squares(below.T, corner, -1.0)
             if not (last := Triangle.of(corner)).factor():
                 return None
             L = L.extended(below, last)
-        # Multipliers hold the weights that have gone at zero, which is a projection after L^-1.
-        V = np.zeros((len(gone), L.n), FLOAT32)
-        V[np.arange(len(gone)), gone] = 1
-        held = np.zeros((len(gone), len(gone)), FLOAT32)
+        # Lagrange multipliers hold the removed weights at zero. That amounts to a projection after
+        # L^-1.
+        V = np.zeros((len(removed), L.n), FLOAT32)
+        V[np.arange(len(removed)), removed] = 1
+        held = np.zeros((len(removed), len(removed)), FLOAT32)
         dense.add_squares(L.solve_rows(V).T, held)
-        if len(gone) and not Triangle.of(held).factor():
+        if len(removed) and not Triangle.of(held).factor():
             return None
         V = Triangle.of(held).solve_rows(np.ascontiguousarray(V.T))
-        order = np.argsort(every := np.concatenate([old, come]))
+        order = np.argsort(every := np.concatenate([old, added]))
         places = order[np.searchsorted(every, rows, sorter=order)]
 
         def solve(B: Array) -> Array:
@@ -352,11 +399,12 @@ class _FreeSetSolver:
 
 
 def _refined(system: KernelSystem, inverse: Operator | None, B: Array) -> Array | None:
+    """Solve by a few steps preconditioned with `inverse`. None means that they were not enough."""
     if inverse is None:
         return None
     iterates = conjugate_gradients(system.apply, inverse, np.zeros_like(B), B)
-    goal = _RESIDUAL * abs(B).max(axis=0)
-    for x, residual, *_ in itertools.islice(iterates, 1 + _REFINEMENTS):
+    goal = _REFINED_RESIDUAL * abs(B).max(axis=0)
+    for x, residual, *_ in itertools.islice(iterates, 1 + _MAX_REFINEMENTS):
         if (abs(residual) <= goal).all():
             return x
     return None

@@ -1,4 +1,4 @@
-"""Orthonormal features for the span of some centres."""
+"""Orthonormal features for the span of some centres, which are their Nystrom features."""
 
 from typing import NamedTuple
 
@@ -11,15 +11,16 @@ from ..._runtime.arrays import distinct_rows
 from ...kernels import Kernel
 from ..pivoted_cholesky import DEPENDENT, PivotedCholesky
 
-#: Below this eigenvalue of their Gram matrix, some centres may add nothing but rounding.
+#: If the centres' Gram matrix has an eigenvalue below this, some may add nothing but rounding.
 NEARLY_SINGULAR = 1e-11
 #: Among this few centres, pivoting finds the repeated ones as quickly as sorting does.
-_FEW = 128
-#: A pivot within this factor of what was added to it shows a dependent centre. With more than this
-#: share of those, pivoting must choose which to keep.
-_AT_FLOOR, _TOLERATED = 3, 0.02
-#: Two inverse iterations give an eigenvalue's order, which is all that is asked of it.
-_INVERSE_STEPS = 2
+_FEW_CENTERS = 128
+#: A squared pivot below this many times its jitter shows that the centre is dependent.
+_DEPENDENT_PIVOT_RATIO = 3
+#: If more than this share of the centres are dependent, pivoting must choose which to keep.
+_MAX_DEPENDENT_SHARE = 0.02
+#: Two inverse iterations give an eigenvalue's order of magnitude, which is all that is needed.
+_INVERSE_ITERATIONS = 2
 
 
 class Basis(NamedTuple):
@@ -28,66 +29,72 @@ class Basis(NamedTuple):
     The features L^-1 K(kept, x) are orthonormal in the RKHS.
     """
 
+    #: The indices of the independent centres.
     kept: Array
     L: Triangle
-    #: The number of all the centres.
+    #: The number of centres, kept or not.
     n: int
-    #: The `least_eigenvalue` of K(kept, kept), or 0 if pivoting had to choose them.
+    #: The `least_eigenvalue` of K(kept, kept), or 0 if pivoting had to choose the kept centres.
     least: float
     #: For each kept centre, the sum of squares of its row of K(centers, centers).
     crowds: Array
 
     @classmethod
-    def of(cls, kernel: Kernel, centers: Points, *, rough: bool = False) -> "Basis":
-        """A `rough` one adds a little to K's diagonal, which spares it the pivoting."""
+    def of(cls, kernel: Kernel, centers: Points, *, jittered: bool = False) -> "Basis":
+        """A `jittered` basis adds a little to K's diagonal, which usually avoids pivoting."""
         n = centers.shape[0]
-        kept = distinct_rows(centers)[0] if n > _FEW else np.arange(n)
+        kept = distinct_rows(centers)[0] if n > _FEW_CENTERS else np.arange(n)
         crowds = np.zeros(n)
         for _ in range(2):
             K = kernel._columns(centers[kept] if len(kept) < n else centers).symmetric_gram()
-            floor, L = DEPENDENT * K.diagonal(), Triangle.of(K)
+            jitter = DEPENDENT * K.diagonal()
+            L = Triangle.of(K)  # a view of K
             crowds[kept] = row_dots(K, K)
-            K.flat[:: len(K) + 1] += rough * floor
-            least, dependent = least_eigenvalue(K), L.diagonal() ** 2 < _AT_FLOOR * floor
-            if least > NEARLY_SINGULAR or (rough and least and not dependent.any()):
+            K.flat[:: len(K) + 1] += jittered * jitter
+            least = least_eigenvalue(K)  # also factors K in place, which fills L
+            dependent = L.diagonal() ** 2 < _DEPENDENT_PIVOT_RATIO * jitter
+            if least > NEARLY_SINGULAR or (jittered and least and not dependent.any()):
                 return cls(kept, L, n, least, crowds[kept])
             del K, L
-            if not (rough and least and dependent.mean() < _TOLERATED):
+            if not (jittered and least and dependent.mean() < _MAX_DEPENDENT_SHARE):
                 break
             kept = kept[~dependent]
         factor = PivotedCholesky(kernel, centers[kept], len(kept)).grow(None)
         return cls(kept[factor.pivots], factor.triangle(), n, 0.0, crowds[kept[factor.pivots]])
 
     @property
-    def delicate(self) -> bool:
-        """Whether the centres are too nearly dependent for a Hessian in their plain columns."""
+    def ill_conditioned(self) -> bool:
+        """Whether the centres are too nearly dependent for a Hessian in the plain columns of K."""
         return not self.least > NEARLY_SINGULAR or len(self.kept) < self.n
 
     def to_features(self, gradient: Array) -> Array:
-        """A gradient in the n weights, as one in the features' coefficients."""
+        """Convert a gradient in the n weights to a gradient in the features' coefficients."""
         return self.L.solve_rows(np.array(gradient[self.kept].T, order="C")).T
 
     def to_weights(self, coefficients: Array) -> Array:
+        """Convert the features' coefficients to n weights. Dependent centres get zero."""
         weights = np.zeros((self.n, coefficients.shape[1]))
         rows = np.array(coefficients.T, order="C")
         weights[self.kept] = self.L.solve_rows(rows, transposed=True).T
         return weights
 
 
-def sound_factor(A: Array, least: float) -> Triangle | None:
-    """A's Cholesky factor, in place, if its `least_eigenvalue` is over `least`."""
-    return Triangle.of(A) if least_eigenvalue(A) > least else None
+def sound_factor(A: Array, min_eigenvalue: float) -> Triangle | None:
+    """A's Cholesky factor, made in place, or None unless its `least_eigenvalue` is high enough."""
+    return Triangle.of(A) if least_eigenvalue(A) > min_eigenvalue else None
 
 
 def least_eigenvalue(A: Array) -> float:
-    """That of A scaled to a unit diagonal, or 0 if A cannot be overwritten by its Cholesky factor.
+    """Overwrite A by its Cholesky factor, and estimate its least eigenvalue at a unit diagonal.
 
-    It is estimated by two inverse iterations, and may come out a few times too high.
+    The result is 0 if the factorisation fails. The estimate comes from two inverse iterations, and
+    may be a few times too high.
     """
     L, root = Triangle.of(A), np.sqrt(np.abs(A.diagonal()))[:, None]
     if not L.factor():
         return 0.0
-    v = np.sin(np.arange(1.0, L.n + 1) ** 2)[:, None]  # no eigenvector is orthogonal to noise
-    for _ in range(_INVERSE_STEPS):
+    # This vector is like noise, so no eigenvector is orthogonal to it.
+    v = np.sin(np.arange(1.0, L.n + 1) ** 2)[:, None]
+    for _ in range(_INVERSE_ITERATIONS):
         v = root * L.solve(root * v / np.sqrt(dot(v, v)))
     return float(max(dot(v, v), 1e-300) ** -0.5)

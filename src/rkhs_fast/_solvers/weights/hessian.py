@@ -1,6 +1,7 @@
 """The Hessian of E in the weights and intercept of fixed centres, and its inverse.
 
-Solvers hold both as one matrix `theta` of n + 1 rows, with the intercept last.
+Solvers hold the weights and the intercept as one matrix `theta` of n + 1 rows, with the intercept
+last.
 """
 
 import numpy as np
@@ -17,29 +18,31 @@ from .basis import Basis, sound_factor
 from .normal_equations import Expansion, normal_equations, row_equations, without_trend
 from .passes import Passes
 
-#: Rounding in a Hessian of order n is about 1e-16 n, on the scale of its diagonal. A sound one has
-#: no eigenvalue below n times this.
+#: Rounding in a Hessian of order n is about 1e-16 n, on the scale of its diagonal. So its factor is
+#: trusted only if no eigenvalue is below n times this.
 _ROUNDING = 1e-15
 #: Where the loss is flat or linear on every row, the intercept's curvature is this share of reg.
-_INTERCEPT_FLOOR = 1e-6
-#: Shares of the features' trace: a reg above the first survives rounding in a Cholesky factor, and
-#: an eigenvalue below the second is rounding.
-_FACTORABLE, _UNSEEN = 1e-13, 1e-14
+_MIN_INTERCEPT_CURVATURE = 1e-6
+#: A reg above this share of the features' trace survives the rounding in a Cholesky factor.
+_MIN_CHOLESKY_REG = 1e-13
+#: An eigenvalue below this share of that trace is only rounding.
+_NEGLIGIBLE_EIGENVALUE = 1e-14
 
 
 class Hessian:
     """An inverse of K'DK + reg K(centers, centers), bordered by the intercept's row.
 
-    D is p V''/2 at the expansion, so this is half of E's Hessian. `source` may be a sample, which
-    gives an estimate.
+    D is p V''/2 at the expansion, so the matrix is half of E's Hessian. `source` may be a sample of
+    the rows, which gives an estimate.
 
     Products of the plain columns of K cost half as much as those of orthonormal features, but
-    square the condition number. They are kept if their factor proves sound, unless `whiten`.
+    square the condition number. So the plain columns are tried first, unless `whiten`, and the
+    features are used if the plain factor cannot be trusted.
     """
 
     #: The theta that solves the expansion's normal equations.
     start: Array
-    #: Minus half of E's gradient at `start`, if that is a constant and it is known.
+    #: Minus half of E's gradient at `start`. It is known only for some starts that are constants.
     residual: Array | None = None
 
     def __init__(
@@ -51,7 +54,7 @@ class Hessian:
         whiten: bool,
         passes: Passes | None = None,
     ) -> None:
-        """`passes` may stand for the source, if the expansion has no units."""
+        """If the expansion has no units, `passes` may supply K in place of the source."""
         self._passes = passes
         self._problem, self._n = problem, centers.shape[0]
         require_matrices(self._n, 1 if expansion.shared else problem.k)
@@ -59,16 +62,16 @@ class Hessian:
         self.rank = self._n
         #: Whether directions that the data barely sees had to be given up.
         self.truncated = False
-        held = np.zeros((self._n + 1, problem.k))  # the penalty's part of the targets
+        penalty_targets = np.zeros((self._n + 1, problem.k))
         if expansion.pull < 1:
-            held[:-1] = (1 - expansion.pull) * problem.reg * expansion.units(centers)
-        if whiten or not self._factor_plain(source, centers, expansion, held):
-            self._factor_features(source, centers, expansion, held)
+            penalty_targets[:-1] = (1 - expansion.pull) * problem.reg * expansion.units(centers)
+        if whiten or not self._factor_plain(source, centers, expansion, penalty_targets):
+            self._factor_features(source, centers, expansion, penalty_targets)
         self.whitened = self.basis is not None
         self.start[-1] += expansion.function.intercept
 
     def _factor_plain(
-        self, source: Source, centers: Points, expansion: Expansion, held: Array
+        self, source: Source, centers: Points, expansion: Expansion, penalty_targets: Array
     ) -> bool:
         problem, n, size = self._problem, self._n, self._n + self._problem.trend.size
         if self._passes is None:
@@ -88,40 +91,46 @@ class Hessian:
         if len(inverses) < len(squares):
             return False
         self._inverses: list[Operator] = list(inverses)
-        self.start = self.solve(targets + held)
+        self.start = self.solve(targets + penalty_targets)
         return True
 
     def _factor_features(
-        self, source: Source, centers: Points, expansion: Expansion, held: Array
+        self, source: Source, centers: Points, expansion: Expansion, penalty_targets: Array
     ) -> None:
         kernel = self._problem.kernel
         self.basis = basis = Basis.of(kernel, centers)
         self.rank = len(basis.kept)
         squares, targets = normal_equations(source, kernel, centers[basis.kept], expansion, basis.L)
         self._inverses = [self._invert(self._with_intercept_scale(A)) for A in squares]
-        targets[:-1] += basis.to_features(held)
+        targets[:-1] += basis.to_features(penalty_targets)
         self.start = self._solve_features(targets)
 
     def _with_intercept_scale(self, A: Array) -> Array:
-        A[-1, -1] = max(A[-1, -1], _INTERCEPT_FLOOR * self._problem.reg, 1e-100)
+        A[-1, -1] = max(A[-1, -1], _MIN_INTERCEPT_CURVATURE * self._problem.reg, 1e-100)
         return A
 
     def _invert(self, A: Array) -> Operator:
+        """The inverse by Cholesky, or by a truncated eigendecomposition if reg is too small."""
         reg, trend, r = self._problem.reg, self._problem.trend, self.rank
         own = np.arange(r)
         scale = float(A[own, own].sum())
-        if reg > _FACTORABLE * scale:
+        if reg > _MIN_CHOLESKY_REG * scale:
             factor = Triangle.of(H := A[: r + trend.size, : r + trend.size].copy())
             H[own, own] += reg
             if factor.factor():
                 return factor.solve
-        # The intercept is eliminated first, since it is not part of the norm to be kept least.
+        # The intercept is eliminated first, because it is not part of the norm that is minimised.
         matrix, mean = without_trend(A, trend)
         mu, V = dense.eigh(matrix)
         mu = np.maximum(mu, 0) + reg
-        seen = mu > _UNSEEN * scale
-        self.truncated |= not seen.all()
-        V, mu, mean, corner = np.array(V[:, seen]), mu[seen, None], mean[: trend.size], A[r, r]
+        resolved = mu > _NEGLIGIBLE_EIGENVALUE * scale
+        self.truncated |= not resolved.all()
+        V, mu, mean, corner = (
+            np.array(V[:, resolved]),
+            mu[resolved, None],
+            mean[: trend.size],
+            A[r, r],
+        )
 
         def solve(G: Array) -> Array:
             reduced = G[:r] - dense.matmul(mean.T, G[r:])
@@ -157,6 +166,7 @@ def require_matrices(n: int, count: int = 1) -> None:
 
 
 def stacked(solution: Solution) -> Array:
+    """The solution's weights and intercept as one `theta`."""
     return np.vstack([solution.weights, solution.intercept])
 
 

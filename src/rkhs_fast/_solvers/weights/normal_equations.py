@@ -1,8 +1,8 @@
 """The normal equations of a step in the weights of fixed centres, as a sum over the rows.
 
-Every solver, greedy selection and the variational posterior take them from `normal_equations`. For
-a problem so small that Python's own time would dominate, `SmallRidge` has the native core form and
-factor them in one call.
+Every solver, greedy selection and the variational posterior take them from `normal_equations`. An
+`Expansion` says which step they are for. If a problem is so small that Python's own time would
+dominate, `SmallRidge` has the native core form and factor the equations in one call.
 """
 
 from collections.abc import Collection
@@ -25,33 +25,34 @@ from ...kernels._columns import Columns, Products
 from ...losses import Loss, Square
 
 #: Up to this many multiply-adds, one thread solves a problem before Python could share it out.
-_SMALL = 4e7
-#: The least cost of a kernel entry, in the same units.
-_ENTRY = 16
-#: An unpivoted factor is trusted while its squared pivots keep this share of their entries.
-_LEAST_PIVOT = 1e-10
+_MAX_SMALL_WORK = 4e7
+#: An entry of K costs at least this many multiply-adds.
+_MIN_ENTRY_COST = 16
+#: An unpivoted factor is trusted while each squared pivot keeps this share of its diagonal entry.
+_MIN_SQUARED_PIVOT = 1e-10
 _SQUARE = pointwise.Square()
 
 
 class Thinning(NamedTuple):
-    """Rows that weigh little in a Hessian are sampled, and each one drawn stands for several.
+    """Subsamples the rows that weigh little in a Hessian. Each row drawn stands for several.
 
-    A row that weighs no more than the penalty cannot be much of the Hessian in any direction.
+    This is safe because a row that weighs no more than the penalty cannot be much of the Hessian in
+    any direction.
     """
 
-    #: The most that a drawn row may weigh.
-    heaviest: float
-    #: And the most as a share of all the rows' weight.
-    share: float
+    #: A drawn row stands for at most this much weight.
+    max_weight: float
+    #: A drawn row also stands for at most this share of all the rows' weight.
+    max_share: float
 
     @classmethod
     def of(cls, problem: Problem, centers: Points) -> "Thinning":
         return cls(2 * problem.reg / diagonal_mean(problem.kernel, centers), 1 / centers.shape[0])
 
     def __call__(self, h: Array, p: Array) -> Array:
-        """New weights for a block of rows, given h, a column for each Hessian, and their p."""
+        """New weights for a block of rows, from their p and their weights h in each Hessian."""
         total = h.sum(axis=0) / (p.sum() or 1.0)
-        quantum = np.maximum(np.minimum(self.heaviest, self.share * total), 1e-300)
+        quantum = np.maximum(np.minimum(self.max_weight, self.max_share * total), 1e-300)
         return systematic_sample(h, quantum)
 
 
@@ -65,6 +66,7 @@ class Expansion(NamedTuple):
 
     loss: Loss
     function: KernelModel
+    #: The share of Newton's step that the equations take.
     pull: float
     #: Whether all outputs use one matrix, with their mean curvature.
     shared: bool = True
@@ -75,11 +77,11 @@ class Expansion(NamedTuple):
 
     @classmethod
     def about(cls, solution: Solution) -> "Expansion":
-        """That of the square loss, whose normal equations give its minimiser in one step."""
+        """The square loss's expansion, whose normal equations give its minimiser in one step."""
         return cls(Square(), solution.function(), pull=1.0)
 
     def units(self, X: Points) -> Array:
-        """g(X)"""
+        """g(X), the function's values without its intercept."""
         if not self.function.n_units:
             return np.zeros((X.shape[0], self.function.weights.shape[1]))
         columns, W = self.function._prepared(FLOAT64)
@@ -89,9 +91,10 @@ class Expansion(NamedTuple):
 def normal_equations(
     source: Source, kernel: Kernel, centers: Points, expansion: Expansion, L: Triangle | None = None
 ) -> Products:
-    """Their part that comes from the rows, in the centres' plain columns or in their features.
+    """The part of the normal equations that comes from the rows, without the penalty.
 
-    The features are L^-1 K(centers, x). The constant's column comes last, whether or not it is used.
+    They are in the plain columns of K, or, given L, in the features L^-1 K(centers, x). The
+    constant's column comes last, whether or not it is used.
     """
     return source.sum(_of_rows, kernel, centers, expansion, L)
 
@@ -105,7 +108,7 @@ def _of_rows(
 def row_equations(
     rows: Rows, columns: Columns, expansion: Expansion, L: Triangle | None = None
 ) -> Products:
-    """With h = p V''/2 at the expansion, and t = h g - pull p V'/2."""
+    """`normal_equations` for rows in memory, and for centres that are prepared as `columns`."""
     equal = expansion.loss._quadratic and rows.weight is None and expansion.thin is None
 
     def weigh(part: slice) -> tuple[Array | None, Array]:
@@ -120,7 +123,7 @@ def row_equations(
 
 
 def _row_weights(rows: Rows, expansion: Expansion) -> tuple[Array, Array]:
-    """The rows' weights in `squares`, and in `targets`."""
+    """Each row's factor h = p V''/2 in the matrix, and t = h g - pull p V'/2 in the targets."""
     g, p = expansion.units(rows.X), rows.p[:, None] / 2
     _, slopes, h = expansion.loss._pointwise().evaluate(g + expansion.function.intercept, rows.y)
     if expansion.shared:
@@ -137,7 +140,10 @@ def without_trend(squares: Array, trend: Trend) -> tuple[Array, Array]:
 
 
 class SmallRidge:
-    """Rows that are ready for one solve after another, each to the share `tol` of E."""
+    """A small square-loss problem, prepared for one solve after another.
+
+    Each solve finds E to the relative accuracy `tol`.
+    """
 
     def __init__(self, rows: Rows, offset: Array, trend: Trend, tol: float) -> None:
         self._X, self._targets = rows.X, rows.targets.cut(slice(None))
@@ -148,11 +154,14 @@ class SmallRidge:
 
     @classmethod
     def of(cls, problem: Problem, centers: Points, tol: float) -> "SmallRidge | None":
-        """None unless the problem is small with centres like these."""
+        """None unless the problem is small, with as many centres as these and of the same kind."""
         rows, n = problem.rows, centers.shape[0]
-        if not isinstance(rows, Rows) or (m := len(rows.y)) * n * (n / 2 + _ENTRY) > _SMALL:
+        if (
+            not isinstance(rows, Rows)
+            or (m := len(rows.y)) * n * (n / 2 + _MIN_ENTRY_COST) > _MAX_SMALL_WORK
+        ):
             return None
-        if m * n * problem.kernel._columns(centers[:1]).cost > _SMALL:
+        if m * n * problem.kernel._columns(centers[:1]).cost > _MAX_SMALL_WORK:
             return None
         fits = memory.fits(8 * (m + 2 * n) * (n + 1 + problem.k))
         return cls(rows, problem.offset, problem.trend, tol) if fits else None
@@ -160,14 +169,19 @@ class SmallRidge:
     def solve(
         self, kernel: Kernel, centers: Points, reg: float, whitened: bool, wrt: Collection[str]
     ) -> Solution | None:
-        """The solution, if its true gradient confirms it. `whitened` skips the plain columns."""
+        """The solution, or None unless its true gradient confirms it.
+
+        The plain columns of K are tried before the orthonormal features, unless `whitened`.
+        """
         columns, wrt, (m, k) = kernel._columns(centers), {"weights", *wrt}, self._y.shape
         n, whole = columns.n, columns.whole
         for whiten in (True,) if whitened else (False, True):
             A, K = np.empty((m, n + self._trend.size + k)), np.empty((n, n))
             columns.block(self._X, whole, A[:, :n])
             columns.lower_block(whole, K)
-            ridge = blas.Ridge(A, K, self._y, self._roots, self._unit, reg, whiten, _LEAST_PIVOT)
+            ridge = blas.Ridge(
+                A, K, self._y, self._roots, self._unit, reg, whiten, _MIN_SQUARED_PIVOT
+            )
             if not ridge.sound:
                 continue
             W = ridge.solution[:n]

@@ -1,4 +1,4 @@
-"""Repeated passes over K(X, centers), which is computed each time or else kept."""
+"""Repeated passes over K(X, centers), which is either computed each time or kept in memory."""
 
 import math
 from collections.abc import Callable, Collection
@@ -18,12 +18,14 @@ from ...losses import Loss
 
 Sum = TypeVar("Sum")
 
-#: K is kept for at most this many rows for each centre, so that memory stays O(n^2); or else if
-#: it is no larger than X.
-_ROWS_PER_CENTER = 16
-#: Passes in float32 pay from this many entries of K on. The square of an entry's error must be
-#: below this share of the least curvature that reg gives.
-_ROUGH_ENTRIES, _ROUGH_ERROR = 1e7, 0.01
+#: K is kept for at most this many rows for each centre, so that memory stays O(n^2). A K that is no
+#: larger than X may be kept too.
+_MAX_KEPT_ROWS_PER_CENTER = 16
+#: Passes in float32 pay from this many entries of K on.
+_MIN_FLOAT32_ENTRIES = 1e7
+#: The square of an entry's error in float32 must be below this share of the least curvature that
+#: reg gives.
+_MAX_FLOAT32_ERROR = 0.01
 
 
 class Passes:
@@ -40,22 +42,22 @@ class Passes:
         rows, (m, d) = problem.rows, problem.rows.shape
         if not isinstance(rows, Rows) or rows.mapped:
             return False
-        small = m <= _ROWS_PER_CENTER * n or (n <= d and is_dense(rows.X))
+        small = m <= _MAX_KEPT_ROWS_PER_CENTER * n or (n <= d and is_dense(rows.X))
         return small and memory.spare(8 * (m + n) * n)
 
     @staticmethod
-    def suit_float32(problem: Problem, centers: Points, least: float) -> bool:
-        """Whether `rough_product` helps, with this least eigenvalue among the centres."""
+    def suit_float32(problem: Problem, centers: Points, least_eigenvalue: float) -> bool:
+        """Whether `float32_product` helps, given the least eigenvalue of the centres' K."""
         n, kernel = centers.shape[0], problem.kernel
-        if problem.rows.shape[0] * n < _ROUGH_ENTRIES:
+        if problem.rows.shape[0] * n < _MIN_FLOAT32_ENTRIES:
             return False
-        curvature = problem.reg * least * kernel._diagonal(centers).min()
-        return kernel._float32_error(centers) < math.sqrt(_ROUGH_ERROR * curvature)
+        curvature = problem.reg * least_eigenvalue * kernel._diagonal(centers).min()
+        return kernel._float32_error(centers) < math.sqrt(_MAX_FLOAT32_ERROR * curvature)
 
-    def rough_product(self, theta: Array) -> Array:
+    def float32_product(self, theta: Array) -> Array:
         """Half of E's Hessian times theta, with the rows' part in float32."""
         problem = self.problem
-        image = problem.rows.sum(_rough_product, problem.kernel, self.centers, theta)
+        image = problem.rows.sum(_float32_product, problem.kernel, self.centers, theta)
         image[:-1] += problem.reg * self._columns.symmetric_product(theta[:-1])
         image[-1] = problem.trend.constant_part(image[-1])
         return image
@@ -67,7 +69,11 @@ class Passes:
         return self.problem.rows.sum(_computed, self.problem.kernel, self.centers, function, *args)
 
     def objective(self, theta: Array, wrt: Collection[str], *, zero_y: bool = False) -> LossSums:
-        """E and the gradients in `wrt`. With `zero_y`, that in theta is its Hessian times theta."""
+        """E and the gradients named in `wrt`.
+
+        With `zero_y`, y counts as zero. For the square loss, the gradient in theta is then E's
+        Hessian times theta.
+        """
         W, b, problem = theta[:-1], theta[-1], self.problem
         if set(wrt) != {"weights"}:
             return objective(problem, self.centers, W, b, wrt)
@@ -81,7 +87,7 @@ def _computed(
     return function(rows, kernel._columns(centers), *args)
 
 
-def _rough_product(rows: Rows, kernel: Kernel, centers: Points, theta: Array) -> Array:
+def _float32_product(rows: Rows, kernel: Kernel, centers: Points, theta: Array) -> Array:
     with np.errstate(all="ignore"):  # conjugate gradients drop what is not finite
         columns = kernel._columns(centers, FLOAT32)
         assert isinstance(columns, TiledColumns)

@@ -1,4 +1,7 @@
-"""The square-loss weights of fixed centres at every reg, from one eigendecomposition."""
+"""The regularisation path of fixed centres under the square loss, from one eigendecomposition.
+
+The decomposition gives the weights, the norm and the leave-one-out error at every reg.
+"""
 
 import math
 
@@ -15,17 +18,24 @@ from .basis import Basis
 from .hessian import require_matrices
 from .normal_equations import Expansion, normal_equations, without_trend
 
-#: Shares of the trace: an eigenvalue below the first is rounding, and a reg is raised to the second
-#: so that a zero eigenvalue can be divided by.
-_UNSEEN, _LEAST_REG = 1e-15, 1e-17
+#: An eigenvalue below this share of the trace is only rounding.
+_NEGLIGIBLE_EIGENVALUE = 1e-15
+#: A reg is raised to this share of the trace, so that a zero eigenvalue does not cause a division
+#: by zero.
+_MIN_REG_SHARE = 1e-17
 #: With 1 - H_ii below this, a row is fitted so exactly that rounding hides its left-out error.
-_LEAST_FREEDOM = 1e-11
-#: A block's entries, which stay in cache for all regs, and its fewest and most rows.
-_BLOCK, _FEWEST_ROWS, _MOST_ROWS = 2**18, 256, 8192
+_MIN_FREEDOM = 1e-11
+#: A block of rows has about this many entries, so that it stays in cache for all the regs.
+_BLOCK_ENTRIES = 2**18
+_MIN_BLOCK_ROWS = 256
+_MAX_BLOCK_ROWS = 8192
 
 
 class Spectrum:
-    """F'PF = V diag(mu) V', for orthonormal features F that an intercept centres."""
+    """The eigendecomposition F'PF = V diag(mu) V', for the centres' orthonormal features F.
+
+    The features are centred if there is an intercept.
+    """
 
     def __init__(self, problem: Problem, centers: Points) -> None:
         require_matrices(centers.shape[0], 3)
@@ -38,14 +48,15 @@ class Spectrum:
         mu, V = dense.eigh(matrix)
         self.mu, self.mean = np.maximum(mu, 0), dense.matmul(mean, V)
         self.z = dense.matmul(V.T, targets[:-1])
-        self.z[mu <= _UNSEEN * self.scale] = 0
+        self.z[mu <= _NEGLIGIBLE_EIGENVALUE * self.scale] = 0
         #: The weights of the functions that the eigenvectors stand for.
         self.functions = basis.to_weights(V)
 
     def _floored(self, regs: Array | float) -> Array:
-        return np.maximum(regs, _LEAST_REG * self.scale)
+        return np.maximum(regs, _MIN_REG_SHARE * self.scale)
 
     def loo_error(self, regs: Array) -> Array:
+        """The weighted mean square leave-one-out error, for each reg and output."""
         problem = self.problem
         return problem.rows.sum(
             _loo_sums,
@@ -105,7 +116,11 @@ def _loo_sums(
     offset: Array,
     trend: Trend,
 ) -> Array:
-    """Without row i its residual is the full fit's, divided by 1 - H_ii."""
+    """These rows' part of the leave-one-out error, by the PRESS formula (Allen, 1974).
+
+    Row i's left-out residual is its residual in the full fit, divided by 1 - H_ii. H_ii is the
+    row's leverage.
+    """
     columns = kernel._columns(centers)
 
     def term(block: slice) -> Array:
@@ -115,12 +130,12 @@ def _loo_sums(
         total = np.empty((len(regs), z.shape[1]))
         for index, (fitted, leverage) in enumerate(leave_one_out_sums(G, mu, z, regs, p)):
             free = 1 - (trend.constant_part(p) + p * leverage)
-            if (free < _LEAST_FREEDOM).any():
+            if (free < _MIN_FREEDOM).any():
                 total[index] = np.inf
             else:
                 errors = (part.y - offset - fitted) / free[:, None]
                 total[index] = dense.column_dots(p[:, None] * errors, errors)
         return total
 
-    height = int(np.clip(_BLOCK // max(len(mu), 1), _FEWEST_ROWS, _MOST_ROWS))
-    return threads.add_up(term, rows.blocks(height), parallel=columns.parallel)
+    block_rows = int(np.clip(_BLOCK_ENTRIES // max(len(mu), 1), _MIN_BLOCK_ROWS, _MAX_BLOCK_ROWS))
+    return threads.add_up(term, rows.blocks(block_rows), parallel=columns.parallel)

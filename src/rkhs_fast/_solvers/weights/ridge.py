@@ -1,8 +1,10 @@
-"""The weights of fixed centres under the square loss.
+"""The weights of fixed centres under the square loss: Nystrom kernel ridge regression.
 
-Every method is conjugate gradients over fused passes, so the true residual is always checked.
-They differ in the Hessian that preconditions them: a sketch's, one in float32, the plain one, or a
-whitened one.
+A small problem goes to `SmallRidge`. Otherwise the normal equations are solved by conjugate
+gradients, with one pass over the rows for each step, so the true residual is always checked. The
+methods differ in the Hessian that preconditions them. Two are approximate: one from a sketch of the
+rows, and one in float32. Two are true: one in the plain columns of K, and one in orthonormal
+(whitened) features.
 """
 
 import math
@@ -24,32 +26,33 @@ from .normal_equations import Expansion, SmallRidge
 from .passes import Passes
 from .sketch import Costs, Pass, SketchedHessian, Sketcher
 
+#: By default the error in E must fall to this share of E.
 _TOLERANCE = 1e-14
-#: An error in E that rounding holds above these parts of E and of y's spread is worth a warning.
-_ACCEPTABLE, _NEGLIGIBLE = 1e-6, 1e-10
-#: The rounding in a sum of units, over the root of their squares. An error within the second number
-#: of times what that explains is rounding.
-_ROUNDOFF, _NOISY = 1e-15, 10
-#: Steps aim this far below the tolerance, because the error that they see is an estimate.
-_MARGIN = 2
-#: With fewer centres, an estimate of the Hessian cannot repay a look at those eigenvalues at every
-#: step of a descent; and with fewer rows for each centre, at any time.
-_LOOKING_PAYS, _ROWS_PER_CENTER = 800, 3
-#: A gradient in the centres is as accurate as E suggests if their least eigenvalue is above this.
-_STEADY = 1e-3
-#: The steps allowed with the true Hessian, which needs one or two.
-_TRUE_STEPS = 10
-#: An estimate is used if it is predicted to take at most this share of the true Hessian's time.
-_WORTHWHILE = 0.8
+#: If rounding keeps the error above this share of E, the solution gets a caveat.
+_ACCEPTABLE_ERROR = 1e-6
+#: An error below this share of y's spread never gets one.
+_NEGLIGIBLE_ERROR = 1e-10
+#: The rounding in a sum of units is this share of the root of the sum of their squares.
+_ROUNDOFF = 1e-15
+#: An error within this many times what that rounding explains is taken for rounding.
+_ROUNDING_MARGIN = 10
+#: The steps aim this many times below the tolerance, because they see only an estimate of the
+#: error.
+_TOLERANCE_MARGIN = 2
 
-
-class _RidgeMethod(NamedTuple):
-    name: str
-    passes: Passes
-    hessian: Hessian
-    steps: int
-    tol: float
-    rough: bool = False  # whether the first steps take their passes in float32
+#: An approximate Hessian first needs the centres' `Basis`, with its least eigenvalue. With fewer
+#: rows than this for each centre, it cannot repay that work.
+_MIN_ROWS_PER_CENTER = 3
+#: With fewer centres than this, it cannot repay that work at every step of a descent.
+_MIN_CENTERS_IN_DESCENT = 800
+#: An approximate Hessian is used if it is predicted to take at most this share of the true
+#: Hessian's time.
+_MAX_TIME_SHARE = 0.8
+#: A gradient in the centres is as accurate as E suggests if the least eigenvalue of their Gram
+#: matrix is above this.
+_WELL_CONDITIONED = 1e-3
+#: With the true Hessian as the preconditioner, one or two steps are usually enough.
+_MAX_TRUE_HESSIAN_STEPS = 10
 
 
 def solve_ridge(
@@ -68,18 +71,29 @@ def solve_ridge(
     for method in _methods(problem, centers, settings, start, bool(set(wrt) - {"weights"})):
         solution, _, error, *_ = _refined(method, settings, {"weights", *wrt})
         accurate = error <= max(
-            _ACCEPTABLE * solution.objective, _NEGLIGIBLE * problem.spread.sum()
+            _ACCEPTABLE_ERROR * solution.objective, _NEGLIGIBLE_ERROR * problem.spread.sum()
         )
         if solution.stop_reason in ("tolerance", "callback") or settings.exhausted:
             break
         if accurate and solution.stop_reason == "rounding":
             break
-        del method  # its factor, before the next one is made
+        del method  # frees its factor before the next one is made
     else:
         solution = solution.but(stop_reason="rounding")
         if not accurate:
             return solution.but(caveat=_too_singular(problem, f"E may be {error:.1e} too high"))
     return solution
+
+
+class _RidgeMethod(NamedTuple):
+    """A preconditioner, with the passes, the limit on steps and the tolerance that go with it."""
+
+    name: str
+    passes: Passes
+    hessian: Hessian
+    steps: int
+    tol: float
+    in_float32: bool = False  # whether the first steps take their passes in float32
 
 
 def _too_singular(problem: Problem, outcome: str) -> str:
@@ -92,33 +106,43 @@ def _too_singular(problem: Problem, outcome: str) -> str:
 def _methods(
     problem: Problem, centers: Points, settings: Settings, start: Solution | None, moving: bool
 ) -> Iterator[_RidgeMethod]:
-    """From the cheapest to the surest. `moving` asks for gradients beyond those in the weights."""
+    """The methods to try, from the cheapest to the most reliable. Each is built in its turn.
+
+    `moving` says that the caller wants gradients beyond those in the weights.
+    """
     tol = settings.tolerance(_TOLERANCE)
     m, n = problem.rows.shape[0], centers.shape[0]
     whiten = start is not None and start.whitened
     cold = Expansion.about(problem.constant(centers))
-    if m >= _ROWS_PER_CENTER * n and (start is None or n >= _LOOKING_PAYS):
+    if m >= _MIN_ROWS_PER_CENTER * n and (start is None or n >= _MIN_CENTERS_IN_DESCENT):
         require_matrices(n)
-        basis = Basis.of(problem.kernel, centers, rough=True)
-        whiten = basis.delicate
-        # Those need the weights themselves, which E leaves loose if the centres are close.
-        finer = max(tol * min(basis.least / _STEADY, 1), min(tol, _TOLERANCE)) if moving else tol
-        rough = _rough_method(problem, centers, basis, cold, settings.but(tol=finer), start)
+        basis = Basis.of(problem.kernel, centers, jittered=True)
+        whiten = basis.ill_conditioned
+        # Gradients in the centres or the kernel need accurate weights, and a small error in E does
+        # not ensure that if the centres are close together.
+        finer = (
+            max(tol * min(basis.least / _WELL_CONDITIONED, 1), min(tol, _TOLERANCE))
+            if moving
+            else tol
+        )
+        approximate = _approximate_method(
+            problem, centers, basis, cold, settings.but(tol=finer), start
+        )
         del basis
-        if rough is not None:
-            yield rough
-        del rough
-    dear = problem.kernel._columns(centers[:1]).cost > WORTH_KEEPING
-    passes = Passes(problem, centers, keep=dear and not whiten and Passes.can_keep(problem, n))
+        if approximate is not None:
+            yield approximate
+        del approximate
+    costly = problem.kernel._columns(centers[:1]).cost > WORTH_KEEPING
+    passes = Passes(problem, centers, keep=costly and not whiten and Passes.can_keep(problem, n))
     hessian = Hessian(problem, problem.rows, centers, cold, whiten, passes)
     if hessian.basis is None:
-        yield _RidgeMethod("cholesky", passes, hessian, _TRUE_STEPS, tol)
+        yield _RidgeMethod("cholesky", passes, hessian, _MAX_TRUE_HESSIAN_STEPS, tol)
         del hessian
         hessian = Hessian(problem, problem.rows, centers, cold, whiten=True)
-    yield _RidgeMethod("features", passes, hessian, _TRUE_STEPS, tol)
+    yield _RidgeMethod("features", passes, hessian, _MAX_TRUE_HESSIAN_STEPS, tol)
 
 
-def _rough_method(
+def _approximate_method(
     problem: Problem,
     centers: Points,
     basis: Basis,
@@ -126,11 +150,12 @@ def _rough_method(
     settings: Settings,
     start: Solution | None,
 ) -> _RidgeMethod | None:
-    """The quickest with an estimate of the Hessian, unless the true one is about as quick."""
-    costs = Costs.of(problem, centers, basis, tol := settings.tolerance(_TOLERANCE))
+    """The quickest method with an approximate Hessian. None if the true one is about as quick."""
+    tol = settings.tolerance(_TOLERANCE)
+    costs = Costs.of(problem, centers, basis, tol)
     sketcher = Sketcher(problem, centers, basis)
     plan = costs.sketched(sketcher, settings.max_iter or math.inf)
-    worthwhile = _WORTHWHILE * costs.exact if problem.reg else 0
+    worthwhile = _MAX_TIME_SHARE * costs.exact if problem.reg else 0
     if costs.single < min(plan.time, worthwhile):
         hessian = Hessian(problem, problem.rows, centers, cold._replace(single=True), whiten=False)
         return _RidgeMethod(
@@ -138,21 +163,24 @@ def _rough_method(
         )
     if plan.time < worthwhile:
         passes = Passes(problem, centers, keep=plan.passes is Pass.KEPT)
-        if (estimate := SketchedHessian(passes, sketcher, plan.height, start)).sound:
+        if (estimate := SketchedHessian(passes, sketcher, plan.sketch_rows, start)).sound:
             steps = costs.patience(plan.passes)
-            return _RidgeMethod("cg", passes, estimate, steps, tol, plan.passes is Pass.ROUGH)
+            return _RidgeMethod("cg", passes, estimate, steps, tol, plan.passes is Pass.FLOAT32)
     return None
 
 
 class _NormalSystem:
-    """The normal equations in theta, as `refine` takes them. Errors are those of E."""
+    """The normal equations in theta, as the `RidgeSystem` that `refine` takes.
+
+    Errors are measured as the amount by which E exceeds its minimum.
+    """
 
     def __init__(self, method: _RidgeMethod, wrt: Collection[str]) -> None:
         self._method, self._wrt, self._passes = method, wrt, method.passes
         self._problem = problem = method.passes.problem
         self.precondition = method.hessian.solve
         self._share = method.tol * problem.spread / (problem.spread.sum() or 1)
-        #: E where the present run started.
+        #: The value of E where the present run of conjugate gradients started.
         self._start_value = float(problem.spread.sum())
         #: A step longer than 1 shows by how much the Hessian's inverse can understate the error.
         self._understated = 1.0
@@ -168,7 +196,7 @@ class _NormalSystem:
     def estimate(self, start: Iterate, now: Iterate) -> tuple[Solution, bool]:
         self._understated = max(self._understated, float(now.length.max()))
         value = self._start_value - dot(now.x - start.x, start.residual + now.residual)
-        goal = self._share * max(value, 0) / (_MARGIN * self._understated)
+        goal = self._share * max(value, 0) / (_TOLERANCE_MARGIN * self._understated)
         goal = np.maximum(np.maximum(goal, self._rounding(now.x)), 1e-18 * start.energy)
         return self._solution(now.x, value, None), bool((now.energy <= goal).all())
 
@@ -177,7 +205,9 @@ class _NormalSystem:
         self._start_value, residual = sums.value, -stacked_gradient(self._problem, sums) / 2
         errors = self._understated * column_dots(residual, self.precondition(residual))
         converged = bool((errors <= (goal := self._share * sums.value)).all())
-        is_rounding = not converged and bool((errors <= goal + _NOISY * self._rounding(x)).all())
+        is_rounding = not converged and bool(
+            (errors <= goal + _ROUNDING_MARGIN * self._rounding(x)).all()
+        )
         solution = self._solution(x, sums.value, sums)
         return Checked(solution, residual, float(errors.sum()), converged, is_rounding)
 
@@ -187,13 +217,14 @@ class _NormalSystem:
         return solution.but(sums=sums, caveat=self._caveat)
 
     def _rounding(self, theta: Array) -> Array:
-        """The error in E that a gradient seems to show, for the rounding in reg K w alone."""
+        """The apparent error in E that rounding in reg K w alone puts into a gradient."""
         if not self._method.hessian.whitened:
             return np.zeros(self._problem.k)
         return self._amplification * column_dots(theta[:-1], theta[:-1])
 
     @cached_property
     def _amplification(self) -> Array:
+        """That apparent error for weights of unit length, measured with a vector like noise."""
         problem, diagonal = self._problem, self._problem.kernel._diagonal(self._passes.centers)
         signs = np.sin(np.arange(1.0, len(diagonal) + 2) ** 2)[:, None] * np.ones(problem.k)
         signs[:-1] *= _ROUNDOFF * problem.reg * diagonal[:, None]
@@ -202,6 +233,7 @@ class _NormalSystem:
 
 
 def _refined(method: _RidgeMethod, settings: Settings, wrt: Collection[str]) -> Checked:
-    hessian, in_float32 = method.hessian, method.passes.rough_product if method.rough else None
+    hessian = method.hessian
+    in_float32 = method.passes.float32_product if method.in_float32 else None
     system = _NormalSystem(method, wrt)
     return refine(system, hessian.start, hessian.residual, settings, method.steps, in_float32)

@@ -1,15 +1,14 @@
-"""An estimate of the square loss's Hessian from a sketch of the rows, to precondition with.
+"""A preconditioner for the square loss from a sketch of the rows, and the costs that choose it.
 
-Each of the sketch's rows is a sum of rows of K with random signs. Unlike a sample it misses no row,
-so it holds where the data is uneven. A few rows for each centre overstate some directions a little
-but leave others nearly empty. The centres fill those in, as rows that stand for their neighbours.
+Each of the sketch's rows is a sum of rows of K with random signs, as in CountSketch (Clarkson and
+Woodruff, 2013). Unlike a sample it misses no row, so it holds where the data is uneven. With only a
+few rows for each centre, the sketch's Hessian overstates some directions a little but leaves others
+nearly empty. The centres fill those in, as rows that stand for their neighbours.
 
-A solve judges its error by the estimate, which therefore must not overstate any direction by much.
+A solve judges its error by this estimate, which therefore must not overstate any direction by much.
 So a centre counts only if it is a row, and for a few times that row's weight at most.
 
-Predicted times of the ways to solve for the weights under the square loss.
-
-They count float64 multiply-adds at the speed of BLAS, not seconds, so that a fit is reproducible.
+`Costs` predicts the time of a solve with a sketch, with a float32 Hessian and with the true one.
 """
 
 import math
@@ -30,105 +29,124 @@ from .basis import Basis, sound_factor
 from .hessian import Hessian
 from .passes import Passes
 
-#: The centres' share of the estimate is this, times the sketch's `crowding`.
+#: The centres' share of the estimate is this, times the sketch's `contraction`.
 _CENTERS_SHARE = 0.7
-#: The most times its row's weight that a centre counts for.
-_MOST_COPIES = 8
-#: Centres fill in for the sketch if this share of them are rows.
-_MOSTLY = 0.9
-#: The data is read this many times the sketch's height at a time.
-_ROUNDS = 32
-#: Rows that one task converts, and that one looks for the centres among.
-_CONVERTED, _MATCHED = 64, 4096
-#: float32 can form the features while the centres' least eigenvalue is above the first number, and
-#: its product with reg, over K(x, x), above the second.
-_APART, _FORMED = 1e-5, 1e-13
-#: reg and K(x, x) between this and its inverse are well within float32's range.
-_RANGE = 1e20
-#: For each precision, the least eigenvalue that it resolves in a matrix with a unit diagonal, and
-#: the condition number up to which a block's inverse may stand for substitution.
-_RESOLVED, _INVERTIBLE = {FLOAT32: 1e-6, FLOAT64: 1e-14}, {FLOAT32: 1e3, FLOAT64: 1e9}
+#: A centre counts for at most this many times the weight of its row.
+_MAX_CENTER_COPIES = 8
+#: The centres are expected to fill in for the sketch if at least this share of them are rows.
+_MIN_SHARE_ON_ROWS = 0.9
+#: The data is read in blocks of this many times the sketch's rows.
+_BLOCK_OVER_SKETCH = 32
+#: One task converts this many rows to another precision.
+_CONVERT_TASK_ROWS = 64
+#: One task looks for the centres among this many rows.
+_MATCH_TASK_ROWS = 4096
 
-#: float32 resolves the Hessian if the centres' Gram matrix has eigenvalues above this, since the
-#: Hessian's condition is about the square of that matrix's.
-_WELL_APART = 1e-3
-#: The heights to choose from for a sketch, over the centres; and its bytes for each entry.
-_HEIGHTS, _SKETCH_BYTES = (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8), 12
-#: A pass takes this many times its count of multiply-adds. Steps in float32 take the second share
-#: of that, with the passes that correct them.
-_PASS, _ROUGH = 1.4, 0.55
-#: Storing an entry and reading it, a step's solves over n^2, and its Python.
-_STORING, _SOLVING, _STEP_OVERHEAD = 60, 30, 2e7
-#: About the logarithm of the factor between a constant's E and a fit's.
-_FIRST_FALL = 2.5
-#: No step with a sketch is counted on to leave less of the error than this.
-_LEAST_LEFT = 1e-3
-#: Steps that an estimate is allowed beyond the time of twice the true Hessian.
-_GRACE = 5
+#: Float32 can form the features only if the centres' least eigenvalue is above this.
+_MIN_FLOAT32_EIGENVALUE = 1e-5
+#: That eigenvalue times reg / K(x, x) must also be above this.
+_MIN_FLOAT32_CURVATURE = 1e-13
+#: A reg and a K(x, x) between this and its inverse are well within float32's range.
+_FLOAT32_RANGE = 1e20
+#: Each precision resolves eigenvalues down to this, in a matrix with a unit diagonal.
+_MIN_RESOLVED_EIGENVALUE = {FLOAT32: 1e-6, FLOAT64: 1e-14}
+#: Up to this condition number, multiplying by a block's inverse may replace substitution.
+_MAX_INVERTED_CONDITION = {FLOAT32: 1e3, FLOAT64: 1e9}
+#: Float32 resolves the Hessian of all the rows if the centres' least eigenvalue is above this. The
+#: Hessian's condition number is about the square of their Gram matrix's.
+_MIN_FLOAT32_HESSIAN_EIGENVALUE = 1e-3
+
+#: A sketch has one of these numbers of rows for each centre.
+_SKETCH_ROWS_PER_CENTER = (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8)
+_SKETCH_ENTRY_BYTES = 12
+#: A pass over the rows takes this many times its count of multiply-adds.
+_PASS_COST = 1.4
+#: Steps in float32 take this share of that time, including the passes that correct them.
+_FLOAT32_TIME_SHARE = 0.55
+#: Storing an entry and reading it back costs this much.
+_STORED_ENTRY_COST = 60
+#: The triangular solves of a step cost this many times n^2.
+_SOLVE_COST = 30
+#: Python's own time in a step is worth this many multiply-adds.
+_STEP_OVERHEAD = 2e7
+#: This is about the logarithm of the ratio of a constant's E to a fit's.
+_LOG_INITIAL_EXCESS = 2.5
+#: No step with a sketch is expected to leave a smaller share of the error than this.
+_MIN_CONTRACTION = 1e-3
+#: An estimate is allowed this many steps more than fit in twice the true Hessian's time.
+_GRACE_STEPS = 5
 
 
 class Sketcher:
-    """What is known of a sketch for these centres before its height is chosen."""
+    """What is known about a sketch for these centres before its number of rows is chosen."""
 
     def __init__(self, problem: Problem, centers: Points, basis: Basis) -> None:
         self.basis, kept = basis, centers[basis.kept]
-        #: The weight of the rows that each kept centre is equal to, where that is cheap to find.
-        self.own = np.zeros(len(basis.kept))
+        #: For each kept centre, the weight of the rows equal to it. It stays 0 if that is costly to
+        #: find.
+        self.row_weights = np.zeros(len(basis.kept))
         rows = problem.rows
         if isinstance(rows, Rows) and not rows.mapped and is_dense(rows.X) and is_dense(kept):
-            self.own = _weights_at(rows, kept) if len(kept) else self.own
-        # The directions that the data sees above reg. The basis's pivots tell their number.
+            self.row_weights = _weights_at(rows, kept) if len(kept) else self.row_weights
+        # The basis's pivots tell the number of directions in which the data outweighs reg.
         pivots = basis.L.diagonal() ** 2
-        self._seen = float((pivots / (pivots + len(pivots) * problem.reg)).sum())
-        top = float(problem.kernel._diagonal(kept).max(initial=0))
-        in_range = min(top, problem.reg) > 1 / _RANGE and max(top, problem.reg) < _RANGE
-        single = in_range and basis.least > max(_APART, _FORMED * top / problem.reg)
-        #: The precision for the features, and those to try for their squares.
-        self.forming = FLOAT32 if single else FLOAT64
-        self.squaring = [FLOAT32, FLOAT64] if in_range else [FLOAT64]
+        self._effective_dimension = float((pivots / (pivots + len(pivots) * problem.reg)).sum())
+        max_diagonal = float(problem.kernel._diagonal(kept).max(initial=0))
+        in_range = (
+            min(max_diagonal, problem.reg) > 1 / _FLOAT32_RANGE
+            and max(max_diagonal, problem.reg) < _FLOAT32_RANGE
+        )
+        single = in_range and basis.least > max(
+            _MIN_FLOAT32_EIGENVALUE, _MIN_FLOAT32_CURVATURE * max_diagonal / problem.reg
+        )
+        #: The precision in which to form the features.
+        self.feature_dtype = FLOAT32 if single else FLOAT64
+        #: The precisions to try, in order, for the Hessian of those features.
+        self.hessian_dtypes = [FLOAT32, FLOAT64] if in_range else [FLOAT64]
 
-    def crowding(self, height: int) -> float:
-        """About the share of E's error that a step leaves, with a sketch of this height."""
-        filled = np.count_nonzero(self.own) >= _MOSTLY * len(self.own)
-        return self._seen / (height + filled * self._seen)
+    def contraction(self, sketch_rows: int) -> float:
+        """About the share of E's error that one step leaves, with a sketch of this many rows."""
+        filled = np.count_nonzero(self.row_weights) >= _MIN_SHARE_ON_ROWS * len(self.row_weights)
+        return self._effective_dimension / (sketch_rows + filled * self._effective_dimension)
 
 
 class SketchedHessian(Hessian):
-    """The estimate, in the basis's features. It is of no use unless `sound`."""
+    """The Hessian as a sketch estimates it, in the basis's features. Use it only if `sound`."""
 
     def __init__(
-        self, passes: Passes, sketcher: Sketcher, height: int, start: Solution | None
+        self, passes: Passes, sketcher: Sketcher, sketch_rows: int, start: Solution | None
     ) -> None:
         problem, centers, basis = passes.problem, passes.centers, sketcher.basis
         self._problem, self._n, self.basis = problem, centers.shape[0], basis
-        self.rank, self.truncated, self.whitened = len(basis.kept), False, basis.delicate
+        self.rank, self.truncated, self.whitened = len(basis.kept), False, basis.ill_conditioned
         kept, r = centers[basis.kept], self.rank
-        sketch, targets = passes.sum(_sketch, height, problem.offset)
+        sketch, targets = passes.sum(_sketch, sketch_rows, problem.offset)
         if r < self._n:
             sketch = sketch.take(np.append(basis.kept, self._n), axis=1)
-        share = _CENTERS_SHARE * sketcher.crowding(height)
+        share = _CENTERS_SHARE * sketcher.contraction(sketch_rows)
         features = sketch[:, : r + 1]
-        # Each centre weighs enough to match the diagonal of K'K, were all the others like it.
+        # A centre's mass would match the diagonal of K'K if all the other centres had that mass
+        # too.
         masses = share * _column_squares(features[:, :r]) / basis.crowds
-        masses = np.minimum(masses, _MOST_COPIES * sketcher.own)
+        masses = np.minimum(masses, _MAX_CENTER_COPIES * sketcher.row_weights)
         rest = 1 - share * np.count_nonzero(masses) / r
-        features = _whitened(features, basis.L, sketcher.forming)
+        features = _whitened(features, basis.L, sketcher.feature_dtype)
         self._inverses = []
-        for dtype in sketcher.squaring:
+        for dtype in sketcher.hessian_dtypes:
             H = np.zeros((r + 1, r + 1), dtype)
             dense.add_squares(_converted(features, dtype), H, rest)
             if masses.any():
                 _add_centers(basis.L, masses, H)
             H[range(r), range(r)] += problem.reg
             size = r + problem.trend.size
-            if factor := sound_factor(H[:size, :size], _RESOLVED[dtype]):
+            if factor := sound_factor(H[:size, :size], _MIN_RESOLVED_EIGENVALUE[dtype]):
                 self._inverses = [factor.solve]
                 break
         self.start = np.zeros((self._n + 1, problem.k))
         if start is None:
             self.start[-1], self.residual = problem.offset, np.zeros_like(self.start)
             self.residual[:-1] = targets
-        else:  # its values at the centres are kept
+        else:  # keep the start's values at the centres
             units = start.function().predict(kept) - start.intercept
             self.start[basis.kept], self.start[-1] = basis.L.solve(units), start.intercept
 
@@ -151,28 +169,28 @@ def _weights_at(rows: Rows, centers: Array) -> Array:
         hits = hits[(X[hits] == centers[order[nearest[hits]]]).all(axis=1)]
         return np.bincount(order[nearest[hits]], part.p[hits], len(keys)).astype(float)
 
-    return threads.add_up(term, rows.blocks(_MATCHED))
+    return threads.add_up(term, rows.blocks(_MATCH_TASK_ROWS))
 
 
-def _sketch(rows: Rows, columns: Columns, height: int, offset: Array) -> tuple[Array, Array]:
-    """That of [K 1], whose rows count by the roots of p; and K' p (y - offset).
+def _sketch(rows: Rows, columns: Columns, sketch_rows: int, offset: Array) -> tuple[Array, Array]:
+    """The sketch of P^1/2 [K 1], and the targets K' P (y - offset).
 
     A row's sign and place follow from its index, however the rows are cut into chunks.
     """
     n = columns.n
-    sketch, targets = np.zeros((height, n + 8 - n % 8)), np.zeros((n, len(offset)))
+    sketch, targets = np.zeros((sketch_rows, n + 8 - n % 8)), np.zeros((n, len(offset)))
     rng = np.random.Generator(np.random.PCG64(0).advance(rows.first))
-    for block in rows.blocks(_ROUNDS * height):
+    for block in rows.blocks(_BLOCK_OVER_SKETCH * sketch_rows):
         part = rows[block]
         p = part.p
         factors = np.copysign(np.sqrt(p), rng.random(len(p)) - 0.5)
         targets += columns.fold(part.X, factors, p[:, None] * (part.y - offset), sketch[:, :n])
-        sketch[:, n] += np.bincount(np.arange(len(p)) % height, factors, height)
+        sketch[:, n] += np.bincount(np.arange(len(p)) % sketch_rows, factors, sketch_rows)
     return np.roll(sketch, rows.first, axis=0) if rows.first else sketch, targets
 
 
 def _column_squares(A: Array) -> Array:
-    parts = threads.slices(len(A), 4 * _CONVERTED)
+    parts = threads.slices(len(A), 4 * _CONVERT_TASK_ROWS)
     return threads.add_up(lambda rows: dense.column_dots(A[rows], A[rows]), parts)
 
 
@@ -180,19 +198,27 @@ def _converted(A: Array, dtype: np.dtype[Any]) -> Array:
     if A.dtype == dtype:
         return A
     copy = np.empty(A.shape, dtype)
-    threads.run(lambda rows: np.copyto(copy[rows], A[rows]), threads.slices(len(A), _CONVERTED))
+    threads.run(
+        lambda rows: np.copyto(copy[rows], A[rows]), threads.slices(len(A), _CONVERT_TASK_ROWS)
+    )
     return copy
 
 
 def _whitened(sketch: Array, L: Triangle, dtype: np.dtype[Any]) -> Array:
-    """The sketch of the features, in this precision. The last column stays."""
+    """Convert a sketch of K to one of the features, in this precision.
+
+    The last column is the constant's, and keeps its values.
+    """
     sketch, L = _converted(sketch, dtype), L if dtype == FLOAT64 else L.copy(dtype)
-    L.solve_rows(sketch[:, :-1], inverses=L.block_inverses(_INVERTIBLE[dtype]))
+    L.solve_rows(sketch[:, :-1], inverses=L.block_inverses(_MAX_INVERTED_CONDITION[dtype]))
     return sketch
 
 
 def _add_centers(L: Triangle, masses: Array, H: Array) -> None:
-    """Add the squares of the centres' own features, which are the rows of L, and a 1 each."""
+    """Add the centres to H as rows with these masses.
+
+    A centre's features are its row of L, followed by a 1 for the constant.
+    """
     for span, band in zip(L.spans, L.bands, strict=True):
         roots = np.sqrt(masses[span, None])
         rows = np.multiply(band, roots, out=np.empty(band.shape, H.dtype))
@@ -203,75 +229,103 @@ def _add_centers(L: Triangle, masses: Array, H: Array) -> None:
 
 
 class Pass(Enum):
-    """How a step gets K."""
+    """How a step of conjugate gradients gets K."""
 
-    COMPUTED, ROUGH, KEPT = range(3)
+    COMPUTED = 0  # afresh, in float64
+    FLOAT32 = 1  # afresh, in float32
+    KEPT = 2  # from memory
 
 
 class SketchChoice(NamedTuple):
     time: float
-    height: int  # of the sketch
+    sketch_rows: int
     passes: Pass
 
 
 class Costs(NamedTuple):
+    """Predicted times of the ways to solve for the weights under the square loss.
+
+    They count float64 multiply-adds at the speed of BLAS, not seconds, so that a fit is
+    reproducible.
+    """
+
     problem: Problem
     centers: Points
     basis: Basis
-    entry: float  # of K
-    fall: float  # the logarithm of the factor by which the error in E must fall
+    #: The cost of an entry of K.
+    entry: float
+    #: The logarithm of the factor by which the error in E must fall.
+    log_reduction: float
 
     @classmethod
     def of(cls, problem: Problem, centers: Points, basis: Basis, tol: float) -> "Costs":
         entry = problem.kernel._columns(centers[:1]).cost
         return cls(
-            problem, centers, basis, entry, _FIRST_FALL - math.log(min(max(tol, 1e-16), 0.1))
+            problem,
+            centers,
+            basis,
+            entry,
+            _LOG_INITIAL_EXCESS - math.log(min(max(tol, 1e-16), 0.1)),
         )
 
     def _step(self, passes: Pass = Pass.COMPUTED) -> float:
         m, n, k = self.problem.rows.shape[0], self.basis.n, self.problem.k
-        entry = _PASS * ((FETCHING if passes is Pass.KEPT else self.entry) + 2 * k)
-        entry *= _ROUGH if passes is Pass.ROUGH else 1
-        return (m + n) * n * entry + _SOLVING * n * n * (1 + k / 8) + _STEP_OVERHEAD
+        entry = _PASS_COST * ((FETCHING if passes is Pass.KEPT else self.entry) + 2 * k)
+        entry *= _FLOAT32_TIME_SHARE if passes is Pass.FLOAT32 else 1
+        return (m + n) * n * entry + _SOLVE_COST * n * n * (1 + k / 8) + _STEP_OVERHEAD
 
     def _of_all_rows(self, per_center: float) -> float:
+        """The time to form a Hessian from all the rows, at `per_center` r^2 for each row."""
         r = len(self.basis.kept)
-        return self.problem.rows.shape[0] * r * (per_center * r + _STORING + self.entry)
+        return self.problem.rows.shape[0] * r * (per_center * r + _STORED_ENTRY_COST + self.entry)
 
     def patience(self, passes: Pass) -> int:
-        """The steps after which an estimate gives way to the true Hessian."""
-        return int(2 * self.exact / self._step(passes)) + _GRACE
+        """The number of steps after which an approximate Hessian gives way to the true one."""
+        return int(2 * self.exact / self._step(passes)) + _GRACE_STEPS
 
     @property
     def exact(self) -> float:
-        return self._of_all_rows(1 if self.basis.delicate else 0.5) + self._step()
+        """The time with the true Hessian."""
+        return self._of_all_rows(1 if self.basis.ill_conditioned else 0.5) + self._step()
 
     @property
     def single(self) -> float:
-        """With a Hessian in float32, a step divides the error by 100 or more."""
-        if self.basis.delicate or not self.basis.least > _WELL_APART:
+        """The time with a Hessian in float32, whose steps divide the error by 100 or more."""
+        if self.basis.ill_conditioned or not self.basis.least > _MIN_FLOAT32_HESSIAN_EIGENVALUE:
             return math.inf
-        steps = max(self.fall - 2 * _FIRST_FALL, 0) / math.log(100) + 2
+        steps = max(self.log_reduction - 2 * _LOG_INITIAL_EXCESS, 0) / math.log(100) + 2
         return self._of_all_rows(0.3) + steps * self._step()
 
-    def sketched(self, sketcher: Sketcher, most_steps: float) -> SketchChoice:
-        """The quickest with a sketch, among those that are sure to need fewer steps than this."""
+    def sketched(self, sketcher: Sketcher, max_steps: float) -> SketchChoice:
+        """The quickest choice of sketch, among those that surely need fewer than `max_steps`."""
         m, n, r = self.problem.rows.shape[0], self.basis.n, len(self.basis.kept)
-        row = r * r * (0.65 if sketcher.forming == FLOAT32 else 0.95) + _STORING * r
-        plans, first = [], {Pass.COMPUTED: self._step()}
+        row_cost = (
+            r * r * (0.65 if sketcher.feature_dtype == FLOAT32 else 0.95) + _STORED_ENTRY_COST * r
+        )
+        plans = []
+        first_pass = {Pass.COMPUTED: self._step()}
         if Passes.can_keep(self.problem, n):
-            first[Pass.KEPT] = self._step() + _STORING * (m + n) * n
+            first_pass[Pass.KEPT] = self._step() + _STORED_ENTRY_COST * (m + n) * n
         if Passes.suit_float32(self.problem, self.centers, self.basis.least):
-            first[Pass.ROUGH] = (2 - _ROUGH) * self._step()
-        for share in _HEIGHTS:
-            height = PERIOD * math.ceil(share * r / PERIOD)
-            if not (0 < 2 * height <= m and memory.spare(_SKETCH_BYTES * height * n)):
+            first_pass[Pass.FLOAT32] = (2 - _FLOAT32_TIME_SHARE) * self._step()
+        for share in _SKETCH_ROWS_PER_CENTER:
+            sketch_rows = PERIOD * math.ceil(share * r / PERIOD)
+            if not (
+                0 < 2 * sketch_rows <= m and memory.spare(_SKETCH_ENTRY_BYTES * sketch_rows * n)
+            ):
                 continue
-            left = max(sketcher.crowding(height), _LEAST_LEFT)
-            if left < 1 and 2 * (steps := self.fall / -math.log(left) + 1) < most_steps:
-                for kind, time in first.items():
+            contraction = max(sketcher.contraction(sketch_rows), _MIN_CONTRACTION)
+            if (
+                contraction < 1
+                and 2 * (steps := self.log_reduction / -math.log(contraction) + 1) < max_steps
+            ):
+                for kind, time in first_pass.items():
                     plans.append(
-                        SketchChoice(time + height * row + steps * self._step(kind), height, kind)
+                        SketchChoice(
+                            time + sketch_rows * row_cost + steps * self._step(kind),
+                            sketch_rows,
+                            kind,
+                        )
                     )
         return min(
             plans, key=lambda plan: plan.time, default=SketchChoice(math.inf, 0, Pass.COMPUTED)

@@ -1,4 +1,8 @@
-"""The best weights of fixed centres, for any loss."""
+"""The entry point for the best weights of fixed centres, which chooses a solver to suit the loss.
+
+The square loss goes to `ridge`, other smooth losses to `newton`, and losses with kinks to
+`interior_point`.
+"""
 
 import math
 from collections.abc import Collection
@@ -13,20 +17,31 @@ from .newton import solve_smooth
 from .path import Spectrum
 from .ridge import solve_ridge
 
-#: Beyond this many centres, a search among penalties costs less than a spectrum.
-_MAX_SPECTRUM = 4000
-#: How closely `max_norm` is met by default, under a smooth loss and one with kinks; and at best.
-_PRECISION, _KINKED_PRECISION, _FINEST = 1e-9, 1e-6, 1e-12
-#: A solve with kinks gets this share of that precision for its gap, and no solve less than float64
-#: can show of E.
-_GAP_SHARE, _ROUNDING = 0.1, 1e-14
-#: The Python around a solve, in multiply-adds, and the passes for a loss that is not the square.
-_OVERHEAD, _PASSES = 2e6, 10
+#: Beyond this many centres, searching for the penalty that meets `max_norm` costs less than an
+#: eigendecomposition.
+_MAX_SPECTRUM_CENTERS = 4000
+#: A smooth loss meets `max_norm` to this precision by default.
+_SMOOTH_PRECISION = 1e-9
+#: A loss with kinks meets it to this precision by default.
+_KINKED_PRECISION = 1e-6
+#: No loss is asked to meet it more precisely than this.
+_FINEST_PRECISION = 1e-12
+#: With kinks, each solve in that search has this share of the precision as its tolerance.
+_KINKED_GAP_SHARE = 0.1
+#: Float64 cannot show a smaller share of E than this, so no solve has a smaller tolerance.
+_MIN_TOLERANCE = 1e-14
 
-#: With delta below this share of a typical residual, too few rows give Newton's method curvature.
-_NARROW = 0.01
-#: A wider level only starts the next, so it is solved to this tolerance times its relative width.
-_ROUGH = 1e-6
+#: Python's own time in a solve is worth this many multiply-adds.
+_SOLVE_OVERHEAD = 2e6
+#: A loss other than the square takes about this many passes over the rows.
+_USUAL_PASSES = 10
+
+#: With Huber's delta below this share of a typical residual, too few rows give Newton's method any
+#: curvature.
+_NARROW_DELTA = 0.01
+#: A stage with a wider delta only starts the next stage, so it is solved to this tolerance times
+#: its relative width.
+_STAGE_TOLERANCE = 1e-6
 
 
 def solve_weights(
@@ -36,7 +51,11 @@ def solve_weights(
     start: Solution | None = None,
     wrt: Collection[str] = (),
 ) -> Solution:
-    """With `wrt`, the solution's `sums` hold those gradients of E's least value."""
+    """The weights and intercept that minimise E for these centres.
+
+    The solution's `sums` hold the gradients of that minimum which are named in `wrt`, as variable
+    projection needs them.
+    """
     if problem.max_norm is not None:
         solution = _solve_bounded(problem, centers, settings, start)
     elif problem.loss._quadratic:
@@ -61,8 +80,8 @@ def solve_work(problem: Problem, points: Points, n: int, rows: int | None = None
     entry = problem.kernel._columns(points[:1]).cost
     squares, one_pass = m * n * (n / 2 + entry) + n**3, 2 * m * n * (entry + k)
     if problem.loss._quadratic:
-        return squares + one_pass + _OVERHEAD
-    return k * squares + _PASSES * (one_pass + _OVERHEAD / 2)
+        return squares + one_pass + _SOLVE_OVERHEAD
+    return k * squares + _USUAL_PASSES * (one_pass + _SOLVE_OVERHEAD / 2)
 
 
 def _solve_bounded(
@@ -70,16 +89,18 @@ def _solve_bounded(
 ) -> Solution:
     assert problem.max_norm is not None
     guess = None if start is None else start.effective_reg
-    if problem.loss._quadratic and centers.shape[0] <= _MAX_SPECTRUM:
+    if problem.loss._quadratic and centers.shape[0] <= _MAX_SPECTRUM_CENTERS:
         guess = Spectrum(problem, centers).reg_for_norm(problem.reg, problem.max_norm)
 
     kinked = problem.loss._kinked
-    precision = max(settings.tolerance(_KINKED_PRECISION if kinked else _PRECISION), _FINEST)
+    precision = max(
+        settings.tolerance(_KINKED_PRECISION if kinked else _SMOOTH_PRECISION), _FINEST_PRECISION
+    )
     # An error of t in E leaves the norm uncertain by up to sqrt(t).
-    inner = precision * _GAP_SHARE if kinked else max(precision**2, _ROUNDING)
+    inner_tol = precision * _KINKED_GAP_SHARE if kinked else max(precision**2, _MIN_TOLERANCE)
 
     def penalised(trial: Problem, previous: Solution | None) -> Solution:
-        return solve_weights(trial, centers, settings.inner(trial, inner), previous or start)
+        return solve_weights(trial, centers, settings.inner(trial, inner_tol), previous or start)
 
     return solve_bounded(problem, penalised, settings, precision, guess)
 
@@ -87,13 +108,18 @@ def _solve_bounded(
 def solve_huber(
     problem: Problem, centers: Points, settings: Settings, start: Solution | None
 ) -> Solution:
-    """A small delta is approached from wider ones. E / delta hardly changes on the way."""
+    """Solve for Huber's loss. A small delta is reached by continuation from wider ones.
+
+    Each stage scales reg with delta, so that E / delta hardly changes on the way.
+    """
     delta, last = problem.loss._bend, None
     share = delta / typical_residual(problem, settings, start or problem.constant(centers))
-    for level in range(math.ceil(math.log(share / _NARROW, NARROWING)), 0, -1):
-        factor = NARROWING**-level
+    for stage in range(math.ceil(math.log(share / _NARROW_DELTA, NARROWING)), 0, -1):
+        factor = NARROWING**-stage
         wide = problem.but(loss=problem.loss._smoothed(factor * delta), reg=factor * problem.reg)
-        solution = solve_smooth(wide, centers, settings.inner(wide, _ROUGH * factor * share), start)
+        solution = solve_smooth(
+            wide, centers, settings.inner(wide, _STAGE_TOLERANCE * factor * share), start
+        )
         start, last = extrapolated(solution, last), solution
     solution = solve_smooth(problem, centers, settings, start)
     if not settings.tol or solution.stop_reason != "tolerance":
