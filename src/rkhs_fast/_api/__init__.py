@@ -1,4 +1,8 @@
-"""The public names that a prediction does not need. The root imports them when one is asked for."""
+"""The public functions and classes that a prediction does not need.
+
+The root package imports this one when any of these names is first used. The modules here validate
+the caller's arguments and hand the work to the layers below.
+"""
 
 from importlib.metadata import version
 

@@ -1,4 +1,8 @@
-"""`certify` and `compress`, which take a fitted model."""
+"""`certify` and `compress`, the two functions that start from a fitted model.
+
+`certify` bounds the model's distance from the exact optimum, and `compress` approximates the model
+by fewer units.
+"""
 
 import dataclasses
 import math
@@ -34,7 +38,7 @@ def certify(
     max_norm: float | None = None,
     effort: str = "auto",
 ) -> Certificate:
-    """Prove how near any model is to the exact optimum for its kernel, without finding that.
+    """Prove how near any model is to the exact optimum for its kernel, without solving for it.
 
     The bounds come from a duality gap, and allow for rounding. Memory is O(m), plus a low-rank
     factor or, for a loss with kinks, a cache of kernel rows within ``max_memory``.
@@ -42,12 +46,21 @@ def certify(
     Parameters
     ----------
     model : KernelModel
-    X, y
-        The training data.
-    reg, loss, sample_weight, intercept, max_norm
-        The problem, as :func:`fit_exact` takes it. None means as in ``model.info``, except that
-        weights must be passed again. A model without ``info`` needs ``reg``; it is then taken to
-        have the square loss, and an intercept if its own is not 0.
+    X : array-like, sparse matrix, memory map or Dask array of shape (m, d)
+        The training rows.
+    y : array-like of shape (m,) or (m, k)
+        The training targets.
+    reg : float or array-like of shape (k,), optional
+        This and the next four arguments state the problem, as :func:`fit_exact` takes it. By
+        default it is as in ``model.info``. A model without ``info`` needs ``reg``.
+    loss : str or Loss, optional
+        For a model without ``info``, the default is the square loss.
+    sample_weight : array-like of shape (m,), optional
+        A model does not store these weights, so pass them again if the fit had any.
+    intercept : bool, optional
+        For a model without ``info``, the default is whether the model's own intercept is not 0.
+    max_norm : float, optional
+        The bound on ``|f|``.
     effort : str
         The bounds hold at any effort, and get tighter with more. A product with K costs O(m^2).
 
@@ -56,6 +69,11 @@ def certify(
         - "auto": until ``excess`` is estimated to be within a tenth of the truth. For Dask
           arrays, "none".
         - "high": until it is within 0.01%, or for 2000 iterations.
+
+    Returns
+    -------
+    Certificate
+        Bounds on the model's excess in E, and on its distance from the optimum.
 
     Examples
     --------
@@ -76,9 +94,9 @@ def certify(
     if info is not None and info.weighted and sample_weight is None:
         raise ValueError("the model was fitted with sample_weight; pass the same weights")
     given = {"reg": reg, "loss": loss, "intercept": intercept, "max_norm": max_norm}
-    usual = {"loss": "square", "intercept": bool(np.any(model.intercept))}
+    defaults = {"loss": "square", "intercept": bool(np.any(model.intercept))}
     stated: dict[str, Any] = {
-        name: getattr(info, name, usual.get(name)) if value is None else value
+        name: getattr(info, name, defaults.get(name)) if value is None else value
         for name, value in given.items()
     }
     reg = stated.pop("reg")
@@ -108,8 +126,12 @@ def certify(
         if (regs := as_regs(reg, problem)) is None:
             return proved(problem, start)
         found = [proved(part, restricted(start, own)) for own, part in parts(problem, regs)]
-    excess, distance, apart, value, least = zip(*map(dataclasses.astuple, found), strict=True)
-    return Certificate(sum(excess), math.hypot(*distance), max(apart), sum(value), sum(least))
+    excess, distance, sup_distance, value, lower_bound = zip(
+        *map(dataclasses.astuple, found), strict=True
+    )
+    return Certificate(
+        sum(excess), math.hypot(*distance), max(sup_distance), sum(value), sum(lower_bound)
+    )
 
 
 def compress(model: KernelModel, n_units: int) -> KernelModel:
@@ -118,8 +140,19 @@ def compress(model: KernelModel, n_units: int) -> KernelModel:
     Forward selection among the model's centres meets the Maurey-Jones-Barron bound. The centres
     then move to a local minimum of the distance, if the kernel is built in and they are dense.
 
-    The intercept is kept. So is the problem in ``info``, for :func:`certify`, but its
-    ``objective`` is NaN. A model that is small enough is returned as it is.
+    The intercept is kept. So is the problem that ``info`` states, for :func:`certify`, but
+    ``info.objective`` is NaN.
+
+    Parameters
+    ----------
+    model : KernelModel
+    n_units : int
+        The largest number of units that the result may have.
+
+    Returns
+    -------
+    KernelModel
+        The compressed model, or ``model`` itself if it is small enough already.
 
     Examples
     --------

@@ -36,12 +36,16 @@ from .running import Controls
 from .tune import as_groups
 from .units import UnitOptions, units_model
 
-#: The share of the time left that the fit gets. Error bars or probabilities follow it.
-_FITTING = 0.85
-#: Importances take about this many kernel values, on rows that number between the other two.
-_GRADIENT_WORK, _FEWEST_ROWS, _MOST_ROWS = 1 << 23, 32, 1024
-#: The rows whose left-out predictions calibrate an n-unit model, and fewer if the time is up.
-_CALIBRATION_ROWS, _HURRIED_ROWS = 2000, 256
+#: The fit gets this share of the time left. The rest is for error bars or probabilities.
+_FITTING_TIME_SHARE = 0.85
+#: Feature importances are computed from about this many kernel values.
+_IMPORTANCE_WORK = 1 << 23
+_MIN_IMPORTANCE_ROWS = 32
+_MAX_IMPORTANCE_ROWS = 1024
+#: An n-unit model is calibrated by the left-out predictions of this many rows.
+_CALIBRATION_ROWS = 2000
+#: If the time is already up, calibration uses only this many rows.
+_LATE_CALIBRATION_ROWS = 256
 
 
 class Recipe(NamedTuple):
@@ -62,6 +66,8 @@ class Recipe(NamedTuple):
 
 
 class Fitted(NamedTuple):
+    """A fitted model, with the other results that an estimator exposes as attributes."""
+
     model: KernelModel
     reg: Any
     n_iter: int
@@ -72,13 +78,13 @@ class Fitted(NamedTuple):
 def fit_regression(
     recipe: Recipe, X: Any, y: Any, weight: Any, groups: Any
 ) -> tuple[Fitted, Bars | None]:
-    """The model, with error bars if the loss is one of the residual."""
+    """The fitted model, with error bars if the loss is a function of the residual."""
     fit = _EstimatorFit(recipe, X, y, weight, groups)
     problem, loss = fit.problem, recipe.loss
     kernel, reg, freedom = fit.choose(own_regs=True)
     shares_centers = recipe.units is not None and problem.k > 1 and recipe.kernel is None
     if shares_centers and loss._quadratic and fit.is_unbounded:
-        # No output may count for more by its units.
+        # The outputs are standardised, so that none counts for more because of its units.
         sizes = np.sqrt(np.where(problem.spread > 0, problem.spread, 1))
         model = fit.solve(fit.problem_of(X, y / sizes, weight), kernel, reg)
         model = rescaled(model, problem, sizes)
@@ -92,7 +98,8 @@ def fit_regression(
     if loss._quadratic and chosen:
         warn_of_outliers(left.sample, left.f, problem)
     if isinstance(loss, Quantile) and chosen and problem.trend:
-        # A fit passes through some of its own rows, so it leaves more new ones outside.
+        # A quantile fit passes through some of its own rows, so more new rows than training rows
+        # fall beyond it. The left-out residuals correct the intercept for that.
         shift = loss._constant(left.sample.y - left.f, left.sample.p)
         model, left = shifted(model, problem, shift), left._replace(f=left.f + shift)
     return fitted._replace(model=model), fitted_bars(model, left, problem, freedom, rows)
@@ -107,7 +114,8 @@ def fit_classes(
     output for each pair of classes instead.
     """
     fit = _EstimatorFit(recipe, X, y, weight, groups)
-    (kernel, reg, _), k, rows = fit.choose(own_regs=False), fit.problem.k, None
+    kernel, reg, _ = fit.choose(own_regs=False)
+    k, rows = fit.problem.k, None
     if pairwise:
         model, rows, infos = _fit_pairs(fit, X, y.argmax(axis=1), weight, kernel, reg)
     else:
@@ -136,6 +144,7 @@ class _EstimatorFit:
         #: The rows from which the kernel was chosen, which calibration can use again.
         self._sample: Records | None = None
         units = recipe.units or UnitOptions()
+        #: Whether neither the norm nor the excess has a bound, which would tie outputs together.
         self.is_unbounded = recipe.max_norm is None and units.max_excess is None
 
     def problem_of(self, X: Any, y: Any, weight: Any) -> Problem:
@@ -166,28 +175,34 @@ class _EstimatorFit:
         request = Request.of(
             problem, recipe.kernel, reg, n_units=n_units, matrix=not learns, own_regs=own_regs
         )
-        log, rng = SearchLog(Clock(TUNING * recipe.clock.left)), recipe.controls.random_state
+        log = SearchLog(Clock(TUNING * recipe.clock.left))
+        rng = recipe.controls.random_state
         choice = select_model(problem, request, as_generator(rng), log, self._groups)
         best, freedom, self._sample = choice
-        # As the kernel changes, so does the reg that suits it.
+        # If the fit goes on to learn the kernel, it must choose reg again to suit that kernel.
         return Candidate(best.kernel, "auto" if learns and reg is None else best.reg, freedom)
 
     def solve(
         self, problem: Problem, kernel: Kernel, reg: Any, seconds: float | None = None
     ) -> KernelModel:
         recipe = self.recipe
-        clock = Clock(_FITTING * recipe.clock.left if seconds is None else seconds)
+        clock = Clock(_FITTING_TIME_SHARE * recipe.clock.left if seconds is None else seconds)
         problem = problem.but(kernel=kernel, reg=one_reg(reg))
         if recipe.units is None:
             return exact_model(problem, reg, recipe.controls, clock, recipe.solver)
         return units_model(problem, reg, recipe.controls, clock, recipe.units)
 
     def described(self, model: KernelModel, reg: Any, infos: list[FitInfo | None]) -> Fitted:
-        """With what an estimator shows of it. `infos` are the records of the solves behind it."""
-        n_iter, found = max(1, *(info.n_iter for info in infos if info)), None
+        """The model with its reported results. `infos` are the records of the solves behind it."""
+        n_iter = max(1, *(info.n_iter for info in infos if info))
+        found = None
         if model.kernel._differentiable and is_dense(model.centers):
             k = np.size(model.intercept)
-            count = np.clip(_GRADIENT_WORK // (k * model.n_units + 1), _FEWEST_ROWS, _MOST_ROWS)
+            count = np.clip(
+                _IMPORTANCE_WORK // (k * model.n_units + 1),
+                _MIN_IMPORTANCE_ROWS,
+                _MAX_IMPORTANCE_ROWS,
+            )
             if is_dense((rows := fixed_sample(self.problem.rows, int(count))).X):
                 found = importances(model.predict_gradient, rows.X, rows.p, k)
         return Fitted(model, model.info.reg if model.info else reg, n_iter, found)
@@ -195,10 +210,11 @@ class _EstimatorFit:
     def left_out(
         self, fitted: Fitted, rows: Array | None = None, mixing: Array | None = None
     ) -> tuple[LeftOut, Array | None]:
-        """What the model would have predicted for its own rows, had it not seen them.
+        """What the model would have predicted for each of its own rows, had that row been left out.
 
-        With it come the rows that are an exact model's centres. `rows` are those of a model without
-        a record, as the caller numbers them.
+        The second result holds the indices of the rows that are an exact model's centres, or is
+        None. For a model without `info`, pass those indices as `rows`, in the numbering of the
+        caller's X. `mixing` is the matrix that turned y into the model's targets, if there was one.
         """
         recipe, problem, sample, model = self.recipe, self.problem, self._sample, fitted.model
         (m, d), info = problem.rows.shape, model.info
@@ -208,7 +224,7 @@ class _EstimatorFit:
         singular = (info and info.solver == "pivoted") or model.kernel._dimension(d) <= m
         rows = info.center_indices if info else rows
         if recipe.units is not None or late or singular or rows is None:
-            rows, m = None, _HURRIED_ROWS if late else _CALIBRATION_ROWS
+            rows, m = None, _LATE_CALIBRATION_ROWS if late else _CALIBRATION_ROWS
         elif problem.counted is not None:
             rows = np.flatnonzero(problem.counted).searchsorted(rows)
         rng, labels = np.random.default_rng(0), has_labels(problem)
@@ -223,12 +239,16 @@ class _EstimatorFit:
 def _fit_pairs(
     fit: _EstimatorFit, X: Points, labels: Array, weight: Array | None, kernel: Kernel, reg: float
 ) -> tuple[KernelModel, Array, list[FitInfo | None]]:
-    """One class against one: the joined model, the rows that are its centres, and the records.
+    """Fit a one-against-one classifier, with an output for each pair of classes.
 
-    Each pair's loss keeps its share of the whole, so all pairs have the same C.
+    Returns the joined model, the rows that are its centres, and each pair's `info`. Each pair's
+    loss keeps its share of the whole, so all pairs have the same C.
     """
-    totals, clock, parts, infos = np.bincount(labels, weight), fit.recipe.clock, [], []
-    pairs, fitting = list(combinations(range(len(totals)), 2)), clock.part(_FITTING)
+    totals = np.bincount(labels, weight)
+    pairs = list(combinations(range(len(totals)), 2))
+    clock = fit.recipe.clock
+    fitting = clock.part(_FITTING_TIME_SHARE)
+    parts, infos = [], []
     for output, (first, second) in enumerate(pairs):
         rows = np.flatnonzero((labels == first) | (labels == second))
         signs = np.where(labels[rows, None] == second, 1.0, -1.0)

@@ -1,4 +1,8 @@
-"""fit_exact."""
+"""`fit_exact`, which fits the exact minimiser of E, with a unit for each row that matters.
+
+Depending on the loss, this is kernel ridge regression, kernel logistic regression or a support
+vector machine, among others. The solvers are in `_solvers/exact`.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -49,9 +53,9 @@ def fit_exact(
         "auto" is one number, chosen as :func:`tune` does. Outputs with a reg of their own are
         solved, and shown to a callback, in turn. Only the square loss takes 0 without ``max_norm``.
     loss : str or Loss
-        V; see :mod:`rkhs_fast.losses`.
+        The loss V; see :mod:`rkhs_fast.losses`.
     sample_weight : array-like of shape (m,), optional
-        p is this divided by its sum.
+        The weights p are these divided by their sum.
     intercept : bool
         Whether to fit b, which is not penalised. A ``Linear`` term of the kernel then gets an
         ``origin`` at the data if that is far from 0, which changes only b and the rounding.
@@ -62,20 +66,26 @@ def fit_exact(
         "cholesky", which stores one triangle of K, and "cg", which never stores K. Losses with
         kinks take "dual".
     init : KernelModel, optional
-        A model to start from. Its units count where their centres are rows of X.
+        A model to start from. Only the units whose centres are rows of X are used.
     tol : float, optional
         The relative residual for the square loss (by default 1e-11). For the other losses, the
         duality gap relative to E (1e-12 if smooth, 1e-5 with kinks).
     max_iter : int, optional
+        The cap on the solver's iterations.
     max_time : float, optional
-        Seconds. If the exact model would be late, the result has fewer units, and its
-        ``stop_reason`` is "time".
+        A time limit in seconds. If the exact model would be late, the result has fewer units, and
+        its ``stop_reason`` is "time".
     random_state : int, numpy.random.Generator or None
         Seeds the preconditioner of "cg", and the sample of ``reg="auto"``.
     callback : callable, optional
         Called with a :class:`State` after each iteration. A true result stops the fit.
     progress : bool
         Whether to show a progress bar.
+
+    Returns
+    -------
+    KernelModel
+        The fitted model. Its ``info`` records the problem and how the solver ended.
 
     Raises
     ------
@@ -120,7 +130,7 @@ def exact_model(
     solver: str = "auto",
     init: KernelModel | None = None,
 ) -> KernelModel:
-    """`fit_exact` of a validated problem. `reg` may hold one value for each output."""
+    """`fit_exact` for a validated problem. `reg` may hold one value for each output."""
     check_penalised(problem)
     as_choice(solver, "solver", solvers_for(problem.loss))
     problem = with_origin(problem)

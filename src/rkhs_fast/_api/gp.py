@@ -1,4 +1,9 @@
-"""fit_gp."""
+"""`fit_gp`, which validates its arguments and fits a Gaussian process.
+
+The kernel and the noise are learned by the marginal likelihood (Rasmussen and Williams, 2006), with
+or without a prior. The default kernel has a length scale for each feature (ARD). With `n_units`,
+the centres are the inducing points of Titsias (2009).
+"""
 
 import re
 from typing import Any
@@ -19,8 +24,8 @@ from .._runtime.scalars import as_choice, as_count, as_flag, as_generator, as_nu
 from .._selection.process import ProcessOptions, fit_process
 from ..kernels import Kernel, Matern
 
-#: The square matrices of the centres that a step holds at once.
-_MATRICES = 14
+#: A step of the search with n units holds this many n x n matrices at once.
+_STEP_MATRICES = 14
 
 
 def fit_gp(
@@ -50,11 +55,11 @@ def fit_gp(
     y : array-like of shape (m,) or (m, k)
         Several outputs share the kernel, up to a learned factor for each.
     kernel : Kernel, optional
-        By default a Matérn 5/2 with an amplitude and a scale per feature. Its own parameters are
-        one more start.
+        By default a Matérn 5/2 with an amplitude and a scale per feature. The parameters of a
+        given kernel are one more starting point for the search.
     noise : "auto", float or array-like of shape (m,)
         The variance of the noise, in the squared units of y. "auto" learns one number, or one
-        for each output if theirs are far apart.
+        for each output if the outputs' noises are far apart.
     learn : bool
         Whether to learn the kernel's parameters. A kernel that has no amplitude then gains one.
     n_units : int, optional
@@ -71,15 +76,21 @@ def fit_gp(
         function takes the kernel's ``parameters`` and returns their log density.
     tol : float, optional
         The search ends once ten steps gain less than this in log likelihood for each entry of y,
-        or no slope is steeper. By default 1e-6, and 5e-4 with ``n_units``.
+        or once no slope is steeper than this. By default it is 1e-6, or 5e-4 with ``n_units``.
     max_iter : int, optional
+        The cap on the search's iterations.
     random_state : int, numpy.random.Generator or None
-        Seeds the samples of rows that give a start, and the first centres.
+        Seeds the samples of rows that give a start, and the initial centres.
+
+    Returns
+    -------
+    GaussianProcess
+        The posterior, with the learned kernel and noise.
 
     Raises
     ------
     MemoryError
-        Before allocating, if the fit would not fit.
+        Before allocating, if the fit needs more memory than is available.
 
     Warns
     -----
@@ -138,7 +149,7 @@ def _require_memory(problem: Problem, n_units: int | None) -> None:
     m = problem.rows.shape[0]
     if n_units:
         n = min(n_units, m)
-        memory.require(8 * _MATRICES * n**2, f"a Gaussian process of {n} units", "Use fewer.")
+        memory.require(8 * _STEP_MATRICES * n**2, f"a Gaussian process of {n} units", "Use fewer.")
     else:
         memory.require(
             8 * Triangle.entries(m),
@@ -150,7 +161,10 @@ def _require_memory(problem: Problem, n_units: int | None) -> None:
 def _as_problem(
     X: Any, y: Any, kernel: Kernel | None, noise: Any, intercept: bool, n_units: int | None
 ) -> tuple[Problem, Array | None]:
-    """And the noise, if it is fixed. A bound's rows are weighted by its inverse."""
+    """The validated problem, and the noise if it is fixed.
+
+    With `n_units`, the rows are weighted by the inverse of a fixed noise.
+    """
     needs_all = None if n_units else "fit_gp without n_units"
     options: dict[str, Any] = {"reg": 0.0, "intercept": intercept, "needs_all": needs_all}
     problem = as_problem(X, y, Matern() if kernel is None else kernel, **options)

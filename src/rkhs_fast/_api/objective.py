@@ -1,4 +1,4 @@
-"""E as a function of the units, for callers who bring their own optimizer."""
+"""`UnitObjective`, which gives E and its gradients to callers who bring their own optimizer."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -22,8 +22,8 @@ from ..losses import Loss, _as_loss
 from .running import as_centers, check_penalised, run_solver
 
 _VARIABLES = ("weights", "centers", "intercept", "length_scale", "parameters")
-#: The variables whose gradients need the kernel's.
-_MOVING = ("centers", "length_scale", "parameters")
+#: The gradients in these variables need the kernel's own gradient.
+_KERNEL_VARIABLES = ("centers", "length_scale", "parameters")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class Evaluation:
     d_weights, d_centers : ndarray or None
     d_intercept, d_length_scale : float, ndarray or None
     d_parameters : ndarray or None
-        In ``kernel.parameters``.
+        The gradient in ``kernel.parameters``.
     """
 
     __module__ = "rkhs_fast"
@@ -58,7 +58,7 @@ class UnitObjective:
     Parameters
     ----------
     X : array-like, sparse matrix or Dask array of shape (m, d)
-        Copied, as y and ``sample_weight`` are, unless it is a memory map or a Dask array.
+        It is copied, as y and ``sample_weight`` are, unless it is a memory map or a Dask array.
     y : array-like of shape (m,) or (m, k)
     kernel : Kernel
     reg : float
@@ -107,7 +107,25 @@ class UnitObjective:
         parameters: Any = None,
         rows: Any = None,
     ) -> float:
-        """E alone. The arguments are those of :meth:`value_and_grad`."""
+        """E alone, without its gradients.
+
+        Parameters
+        ----------
+        weights : array-like of shape (n,) or (n, k)
+            It has a column for each column of y.
+        centers : array-like of shape (n, d)
+        intercept : float or array-like of shape (k,)
+        length_scale : float or array-like of shape (d,), optional
+            Replaces the kernel's length scale. A nested kernel has none of its own.
+        parameters : array-like, optional
+            Replaces ``kernel.parameters``, for any kernel. Pass this or ``length_scale``.
+        rows : slice, array of indices or boolean mask, optional
+            A minibatch. If its rows are drawn uniformly, the result is an unbiased estimate.
+
+        Returns
+        -------
+        float
+        """
         kernel = {"length_scale": length_scale, "parameters": parameters}
         return self.value_and_grad(
             weights, centers, intercept=intercept, rows=rows, wrt=(), **kernel
@@ -128,24 +146,31 @@ class UnitObjective:
 
         Parameters
         ----------
-        weights : array-like of shape (n,) or (n, k), as y is
+        weights : array-like of shape (n,) or (n, k)
+            It has a column for each column of y.
         centers : array-like of shape (n, d)
         intercept : float or array-like of shape (k,)
         length_scale : float or array-like of shape (d,), optional
-            Replaces the kernel's. A nested kernel has none of its own.
+            Replaces the kernel's length scale. A nested kernel has none of its own.
         parameters : array-like, optional
             Replaces ``kernel.parameters``, for any kernel. Pass this or ``length_scale``.
         rows : slice, array of indices or boolean mask, optional
             A minibatch. If its rows are drawn uniformly, the result is an unbiased estimate.
         wrt : str or collection of str
-            Among "weights", "centers", "intercept", "length_scale" and "parameters".
+            The variables to differentiate in, among "weights", "centers", "intercept",
+            "length_scale" and "parameters".
+
+        Returns
+        -------
+        Evaluation
+            E, and the gradients that ``wrt`` names.
         """
         wrt = [as_choice(v, "wrt", _VARIABLES) for v in ([wrt] if isinstance(wrt, str) else wrt)]
         problem = self._at(length_scale, parameters)
         centers = as_centers(centers, problem)
         W = self._weights(weights, centers)
         b = as_intercept(intercept, problem.outputs)
-        if moving := [name for name in wrt if name in _MOVING]:
+        if moving := [name for name in wrt if name in _KERNEL_VARIABLES]:
             problem.kernel._require_gradient(f"wrt={moving[0]!r}", centers)
         if rows is not None:
             problem = problem.but(rows=_minibatch(problem.rows.in_memory("rows="), rows))
@@ -173,7 +198,22 @@ class UnitObjective:
         length_scale: Any = None,
         parameters: Any = None,
     ) -> KernelModel:
-        """The model with these centres whose weights, and intercept if asked, minimise E."""
+        """The model with these centres whose weights, and intercept if asked, minimise E.
+
+        Parameters
+        ----------
+        centers : array-like of shape (n, d)
+        intercept : bool
+            Whether to fit b, which is not penalised.
+        length_scale : float or array-like of shape (d,), optional
+            Replaces the kernel's length scale. A nested kernel has none of its own.
+        parameters : array-like, optional
+            Replaces ``kernel.parameters``, for any kernel. Pass this or ``length_scale``.
+
+        Returns
+        -------
+        KernelModel
+        """
         problem = self._at(length_scale, parameters).but(trend=as_trend(intercept))
         check_penalised(problem)
         check_labels(problem.rows, problem.loss, problem.outputs, fitting=True)

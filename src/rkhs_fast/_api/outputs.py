@@ -1,4 +1,9 @@
-"""One reg for each output. E is then a sum of problems, each with the outputs that share a reg."""
+"""Fits in which each output has its own reg.
+
+E is then a sum of independent problems, one for the outputs of each distinct reg. The functions
+here split a problem into those parts, fit them and join their models. They also adjust a fitted
+model's outputs while keeping its `info` true.
+"""
 
 import dataclasses
 import math
@@ -23,8 +28,88 @@ from .._solvers.weights.solve import solve_weights
 from ..kernels import Kernel
 from .running import check_penalised, run_solver
 
-#: The share of the time for placing centres, before each reg gets its weights.
-_PLACING = 0.7
+#: Placing the centres gets this share of the time, before the weights are solved at each reg.
+_PLACING_TIME_SHARE = 0.7
+
+
+def one_reg(reg: Any) -> Any:
+    """The single reg to state in a problem. It is `OPEN` for "auto", or for one reg per output."""
+    if isinstance(reg, str) and reg != "auto":
+        raise ValueError(f'reg must be a number or "auto", got {reg!r}')
+    return OPEN if isinstance(reg, str) or np.ndim(reg) else as_number(reg, "reg", at_least=0)
+
+
+def as_regs(reg: Any, problem: Problem) -> Array | None:
+    """The validated regs if there is one for each output, and otherwise None."""
+    if not np.ndim(reg):
+        return None
+    regs = arrays.frozen(arrays.as_real(reg, "reg"), np.float64)
+    if regs.shape != problem.outputs:
+        raise ValueError(
+            f"reg must be a number or one per output, shape {problem.outputs}, got {regs.shape}"
+        )
+    if regs.min() < 0:
+        raise ValueError(f"reg must be at least 0, but reg[{regs.argmin()}] is {regs.min():g}")
+    if problem.loss._coupled or problem.max_norm is not None:
+        cause = "the loss" if problem.loss._coupled else "max_norm"
+        raise ValueError(f"{cause} ties the outputs together, so reg must be one number")
+    check_penalised(problem.but(reg=float(regs.min())))
+    return regs
+
+
+def parts(problem: Problem, regs: Array) -> Iterator[tuple[Array, Problem]]:
+    """Yield, for each distinct reg, the indices of its outputs and their own problem."""
+    for reg in np.unique(regs):
+        rows = problem.rows.picked(outputs := np.flatnonzero(regs == reg))
+        own = problem.but(rows=rows, reg=float(reg), outputs=outputs.shape, moments=moments(rows))
+        yield outputs, without_loss_floor(own.but(loss=problem.loss._stated, target_names=None))
+
+
+def restricted(solution: Solution, outputs: Array) -> Solution:
+    weights = solution.weights.take(outputs, axis=1)
+    return solution.but(weights=weights, intercept=solution.intercept[outputs])
+
+
+def each_output(
+    problem: Problem,
+    regs: Array,
+    fit: Callable[[Problem, Solution | None, Clock], KernelModel],
+    start: Solution | None,
+    clock: Clock,
+) -> KernelModel:
+    """Fit each of the problem's `parts` in an equal share of the time, and join the models."""
+    problems, models = list(parts(problem, regs)), []
+    for done, (outputs, part) in enumerate(problems):
+        own = Clock(clock.left / (len(problems) - done))
+        models.append(fit(part, start and restricted(start, outputs).but(reg=part.reg), own))
+    model = _joined_fits(models, [outputs for outputs, _ in problems], regs)
+    return model._named(problem.feature_names, problem.target_names)
+
+
+def on_shared_centers(
+    problem: Problem, regs: Array, place: Callable[[Problem, Clock], KernelModel], clock: Clock
+) -> KernelModel:
+    """Place the centres at one typical reg, and then solve for each output's weights at its own.
+
+    The typical reg is a geometric mean, in which each output counts as much as it does in E.
+    """
+    if regs.min() == regs.max():
+        return _with_info(
+            place(problem.but(reg=float(regs[0])), clock), reg=regs, effective_reg=regs
+        )
+    sizes = problem.spread * (regs > 0) if problem.spread[regs > 0].any() else 1.0 * (regs > 0)
+    typical = math.exp(np.average(np.log(np.where(regs > 0, regs, 1)), weights=sizes))
+    first = place(problem.but(reg=typical), Clock(_PLACING_TIME_SHARE * clock.left))
+
+    def solve(part: Problem, settings: Settings) -> Solution:
+        return solve_weights(part, first.centers, settings)
+
+    placed = problem.but(kernel=first.kernel)
+    model = each_output(placed, regs, lambda part, *_: run_solver(part, solve), None, clock)
+    assert first.info is not None
+    unfinished = {"converged": False, "stop_reason": first.info.stop_reason}
+    changes: dict[str, Any] = {} if first.info.converged else unfinished
+    return _with_info(model, center_indices=first.info.center_indices, **changes)
 
 
 class OutputPart(NamedTuple):
@@ -44,7 +129,7 @@ class OutputPart(NamedTuple):
 
 
 def joined(kernel: Kernel, X: Points, parts: Sequence[OutputPart], k: int) -> KernelModel:
-    """One model with k outputs, so that a centre that parts share is evaluated once."""
+    """Join the parts in one model of k outputs, in which a shared centre is evaluated once."""
     used = np.unique(np.concatenate([part.rows for part in parts]))
     memory.require(
         16 * len(used) * k, f"a model of {len(used)} units and {k} outputs", "Fit fewer outputs."
@@ -56,91 +141,67 @@ def joined(kernel: Kernel, X: Points, parts: Sequence[OutputPart], k: int) -> Ke
     return KernelModel(kernel, X[used], weights, intercept)
 
 
-def one_reg(reg: Any) -> Any:
-    """The reg of a problem, which is open if it is "auto" or there is one for each output."""
-    if isinstance(reg, str) and reg != "auto":
-        raise ValueError(f'reg must be a number or "auto", got {reg!r}')
-    return OPEN if isinstance(reg, str) or np.ndim(reg) else as_number(reg, "reg", at_least=0)
-
-
-def as_regs(reg: Any, problem: Problem) -> Array | None:
-    """None unless there is one for each output."""
-    if not np.ndim(reg):
-        return None
-    regs = arrays.frozen(arrays.as_real(reg, "reg"), np.float64)
-    if regs.shape != problem.outputs:
-        raise ValueError(
-            f"reg must be a number or one per output, shape {problem.outputs}, got {regs.shape}"
-        )
-    if regs.min() < 0:
-        raise ValueError(f"reg must be at least 0, but reg[{regs.argmin()}] is {regs.min():g}")
-    if problem.loss._coupled or problem.max_norm is not None:
-        cause = "the loss" if problem.loss._coupled else "max_norm"
-        raise ValueError(f"{cause} ties the outputs together, so reg must be one number")
-    check_penalised(problem.but(reg=float(regs.min())))
-    return regs
-
-
-def parts(problem: Problem, regs: Array) -> Iterator[tuple[Array, Problem]]:
-    """The outputs of each distinct reg, and their problem."""
-    for reg in np.unique(regs):
-        rows = problem.rows.picked(outputs := np.flatnonzero(regs == reg))
-        own = problem.but(rows=rows, reg=float(reg), outputs=outputs.shape, moments=moments(rows))
-        yield outputs, without_loss_floor(own.but(loss=problem.loss._stated, target_names=None))
-
-
-def restricted(solution: Solution, outputs: Array) -> Solution:
-    weights = solution.weights.take(outputs, axis=1)
-    return solution.but(weights=weights, intercept=solution.intercept[outputs])
-
-
-def each_output(
-    problem: Problem,
-    regs: Array,
-    fit: Callable[[Problem, Solution | None, Clock], KernelModel],
-    start: Solution | None,
-    clock: Clock,
+def _joined_fits(
+    models: Sequence[KernelModel], outputs: Sequence[Array], regs: Array
 ) -> KernelModel:
-    """Fit each part, in an equal share of the time."""
-    problems, models = list(parts(problem, regs)), []
-    for done, (outputs, part) in enumerate(problems):
-        own = Clock(clock.left / (len(problems) - done))
-        models.append(fit(part, start and restricted(start, outputs).but(reg=part.reg), own))
-    model = _joined_fits(models, [outputs for outputs, _ in problems], regs)
-    return model._named(problem.feature_names, problem.target_names)
-
-
-def on_shared_centers(
-    problem: Problem, regs: Array, place: Callable[[Problem, Clock], KernelModel], clock: Clock
-) -> KernelModel:
-    """Centres are placed at one reg, in which an output counts as it does in E."""
-    if regs.min() == regs.max():
-        return _with_info(
-            place(problem.but(reg=float(regs[0])), clock), reg=regs, effective_reg=regs
+    """Join the parts' models and their `info`. A centre that parts share is evaluated once."""
+    infos = [model.info for model in models if model.info is not None]
+    centers = reduce(arrays.stack, (model.centers for model in models))
+    indices = [info.center_indices for info in infos if info.center_indices is not None]
+    if len(indices) == len(models):
+        rows, first, place = np.unique(
+            np.concatenate(indices), return_index=True, return_inverse=True
         )
-    sizes = problem.spread * (regs > 0) if problem.spread[regs > 0].any() else 1.0 * (regs > 0)
-    typical = math.exp(np.average(np.log(np.where(regs > 0, regs, 1)), weights=sizes))
-    first = place(problem.but(reg=typical), Clock(_PLACING * clock.left))
+    else:
+        rows, (first, place) = None, arrays.distinct_rows(centers)
+    places = np.split(place, np.cumsum([model.n_units for model in models]))
+    found = [
+        OutputPart(own, units, model.weights, model.intercept)
+        for model, own, units in zip(models, outputs, places, strict=False)
+    ]
+    model = joined(models[0].kernel, centers[first], found, len(regs))
+    return model._but(info=_joined_info(infos, outputs, regs, rows))
 
-    def solve(part: Problem, settings: Settings) -> Solution:
-        return solve_weights(part, first.centers, settings)
 
-    placed = problem.but(kernel=first.kernel)
-    model = each_output(placed, regs, lambda part, *_: run_solver(part, solve), None, clock)
-    assert first.info is not None
-    unfinished = {"converged": False, "stop_reason": first.info.stop_reason}
-    changes: dict[str, Any] = {} if first.info.converged else unfinished
-    return _with_info(model, center_indices=first.info.center_indices, **changes)
+def _joined_info(
+    infos: Sequence[FitInfo], outputs: Sequence[Array], regs: Array, rows: Array | None
+) -> FitInfo:
+    """The `info` of the joined model.
+
+    Its history is that of each part in turn, with the other parts counted at their final E.
+    """
+
+    def merged(name: str, merge: Callable[[list[Any]], Any]) -> Any:
+        values = [getattr(info, name) for info in infos]
+        return None if any(value is None for value in values) else merge(values)
+
+    total, order = merged("objective", sum), np.argsort(np.concatenate(outputs))
+    return dataclasses.replace(
+        next((info for info in infos if not info.converged), infos[0]),
+        reg=regs,
+        effective_reg=regs,
+        objective=total,
+        n_iter=merged("n_iter", sum),
+        rank=merged("rank", max),
+        history=tuple(value + total - info.objective for info in infos for value in info.history),
+        center_indices=rows,
+        residual=merged("residual", max),
+        gap=merged("gap", sum),
+        multipliers=merged("multipliers", lambda found: np.hstack(found)[:, order]),
+    )
 
 
 def rescaled(model: KernelModel, problem: Problem, units: Array) -> KernelModel:
-    """The square-loss model of y, from that of y / units. Its weights are as good as they were."""
+    """The square-loss model of y, from the model of y / units. The weights stay as accurate."""
     model = model._but(weights=model.weights * units, intercept=model.intercept * units)
     return _with_info(model, objective=_objective(model, problem), history=())
 
 
 def shifted(model: KernelModel, problem: Problem, shift: Array) -> KernelModel:
-    """With an intercept that left-out rows have moved away from the minimum of E."""
+    """The model with `shift` added to its intercept, and its `info` brought up to date.
+
+    The shift comes from left-out rows, and moves the model away from the minimum of E.
+    """
     assert model.info is not None
     info, shift = model.info, shift.reshape(np.shape(model.intercept))
     value = _objective(model := model._but(intercept=model.intercept + shift), problem)
@@ -163,50 +224,3 @@ def _objective(model: KernelModel, problem: Problem) -> float:
 def _with_info(model: KernelModel, **changes: Any) -> KernelModel:
     assert model.info is not None
     return model._but(info=dataclasses.replace(model.info, **changes))
-
-
-def _joined_fits(
-    models: Sequence[KernelModel], outputs: Sequence[Array], regs: Array
-) -> KernelModel:
-    """One model, in which a centre that the parts share is evaluated once."""
-    infos = [model.info for model in models if model.info is not None]
-    centers = reduce(arrays.stack, (model.centers for model in models))
-    indices = [info.center_indices for info in infos if info.center_indices is not None]
-    if len(indices) == len(models):
-        rows, first, place = np.unique(
-            np.concatenate(indices), return_index=True, return_inverse=True
-        )
-    else:
-        rows, (first, place) = None, arrays.distinct_rows(centers)
-    places = np.split(place, np.cumsum([model.n_units for model in models]))
-    found = [
-        OutputPart(own, units, model.weights, model.intercept)
-        for model, own, units in zip(models, outputs, places, strict=False)
-    ]
-    model = joined(models[0].kernel, centers[first], found, len(regs))
-    return model._but(info=_joined_info(infos, outputs, regs, rows))
-
-
-def _joined_info(
-    infos: Sequence[FitInfo], outputs: Sequence[Array], regs: Array, rows: Array | None
-) -> FitInfo:
-    """The history of each part in turn, with the others at their last E."""
-
-    def merged(name: str, merge: Callable[[list[Any]], Any]) -> Any:
-        values = [getattr(info, name) for info in infos]
-        return None if any(value is None for value in values) else merge(values)
-
-    total, order = merged("objective", sum), np.argsort(np.concatenate(outputs))
-    return dataclasses.replace(
-        next((info for info in infos if not info.converged), infos[0]),
-        reg=regs,
-        effective_reg=regs,
-        objective=total,
-        n_iter=merged("n_iter", sum),
-        rank=merged("rank", max),
-        history=tuple(value + total - info.objective for info in infos for value in info.history),
-        center_indices=rows,
-        residual=merged("residual", max),
-        gap=merged("gap", sum),
-        multipliers=merged("multipliers", lambda found: np.hstack(found)[:, order]),
-    )

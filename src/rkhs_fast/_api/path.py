@@ -1,4 +1,7 @@
-"""reg_path."""
+"""`reg_path`, the regularisation path of the square loss.
+
+One eigendecomposition gives the model and its exact leave-one-out error at every reg.
+"""
 
 from typing import Any
 
@@ -20,8 +23,9 @@ from .._solvers.weights.ridge import solve_ridge
 from ..kernels import Kernel
 from .running import as_centers, run_solver, with_origin
 
-#: Below this share of the kernel's height, reg is too near the eigenvalues' rounding.
-_RESOLVED = 1e-9
+#: Below this share of the kernel's mean diagonal, reg is too near the rounding error of the
+#: eigenvalues, so the model is solved for afresh.
+_MIN_RELATIVE_REG = 1e-9
 
 
 class RegPath:
@@ -30,6 +34,7 @@ class RegPath:
     Attributes
     ----------
     regs : ndarray of shape (r,)
+        The grid of values that was given.
     loo_error : ndarray of shape (r,) or (r, k)
         The weighted mean square error of predicting each row from a fit, at the same reg, to the
         other rows. It is ``inf`` where some row is fitted so exactly that rounding hides it.
@@ -47,12 +52,22 @@ class RegPath:
         self.best_reg = least_error_reg(regs, errors)
 
     def model(self, reg: float | None = None) -> KernelModel:
-        """The model at any reg, by default the best, without another decomposition."""
+        """The model at any reg, without another eigendecomposition.
+
+        Parameters
+        ----------
+        reg : float, optional
+            It need not be in ``regs``. The default is ``best_reg``.
+
+        Returns
+        -------
+        KernelModel
+        """
         reg = self.best_reg if reg is None else as_number(reg, "reg", at_least=0)
         problem, path = self._problem.but(reg=reg), self._path
 
         def solve(problem: Problem, settings: Settings) -> Solution:
-            if reg >= _RESOLVED * path.scale:
+            if reg >= _MIN_RELATIVE_REG * path.scale:
                 return path.solution(reg)
             if isinstance(path, ExactPath):
                 return solve_exact(problem, settings)
@@ -84,7 +99,13 @@ def reg_path(
         Fixed centres, at a cost of O(m n^2). By default the exact model, at O(m^3).
     sample_weight : array-like of shape (m,), optional
     intercept : bool
-        Without ``centers``, a ``Linear`` term then gets an origin as in :func:`fit_exact`.
+        Whether to fit an intercept, which is not penalised. Without ``centers``, a ``Linear`` term
+        then gets an origin as in :func:`fit_exact`.
+
+    Returns
+    -------
+    RegPath
+        The errors and the best reg. It can also give the model at any reg.
 
     Examples
     --------

@@ -1,4 +1,4 @@
-"""A report of what the library runs on."""
+"""`show_config`, which reports the software and hardware that the library runs on."""
 
 import platform
 from importlib.metadata import version

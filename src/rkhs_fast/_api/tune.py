@@ -1,4 +1,4 @@
-"""tune."""
+"""`tune`, which validates its arguments and runs the search for a kernel and reg."""
 
 from typing import Any
 
@@ -36,8 +36,9 @@ def tune(
 ) -> Tuning:
     """Choose a kernel and ``reg`` by the loss on left-out rows.
 
-    The search sees at most 8192 rows, so its time is bounded. Its kernel takes the features as
-    they are: no units or origin of a feature or an output changes the predictions.
+    The search sees at most 8192 rows, so its time is bounded. The chosen kernel takes the
+    features as they are: the predictions do not depend on the units or the origin of a feature or
+    an output.
 
     Parameters
     ----------
@@ -47,18 +48,28 @@ def tune(
         A kernel that is given is kept, and only ``reg`` is chosen.
     reg : "auto", float or array-like of shape (k,)
         A ``reg`` that is given is kept. "auto" gives one for each output if they need that.
-    loss, sample_weight, intercept
-        Those of the fit that will follow, as :func:`fit_exact` takes them.
+    loss : str or Loss
+        The loss of the fit that will follow, as :func:`fit_exact` takes it.
+    sample_weight : array-like of shape (m,), optional
+        The rows' weights in the fit that will follow.
+    intercept : bool
+        Whether the fit that will follow has an intercept.
     n_units : int, optional
-        Choose for :func:`fit_units`: a kernel without a cusp, wide enough for so few centres.
+        The size of a :func:`fit_units` model to choose for. The kernel then has no cusp, and is
+        wide enough for so few centres.
     groups : array-like of shape (m,), optional
         Rows with the same label are left out together, so the score is that of new groups.
     max_time : float, optional
-        Seconds, after which the best so far is returned.
+        A time limit in seconds, after which the best choice so far is returned.
     random_state : int, numpy.random.Generator or None
         Seeds the sample of the rows.
     progress : bool
         Whether to show a progress bar.
+
+    Returns
+    -------
+    Tuning
+        The chosen ``kernel`` and ``reg``, with their score and all the trials.
 
     Examples
     --------
@@ -71,27 +82,31 @@ def tune(
     """
     clock = as_clock(max_time)
     n_units = None if n_units is None else as_count(n_units, "n_units")
-    rng, shown, number = as_generator(random_state), as_flag(progress, "progress"), one_reg(reg)
+    rng, show_progress, single_reg = (
+        as_generator(random_state),
+        as_flag(progress, "progress"),
+        one_reg(reg),
+    )
     problem = as_problem(
         X,
         y,
         Gaussian() if kernel is None else kernel,
-        reg=number,
+        reg=single_reg,
         loss=loss,
         sample_weight=sample_weight,
         intercept=intercept,
     )
     fixed: Any = as_regs(reg, problem)
-    if fixed is None and number is not OPEN:
+    if fixed is None and single_reg is not OPEN:
         fixed = problem.reg
     request = Request.of(problem, kernel, fixed, n_units=n_units)
     labels = as_groups(groups, problem)
-    with Progress(shown) as bar:
+    with Progress(show_progress) as bar:
         return select_model(problem, request, rng, SearchLog(clock, bar), labels).tuning
 
 
 def as_groups(groups: Any, problem: Problem) -> Array | None:
-    """A whole number for each of the problem's rows."""
+    """Validate the group labels, and number them: one integer for each of the problem's rows."""
     if groups is None:
         return None
     labels = as_array(groups, "groups")

@@ -1,4 +1,9 @@
-"""fit_units."""
+"""`fit_units`, which validates its arguments and turns them into the plan of an n-unit fit.
+
+With fixed centres the model is a Nystrom approximation (Williams and Seeger, 2001). With moving
+centres it is a radial basis function network, if the kernel is radial. The fit itself is in
+`_centers`.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -71,21 +76,21 @@ def fit_units(
     y : array-like of shape (m,) or (m, k)
     kernel : Kernel
     reg : float, "auto" or array-like of shape (k,)
-        With one for each output, centres are placed at a mean reg and each gets its own weights.
-        "auto" chooses it, and again as the centres move: by the leave-one-out error under the
-        square loss, and otherwise on held-out rows. Only the square loss takes 0 without
-        ``max_norm``.
+        With one for each output, the centres are placed at a mean reg, and then each output's
+        weights are solved at its own. "auto" chooses reg, and does so again as the centres move: by
+        the leave-one-out error under the square loss, and otherwise on held-out rows. Only the
+        square loss takes 0 without ``max_norm``.
     n_units : int, optional
-        By default that of ``centers`` or ``init``. Chosen centres are distinct rows of X, so the
-        model has fewer units if X has fewer of those.
+        The number of units, by default that of ``centers`` or ``init``. Chosen centres are distinct
+        rows of X, so the model has fewer units if X has too few distinct rows.
     loss : str or Loss
-        V; see :mod:`rkhs_fast.losses`.
+        The loss V; see :mod:`rkhs_fast.losses`.
     sample_weight : array-like of shape (m,), optional
-        p is this divided by its sum.
+        The weights p are these divided by their sum.
     intercept : bool
         Whether to fit b, which is not penalised.
     centers : str or array-like of shape (n, d)
-        The first centres, or how to choose them: "greedy", "pivoted", "kmeans", "uniform" or
+        The initial centres, or how to choose them: "greedy", "pivoted", "kmeans", "uniform" or
         "auto". If ``n_units`` is more than are given, "auto" chooses the rest.
     move_centers : bool or "auto"
         "auto" moves them if the kernel is built in and the points are dense.
@@ -112,14 +117,21 @@ def fit_units(
     max_iter : int, optional
         The cap on one run of the optimizer. ``search`` and ``max_excess`` make several.
     max_time : float, optional
-        Seconds. The fit plans for this time, and returns the best model so far, with the
-        ``stop_reason`` "time", at most a tenth of it and one pass over the rows late. If there is
-        no time for all the rows it uses a sample of them, and then fewer units.
+        A time limit in seconds, for which the fit plans. When time runs out it returns the best
+        model so far, with the ``stop_reason`` "time". It is late by at most a tenth of the limit
+        plus one pass over the rows. If there is no time for all the rows, it uses a sample of them,
+        and then fewer units.
     random_state : int, numpy.random.Generator or None
+        Seeds the choice of centres, the samples of rows and the search.
     callback : callable, optional
         Called with a :class:`State` after each iteration. A true result stops the fit.
     progress : bool
         Whether to show a progress bar.
+
+    Returns
+    -------
+    KernelModel
+        The fitted model. Its ``info`` records the problem and how the fit ended.
 
     Warns
     -----
@@ -131,8 +143,8 @@ def fit_units(
     Notes
     -----
     When n d is at least m / 5, moving centres can fit the noise. ``learn_scale`` and
-    ``reg="auto"`` are then judged on a fifth of the rows, held out until the last steps.
-    ``certify`` and ``info.objective`` speak of the learned kernel, not the given one.
+    ``reg="auto"`` are then validated on a fifth of the rows, held out until the last steps.
+    ``certify`` and ``info.objective`` refer to the learned kernel, not the given one.
 
     Examples
     --------
@@ -167,8 +179,9 @@ def units_model(
     options: UnitOptions,
     init: KernelModel | None = None,
 ) -> KernelModel:
-    """`fit_units` of a validated problem. `reg` may hold one value for each output."""
-    (n_units, centers, move_centers, learn_scale, search, max_excess), tol = options, controls.tol
+    """`fit_units` for a validated problem. `reg` may hold one value for each output."""
+    n_units, centers, move_centers, learn_scale, search, max_excess = options
+    tol = controls.tol
     check_penalised(problem)
     regs = as_regs(reg, problem)
     if max_excess is not None:
@@ -190,6 +203,7 @@ def units_model(
         _moves(True, problem, start, f"learn_scale={learn_scale!r}")
     if plan.search is not None and not plan.move:
         raise ValueError(f"search={search!r} moves the centres, but these are fixed")
+    # Centres that have already moved to a minimum need no sweep, unless the size or kernel differs.
     if init is not None and init.info and init.info.converged and init.info.center_indices is None:
         plan = replace(plan, explore=plan.n_units > init.n_units or init.kernel != problem.kernel)
 
@@ -226,7 +240,7 @@ def _start(problem: Problem, centers: Any, init: Any) -> Solution | None:
 
 
 def _rows_of(init: KernelModel, problem: Problem) -> Array | None:
-    """The model's center_indices, if they still point at its centres."""
+    """The model's `center_indices`, if those rows of this problem are still its centres."""
     indices, rows = None if init.info is None else init.info.center_indices, problem.rows
     if indices is None or not isinstance(rows, Rows):
         return None
@@ -239,11 +253,12 @@ def _rows_of(init: KernelModel, problem: Problem) -> Array | None:
 
 
 def _count(n_units: Any, start: Solution | None, problem: Problem, *, growing: bool) -> int:
+    """The number of units to fit. For a model that is `growing`, it is the cap on that number."""
     given = 0 if start is None else len(start.weights)
     if n_units is None:
         if not (given or growing):
             raise ValueError("pass n_units, or else max_excess, an array of centers, or init")
-        return given + problem.rows.shape[0] * growing
+        return given + problem.rows.shape[0] if growing else given
     if (count := as_count(n_units, "n_units")) < given:
         raise ValueError(
             f"n_units is {count}, but {given} centres were given to start from; "
@@ -255,6 +270,7 @@ def _count(n_units: Any, start: Solution | None, problem: Problem, *, growing: b
 def _moves(
     choice: Any, problem: Problem, start: Solution | None, purpose: str = "move_centers=True"
 ) -> bool:
+    """Whether the centres move. It raises an error if they are asked to, but cannot."""
     points = [problem.rows.X] if isinstance(problem.rows, Rows) else []
     points += [] if start is None else [start.centers]
     if isinstance(choice, str):

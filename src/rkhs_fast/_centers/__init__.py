@@ -1,1 +1,4 @@
-"""Choosing and moving centres. `solve.py` is a whole n-unit fit."""
+"""Choosing the centres of an n-unit model, and moving them to lower the objective E.
+
+Start at `solve.py`, which is a whole n-unit fit.
+"""

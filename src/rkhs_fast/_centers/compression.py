@@ -1,4 +1,7 @@
-"""The function of n units that is nearest to a given one in the RKHS norm."""
+"""Compression of a model: the function of n units that is nearest to it in the RKHS norm.
+
+This is the reduced set method (Burges, 1996).
+"""
 
 from collections.abc import Collection
 
@@ -19,22 +22,16 @@ from .greedy import best_pivots
 from .loop import GAIN, Criterion, Loop
 
 
-class _Distance(Criterion):
-    """Huge weights that cancel can make a distance look smaller than it is."""
-
-    def __init__(self, height: float) -> None:
-        self._rounding = 1e-16 * height
-
-    def score(self, solution: Solution) -> float:
-        return solution.objective + self._rounding * dot(solution.weights, solution.weights)
-
-
 def nearest_function(kernel: Kernel, centers: Points, W: Array, n: int) -> Solution:
-    """Forward selection among the centres, then descent. The objective is the squared distance."""
+    """Choose n of the centres by forward selection, and then move them by L-BFGS.
+
+    The function to approximate has the weights W. The result's `objective` is its squared distance
+    from that function.
+    """
     columns = kernel._columns(centers)
     memory.require(8 * n * (columns.n + 3 * n), f"a compression to {n} units", "Use fewer.")
     values, diagonal = columns.symmetric_product(W), kernel._diagonal(centers)
-    whole = dot(W, values)
+    squared_norm = dot(W, values)
 
     def project(
         _: Kernel, new: Points, near: Solution | None, wrt: Collection[str] = ()
@@ -44,7 +41,7 @@ def nearest_function(kernel: Kernel, centers: Points, W: Array, n: int) -> Solut
         # |f - g|^2 = |g|^2 - 2 <f, g> + |f|^2
         sums = (own := kernel._columns(new)).pairing(centers, -2 * W, weights, wrt)
         sums = add_penalty(sums, own, weights, 1.0, wrt)
-        distance = max(whole + sums.value, 0.0)
+        distance = max(squared_norm + sums.value, 0.0)
         return Solution(kernel, new, weights, np.zeros(W.shape[1]), distance, 0.0, "", sums=sums)
 
     chosen = best_pivots(
@@ -55,6 +52,19 @@ def nearest_function(kernel: Kernel, centers: Points, W: Array, n: int) -> Solut
         return best
     start = best.but(centers=coordinates(best, centers, kernel).off_cusps(np.random.default_rng(0)))
     loop = Loop(best, _Distance(diagonal.max()))
-    surface = ReducedObjective(project, coordinates(start, centers, kernel))
-    loop.run(Descent({"lbfgs": quasi_newton}).steps(surface, start), GAIN)
+    reduced = ReducedObjective(project, coordinates(start, centers, kernel))
+    loop.run(Descent({"lbfgs": quasi_newton}).steps(reduced, start), GAIN)
     return loop.best
+
+
+class _Distance(Criterion):
+    """Scores by the squared distance, plus an allowance for its rounding error.
+
+    Without the allowance, huge weights that cancel could make a distance look smaller than it is.
+    """
+
+    def __init__(self, max_diagonal: float) -> None:
+        self._rounding = 1e-16 * max_diagonal
+
+    def score(self, solution: Solution) -> float:
+        return solution.objective + self._rounding * dot(solution.weights, solution.weights)

@@ -1,4 +1,7 @@
-"""Forward selection: each centre is the candidate that lowers E the most."""
+"""Greedy forward selection: each new centre is the candidate that lowers E the most.
+
+The method is also known as orthogonal least squares (Chen, Cowan and Grant, 1991).
+"""
 
 from collections.abc import Callable
 
@@ -12,16 +15,18 @@ from .._runtime.arrays import stack
 from .._solvers.weights.hessian import require_matrices
 from .._solvers.weights.normal_equations import Expansion, normal_equations
 
-#: A candidate whose distance from the span is below this part of its norm, both squared, is noise.
-_DEPENDENT = 1e-11
-#: Shares of the diagonal that are added, in turn, until the given centres' block has a factor.
+#: A candidate is skipped if its squared distance from the span of the centres is below this share
+#: of its squared norm, because such a distance is rounding noise.
+_MIN_RELATIVE_DISTANCE = 1e-11
+#: These shares of the diagonal are added in turn, until the given centres' block can be factored.
 _JITTERS = 10.0 ** np.arange(-14, 1)
 
 
 def forward_select(problem: Problem, current: Solution, pool: Points, count: int) -> Array:
-    """Up to `count` rows of `pool` to add to the current centres, best first.
+    """The indices of up to `count` rows of `pool` to add to the current centres, best first.
 
-    The fall is exact for the square loss, and else that of E's expansion about `current`.
+    The fall in E is exact for the square loss. For other losses it is that of E's quadratic
+    expansion about `current`.
     """
     n, points = len(current.weights), stack(current.centers, pool)
     require_matrices(points.shape[0])
@@ -30,14 +35,17 @@ def forward_select(problem: Problem, current: Solution, pool: Points, count: int
     A = dense.mirror(squares[0])
     A[:-1, :-1] += problem.reg * problem.kernel._columns(points).symmetric_gram()
     free = slice(n, len(A) - 1)
-    floor = _DEPENDENT * A.diagonal()[free]
+    floor = _MIN_RELATIVE_DISTANCE * A.diagonal()[free]
     given = np.r_[:n, len(A) - 1 : len(A) - 1 + problem.trend.size]
     A, b = _eliminate(A, b, given, free)
     return best_pivots(lambda j: A[j], A.diagonal(), b, floor, count)
 
 
 def _eliminate(A: Array, b: Array, given: Array, free: slice) -> tuple[Array, Array]:
-    """What is left of the normal equations for the `free` unknowns, given the others."""
+    """The normal equations of the `free` unknowns once the `given` ones are eliminated.
+
+    Their matrix is the Schur complement, and it overwrites the free block of A.
+    """
     rest, targets = A[free, free], b[free]
     given = given[A.diagonal()[given] > 0]
     if not len(given):
@@ -56,13 +64,16 @@ def _eliminate(A: Array, b: Array, given: Array, free: slice) -> tuple[Array, Ar
 def best_pivots(
     row: Callable[[int], Array], diagonal: Array, b: Array, floor: Array, count: int
 ) -> Array:
-    """The pivots of a Cholesky factorisation of A that takes the largest |b_j|^2 / A_jj first."""
+    """The pivots of a Cholesky factorisation of A that takes the largest |b_j|^2 / A_jj first.
+
+    `row(j)` gives row j of A. An index is skipped once its remaining diagonal is down to `floor`.
+    """
     chosen: list[int] = []
     distance, b = diagonal.copy(), b.copy()
     factor = np.empty((min(count, len(b)), len(b)))
-    while len(chosen) < count and (alive := distance > floor).any():
-        gain = dense.row_dots(b, b) / np.where(alive, distance, 1)
-        j = int(np.argmax(np.where(alive, gain, -1)))
+    while len(chosen) < count and (eligible := distance > floor).any():
+        gain = dense.row_dots(b, b) / np.where(eligible, distance, 1)
+        j = int(np.argmax(np.where(eligible, gain, -1)))
         known, column, root = factor[: len(chosen)], factor[len(chosen)], np.sqrt(distance[j])
         column[:] = row(j)
         dense.matmul(known.T, known[:, j : j + 1], add_to=column[:, None], factor=-1.0)

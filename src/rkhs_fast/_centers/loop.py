@@ -1,9 +1,7 @@
-"""The one loop of every descent, search and growth.
+"""The loop that runs every descent, global search and growth of an n-unit model.
 
-A stepper is any iterator of solutions. The loop shows each to a judge, keeps the best, reports it,
-and applies the one rule for stopping.
-
-What the caller asked of an n-unit fit.
+A stepper is any iterator of solutions. The loop scores each solution by a `Criterion`, keeps the
+best, reports it to the monitor, and decides when to stop.
 """
 
 import math
@@ -15,34 +13,38 @@ from .._data import Monitor, Problem, Solution
 from .._data.objective import valued
 from .._runtime.clock import TimeUp
 
-#: The share of E that a window of steps must gain by default, and the default cap on steps.
-GAIN, MAX_STEPS = 1e-3, 2000
-#: Single steps of L-BFGS gain too unevenly to be judged alone.
+#: By default, a window of steps must lower E by this share of it for a descent to go on.
+GAIN = 1e-3
+#: A loop takes at most this many steps by default.
+MAX_STEPS = 2000
+#: Progress is measured over this many steps, since single steps of L-BFGS gain too unevenly.
 _WINDOW = 10
-#: Past this many steps the share grows in proportion, so that a slow crawl ends too.
-_YOUTH = 50
+#: Past this many steps, the required gain grows in proportion to their number, so that a slow crawl
+#: ends too.
+_STEPS_AT_BASE_GAIN = 50
 
 
 class Criterion:
     """Scores a solution by its own objective. Lower is better."""
 
-    #: The steps without a better score that end a run, unless half the best one's age is more.
+    #: A run ends after this many steps without a better score, or after half as many as it took to
+    #: reach the best score if that is more.
     patience = math.inf
 
     def score(self, solution: Solution) -> float:
         return solution.objective
 
-    def compares(self, first: Solution, second: Solution) -> bool:
-        """Whether two scores measure the same thing. If not, the later solution stands."""
+    def comparable(self, first: Solution, second: Solution) -> bool:
+        """Whether the solutions' scores measure the same thing. If not, the later one is kept."""
         return first.reg == second.reg
 
-    def shown(self, solution: Solution, score: float) -> Solution:
+    def reported(self, solution: Solution, score: float) -> Solution:
         """The solution as the caller is to see it."""
         return solution
 
 
 class TrueLoss(Criterion):
-    """Scores by a problem's E, for steps that lower a smoothed one."""
+    """Scores by the problem's true E, for steps that lower a smoothed version of it."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -52,41 +54,49 @@ class TrueLoss(Criterion):
             return solution.objective
         return valued(self.problem.at(solution), solution).objective
 
-    def shown(self, solution: Solution, score: float) -> Solution:
+    def reported(self, solution: Solution, score: float) -> Solution:
         return solution if score == solution.objective else solution.but(objective=score)
 
 
 class Loop:
-    """It may be given several steppers in turn, and is over once it has a `reason`."""
+    """Takes solutions from one stepper or several in turn, and keeps the best.
+
+    The loop is over once it has a `reason`, which is the fit's stop reason. A score that is down to
+    `goal` ends it.
+    """
 
     def __init__(
         self,
         start: Solution,
-        judge: Criterion | None = None,
+        criterion: Criterion | None = None,
         monitor: Monitor | None = None,
         *,
         max_steps: float = MAX_STEPS,
         goal: float = -math.inf,
     ) -> None:
-        self._judge, self._monitor = judge or Criterion(), monitor
+        self._criterion, self._monitor = criterion or Criterion(), monitor
         self._max_steps, self._goal = max_steps, goal
-        self.last, self.last_score = start, self._judge.score(start)
-        self.best, self.best_score = self._judge.shown(start, self.last_score), self.last_score
+        self.last, self.last_score = start, self._criterion.score(start)
+        self.best, self.best_score = (
+            self._criterion.reported(start, self.last_score),
+            self.last_score,
+        )
         self.steps = self.best_at = 0
         self.reason: str | None = "tolerance" if self.last_score <= goal else None
         self._values: list[float] = []
 
     def run(
-        self, stepper: Iterator[Solution], gain: float | None = None, most: int | None = None
+        self, stepper: Iterator[Solution], gain: float | None = None, n_steps: int | None = None
     ) -> bool:
-        """Take up to `most` steps. False means that there is no use in more of this stepper's.
+        """Take up to `n_steps` steps, and return whether the stepper is worth running further.
 
-        With `gain`, that is so once a window of steps lowers its objective by less than that share.
+        It is not if it is exhausted or the loop is over. With `gain`, nor is it once a window of
+        steps lowers the objective by less than that share.
         """
-        until = self.steps + (most or math.inf)
-        for found in islice(stepper, 0 if self.reason else most):
+        until = self.steps + (n_steps or math.inf)
+        for found in islice(stepper, 0 if self.reason else n_steps):
             self._take(found)
-            if self.reason or (gain is not None and self._has_levelled(gain)):
+            if self.reason or (gain is not None and self._has_stalled(gain)):
                 return False
         return self.steps == until
 
@@ -102,25 +112,25 @@ class Loop:
     def interrupted(self) -> bool:
         return self.reason in ("callback", "time")
 
-    def set_out(self, start: Solution) -> None:
-        """Measure progress afresh, from a point that the next stepper starts at."""
+    def restart_at(self, start: Solution) -> None:
+        """Measure progress afresh from `start`, where the next stepper begins."""
         self._values.clear()
         self._consider(start)
 
-    def least_gain(self, gain: float) -> float:
-        return gain * max(1, self.steps / _YOUTH)
+    def min_gain(self, gain: float) -> float:
+        return gain * max(1, self.steps / _STEPS_AT_BASE_GAIN)
 
-    def _has_levelled(self, gain: float) -> bool:
+    def _has_stalled(self, gain: float) -> bool:
         values = self._values
-        bar = self.least_gain(gain) * abs(values[-1])  # a rounded kink can make E negative
-        return len(values) > _WINDOW and values[-1 - _WINDOW] - values[-1] <= bar
+        threshold = self.min_gain(gain) * abs(values[-1])  # a rounded kink can make E negative
+        return len(values) > _WINDOW and values[-1 - _WINDOW] - values[-1] <= threshold
 
     def _consider(self, found: Solution) -> None:
-        judge = self._judge
-        self.last, self.last_score = found, judge.score(found)
+        criterion = self._criterion
+        self.last, self.last_score = found, criterion.score(found)
         self._values.append(found.objective)
-        if self.last_score < self.best_score or not judge.compares(self.best, found):
-            self.best = judge.shown(found, self.last_score)
+        if self.last_score < self.best_score or not criterion.comparable(self.best, found):
+            self.best = criterion.reported(found, self.last_score)
             self.best_score, self.best_at = self.last_score, self.steps
 
     def _take(self, found: Solution) -> None:
@@ -132,5 +142,5 @@ class Loop:
             self.reason = "tolerance"
         elif self.steps >= self._max_steps:
             self.reason = "max_iter"
-        elif self.steps - self.best_at >= max(self._judge.patience, self.best_at // 2):
+        elif self.steps - self.best_at >= max(self._criterion.patience, self.best_at // 2):
             self.reason = "validation"

@@ -1,10 +1,9 @@
-"""Levenberg and Marquardt's steps of the centres and the kernel's parameters.
+"""Levenberg-Marquardt steps in the centres and the parameters of a radial kernel.
 
-The matrix J'J of Gauss and Newton comes from a sample of the rows, in float32. It only shapes a
-step: the gradient is exact, and the weights are solved again at every point. Once factored, it also
-preconditions some steps of L-BFGS, which supply the curvature that it lacks.
-
-Gauss and Newton's matrix for the units of a radial kernel: J'J, a block of rows at a time.
+The method is that of Levenberg (1944) and Marquardt (1963). Its Gauss-Newton matrix J'J is summed
+in float32 over a sample of the rows, a block at a time. That matrix only shapes a step: the
+gradient is exact, and the weights are solved for again at every point. Once factored, the matrix
+also preconditions some steps of L-BFGS, which supply the curvature that it lacks.
 """
 
 from collections.abc import Iterator
@@ -24,107 +23,124 @@ from .._runtime.arrays import clean
 from .coordinates import Coordinates
 from .descent import ReducedObjective
 
-#: J has this many rows for each unknown. Fewer leave directions unseen, and more gain little.
+#: J has this many rows for each unknown. Fewer leave directions undetermined; more gain little.
 _ROWS_PER_UNKNOWN = 3
-#: They are drawn afresh each time from this many times as many, which are read once.
-_POOL = 8
-#: Damping is a multiple of J'J's diagonal. The weights get this share of it, since they are solved
-#: again anyway; and a light unit is held by the second share of the median centre's entry.
-_WEIGHTS, _LIGHT = 0.01, 0.15
-#: Its first value, low since a bad step costs less than a timid matrix; and its range, from
-#: float32's rounding to where steps are mere gradients.
-_FIRST, _LEAST, _MOST = 3e-3, 1e-5, 1e4
-#: The factors by which it falls after a good step and rises after a bad one.
-_EASED, _TIGHTENED = 2.5, 4.0
-#: A step is good if E falls by this share of what the gradient promised.
-_GOOD = 0.25
-#: A matrix that costs more than this many evaluations of E gains less than L-BFGS would with them.
-_MOST_COST = 15
-#: The work of the steps of L-BFGS after each matrix, as a multiple of its own.
-_REUSE = 2.0
-#: An entry of J costs this many multiply-adds.
-_ENTRY = 8
-#: A matrix is made only if it takes less than this share of the time left.
-_MOST_SHARE = 0.5
+#: The rows of each J are drawn afresh from a pool of this many times as many, which is read once.
+_POOL_FACTOR = 8
 
-#: Rows of J are made this many at a time, while their part of K is in cache.
-_BLOCK = 128
-#: This many are multiplied at a time, which lets BLAS run at its full rate.
-HEIGHT = 2048
-#: Up to this order each thread has its own J'J; beyond it they share the work on one.
-_OWN = 640
+#: The damping is a multiple of J'J's diagonal. It starts low, since a bad step costs less than an
+#: overdamped matrix.
+_INITIAL_DAMPING = 3e-3
+#: Less damping than this would be lost in float32's rounding.
+_MIN_DAMPING = 1e-5
+#: With more damping than this, a step is a mere gradient step.
+_MAX_DAMPING = 1e4
+#: The damping is divided by this after a good step.
+_DAMPING_DECREASE = 2.5
+#: The damping is multiplied by this after a step that fails.
+_DAMPING_INCREASE = 4.0
+#: A step is good if E falls by this share of what the gradient promised.
+_MIN_GAIN_RATIO = 0.25
+#: The weights get only this share of the damping, since they are solved for again anyway.
+_WEIGHT_DAMPING_SHARE = 0.01
+#: In the damping, each centre's diagonal entry is raised by this share of the median such entry,
+#: which restrains units of little weight.
+_CENTER_DAMPING_FLOOR = 0.15
+
+#: A matrix that costs more than this many evaluations of E gains less than L-BFGS would with them.
+_MAX_COST = 15
+#: After each matrix, the steps of L-BFGS get this multiple of the matrix's own work.
+_REUSE_WORK = 2.0
+#: An entry of J costs this many multiply-adds.
+_ENTRY_COST = 8
+#: A matrix is made only if it takes less than this share of the time left.
+_MAX_TIME_SHARE = 0.5
+
+#: Rows of J are filled in this many at a time, while their part of K is in cache.
+_FILL_ROWS = 128
+#: Rows of J are multiplied this many at a time, which lets BLAS run at its full rate.
+_PRODUCT_ROWS = 2048
+#: Up to this order each thread has its own J'J. Beyond it, the threads share the work on one.
+_MAX_PER_THREAD_ORDER = 640
 
 
 class LevenbergMarquardt:
-    """It keeps its damping from one descent to the next."""
+    """A stepper for `Descent`. It keeps its damping from one descent to the next."""
 
     def __init__(self, problem: Problem, settings: Settings) -> None:
-        self._problem, self._settings, self._damping = problem, settings, _FIRST
+        self._problem, self._settings = problem, settings
+        self._damping = _INITIAL_DAMPING
         self._batches: dict[int, Iterator[Rows]] = {}
 
     def _shape(self, space: Coordinates) -> tuple[int, int, float]:
-        """The order of J'J, the rows that it takes, and its work in float64 multiply-adds."""
+        """The order of J'J, the number of rows sampled, and the work in float64 multiply-adds."""
         (n, r), k = space.shape, self._problem.k
         order = n * r + space.count + (n + 1) * k
         size = min(self._problem.rows.shape[0], int(-(-_ROWS_PER_UNKNOWN * order // k)))
-        return order, size, size * k * order * (order / 4 + _ENTRY) + order**3 / 8
+        return order, size, size * k * order * (order / 4 + _ENTRY_COST) + order**3 / 8
 
-    def suits(self, surface: ReducedObjective) -> bool:
-        order, _, work = self._shape(surface.space)
+    def suits(self, reduced: ReducedObjective) -> bool:
+        order, _, work = self._shape(reduced.space)
         return (
-            surface.space.radial is not None
-            and work <= _MOST_COST * surface.price
-            and memory.fits(4 * order * (2 * order + HEIGHT))
+            reduced.space.radial is not None
+            and work <= _MAX_COST * reduced.cost
+            and memory.fits(4 * order * (2 * order + _PRODUCT_ROWS))
         )
 
-    def steps(self, surface: ReducedObjective, point: Point[Solution]) -> Iterator[Point[Solution]]:
-        _, size, work = self._shape(surface.space)
-        reuse = int(_REUSE * work / surface.price)
-        while self._settings.clock.allows(work + surface.price, _MOST_SHARE):
-            surface.spend(work / (reuse + 1))  # shared by its steps, so that turns compare fairly
-            curvature = None  # the last one's memory is free before the next is made
-            before, curvature = point, self._curvature(surface.space, point, size)
+    def steps(self, reduced: ReducedObjective, point: Point[Solution]) -> Iterator[Point[Solution]]:
+        _, size, work = self._shape(reduced.space)
+        reuse = int(_REUSE_WORK * work / reduced.cost)
+        while self._settings.clock.allows(work + reduced.cost, _MAX_TIME_SHARE):
+            # The matrix's work is spread over the steps that use it, so that turns compare fairly.
+            reduced.spend(work / (reuse + 1))
+            curvature = None  # frees the last matrix before the next is made
+            before, curvature = point, self._curvature(reduced.space, point, size)
             while point is before:
-                point = self._attempt(surface, curvature, before)
-                if self._damping > _MOST:
-                    self._damping = _FIRST
+                point = self._attempt(reduced, curvature, before)
+                if self._damping > _MAX_DAMPING:
+                    self._damping = _INITIAL_DAMPING
                     return
             yield point
-            for found in islice(lbfgs(surface.at, curvature.solve, point, before=before), reuse):
-                surface.spend(work / (reuse + 1))
+            for found in islice(lbfgs(reduced.at, curvature.solve, point, before=before), reuse):
+                reduced.spend(work / (reuse + 1))
                 yield (point := found)
 
     def _attempt(
-        self, surface: ReducedObjective, curvature: "_Curvature", point: Point[Solution]
+        self, reduced: ReducedObjective, curvature: "_Curvature", point: Point[Solution]
     ) -> Point[Solution]:
-        """The end of a step at the present damping, or `point` if that is no lower."""
+        """The point after a step at the present damping, or `point` if the step does not lower E.
+
+        The damping is adapted to the outcome.
+        """
         if curvature.factor(self._damping):
             step = curvature.solve(point.gradient)
-            trial = surface.at(point.x - step, point)
+            trial = reduced.at(point.x - step, point)
             if (fall := point.value - trial.value) > 0:
-                if fall > _GOOD * float(np.einsum("i,i", step, point.gradient)):
-                    self._damping = max(self._damping / _EASED, _LEAST)
+                if fall > _MIN_GAIN_RATIO * float(np.einsum("i,i", step, point.gradient)):
+                    self._damping = max(self._damping / _DAMPING_DECREASE, _MIN_DAMPING)
                 return trial
-        self._damping *= _TIGHTENED
+        self._damping *= _DAMPING_INCREASE
         return point
 
     def _curvature(self, space: Coordinates, point: Point[Solution], size: int) -> "_Curvature":
-        solution, height = point.detail, point.detail.kernel._diagonal_bound
-        X, bends = self._sample(solution, size)
-        U, Z = space.seen(point.x, X)
-        # Both are brought near 1, so that float32 holds the products whatever the units of y.
-        weight, bend = height * abs(solution.weights).max() or 1.0, bends.sum() or 1.0
-        W = np.ascontiguousarray(solution.weights.T * (height / weight))
+        solution, diagonal = point.detail, point.detail.kernel._diagonal_bound
+        X, curvatures = self._sample(solution, size)
+        U, Z = space.scaled(point.x, X)
+        # The weights and the curvatures are scaled to about 1, so that float32 holds their
+        # products whatever the units of y.
+        max_weight = diagonal * abs(solution.weights).max() or 1.0
+        total_curvature = curvatures.sum() or 1.0
+        W = np.ascontiguousarray(solution.weights.T * (diagonal / max_weight))
         assert space.radial is not None
         units = GaussNewton(space.radial, np.ascontiguousarray(Z.T), W, space.count)
-        reg = 2 * solution.penalty / (height * bend)
-        H = units.squares(U, np.sqrt(bends / bend), space.inputs(X), reg)
-        return _Curvature(H, weight * bend**0.5, space, point.x)
+        reg = 2 * solution.penalty / (diagonal * total_curvature)
+        H = units.squares(U, np.sqrt(curvatures / total_curvature), space.inputs(X), reg)
+        return _Curvature(H, max_weight * total_curvature**0.5, space, point.x)
 
     def _sample(self, solution: Solution, size: int) -> tuple[Array, Array]:
-        """Rows that stand for all, drawn in proportion to p V'', and each one's share of that."""
+        """Rows drawn in proportion to p V'', and the part of the sum of p V'' that each carries."""
         problem, rng = self._problem, self._settings.rng
-        pool = self._settings.sample(problem.rows, _POOL * size)
+        pool = self._settings.sample(problem.rows, _POOL_FACTOR * size)
         if problem.loss._quadratic:
             if size not in self._batches:
                 self._batches[size] = pool.batches(size, rng)
@@ -140,16 +156,21 @@ class LevenbergMarquardt:
 
 
 class _Curvature:
-    """size^2 H stands for E's Hessian in the unknowns of `GaussNewton`."""
+    """Solves with the damped Gauss-Newton matrix.
+
+    size^2 H approximates E's Hessian in the unknowns of `GaussNewton`.
+    """
 
     def __init__(self, H: Array, size: float, space: Coordinates, x: Array) -> None:
         n, scales = space.shape[0], space.scales(x)
-        self._damped = jacobian.Damped(H, n, scales, space.count, size, _LIGHT, _WEIGHTS)
-        self._space = np.empty_like(H)
-        self._L = Triangle.of(self._space)
+        self._damped = jacobian.Damped(
+            H, n, scales, space.count, size, _CENTER_DAMPING_FLOOR, _WEIGHT_DAMPING_SHARE
+        )
+        self._buffer = np.empty_like(H)
+        self._L = Triangle.of(self._buffer)
 
     def factor(self, damping: float) -> bool:
-        self._damped.write(damping, self._space)
+        self._damped.write(damping, self._buffer)
         return self._L.factor()
 
     def solve(self, gradient: Array, _: object = None) -> Array:
@@ -157,7 +178,11 @@ class _Curvature:
 
 
 class GaussNewton(NamedTuple):
-    """f(u) = sum_j W[:, j] phi(|u - Z[:, j]|^2) / phi(0), with `extra` parameters of the kernel."""
+    """The units of a radial kernel, from which the Gauss-Newton matrix is built.
+
+    The function is f(u) = sum_j W[:, j] phi(|u - Z[:, j]|^2) / phi(0). The unknowns also include
+    `extra` parameters of the kernel.
+    """
 
     profile: Profile
     Z: Array
@@ -170,26 +195,33 @@ class GaussNewton(NamedTuple):
         `jacobian.fill` says what the rows of J are, and gives the order of its unknowns.
         """
         (profile, Z, W, extra), k = self, len(self.W)
-        size, height = Z.size + extra + W.size + k, max(1, HEIGHT // k)
-        block = max(_BLOCK, _BLOCK**2 // Z.shape[1])
+        size = Z.size + extra + W.size + k
+        chunk = max(1, _PRODUCT_ROWS // k)
+        block = max(_FILL_ROWS, _FILL_ROWS**2 // Z.shape[1])
 
         def term(task: slice) -> Array:
             total = np.zeros((size, size), np.float32)
-            space = np.empty(k * min(task.stop - task.start, height) * size, np.float32)
-            for start in range(task.start, task.stop, height):
-                J = space[: k * min(height, task.stop - start) * size].reshape(k, -1, size)
+            buffer = np.empty(k * min(task.stop - task.start, chunk) * size, np.float32)
+            for start in range(task.start, task.stop, chunk):
+                J = buffer[: k * min(chunk, task.stop - start) * size].reshape(k, -1, size)
 
                 def fill(part: slice, J: Array = J, start: int = start) -> None:
                     rows = slice(start + part.start, start + part.stop)
                     own = None if inputs is None else inputs[rows]
                     jacobian.fill(J[:, part], profile, U[rows], Z, W, roots[rows], own, extra)
 
-                threads.run(fill, threads.slices(J.shape[1], block), parallel=size > _OWN)
+                threads.run(
+                    fill, threads.slices(J.shape[1], block), parallel=size > _MAX_PER_THREAD_ORDER
+                )
                 dense.add_squares(J.reshape(-1, size), total)
             return total
 
         shared = [slice(0, len(U))]
-        tasks = threads.split(len(U), k * size**2 / 4, least=size) if size <= _OWN else shared
+        tasks = (
+            threads.split(len(U), k * size**2 / 4, least=size)
+            if size <= _MAX_PER_THREAD_ORDER
+            else shared
+        )
         H = threads.add_up(term, tasks)
         jacobian.add_penalty(H, profile, Z, W, reg, extra)
         return H

@@ -1,8 +1,9 @@
-"""Distinct rows of X, from which centres are chosen.
+"""Choosing centres among the distinct rows of X.
 
-Choosing centres among the rows of X.
-
-Weighted k-means, with its means moved to the nearest rows. scipy's takes no weights.
+Such centres are the landmarks of the Nystrom method (Williams and Seeger, 2001), or the inducing
+points of a sparse Gaussian process. `METHODS` lists the ways to choose them: greedy forward
+selection, randomly pivoted Cholesky (Chen, Epperly, Tropp and Webber, 2022), weighted k-means
+(Lloyd, 1982) with each mean moved to its nearest row, and uniform sampling.
 """
 
 from collections.abc import Callable
@@ -23,56 +24,74 @@ from .._solvers.weights.solve import solve_weights
 from ..kernels import InverseMultiquadric
 from .greedy import forward_select
 
-#: No sample is enlarged beyond this many rows in search of distinct ones.
-_MAX_ROWS = 1 << 21
-#: Spare rows to choose among: three for each centre, but enough to show the data's shape and not so
-#: many that choosing costs more than fitting.
-_SPARE_EACH, _FEWEST_SPARE, _MOST_SPARE = 3, 8192, 16384
+# Every method chooses from a sample of distinct rows. Spares are its rows beyond the number wanted.
+_SAMPLE_SPARES_PER_CENTER = 3
+#: This many spares are enough to show the shape of the data.
+_MIN_SAMPLE_SPARES = 8192
+#: With more spares than this, choosing would cost more than fitting.
+_MAX_SAMPLE_SPARES = 16384
 #: A sample with too few distinct rows grows by this factor, so that few passes are wasted.
-_GROWTH = 8
+_SAMPLE_GROWTH = 8
+#: No sample is enlarged beyond this many rows in search of distinct ones.
+_MAX_SAMPLE_ROWS = 1 << 21
 
+#: Greedy selection costs several times the solve for the weights, so "auto" picks at most this many
+#: centres by it.
+_MAX_GREEDY = 1024
+#: Greedy selection examines a pool of candidates, which has them all if there are at most this
+#: many.
+_MAX_WHOLE_POOL = 2048
+_POOL_SPARES_PER_CENTER = 3
+_MIN_POOL_SPARES = 256
+#: Centres that will move need only start near a good place, so their pool may be smaller.
+_MIN_POOL_SPARES_MOVING = 96
+#: The cost grows as the pool's square, so past this many spares there is only one for each centre.
+_USUAL_POOL_SPARES = 1536
+_MAX_POOL_SPARES = 4096
 
-#: Greedy selection examines every row if there are no more than this.
-_WHOLE_POOL = 2048
-#: Greedy selection costs several times the solve for the weights, so "auto" takes no more by it.
-_MOST_GREEDY = 1024
-#: The rows that judge candidates: at least so many, and so many for each centre, which keeps the
-#: choice from fitting the sample's noise. Centres that will move get the second pair.
-_JUDGES, _ROUGH_JUDGES = (32768, 16), (4096, 12)
-#: The pool's spare candidates for each centre, and the fewest in all.
-_SELECTION_SPARE_EACH, _SELECTION_FEWEST_SPARE = 3, 256
-#: The fewest for centres that will move, which need only start near a good place.
-_FEWEST_ROUGH = 96
-#: The cost is the pool's square, so past the first number there is one spare for each centre, and
-#: there are never more than the second.
-_USUAL_SPARE, _SELECTION_MOST_SPARE = 1536, 4096
+# Greedy selection scores candidates on a sample of the rows. The sample grows with the number of
+# centres, which keeps the choice from fitting its noise. It is smaller for centres that will move.
+_MIN_SCORING_ROWS = 32768
+_SCORING_ROWS_PER_CENTER = 16
+_MIN_SCORING_ROWS_MOVING = 4096
+_SCORING_ROWS_PER_CENTER_MOVING = 12
+
 #: Kinks are rounded over this share of a typical residual, so that many rows have curvature.
-_WIDTH = 0.3
-#: The shares of all centres after which a loss is expanded afresh, about a fit of this tolerance.
-#: Doubling keeps the cost near that of the last round.
-_ROUNDS, _ROUND_TOLERANCE = (0.125, 0.25, 0.5, 1.0), 1e-3
+_SMOOTHING_WIDTH = 0.3
+#: The rounds of greedy selection end at these shares of all the centres. Doubling keeps the total
+#: cost near that of the last round.
+_ROUND_SHARES = (0.125, 0.25, 0.5, 1.0)
+#: Between rounds, the loss is expanded afresh about a fit of this tolerance.
+_ROUND_TOLERANCE = 1e-3
+
 #: Given centres enter the pivoted factor this many at a time, which bounds the dense block.
 _GIVEN_BLOCK = 1024
 
-#: The means are snapped to rows afterwards, which undoes what further steps would add.
-_STEPS = 10
+#: Few steps of k-means suffice, since snapping the means to rows undoes what more steps would add.
+_KMEANS_STEPS = 10
+#: This kernel finds the nearest mean. It falls with distance but never to zero, and its tiles do
+#: not suffer from cancellation.
 _CLOSENESS = InverseMultiquadric()
 #: Rows within this factor of the least squared distance are tied, so that rounding picks no medoid.
-_TIED = 1.001
-#: A task's entries, which stay in cache until they are searched, and its fewest rows.
-_BLOCK, _FEWEST_ROWS = 2**16, 32
+_TIE_FACTOR = 1.001
+#: A task of `_nearest` has about this many kernel entries, which stay in cache until it searches
+#: them.
+_TASK_ENTRIES = 2**16
+_MIN_TASK_ROWS = 32
 
 
 class Candidates(NamedTuple):
+    """Distinct rows of X that may become centres."""
+
     X: Points
     p: Array  # summed over the repeats of a row
-    indices: Array  # in the source
+    indices: Array  # of the rows in their source
 
     def take(self, index: Array) -> "Candidates":
         return Candidates(self.X[index], self.p[index], self.indices[index])
 
     def drawn(self, count: int, rng: np.random.Generator) -> Array:
-        """Up to `count` of them, drawn in proportion to p without replacement."""
+        """The indices of up to `count` candidates, drawn in proportion to p without replacement."""
         return np.argsort(random_keys(self.p, rng))[:count]
 
     def without(self, taken: Points | None) -> "Candidates":
@@ -82,22 +101,8 @@ class Candidates(NamedTuple):
         return self.take(np.flatnonzero(~np.isin(group[: len(self.p)], group[len(self.p) :])))
 
 
-#: Given the present centres, picks up to a number of the candidates.
+#: A selector gives the indices of up to `count` candidates to add to a solution's centres.
 Selector = Callable[[Problem, Solution, Candidates, int, Settings], Array]
-
-
-def draw_candidates(
-    source: Source, count: int, taken: Points | None, rng: np.random.Generator
-) -> Candidates:
-    """A few times `count` rows that are not among `taken`; fewer only if X has no more."""
-    size = count + max(_FEWEST_SPARE, min(_SPARE_EACH * count, _MOST_SPARE))
-    while True:
-        rows, indices = source.sample(size, rng)
-        first, group = distinct_rows(rows.X)
-        found = Candidates(rows.X[first], np.bincount(group, rows.p), indices[first]).without(taken)
-        if len(found.p) >= count or len(indices) < size or size >= _MAX_ROWS:
-            return found
-        size = min(_GROWTH * size, _MAX_ROWS)
 
 
 def select_centers(
@@ -109,21 +114,22 @@ def select_centers(
     *,
     will_move: bool = False,
 ) -> Candidates:
-    """`count` new centres, or as many distinct rows as are not the start's centres already.
+    """Choose `count` rows that are not yet centres of `start`, or as many as there are.
 
-    Centres that will move need only be `will_move`: from fewer candidates, judged on fewer rows.
+    With `will_move` an approximate choice is enough, so greedy selection examines fewer candidates
+    and scores them on fewer rows.
     """
     taken = None if start is None else start.centers
     found = draw_candidates(problem.rows, count, taken, settings.rng)
     if count >= len(found.p):
         return found
     start = start or problem.constant(found.X)
-    total = len(start.weights) + (min(count, _MOST_GREEDY) if method == "auto" else count)
+    total = len(start.weights) + (min(count, _MAX_GREEDY) if method == "auto" else count)
     size = _greedy_rows(total, will_move)
     if problem.rows.shape[0] > size and method in ("auto", "greedy"):
         problem = problem.but(rows=settings.sample(problem.rows, size))
     if will_move and method in ("auto", "greedy"):
-        found = found.take(np.sort(found.drawn(_rough_pool(count), settings.rng)))
+        found = found.take(np.sort(found.drawn(_moving_pool_size(count), settings.rng)))
     chosen = METHODS[method](problem, start, found, count, settings)
     if len(chosen) < count:  # the method sees no gain in the other rows, or cannot afford them
         others = found.drawn(len(found.p), settings.rng)
@@ -131,22 +137,48 @@ def select_centers(
     return found.take(chosen)
 
 
-def _greedy_rows(n: int, will_move: bool) -> int:
-    fewest, each = _ROUGH_JUDGES if will_move else _JUDGES
-    return max(fewest, each * n)
-
-
-def _rough_pool(count: int) -> int:
-    return count + max(_SELECTION_SPARE_EACH * count, _FEWEST_ROUGH)
+def draw_candidates(
+    source: Source, count: int, taken: Points | None, rng: np.random.Generator
+) -> Candidates:
+    """A few times `count` distinct rows that are not among `taken`, or fewer if X has no more."""
+    size = count + max(
+        _MIN_SAMPLE_SPARES, min(_SAMPLE_SPARES_PER_CENTER * count, _MAX_SAMPLE_SPARES)
+    )
+    while True:
+        rows, indices = source.sample(size, rng)
+        first, group = distinct_rows(rows.X)
+        found = Candidates(rows.X[first], np.bincount(group, rows.p), indices[first]).without(taken)
+        if len(found.p) >= count or len(indices) < size or size >= _MAX_SAMPLE_ROWS:
+            return found
+        size = min(_SAMPLE_GROWTH * size, _MAX_SAMPLE_ROWS)
 
 
 def selection_work(method: str, m: int, n: int, entry: float, *, will_move: bool) -> float:
     """About the multiply-adds of `select_centers`, where an entry of K costs `entry`."""
     if method not in ("auto", "greedy"):
         return 0 if method == "uniform" else min(m, 16 * n + 8192) * n * (n + entry)
-    count = min(n, _MOST_GREEDY) if method == "auto" else n
-    pool = _pool_size(count, min(m, _rough_pool(count)) if will_move else m)
+    count = min(n, _MAX_GREEDY) if method == "auto" else n
+    pool = _pool_size(count, min(m, _moving_pool_size(count)) if will_move else m)
     return min(m, _greedy_rows(count, will_move)) * pool * (pool / 2 + entry) + pool**2 * count
+
+
+def _greedy_rows(n: int, will_move: bool) -> int:
+    if will_move:
+        return max(_MIN_SCORING_ROWS_MOVING, _SCORING_ROWS_PER_CENTER_MOVING * n)
+    return max(_MIN_SCORING_ROWS, _SCORING_ROWS_PER_CENTER * n)
+
+
+def _moving_pool_size(count: int) -> int:
+    return count + max(_POOL_SPARES_PER_CENTER * count, _MIN_POOL_SPARES_MOVING)
+
+
+def _pool_size(count: int, available: int) -> int:
+    spare = min(
+        max(_POOL_SPARES_PER_CENTER * count, _MIN_POOL_SPARES),
+        max(count, _USUAL_POOL_SPARES),
+        _MAX_POOL_SPARES,
+    )
+    return available if available <= _MAX_WHOLE_POOL else count + spare
 
 
 def _uniform(
@@ -184,9 +216,9 @@ def _kmeans(
 def _greedy(
     problem: Problem, start: Solution, found: Candidates, count: int, settings: Settings
 ) -> Array:
-    """In rounds, between which a loss that is not quadratic is expanded afresh."""
-    n, problem = len(start.weights), smoothed(problem, _WIDTH, settings, start)
-    rounds = np.array([1.0] if problem.loss._quadratic else _ROUNDS)
+    """Forward selection in rounds. A loss that is not quadratic is expanded afresh for each."""
+    n, problem = len(start.weights), smoothed(problem, _SMOOTHING_WIDTH, settings, start)
+    rounds = np.array([1.0] if problem.loss._quadratic else _ROUND_SHARES)
     chosen = np.empty(0, np.intp)
     for total in np.unique(np.ceil(rounds * (n + count)).clip(n + 1).astype(int)):
         if len(chosen):
@@ -202,20 +234,11 @@ def _greedy(
     return chosen
 
 
-def _pool_size(count: int, available: int) -> int:
-    spare = min(
-        max(_SELECTION_SPARE_EACH * count, _SELECTION_FEWEST_SPARE),
-        max(count, _USUAL_SPARE),
-        _SELECTION_MOST_SPARE,
-    )
-    return available if available <= _WHOLE_POOL else count + spare
-
-
 def _auto(
     problem: Problem, start: Solution, found: Candidates, count: int, settings: Settings
 ) -> Array:
-    """Greedy as far as that is affordable. `select_centers` draws the rest uniformly."""
-    room = count if count <= _MOST_GREEDY else _MOST_GREEDY - len(start.weights)
+    """Greedy selection, as far as it is affordable. `select_centers` draws the rest uniformly."""
+    room = count if count <= _MAX_GREEDY else _MAX_GREEDY - len(start.weights)
     return _greedy(problem, start, found, room, settings) if room > 0 else np.empty(0, np.intp)
 
 
@@ -229,14 +252,15 @@ METHODS: dict[str, Selector] = {
 
 
 def medoids(X: Array, p: Array, seeds: Array, fixed: Array) -> Array:
-    """For each cluster grown from the rows `seeds`, its row nearest to the mean.
+    """Run weighted k-means from the rows `seeds`, and give each cluster's row nearest to its mean.
 
-    The `fixed` points have clusters too, but stay where they are.
+    The `fixed` points have clusters too, but stay where they are. scipy's k-means takes no weights,
+    so it cannot serve here.
     """
     origin = np.median(X, axis=0)
     X, count = X - origin, len(seeds)
     means = np.vstack([X[seeds], fixed - origin])
-    for _ in range(_STEPS):
+    for _ in range(_KMEANS_STEPS):
         cluster = _nearest(X, means)
         members = sparse.csr_array((p, (cluster, np.arange(len(X)))), (len(means), len(X)))[:count]
         mass = np.asarray(members.sum(axis=1)).reshape(-1, 1)
@@ -244,17 +268,17 @@ def medoids(X: Array, p: Array, seeds: Array, fixed: Array) -> Array:
     gaps = X - means[cluster]
     squares, least = dense.row_dots(gaps, gaps), np.full(len(means), np.inf)
     np.minimum.at(least, cluster, squares)
-    near = np.flatnonzero(squares <= _TIED * least[cluster])
+    near = np.flatnonzero(squares <= _TIE_FACTOR * least[cluster])
     clusters, first = np.unique(cluster[near], return_index=True)
     return np.asarray(near[first[clusters < count]])
 
 
 def _nearest(X: Array, means: Array) -> Array:
-    """By a kernel that falls with distance, never to zero, and whose tiles do not cancel."""
+    """The index of the nearest mean, for each row."""
     nearest, columns = np.empty(len(X), np.intp), _CLOSENESS._columns(means)
 
     def assign(rows: slice) -> None:
         nearest[rows] = columns.gram(X[rows]).argmax(axis=1)
 
-    threads.run(assign, threads.slices(len(X), max(_FEWEST_ROWS, _BLOCK // len(means))))
+    threads.run(assign, threads.slices(len(X), max(_MIN_TASK_ROWS, _TASK_ENTRIES // len(means))))
     return nearest

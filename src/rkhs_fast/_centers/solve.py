@@ -1,4 +1,8 @@
-"""A whole fit of n units: choose the centres, solve for the weights, and move the centres."""
+"""A whole fit of n units: choose the centres, solve for the weights, and move the centres.
+
+The centres move in two phases: a sweep of minibatch steps, and then a descent on all the rows.
+Reviews interrupt the descent to choose reg again and to relocate the least useful units.
+"""
 
 import math
 from itertools import chain
@@ -17,16 +21,16 @@ from .plan import UnitPlan, provisional_reg
 from .selection import select_centers
 from .sweep import sweep, sweep_pays
 
-#: The widths, as shares of a typical residual, over which kinks are rounded in turn.
-_WIDTHS = (0.1, 0.02)
-#: The steps before a descent's first review. Each later one waits until it is twice as old.
-_FIRST_REVIEW = 10
+#: Kinks are rounded over each of these shares of a typical residual in turn.
+_SMOOTHING_WIDTHS = (0.1, 0.02)
+#: A descent is first reviewed after this many steps, and again whenever its steps have doubled.
+_STEPS_BEFORE_REVIEW = 10
 
 
 def solve_units(
     problem: Problem, plan: UnitPlan, settings: Settings, start: Solution | None = None
 ) -> Solution:
-    """The start's centres are kept, and more are added if the plan has more units."""
+    """Fit as the plan says, from the centres of `start` and any more that the plan asks for."""
     if not plan.descends:
         return initial_solution(problem, plan, settings, start)
     first = initial_solution(problem, plan, settings.inner(problem), start)
@@ -36,9 +40,9 @@ def solve_units(
 def minimise(
     problem: Problem, plan: UnitPlan, settings: Settings, start: Solution, solved: Solution
 ) -> Solution:
-    """The best solution on the way down from `start`; or `solved`, if that is better.
+    """Descend from `start`, and return the best solution on the way, or `solved` if that is better.
 
-    `solved` has the weights of the true loss to full accuracy, as the result does.
+    The weights of `solved` must minimise the true loss to full accuracy, as the result's do.
     """
     loop = Loop(solved, TrueLoss(problem), settings.monitor, max_steps=settings.cap(MAX_STEPS))
     stepper = move(loop, problem, plan, settings, start)
@@ -59,9 +63,9 @@ def move(
     Returns the name of the stepper that gained the most in the descent.
     """
     with loop.while_time_lasts():
-        for width in _WIDTHS if problem.loss._kinked else _WIDTHS[:1]:
+        for width in _SMOOTHING_WIDTHS if problem.loss._kinked else _SMOOTHING_WIDTHS[:1]:
             mover = Mover(problem, plan, settings, current, width)
-            if plan.explore and width == _WIDTHS[0]:
+            if plan.explore and width == _SMOOTHING_WIDTHS[0]:
                 current = _explored(loop, mover, current)
             else:
                 current = mover.refit(current.kernel, current.centers, current)
@@ -73,47 +77,50 @@ def move(
 
 
 def _explored(loop: Loop, mover: Mover, start: Solution) -> Solution:
-    """Where the descent is to start."""
-    plan, most = mover.plan, math.inf
+    """The point at which the descent is to start, after a sweep if one is worth its cost."""
+    plan, max_reg = mover.plan, math.inf
     if not (plan.move and sweep_pays(mover.problem, len(start.weights))):
         start = mover.refit(start.kernel, start.centers, start)
     else:
         if plan.learn and plan.validation:
-            # Until the kernel has found the signal, the best reg leaves none of it to follow.
-            most = provisional_reg(mover.problem, mover.quiet)
-        if start.reg > most or mover.problem.loss._unsmoothed is not mover.problem.loss:
-            start = mover.solve(start.kernel, start.centers, start.but(reg=min(start.reg, most)))
-        loop.run(sweep(mover, start, most_reg=most))
+            # Until the kernel has found the signal, the best reg is so large that it leaves no
+            # signal to follow.
+            max_reg = provisional_reg(mover.problem, mover.inner_settings)
+        if start.reg > max_reg or mover.problem.loss._unsmoothed is not mover.problem.loss:
+            start = mover.solve(start.kernel, start.centers, start.but(reg=min(start.reg, max_reg)))
+        loop.run(sweep(mover, start, max_reg=max_reg))
         if loop.reason:
             return loop.last
-        if (swept := loop.last).reg == most or not mover.problem.loss._quadratic:
+        if (swept := loop.last).reg == max_reg or not mover.problem.loss._quadratic:
             swept = mover.refit(swept.kernel, swept.centers, swept)
         if swept.reg != start.reg:
             start = mover.solve(start.kernel, start.centers, start.but(reg=swept.reg))
         if swept.objective < start.objective:
             return swept
-    return mover.solve(start.kernel, mover.space(start).off_cusps(mover.quiet.rng), start)
+    return mover.solve(start.kernel, mover.space(start).off_cusps(mover.inner_settings.rng), start)
 
 
 def _descend(loop: Loop, mover: Mover, start: Solution) -> None:
-    """It begins again whenever a review changes reg, or finds better places for some units."""
+    """Run the descent, and restart it whenever a review changes reg or relocates some units."""
     stepper, first = mover.descend(start), loop.steps
-    loop.set_out(start)
+    loop.restart_at(start)
     while True:
-        going = loop.run(stepper, mover.gain, most=max(loop.steps - first, _FIRST_REVIEW))
+        progressing = loop.run(
+            stepper, mover.gain, n_steps=max(loop.steps - first, _STEPS_BEFORE_REVIEW)
+        )
         if loop.reason:
             return
-        if changed := mover.review(loop.last, loop.least_gain(mover.gain)):
+        if changed := mover.review(loop.last, loop.min_gain(mover.gain)):
             stepper = chain([changed], mover.descend(changed))
-            loop.set_out(changed)
-        elif not going:
+            loop.restart_at(changed)
+        elif not progressing:
             return
 
 
 def initial_solution(
     problem: Problem, plan: UnitPlan, settings: Settings, start: Solution | None
 ) -> Solution:
-    """With the start's centres, and as many new ones as the plan lacks."""
+    """The best weights for the centres of `start` and as many new ones as the plan still needs."""
     require_matrices(min(plan.n_units, problem.rows.shape[0]))
     centers, indices = _centers(problem, plan, settings, start)
     if plan.validation is not None:
@@ -142,7 +149,10 @@ def _centers(
 
 
 def _no_worse(problem: Problem, solution: Solution, start: Solution) -> Solution:
-    """More centres cannot raise the least E, but a solver's tolerance could."""
+    """`solution`, with the weights of `start` if those give a lower E.
+
+    More centres cannot raise the minimum of E, but a solver's tolerance could raise the result.
+    """
     fall = solution.objective - start.objective
     if fall <= 1e-12 * solution.objective or not problem.allows(start):
         return solution

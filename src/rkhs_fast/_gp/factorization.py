@@ -1,8 +1,8 @@
-"""The Cholesky factor L of M = K + diag(noise), and what a Gaussian process takes from it.
+"""The Cholesky factor L of M = K + diag(noise), and what a Gaussian process computes from it.
 
-That is the log density of y with its gradient, and the posterior variance (Rasmussen and Williams,
-"Gaussian Processes for Machine Learning", algorithm 2.1 and equation 5.9). A row's features are
-L^-1 K(Z, x), for the centres Z.
+L gives the log marginal likelihood of y with its gradient, and the posterior variance (Rasmussen
+and Williams, 2006, "Gaussian Processes for Machine Learning", algorithm 2.1 and equation 5.9). The
+features of a row x are L^-1 K(Z, x), where Z holds the centres.
 """
 
 import itertools
@@ -28,23 +28,25 @@ from ..kernels import Kernel
 from ..kernels._base import as_kernel, indefinite
 from ..kernels._columns import Columns
 
+#: A squared pivot below this share of K(x, x) is mostly rounding.
+_MIN_PIVOT = 1e-14
+#: Jitter is tried at this many powers of ten from `_MIN_PIVOT` up, before K is called indefinite.
+_JITTER_STEPS = 10
+#: If added rows need more than this many steps of jitter, the old rows need jitter too.
+_MAX_NEW_ROW_JITTERS = 3
+#: A solve warns if its relative residual is above this.
+_MAX_RESIDUAL = 1e-6
+
 #: A tile on the diagonal is contracted in strips of this many rows, to skip most of its zeros.
-_STRIP = 256
+_STRIP_ROWS = 256
+#: A task of `posterior_variance` has about this many multiply-adds.
+_TASK_WORK = 2e10
+_MIN_TASK_ROWS = 32
+_MAX_TASK_ROWS = 256
 
-#: Gives the gradient of sum(G * K[rows, span]) in the kernel's parameters.
+#: Given (rows, span, G), it gives the gradient of sum(G * K[rows, span]) in the kernel's
+#: parameters.
 Contraction: TypeAlias = Callable[[slice, slice, Array], Array]
-
-#: A task has about this many multiply-adds, within these numbers of rows.
-_TASK, _TASK_ROWS = 2e10, (32, 256)
-
-#: A squared pivot below this part of K(x, x) is mostly rounding.
-_LEAST_PIVOT = 1e-14
-#: Jitter is tried at this many powers of ten from there, before K is called indefinite.
-_JITTERS = 10
-#: A relative residual above this is warned of.
-_ACCEPTABLE = 1e-6
-#: Added rows that need more than this many of those show that the old rows need jitter too.
-_NEW_JITTERS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,9 +57,9 @@ class Likelihood:
     ----------
     value : float
     d_parameters : ndarray
-        In ``kernel.parameters``.
+        The gradient in ``kernel.parameters``.
     d_noise : float or ndarray of shape (m,)
-        In the noise itself, not its logarithm, and shaped as the noise was given.
+        The gradient in the noise itself, not in its logarithm. It is shaped as the noise was given.
     """
 
     __module__ = "rkhs_fast"
@@ -67,94 +69,13 @@ class Likelihood:
     d_noise: Any
 
 
-def log_density(squares: float, logdet: float, m: int, k: int) -> float:
-    """Of k independent columns of m rows, where `squares` is the sum of their y' M^-1 y."""
-    return -(squares + k * (logdet + m * math.log(math.tau))) / 2
-
-
-def by_columns(columns: Columns) -> Contraction:
-    def contract(rows: slice, span: slice, G: Array) -> Array:
-        sums = columns.block_contract(columns.Z[rows], span, G, ("parameters",))
-        return np.asarray(sums.d_parameters)
-
-    return contract
-
-
-def likelihood_gradient(contract: Contraction, W: Triangle, a: Array) -> tuple[Array, Array]:
-    """In the kernel's parameters and in each row's noise. The k rows of `a` are M^-1 y.
-
-    The gradient in M is (a'a - k M^-1) / 2. Each tile of one triangle of that is formed from
-    W = L^-1, contracted with K's derivatives while it is in cache, and dropped.
-    """
-    k, d_noise = len(a), np.empty(W.n)
-
-    def term(tile: tuple[int, int]) -> Array:
-        G, rows, span = W.squared(*tile), W.spans[tile[0]], W.spans[tile[1]]
-        if rows != span:
-            blas.gemm(a[:, rows].T, a[:, span], G, -1 / k, 1.0)
-            return contract(rows, span, G)
-        blas.syrk(a[:, rows].T, G, -1 / k)
-        diagonal = G.ravel()[:: len(G) + 1]
-        diagonal /= 2  # every other entry also stands for its mirror image
-        d_noise[rows] = -k * diagonal
-        total = None
-        for strip in threads.slices(len(G), _STRIP):
-            start, stop = rows.start + strip.start, rows.start + strip.stop
-            part = contract(slice(start, stop), slice(rows.start, stop), G[strip, : strip.stop])
-            total = threads.add(total, part)
-        return np.asarray(total)
-
-    tiles = [(i, j) for i in range(len(W.bands)) for j in range(i + 1)]
-    return -k * threads.add_up(term, tiles), d_noise
-
-
-def posterior_variance(
-    kernel: Kernel,
-    columns: Columns,
-    factor: Triangle,
-    X: Points,
-    doubts: Callable[[Points, Array], Array] | None = None,
-) -> Array:
-    """The diagonal of `posterior_covariance`, from a block of rows' features at a time."""
-    found = kernel._diagonal(X)
-
-    def adjust(rows: slice) -> None:
-        features = factor.solve_rows(columns.gram(X[rows]), inverses=inverses)
-        found[rows] -= dense.row_dots(features, features)
-        if doubts is not None:
-            found[rows] += dense.row_dots(more := doubts(X[rows], features), more)
-
-    tasks = threads.slices(X.shape[0], int(np.clip(_TASK / factor.n**2, *_TASK_ROWS)))
-    with serial_blas():
-        inverses = factor.block_inverses() if X.shape[0] > 2 * factor.height else None
-        threads.run(adjust, tasks, parallel=columns.parallel)
-    return np.maximum(found, 0)
-
-
-def require_covariance(q: int, features: int) -> None:
-    advice = "Ask for fewer rows, or for their variances alone."
-    memory.require(8 * q * (q + features), f"the covariance of {q} rows", advice)
-
-
-def posterior_covariance(
-    kernel: Kernel, X: Points, features: Array, doubts: Array | None = None
-) -> Array:
-    """K(X, X) - features features' + doubts doubts', with no negative variance."""
-    C = kernel._columns(X).symmetric_gram()
-    dense.add_squares(features.T, C, -1.0)
-    if doubts is not None:
-        dense.add_squares(doubts.T, C)
-    np.fill_diagonal(C, np.maximum(C.diagonal(), 0))
-    return dense.mirror(C)
-
-
 class Factorization:
     """The Cholesky factor of ``M = K + diag(noise)``, made by :func:`factorize`.
 
     Attributes
     ----------
     jitter : float
-        The most that had to be added to any row's noise; 0 unless a warning said otherwise.
+        The most that had to be added to any row's noise. It is 0 unless there was a warning.
     noise : ndarray of shape (m,)
         Each row's noise, with its jitter.
     """
@@ -165,7 +86,7 @@ class Factorization:
         """`asked` is the noise without jitter: one number, or one for each row."""
         self._system, self._factor, self._asked = system, factor, asked
         self.jitter = float((system.noise - asked).max())
-        #: Those of X's columns, if `factorize` was given a frame.
+        #: The names of X's columns, if `factorize` was given a frame.
         self._names: Names = None
 
     @property
@@ -173,7 +94,22 @@ class Factorization:
         return arrays.frozen(self._system.noise)
 
     def solve(self, y: Any) -> Array:
-        """``M^-1 y``, for y of shape (m,) or (m, k)."""
+        """Solve the linear system ``M x = y``.
+
+        Parameters
+        ----------
+        y : array-like of shape (m,) or (m, k)
+
+        Returns
+        -------
+        ndarray of shape (m,) or (m, k)
+            ``M^-1 y``.
+
+        Warns
+        -----
+        AccuracyWarning
+            If M is so nearly singular that the relative residual is above 1e-6.
+        """
         y = arrays.as_columns(y, "y", self._system.m, "X")
         B = arrays.clean(arrays.as_matrix(y))
         unit = dense.magnitudes(B)
@@ -183,7 +119,7 @@ class Factorization:
             steps = conjugate_gradients(self._system.apply, self._factor.solve, 0 * B, B)
             *_, (x, residual, *_) = itertools.islice(steps, 2)
         error = np.sqrt(dense.column_dots(residual, residual) / size).max()
-        if error > _ACCEPTABLE:
+        if error > _MAX_RESIDUAL:
             warn(
                 f"the solve has a relative residual of {error:.1e}, because K + diag(noise) is "
                 "nearly singular; use more noise",
@@ -192,19 +128,42 @@ class Factorization:
         return np.asarray(unit * x).reshape(y.shape)
 
     def logdet(self) -> float:
-        """The natural logarithm of M's determinant."""
+        """The natural logarithm of M's determinant.
+
+        Returns
+        -------
+        float
+        """
         return self._factor.logdet()
 
     def log_likelihood(self, y: Any) -> float:
-        """The log density of y under N(0, M). The columns of a matrix y are independent."""
+        """The log density of y under N(0, M). The columns of a matrix y are independent.
+
+        Parameters
+        ----------
+        y : array-like of shape (m,) or (m, k)
+
+        Returns
+        -------
+        float
+            The log density, summed over the columns of y.
+        """
         return self._density(self._whitened(y))
 
     def log_likelihood_and_grad(self, y: Any) -> Likelihood:
         """:meth:`log_likelihood`, with its gradient in the kernel's parameters and the noise.
 
         It costs about two factorisations, however many parameters there are, and stores one more
-        triangle. Any jitter is held constant. X must be dense, and the kernel without a
+        triangle. Any jitter is held constant. X must be dense, and the kernel must have no
         ``CustomKernel`` among its parts.
+
+        Parameters
+        ----------
+        y : array-like of shape (m,) or (m, k)
+
+        Returns
+        -------
+        Likelihood
 
         Examples
         --------
@@ -229,12 +188,31 @@ class Factorization:
         )
 
     def variance(self, X_new: Any) -> Array:
-        """``K(x, x) - K(x, X) M^-1 K(X, x)`` for each row x: the posterior variance, no noise."""
+        """The posterior variance of the function, without the noise.
+
+        Parameters
+        ----------
+        X_new : array-like or sparse matrix of shape (q, d)
+
+        Returns
+        -------
+        ndarray of shape (q,)
+            ``K(x, x) - K(x, X) M^-1 K(X, x)`` for each row x.
+        """
         X = self._queries(X_new, "X_new")
         return posterior_variance(self._system.kernel, self._system.columns, self._factor, X)
 
     def covariance(self, X_new: Any) -> Array:
-        """The posterior covariance of the rows, whose diagonal is their :meth:`variance`."""
+        """The posterior covariance of the rows, whose diagonal is their :meth:`variance`.
+
+        Parameters
+        ----------
+        X_new : array-like or sparse matrix of shape (q, d)
+
+        Returns
+        -------
+        ndarray of shape (q, q)
+        """
         X = self._queries(X_new, "X_new")
         require_covariance(X.shape[0], self._system.m)
         with serial_blas():
@@ -243,13 +221,18 @@ class Factorization:
     def extended(self, X_more: Any, *, noise: Any = None) -> "Factorization":
         """The factorisation with k more rows after the m, in O(m^2 k) time.
 
-        This one stays as it is, and the two share their memory.
+        This factorisation stays as it is, and the two share their memory.
 
         Parameters
         ----------
         X_more : array-like or sparse matrix of shape (k, d)
         noise : float or array-like of shape (k,), optional
-            By default that of the other rows, if it was given as one number.
+            The new rows' noise. By default it is that of the old rows, if that was one number.
+
+        Returns
+        -------
+        Factorization
+            The factorisation of all m + k rows.
 
         Warns
         -----
@@ -314,13 +297,18 @@ def factorize(X: Any, kernel: Kernel, *, noise: Any) -> Factorization:
     X : array-like or sparse matrix of shape (m, d)
     kernel : Kernel
     noise : float or array-like of shape (m,)
-        Variances, not negative.
+        The variance of the noise, for all rows or for each. It must not be negative.
+
+    Returns
+    -------
+    Factorization
 
     Warns
     -----
     AccuracyWarning
         If M is singular to working precision and needs jitter. Each row's noise is then raised
-        to at least a part of its own ``K(x, x)``: the least power of ten that gives a factor.
+        to at least a share of its own ``K(x, x)``. The share is the least power of ten at which the
+        factorisation succeeds.
 
     Examples
     --------
@@ -342,35 +330,43 @@ def factorize(X: Any, kernel: Kernel, *, noise: Any) -> Factorization:
 
 
 def factored(kernel: Kernel, X: Points, noise: Array) -> Factorization:
-    """With the least jitter that works, and no warning. It keeps X and `noise`."""
+    """Factor M with the least jitter that works, and give no warning.
+
+    The result holds X and `noise` themselves, and not copies.
+    """
     system = KernelSystem(kernel, X, np.full(X.shape[0], noise))
     system.require_cholesky(
         FLOAT64, 'For the posterior mean alone, use fit_exact with solver="cg".'
     )
     kernel._check_definite(X)
-    for raised in _noises(system.noise, system.diagonal):
+    for raised in _jittered_noises(system.noise, system.diagonal):
         system.noise = raised
         factor = system.cholesky()
-        if factor and _has_pivots(factor, system):
+        if factor and _has_reliable_pivots(factor, system):
             return Factorization(system, factor, noise)
         factor = None  # freed before the next one is made
     raise indefinite("its Cholesky factorisation fails even with jitter")
 
 
 def _schur_factor(new: KernelSystem, below: Array) -> Triangle | None:
-    """The factor of the new rows' M, less what the old rows explain. It may raise their noise."""
+    """The factor of the new rows' Schur complement in M, or None if it needs too much jitter.
+
+    Any jitter is added to `new.noise`.
+    """
     schur = new.columns.symmetric_gram()
     dense.matmul(below, below.T, add_to=schur, factor=-1.0)
-    for raised in itertools.islice(_noises(new.noise, new.diagonal), 1 + _NEW_JITTERS):
+    for raised in itertools.islice(
+        _jittered_noises(new.noise, new.diagonal), 1 + _MAX_NEW_ROW_JITTERS
+    ):
         new.noise = raised
         factor = Triangle.of(schur + np.diag(new.noise))
-        if factor.factor() and _has_pivots(factor, new):
+        if factor.factor() and _has_reliable_pivots(factor, new):
             return factor
     return None
 
 
-def _has_pivots(factor: Triangle, system: KernelSystem) -> bool:
-    return bool((factor.diagonal() ** 2 > _LEAST_PIVOT * system.diagonal).all())
+def _has_reliable_pivots(factor: Triangle, system: KernelSystem) -> bool:
+    return bool((factor.diagonal() ** 2 > _MIN_PIVOT * system.diagonal).all())
 
 
 def _warn_of_jitter(jitter: float) -> None:
@@ -381,23 +377,24 @@ def _warn_of_jitter(jitter: float) -> None:
     )
 
 
-def _noises(noise: Array, diagonal: Array) -> Iterator[Array]:
-    """The noise, and then the noise over ever higher floors.
+def _jittered_noises(noise: Array, diagonal: Array) -> Iterator[Array]:
+    """Yield the noise, and then the noise raised to ever higher floors.
 
-    Rounding in a row of K is in proportion to that row's own K(x, x). The floors that follow the
-    largest K(x, x) are for a custom kernel whose small entries come from cancellation.
+    Rounding in a row of K is in proportion to that row's own K(x, x), so the first floors are too.
+    The later floors follow the largest K(x, x). They are for a custom kernel whose small entries
+    come from cancellation.
     """
     yield noise
     positive = diagonal[diagonal > 0]
     own = np.maximum(diagonal, positive.min() if len(positive) else 1.0)
     for size in (own, own.max()):
-        for power in range(_JITTERS):
-            if ((floor := _LEAST_PIVOT * 10**power * size) > noise).any():
+        for power in range(_JITTER_STEPS):
+            if ((floor := _MIN_PIVOT * 10**power * size) > noise).any():
                 yield np.maximum(noise, floor)
 
 
 def as_noise(noise: Any, m: int) -> Array:
-    """A copy of one variance, or of one for each row."""
+    """Validate and copy the noise, which is one variance or one for each of m rows."""
     values = arrays.as_real(noise, "noise")
     if values.shape not in ((), (m,)):
         raise ValueError(f"noise must be a number or have shape ({m},), got {values.shape}")
@@ -408,10 +405,104 @@ def as_noise(noise: Any, m: int) -> Array:
 
 
 def more_noise(old: Array, m: int, noise: Any, k: int) -> tuple[Array, Array]:
-    """The noise of k rows that follow m, and that of all. It stays one number if it can."""
+    """The noise of k new rows that follow m old ones, and the noise of all the rows.
+
+    The noise of all the rows stays one number if it can.
+    """
     if noise is None and old.ndim:
         raise ValueError("noise is needed for the new rows, since the old have one value each")
     more = old if noise is None else as_noise(noise, k)
     if old.ndim or more.ndim or more != old:
         return more, np.append(np.full(m, old), np.full(k, more))
     return more, old
+
+
+def log_density(squares: float, logdet: float, m: int, k: int) -> float:
+    """The Gaussian log density of k independent columns y of m rows.
+
+    `squares` is the sum of their y' M^-1 y, and `logdet` is the logarithm of M's determinant.
+    """
+    return -(squares + k * (logdet + m * math.log(math.tau))) / 2
+
+
+def by_columns(columns: Columns) -> Contraction:
+    """The contraction with the derivatives of the kernel matrix on these columns' centres."""
+
+    def contract(rows: slice, span: slice, G: Array) -> Array:
+        sums = columns.block_contract(columns.Z[rows], span, G, ("parameters",))
+        return np.asarray(sums.d_parameters)
+
+    return contract
+
+
+def likelihood_gradient(contract: Contraction, W: Triangle, a: Array) -> tuple[Array, Array]:
+    """The log likelihood's gradients in the kernel's parameters and in each row's noise.
+
+    The k rows of `a` are M^-1 y, and the gradient in M is (a'a - k M^-1) / 2. Each tile of one
+    triangle of that matrix is formed from W = L^-1, contracted with K's derivatives while it is in
+    cache, and dropped.
+    """
+    k, d_noise = len(a), np.empty(W.n)
+
+    def term(tile: tuple[int, int]) -> Array:
+        G, rows, span = W.squared(*tile), W.spans[tile[0]], W.spans[tile[1]]
+        if rows != span:
+            blas.gemm(a[:, rows].T, a[:, span], G, -1 / k, 1.0)
+            return contract(rows, span, G)
+        blas.syrk(a[:, rows].T, G, -1 / k)
+        diagonal = G.ravel()[:: len(G) + 1]
+        diagonal /= 2  # every other entry also stands for its mirror image
+        d_noise[rows] = -k * diagonal
+        total = None
+        for strip in threads.slices(len(G), _STRIP_ROWS):
+            start, stop = rows.start + strip.start, rows.start + strip.stop
+            part = contract(slice(start, stop), slice(rows.start, stop), G[strip, : strip.stop])
+            total = threads.add(total, part)
+        return np.asarray(total)
+
+    tiles = [(i, j) for i in range(len(W.bands)) for j in range(i + 1)]
+    return -k * threads.add_up(term, tiles), d_noise
+
+
+def posterior_variance(
+    kernel: Kernel,
+    columns: Columns,
+    factor: Triangle,
+    X: Points,
+    correction: Callable[[Points, Array], Array] | None = None,
+) -> Array:
+    """The diagonal of `posterior_covariance`, computed for a block of rows at a time.
+
+    `correction` takes a block's rows and features, as `Posterior.correction` does.
+    """
+    found = kernel._diagonal(X)
+
+    def adjust(rows: slice) -> None:
+        features = factor.solve_rows(columns.gram(X[rows]), inverses=inverses)
+        found[rows] -= dense.row_dots(features, features)
+        if correction is not None:
+            found[rows] += dense.row_dots(more := correction(X[rows], features), more)
+
+    task_rows = int(np.clip(_TASK_WORK / factor.n**2, _MIN_TASK_ROWS, _MAX_TASK_ROWS))
+    tasks = threads.slices(X.shape[0], task_rows)
+    with serial_blas():
+        inverses = factor.block_inverses() if X.shape[0] > 2 * factor.height else None
+        threads.run(adjust, tasks, parallel=columns.parallel)
+    return np.maximum(found, 0)
+
+
+def require_covariance(q: int, features: int) -> None:
+    advice = "Ask for fewer rows, or for their variances alone."
+    memory.require(8 * q * (q + features), f"the covariance of {q} rows", advice)
+
+
+def posterior_covariance(
+    kernel: Kernel, X: Points, features: Array, correction: Array | None = None
+) -> Array:
+    """K(X, X) - features features' + correction correction', with no negative variance."""
+    C = kernel._columns(X).symmetric_gram()
+    dense.add_squares(features.T, C, -1.0)
+    if correction is not None:
+        dense.add_squares(correction.T, C)
+    np.fill_diagonal(C, np.maximum(C.diagonal(), 0))
+    return dense.mirror(C)

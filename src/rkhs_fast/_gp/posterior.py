@@ -1,6 +1,8 @@
-"""What the exact and the variational posterior share.
+"""The interface of a Gaussian process's posterior, and the exact posterior that implements it.
 
-The posterior given all rows, from the Cholesky factor of K + diag(noise).
+The exact posterior comes from the Cholesky factor of K + diag(noise) on all the rows (Rasmussen and
+Williams, 2006, chapter 2). The approximate one is in `variational.py`. The evidence is the log
+marginal likelihood.
 """
 
 from abc import ABC, abstractmethod
@@ -32,19 +34,18 @@ from .factorization import (
     require_covariance,
 )
 
-#: The least share of K(x, x) that is searched as noise, and that is added between centres.
-#: Rounding then moves a log likelihood by about 1e-5 for each row.
+#: This share of K(x, x) is the least noise that a search tries, and is added to the diagonal of the
+#: centres' kernel matrix. Rounding then moves a log likelihood by about 1e-5 for each row.
 NUGGET = 1e-11
-
-#: Gives a saved field by its name, and refuses one that has none of the shapes after that.
-FieldReader: TypeAlias = Callable[..., Any]
-
-#: The equations are checked on this many rows, and on those that jitter changes most.
-_CHECKED = 24
+#: The mean's equations are checked on this many rows, and on those that jitter changes most.
+_CHECKED_ROWS = 24
 #: Where rounding spoils the mean, the noise is raised to these shares of K(x, x) in turn.
-_FLOORS = (1e-12, 1e-10, 1e-8)
+_NOISE_FLOORS = (1e-12, 1e-10, 1e-8)
 #: A spread below this share of y's size is lost when the mean is subtracted.
-_LEAST_SPREAD = 1e-10
+_MIN_SPREAD = 1e-10
+
+#: `read(name, *shapes)` gives a saved field, and raises an error unless it has one of the shapes.
+FieldReader: TypeAlias = Callable[..., Any]
 
 
 class PosteriorMean(NamedTuple):
@@ -55,8 +56,8 @@ class PosteriorMean(NamedTuple):
     squares: Array
 
 
-class Slopes(NamedTuple):
-    """The gradient of the evidence. That in the noise has one entry or one for each row."""
+class EvidenceGradient(NamedTuple):
+    """The gradient of the evidence. `d_noise` has one entry, or one for each row."""
 
     d_parameters: Array
     d_noise: Array
@@ -64,11 +65,11 @@ class Slopes(NamedTuple):
 
 
 class Posterior(ABC):
-    """Given k outputs, each with a constant mean and the covariance K + diag(noise).
+    """The posterior of k outputs, each with a constant mean and the covariance K + diag(noise).
 
-    An output whose covariance is a multiple of that has the same mean, so those multiples, the
-    `variances`, enter only the evidence. An infinite one leaves its output out. The constant has a
-    flat prior, or is 0.
+    Multiplying an output's covariance by a number does not change its posterior mean, so those
+    multiples, the `variances`, enter only the evidence. An infinite variance leaves its output out.
+    The constant mean has a flat prior, or is 0.
     """
 
     kernel: Kernel
@@ -86,43 +87,51 @@ class Posterior(ABC):
         """The centres' columns, and the L for which a row's features are L^-1 K(centres, x)."""
 
     @abstractmethod
-    def doubts(self, X: Points, features: Array) -> Array:
-        """Rows whose products add to the covariance what the features' products overstate."""
+    def correction(self, X: Points, features: Array) -> Array:
+        """A matrix D with a row for each row of X, which corrects the covariance.
+
+        The posterior covariance is K(X, X) - features features' + D D'.
+        """
 
     @abstractmethod
     def complexity(self) -> float:
-        """The logarithm of M's determinant, and any price of approximating K."""
+        """The logarithm of M's determinant, plus any penalty for approximating K."""
 
     @abstractmethod
-    def slopes(self, variances: Array, wrt: Container[str]) -> Slopes:
-        """In the noise, and in "parameters" and "centers" if `wrt` names them."""
+    def slopes(self, variances: Array, wrt: Container[str]) -> EvidenceGradient:
+        """The evidence's gradient in the noise, and in any "parameters" or "centers" in `wrt`."""
 
     @abstractmethod
     def picked(self, outputs: Array, factor: float = 1.0) -> Self:
-        """Of only these outputs, with `factor` times the noise."""
+        """The posterior of only these outputs, with `factor` times the noise."""
 
     def widened(self, basis: Self, X: Points, noise: Array) -> Self:
-        """`basis`, whose centres begin with its own, with any more that the rows X call for."""
+        """`basis`, with any more centres that the new rows X call for.
+
+        `basis` is a posterior whose centres begin with this one's.
+        """
         return basis
 
     @abstractmethod
     def extended(self, basis: Self, X: Points, y: Array, noise: Array) -> Self:
-        """With more rows, given the `basis` that was widened for them."""
+        """The posterior given more rows, on the centres of a `basis` widened for them."""
 
     @abstractmethod
     def checked(self, asked: Array, tolerance: float) -> tuple["Posterior", Array, float]:
-        """It, or one with jitter that rounding spoils less; the noise of that; and by what share
-        its mean misses the equations for the noise that was `asked`.
+        """Check the mean against its equations, and add jitter if rounding has spoiled it.
+
+        Returns this posterior or one with more jitter, the noise which that posterior uses, and the
+        relative residual of its mean in the equations for the noise that was `asked`.
         """
 
     @abstractmethod
     def saved(self) -> dict[str, Any]:
-        """What `restored` needs beside the model of its mean."""
+        """The fields that `restored` needs, beside the model of the posterior mean."""
 
     @classmethod
     @abstractmethod
     def restored(cls, model: KernelModel, k: int, trend: Trend, read: FieldReader) -> Self:
-        """The posterior of k of the model's outputs."""
+        """Rebuild the posterior of k of the model's outputs from its saved fields."""
 
     def evidence(self, variances: Array) -> float:
         """The log likelihood at the best constant mean, or a lower bound on it."""
@@ -132,25 +141,33 @@ class Posterior(ABC):
         return log_density(squares, complexity, self.m, len(logs))
 
     def variance(self, X: Points) -> Array:
-        self.doubts(X[:0], np.empty((0, self.centers.shape[0])))  # fills the threads' caches
-        return posterior_variance(self.kernel, *self.whitening, X, self.doubts)
+        self.correction(X[:0], np.empty((0, self.centers.shape[0])))  # fills the threads' caches
+        return posterior_variance(self.kernel, *self.whitening, X, self.correction)
 
     def covariance(self, X: Points) -> Array:
         columns, factor = self.whitening
         require_covariance(X.shape[0], 2 * factor.n)
         features = factor.solve_rows(columns.gram(X))
-        return posterior_covariance(self.kernel, X, features, self.doubts(X, features))
+        return posterior_covariance(self.kernel, X, features, self.correction(X, features))
 
 
 def harmonic_mean(noise: Array) -> float:
-    """m times the reg of the ridge problem with the same solution, whose weights are 1 / noise."""
+    """The harmonic mean of the noise, which is 0 if any entry is.
+
+    It is m times the reg of the ridge problem that has the same solution, whose sample weights are
+    1 / noise.
+    """
     least = float(noise.min())
     return least and least / float(np.mean(least / noise))
 
 
 @dataclass(eq=False)
 class ExactPosterior(Posterior):
-    """`noise` is one number or one for each row. Unless it is made by `of`, it is factored when needed."""
+    """The posterior given all the rows, which are its centres.
+
+    `noise` is one number or one for each row. M is factored when first needed, unless the posterior
+    is made by `of` from a factorisation.
+    """
 
     kernel: Kernel
     centers: Points
@@ -187,7 +204,7 @@ class ExactPosterior(Posterior):
 
     @property
     def _offset(self) -> Array:
-        """A guess at the constant, which takes y's level out of the arithmetic."""
+        """A guess at the constant mean, which is subtracted from y to lessen rounding."""
         return self.trend.constant_part(self.y[0])
 
     @cached_property
@@ -197,16 +214,16 @@ class ExactPosterior(Posterior):
 
     @cached_property
     def fit(self) -> PosteriorMean:
-        z, level = self._whitened[: self.y.shape[1]].copy(), self._offset
+        z, constant = self._whitened[: self.y.shape[1]].copy(), self._offset
         if self.trend:
-            level = level + self.trend.intercept(self._whitened_trend.coefficients(z.T))
+            constant = constant + self.trend.intercept(self._whitened_trend.coefficients(z.T))
             z = clean(self._whitened_trend.residuals(z.T).T)
         squares = dense.row_dots(z, z)
         weights = self.whitening[1].solve_rows(z, transposed=True).T
-        return PosteriorMean(np.ascontiguousarray(weights), level, squares)
+        return PosteriorMean(np.ascontiguousarray(weights), constant, squares)
 
-    def doubts(self, X: Points, features: Array) -> Array:
-        """Those of the trend (Rasmussen and Williams, equation 2.42)."""
+    def correction(self, X: Points, features: Array) -> Array:
+        """The uncertainty of the trend (Rasmussen and Williams, equation 2.42)."""
         if not self.trend:
             return features[:, :0]
         explained = dense.matmul(features, self._whitened[self.y.shape[1] :].T)
@@ -227,12 +244,12 @@ class ExactPosterior(Posterior):
     def complexity(self) -> float:
         return self.factorization.logdet()
 
-    def slopes(self, variances: Array, wrt: Container[str]) -> Slopes:
+    def slopes(self, variances: Array, wrt: Container[str]) -> EvidenceGradient:
         columns, factor = self.whitening
         a = np.ascontiguousarray((self.fit.weights / np.sqrt(variances)).T[np.isfinite(variances)])
         contract = by_columns(columns) if "parameters" in wrt else lambda *_: np.zeros(0)
         del self.factorization  # its memory serves for the inverse
-        return Slopes(*likelihood_gradient(contract, factor.invert(), a))
+        return EvidenceGradient(*likelihood_gradient(contract, factor.invert(), a))
 
     def picked(self, outputs: Array, factor: float = 1.0) -> Self:
         if factor == 1 and len(outputs) == self.y.shape[1]:
@@ -251,7 +268,7 @@ class ExactPosterior(Posterior):
         return whole
 
     def checked(self, asked: Array, tolerance: float) -> tuple["ExactPosterior", Array, float]:
-        found, floors = self, iter(_FLOORS)
+        found, floors = self, iter(_NOISE_FLOORS)
         while (misfit := found._misfit(used := found.factorization.noise)) > tolerance:
             if (floor := next(floors, None)) is None:
                 break
@@ -261,15 +278,15 @@ class ExactPosterior(Posterior):
         return found, used, found._misfit(asked) if (used > asked).any() else misfit
 
     def _misfit(self, noise: Array) -> float:
-        """The largest entry of y - b - (K + diag(noise)) a that is seen, over y's spread."""
+        """The largest entry of y - b - (K + diag(noise)) a on the checked rows, over y's spread."""
         a, b, _ = self.fit
         changed = np.abs((self.factorization.noise - noise)[:, None] * a).argmax(axis=0)
-        rows = np.append(np.linspace(0, self.m - 1, _CHECKED).astype(np.intp), changed)
+        rows = np.append(np.linspace(0, self.m - 1, _CHECKED_ROWS).astype(np.intp), changed)
         f = self.whitening[0].product(self.centers[rows], a)
-        left = np.abs(self.y[rows] - b - f - noise[rows, None] * a[rows]).max(axis=0)
+        residual = np.abs(self.y[rows] - b - f - noise[rows, None] * a[rows]).max(axis=0)
         size = np.abs(self.y).max(axis=0)
-        spread = self.y.std(axis=0) + _LEAST_SPREAD * size if self.trend else size
-        return float((left / np.where(spread > 0, spread, 1)).max())
+        spread = self.y.std(axis=0) + _MIN_SPREAD * size if self.trend else size
+        return float((residual / np.where(spread > 0, spread, 1)).max())
 
     def saved(self) -> dict[str, Any]:
         return {"y": self.y, "jittered": self.noise}

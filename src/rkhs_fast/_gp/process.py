@@ -1,5 +1,7 @@
-"""A fitted Gaussian process. Its outputs share the kernel and the centres, and fall into groups
-that each have one noise, and so one posterior.
+"""The fitted Gaussian process: its predictions, its updates and its saved form.
+
+The outputs share the kernel and the centres. They fall into groups of equal noise, and each group
+has one posterior.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,14 +29,17 @@ from .factorization import as_noise, more_noise
 from .posterior import ExactPosterior, Posterior, harmonic_mean
 from .variational import VariationalPosterior, variational_posterior
 
-#: A mean that misses its equations by more than this share of y's spread is not the one asked for.
-_MISFIT = 1e-4
+#: A mean whose equations have a residual above this share of y's spread is reported as inaccurate.
+_MAX_MISFIT = 1e-4
 #: A posterior variance below this share of the prior's is rounding, and is not sampled.
-_ROUNDING = 1e-15
+_MIN_SAMPLED_VARIANCE = 1e-15
 
 
 class _Group(NamedTuple):
-    """Outputs with the same noise, which is as it was asked for: a number, or one for each row."""
+    """Outputs that have the same noise, and their posterior.
+
+    `noise` is as it was asked for, without jitter: a number, or one for each row.
+    """
 
     outputs: Array
     noise: Array
@@ -45,7 +50,7 @@ class _Group(NamedTuple):
 class GaussianProcess:
     """A posterior over functions, made by :func:`fit_gp`. It is immutable.
 
-    All that it predicts is of the function f, without the noise.
+    All its predictions are of the function f, without the noise.
 
     Attributes
     ----------
@@ -55,11 +60,11 @@ class GaussianProcess:
         The variance of the noise, as given or learned: a number, or one for each row. If the
         outputs have their own, it has a last axis for them.
     output_scales : float or ndarray of shape (k,)
-        Output o has ``output_scales[o]**2`` times the kernel and the noise. They are 1 unless
-        several outputs had both learned.
+        Output o has ``output_scales[o]**2`` times the kernel and the noise. The scales are 1
+        unless there are several outputs, and both the kernel and the noise were learned.
     log_likelihood : float
-        Of all the training targets, at the best constant mean. With ``n_units`` it is a lower
-        bound, and only an approximation once an update has added centres.
+        The log marginal likelihood of all the training targets, at the best constant mean. With
+        ``n_units`` it is a lower bound, and only an approximation once an update has added centres.
     jitter : float
         The most that had to be added to any row's noise.
     """
@@ -93,14 +98,31 @@ class GaussianProcess:
         return self.model.kernel
 
     def predict(self, X: Any) -> Array:
-        """The posterior mean, of shape (q,) or (q, k)."""
+        """The posterior mean.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (q, d)
+
+        Returns
+        -------
+        ndarray of shape (q,) or (q, k)
+        """
         return self.model.predict(X)
 
     def std(self, X: Any) -> Array:
-        """The posterior standard deviation, shaped as :meth:`predict`, in bounded memory.
+        """The posterior standard deviation, computed in bounded memory.
 
-        It includes the doubt about a constant mean. That of a new observation is
-        ``sqrt(std**2 + output_scales**2 * noise)``.
+        It includes the uncertainty of a constant mean, but not the noise. The standard deviation of
+        a new observation is ``sqrt(std**2 + output_scales**2 * noise)``.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (q, d)
+
+        Returns
+        -------
+        ndarray of shape (q,) or (q, k)
         """
         with serial_blas():
             X = self.model._queries(X)
@@ -109,7 +131,16 @@ class GaussianProcess:
         return np.asarray(std.reshape(len(std), *np.shape(self.output_scales)))
 
     def covariance(self, X: Any) -> Array:
-        """The posterior covariance, of shape (q, q) or (q, q, k). Outputs are independent."""
+        """The posterior covariance between the rows. Different outputs are independent.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (q, d)
+
+        Returns
+        -------
+        ndarray of shape (q, q) or (q, q, k)
+        """
         X, scales = self.model._queries(X), self.output_scales
         with serial_blas():
             if not np.ndim(scales):
@@ -123,7 +154,19 @@ class GaussianProcess:
         return C
 
     def sample(self, X: Any, size: int, random_state: Any = 0) -> Array:
-        """Draws of the function at the rows, of shape (size, q) or (size, q, k)."""
+        """Draw the function's values at the rows from the posterior.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (q, d)
+        size : int
+            The number of draws.
+        random_state : int, numpy.random.Generator or None
+
+        Returns
+        -------
+        ndarray of shape (size, q) or (size, q, k)
+        """
         size, rng = as_count(size, "size", at_least=0), as_generator(random_state)
         X, scales = self.model._queries(X), np.atleast_1d(self.output_scales)
         q, k = X.shape[0], len(scales)
@@ -131,7 +174,7 @@ class GaussianProcess:
         draws = rng.standard_normal((size, k, q))
         for outputs, _, posterior in self._posterior if q else ():
             with serial_blas():
-                least = _ROUNDING * self.kernel._diagonal(X).max()
+                least = _MIN_SAMPLED_VARIANCE * self.kernel._diagonal(X).max()
                 C = posterior.covariance(X)
                 U, order, rank, _ = lapack.dpstrf(C.T, tol=least, overwrite_a=1)
                 own = draws[:, outputs].reshape(-1, q)
@@ -141,7 +184,7 @@ class GaussianProcess:
         return np.asarray(draws.reshape(size, q, *np.shape(self.output_scales)) + self.predict(X))
 
     def updated(self, X_more: Any, y_more: Any, *, noise: Any = None) -> "GaussianProcess":
-        """The process given q more rows, with the same kernel. This one stays as it is.
+        """The process given q more rows, with the same kernel. This process is not changed.
 
         It takes O(m^2 q) time. With ``n_units`` it may add centres, and takes O(n^2 (n + q)).
 
@@ -150,9 +193,14 @@ class GaussianProcess:
         X_more : array-like of shape (q, d)
         y_more : array-like of shape (q,), or with the columns that y had
         noise : float or array-like of shape (q,), optional
-            By default that of the other rows, if they all have the same. If the outputs have their
-            own noise, it is broadcast against ``y_more``: a number, or of shape (k,), (q, 1) or
-            (q, k).
+            The new rows' noise. By default it is that of the old rows, if they all have the same.
+            If the outputs have their own noise, it is broadcast against ``y_more``, so it is a
+            number or has the shape (k,), (q, 1) or (q, k).
+
+        Returns
+        -------
+        GaussianProcess
+            The posterior given the old rows and the new.
         """
         X = self.kernel._points(self.model._ordered(X_more, "X_more"), "X_more")
         arrays.check_features(X, "X_more", self.model.centers.shape[1], "the process")
@@ -173,11 +221,11 @@ class GaussianProcess:
                 for (own, joint, posterior), more in steps
             ]
             info = cast(FitInfo, self.model.info)
-            found = _process(groups, self.output_scales, info.stop_reason, info.n_iter)
+            found = _assembled(groups, self.output_scales, info.stop_reason, info.n_iter)
         return found._named(self.model.feature_names, self.model.target_names)
 
     def _regrouped(self, noise: Any, count: int) -> Iterator[tuple[_Group, Array]]:
-        """Each group with the noise of the old and the new rows, and that of the new rows alone.
+        """Yield each group with the noise of all its rows, old and new, and the new rows' noise.
 
         A group splits if its outputs are given different noise.
         """
@@ -194,7 +242,7 @@ class GaussianProcess:
             )
         noise = np.broadcast_to(noise, (*noise.shape[:-1], k))
         for outputs, old, posterior in self._posterior:
-            for some in _alike(noise[..., outputs]):
+            for some in _equal_groups(noise[..., outputs]):
                 more, joint = more_noise(old, self._m, noise[..., outputs[some[0]]], count)
                 yield _Group(outputs[some], joint, posterior.picked(some)), more
 
@@ -204,7 +252,12 @@ class GaussianProcess:
     def save(self, path: archive.File) -> None:
         """Write a file that :func:`load` reads, as :meth:`KernelModel.save` does.
 
-        An exact process stores its training rows, and factors them again when first it must.
+        An exact process stores its training rows, and factors them again when first needed.
+
+        Parameters
+        ----------
+        path : str, path-like or binary file
+            A path is used as given: no suffix is added.
         """
         archive.write(path, "gp", self.model._saved() | {"gp": self._saved()})
 
@@ -236,7 +289,9 @@ class GaussianProcess:
             raise ValueError("it has no info")
         k, groups = arrays.as_matrix(model.weights).shape[1], []
         several = "groups" in fields
-        for outputs in _alike(np.asarray(_read(fields, "groups", (k,))) if several else np.ones(k)):
+        for outputs in _equal_groups(
+            np.asarray(_read(fields, "groups", (k,))) if several else np.ones(k)
+        ):
             own = fields.part(str(outputs[0])) if several else fields
             kind = ExactPosterior if "y" in own else VariationalPosterior
             posterior = kind.restored(
@@ -268,10 +323,10 @@ def conditioned(
     """The process with the problem's kernel, given its rows. Without `centers` it is exact.
 
     Output o has ``scales[o]**2`` times the kernel and ``scales[o]**2 * factors[o]`` times `noise`,
-    which is a number or one for each row. In that case a problem with `centers` must weight its
-    rows by the inverse of the noise. `scales` has the shape of a row of y.
+    which is a number or one for each row. With `centers` and a noise for each row, the problem must
+    weight its rows by the inverse of the noise. `scales` has the shape of a row of y.
     """
-    kernel, noise, alike = problem.kernel, np.asarray(noise), _alike(factors)
+    kernel, noise, alike = problem.kernel, np.asarray(noise), _equal_groups(factors)
     whole: Posterior
     if centers is None:
         rows = problem.rows.in_memory("")
@@ -286,17 +341,17 @@ def conditioned(
     for outputs in alike:
         factor = float(factors[outputs[0]])
         groups.append(_Group(outputs, np.asarray(factor * noise), whole.picked(outputs, factor)))
-    return _process(groups, scales, stop_reason, n_iter)
+    return _assembled(groups, scales, stop_reason, n_iter)
 
 
-def _process(groups: list[_Group], scales: Any, stop_reason: str, n_iter: int) -> GaussianProcess:
+def _assembled(groups: list[_Group], scales: Any, stop_reason: str, n_iter: int) -> GaussianProcess:
     """Check each group's posterior, and join their means in one model."""
     first, variances = groups[0].posterior, np.atleast_1d(scales) ** 2
     weights = np.empty((first.centers.shape[0], len(variances)))
     intercept, regs = np.empty(len(variances)), []
     objective = evidence = residual = jitter = added_reg = 0.0
     for place, (outputs, noise, posterior) in enumerate(groups):
-        posterior, used, misfit = posterior.checked(noise, _MISFIT)
+        posterior, used, misfit = posterior.checked(noise, _MAX_MISFIT)
         groups[place] = _Group(outputs, noise, posterior)
         weights[:, outputs], intercept[outputs], squares = posterior.fit
         regs.append(reg := harmonic_mean(noise) / first.m)
@@ -306,7 +361,7 @@ def _process(groups: list[_Group], scales: Any, stop_reason: str, n_iter: int) -
         if added := float((used - noise).max()):
             jitter = max(added, jitter)
             added_reg = max(harmonic_mean(used) / first.m - reg, added_reg)
-    if residual > _MISFIT:
+    if residual > _MAX_MISFIT:
         warn(
             f"K + diag(noise) is singular to working precision, and with a jitter of {jitter:.1e} "
             f"the mean misses its equations by {residual:.1e} of y's spread. Rows that are "
@@ -321,8 +376,8 @@ def _process(groups: list[_Group], scales: Any, stop_reason: str, n_iter: int) -
         max_norm=None,
         weighted=any(group.noise.min() < group.noise.max() for group in groups),
         objective=objective,
-        converged=stop_reason in ("tolerance", "rounding") and residual <= _MISFIT,
-        stop_reason=stop_reason if residual <= _MISFIT else "unproved",
+        converged=stop_reason in ("tolerance", "rounding") and residual <= _MAX_MISFIT,
+        stop_reason=stop_reason if residual <= _MAX_MISFIT else "unproved",
         n_iter=n_iter,
         solver="cholesky",
         rank=len(weights),
@@ -332,11 +387,11 @@ def _process(groups: list[_Group], scales: Any, stop_reason: str, n_iter: int) -
     weights, intercept = weights.reshape(-1, *np.shape(scales)), intercept.reshape(np.shape(scales))
     model = KernelModel(first.kernel, first.centers, weights, intercept, info=info)
     noise = _attribute(groups, [group.noise for group in groups])
-    return GaussianProcess(model, noise, _plain(scales), evidence, jitter, tuple(groups))
+    return GaussianProcess(model, noise, _array_or_float(scales), evidence, jitter, tuple(groups))
 
 
-def _alike(values: Array) -> list[Array]:
-    """The places along the last axis, in groups that hold equal values."""
+def _equal_groups(values: Array) -> list[Array]:
+    """The indices along the last axis, in groups that hold equal values."""
     places: dict[bytes, list[int]] = {}
     for place in range(values.shape[-1]):
         places.setdefault(values[..., place].tobytes(), []).append(place)
@@ -352,16 +407,16 @@ def _by_output(groups: Sequence[_Group], values: Sequence[Any]) -> Array:
 
 
 def _attribute(groups: Sequence[_Group], values: Sequence[Any]) -> Any:
-    """The groups' values as a user sees them. One group's has no axis for the outputs."""
-    return _plain(_by_output(groups, values) if len(groups) > 1 else values[0])
+    """The groups' values as a user sees them. With a single group there is no axis for outputs."""
+    return _array_or_float(_by_output(groups, values) if len(groups) > 1 else values[0])
 
 
 def _read(fields: archive.Fields, name: str, *shapes: tuple[int, ...]) -> Any:
     array = arrays.as_real(fields[name], name)
     if array.shape not in shapes:
         raise ValueError(f"its {name} has the shape {array.shape}")
-    return _plain(array)
+    return _array_or_float(array)
 
 
-def _plain(array: Any) -> Any:
+def _array_or_float(array: Any) -> Any:
     return arrays.frozen(array, np.float64) if np.ndim(array) else float(array)

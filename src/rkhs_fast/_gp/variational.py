@@ -1,5 +1,6 @@
-"""Titsias's approximation by n centres, and his lower bound on the likelihood, as sums over rows.
+"""The sparse variational Gaussian process of Titsias (2009), computed from sums over the rows.
 
+Its inducing points are the n centres Z, and its evidence is a lower bound on the log likelihood.
 With K(Z, Z) = L L', a row has the features phi = L^-1 K(Z, x), and the noise `noise` / w. The
 function is phi' beta + b, where beta has a standard normal prior. The bound is the likelihood of
 that linear model, less half the sum of (K(x, x) - |phi|^2) / noise.
@@ -32,38 +33,45 @@ from ..kernels._columns import Columns
 from ..kernels._gram import diagonal_gradient
 from ..losses import Square
 from .factorization import posterior_covariance
-from .posterior import NUGGET, FieldReader, Posterior, PosteriorMean, Slopes
+from .posterior import NUGGET, EvidenceGradient, FieldReader, Posterior, PosteriorMean
 
-#: Sums of plain columns take half the time of sums of features. They serve while their rounding
-#: moves the bound by less than this for each row, and K's height is within this factor of 1.
-_PLAIN_ERROR, _PLAIN_RANGE = 1e-7, 1e100
+#: Plain sums, of K(Z, x) itself, take half the time of sums of features. They are used while their
+#: rounding moves the bound by less than this for each row.
+_MAX_PLAIN_ERROR = 1e-7
+#: Plain sums also need the mean of K's diagonal to be within this factor of 1.
+_PLAIN_RANGE = 1e100
 #: The gradient's pass stores this many rows at a time, enough for gemm to run at full speed.
-_HEIGHT = 384
+_GRADIENT_ROWS = 384
+_PARAMETERS_AND_CENTERS = ("parameters", "centers")
+
 #: A new row becomes a centre if its unexplained variance is this many times the old rows' mean.
-_UNUSUAL = 4.0
-#: A leverage is high beyond this many times n / m, which is about the old rows' mean.
+_UNUSUAL_VARIANCE_RATIO = 4.0
+#: A leverage is high beyond this many times n / m, which is about the old rows' mean leverage.
 _HIGH_LEVERAGE = 2.0
 #: An unexplained variance below this share of a row's noise never calls for a centre.
 _NEGLIGIBLE = 0.01
 #: New centres are chosen among this many rows at a time.
-_POOL = 512
-#: The square matrices of the centres that an update holds at once.
-_COPIES = 6
-_BOTH = ("parameters", "centers")
+_POOL_ROWS = 512
+#: An update holds this many n x n matrices at once.
+_UPDATE_MATRICES = 6
 
 
 class FeatureSums(NamedTuple):
-    """Over the rows, with a = (phi, 1) and y less its offset. They add."""
+    """Sums over the rows, where a = (phi, 1) and y has its offset subtracted.
 
-    squares: Array  # of w a a'
-    targets: Array  # of w a y'
-    energies: Array  # of w y^2
-    height: float  # of w K(x, x)
-    logs: float  # of log w
+    The sums of two sets of rows add up to those of their union. The fields' names appear in saved
+    files.
+    """
+
+    squares: Array  # the sum of w a a'
+    targets: Array  # the sum of w a y'
+    energies: Array  # the sum of w y^2
+    height: float  # the sum of w K(x, x), which is the weighted trace of K
+    logs: float  # the sum of log w
     m: int
 
     def padded(self, count: int) -> "FeatureSums":
-        """With `count` more features, which are zero on these rows."""
+        """The sums with `count` more features, which are zero on these rows."""
         places = [len(self.squares) - 1] * count
         squares = np.insert(np.insert(self.squares, places, 0, axis=0), places, 0, axis=1)
         return self._replace(squares=squares, targets=np.insert(self.targets, places, 0, axis=0))
@@ -71,7 +79,11 @@ class FeatureSums(NamedTuple):
 
 @dataclass(eq=False)
 class VariationalPosterior(Posterior):
-    """`rows` and `plain` are how the sums were made, which only the gradient needs."""
+    """The approximate posterior on n centres, which needs only the `sums` of its rows.
+
+    Only the gradient needs `rows`, the rows that were summed, and `plain`, which says whether they
+    were summed as K(Z, x) and not as features.
+    """
 
     kernel: Kernel
     centers: Points
@@ -101,7 +113,7 @@ class VariationalPosterior(Posterior):
 
     @cached_property
     def _solved(self) -> tuple[Array, Array]:
-        """The mean of beta and b, with a row for each output, and `Fit.squares`."""
+        """The mean of beta and b, with a row for each output, and `PosteriorMean.squares`."""
         R, noise = Triangle.of(self._R), self.noise
         c = R.solve_rows(np.array(self.sums.targets[: R.n].T / noise, order="C"))
         squares = np.maximum(self.sums.energies / noise - dense.row_dots(c, c), 0)
@@ -120,46 +132,48 @@ class VariationalPosterior(Posterior):
     def checked(self, asked: Array, tolerance: float) -> tuple[Self, Array, float]:
         beta, n = self._solved[0].T, len(self.L)
         squares = self.sums.squares[: len(beta), : len(beta)]
-        left = dense.matmul(squares, beta) - self.sums.targets[: len(beta)]
-        left[:n] += self.noise * beta[:n]
+        residual = dense.matmul(squares, beta) - self.sums.targets[: len(beta)]
+        residual[:n] += self.noise * beta[:n]
         diagonal = squares.diagonal() + self.noise * (np.arange(len(beta)) < n)
-        sizes = np.outer(np.sqrt(diagonal), np.sqrt(self.sums.energies))  # which bound the targets
-        return self, asked, float((np.abs(left) / np.where(sizes > 0, sizes, 1)).max())
+        sizes = np.outer(np.sqrt(diagonal), np.sqrt(self.sums.energies))  # bounds on the targets
+        return self, asked, float((np.abs(residual) / np.where(sizes > 0, sizes, 1)).max())
 
-    def doubts(self, X: Points, features: Array) -> Array:
+    def correction(self, X: Points, features: Array) -> Array:
         return Triangle.of(self._R).solve_rows(np.hstack([features, self.trend.basis(X)]))
 
-    def _lost(self) -> float:
-        """The sum of the variance that the centres do not explain, over the noise."""
+    def _trace_term(self) -> float:
+        """The sum of the variances that the centres do not explain, divided by the noise."""
         return max(self.sums.height - float(self.sums.squares[:-1, :-1].trace()), 0.0) / self.noise
 
     def complexity(self) -> float:
         logdet = 2 * np.log(self._R.diagonal()[: len(self.L)]).sum() + self.m * np.log(self.noise)
-        return float(logdet - self.sums.logs + self._lost())
+        return float(logdet - self.sums.logs + self._trace_term())
 
-    def slopes(self, variances: Array, wrt: Container[str]) -> Slopes:
+    def slopes(self, variances: Array, wrt: Container[str]) -> EvidenceGradient:
         n, k, noise = len(self.L), int(np.isfinite(variances).sum()), self.noise
         beta, squares = self._solved
         root = _inverse(self._R[:n, :n])
         explained = np.eye(n) - dense.matmul(root.T, root)  # I - B^-1
         misfit = ((squares - dense.row_dots(beta[:, :n], beta[:, :n])) / variances).sum()
-        d_noise = np.asarray((misfit - k * (self.m - explained.trace() - self._lost())) / 2 / noise)
-        if "centers" not in wrt:  # they move whenever the kernel has gradients
-            return Slopes(np.zeros(0), d_noise)
+        d_noise = np.asarray(
+            (misfit - k * (self.m - explained.trace() - self._trace_term())) / 2 / noise
+        )
+        if "centers" not in wrt:  # centres are learned whenever the kernel has gradients
+            return EvidenceGradient(np.zeros(0), d_noise)
         assert self.rows is not None
         W, fit, roots = _inverse(self.L), self.fit, np.sqrt(variances)
         a, right = fit.weights / roots, dense.matmul(explained, W, factor=k)
         through = dense.matmul(W.T, right) if self.plain else right
         adjoint = _Adjoint(None if self.plain else self.whitening[1], through, fit, variances)
-        far = self.rows.sum(_row_slopes, self.kernel, self.centers, adjoint, self.m / noise)
+        of_rows = self.rows.sum(_row_gradients, self.kernel, self.centers, adjoint, self.m / noise)
         dense.matmul(self.sums.squares[:n, :n], W, add_to=right, factor=-k / noise)
         G = dense.matmul(a, a.T, add_to=dense.matmul(W.T, right, factor=0.5), factor=-0.5)
         G = (G + G.T) / 2
         G[range(n), range(n)] += NUGGET * G.trace() / n
-        near = self.whitening[0].contract(self.centers, G, _BOTH)
-        d_parameters = far[0] + near.d_parameters if "parameters" in wrt else np.zeros(0)
-        # The contraction moves one side of K(Z, Z), and by symmetry that is half.
-        return Slopes(d_parameters, d_noise, far[1] + 2 * near.d_centers)
+        of_centers = self.whitening[0].contract(self.centers, G, _PARAMETERS_AND_CENTERS)
+        d_parameters = of_rows[0] + of_centers.d_parameters if "parameters" in wrt else np.zeros(0)
+        # The contraction differentiates one side of K(Z, Z), which by symmetry gives half.
+        return EvidenceGradient(d_parameters, d_noise, of_rows[1] + 2 * of_centers.d_centers)
 
     def picked(self, outputs: Array, factor: float = 1.0) -> Self:
         if factor == 1 and len(outputs) == len(self.offset):
@@ -169,21 +183,23 @@ class VariationalPosterior(Posterior):
         return replace(self, sums=sums, offset=self.offset[outputs], noise=factor * self.noise)
 
     def widened(self, basis: Self, X: Points, noise: Array) -> Self:
-        """The centres were placed for the old rows, so rows that are unlike those get more.
+        """`basis`, with more centres for the new rows that are unlike the old rows.
 
-        A row that the centres explain much worse than the old rows would bend the mean elsewhere.
-        Rows of high leverage lie at the edge of the data, where later rows may bring centres whose
-        features these would then lack, so next to nothing of them is left unexplained.
+        The centres were placed for the old rows, and a new row that they explain much worse would
+        bend the mean elsewhere. Rows of high leverage lie at the edge of the data, where later
+        updates may add centres. The features of those centres will be taken as zero on these rows,
+        so these rows get centres now until next to none of their variance is unexplained.
         """
         require_noise(noise)
-        noise, count = np.full(X.shape[0], noise), -(-X.shape[0] // _POOL)
-        pools = [slice(first, None, count) for first in range(count)]  # X may be sorted
+        noise = np.full(X.shape[0], noise)
+        count = -(-X.shape[0] // _POOL_ROWS)
+        pools = [slice(first, None, count) for first in range(count)]  # strided: X may be sorted
         some = pools[0]
-        doubts = self.doubts(X[some], self._features(X[some]))
-        leverage = np.median(dense.row_dots(doubts, doubts) / noise[some])
+        correction = self.correction(X[some], self._features(X[some]))
+        leverage = np.median(dense.row_dots(correction, correction) / noise[some])
         if leverage > _HIGH_LEVERAGE * len(self.L) / self.m:
             basis = basis._covering(X[some], _NEGLIGIBLE * noise[some])
-        share = max(_UNUSUAL * self._lost() / self.m, _NEGLIGIBLE)
+        share = max(_UNUSUAL_VARIANCE_RATIO * self._trace_term() / self.m, _NEGLIGIBLE)
         for pool in pools:
             basis = basis._covering(X[pool], share * noise[pool])
         return basis
@@ -199,9 +215,9 @@ class VariationalPosterior(Posterior):
         return L.solve_rows(columns.gram(X))
 
     def _covering(self, X: Points, allowed: Array) -> Self:
-        """With rows as further centres, until none has more unexplained variance than `allowed`.
+        """Add rows of X as centres, until no row has more unexplained variance than `allowed`.
 
-        They are the pivots of a Cholesky factorisation that continues L.
+        The new centres are the pivots of a Cholesky factorisation that continues L.
         """
         features, diagonal = self._features(X), self.kernel._diagonal(X)
         nugget = NUGGET * diagonal
@@ -214,7 +230,9 @@ class VariationalPosterior(Posterior):
         U, order, count, _ = lapack.dpstrf(C / roots / roots[:, None], tol=1.0)
         n, pivots = len(self.L), order[:count] - 1
         advice = "Fit a new one to all the rows, with n_units."
-        memory.require(8 * _COPIES * (n + count) ** 2, f"a process of {n + count} units", advice)
+        memory.require(
+            8 * _UPDATE_MATRICES * (n + count) ** 2, f"a process of {n + count} units", advice
+        )
         corner = roots[pivots, None] * np.triu(U[:count, :count]).T
         L = np.block([[self.L, np.zeros((n, count))], [features[poor[pivots]], corner]])
         centers = self.kernel._own(stack(self.centers, X[poor[pivots]]), FLOAT64)
@@ -236,14 +254,6 @@ class VariationalPosterior(Posterior):
         return cls(model.kernel, model.centers, L, sums, offset, noise, trend)
 
 
-def require_noise(noise: Array) -> None:
-    if not noise.all():
-        raise ValueError(
-            "with n_units the noise must be positive, since it also stands for what the centres "
-            'cannot explain; use noise="auto"'
-        )
-
-
 def variational_posterior(
     problem: Problem,
     centers: Points,
@@ -252,20 +262,23 @@ def variational_posterior(
     for_gradient: bool = False,
     batch: Rows | None = None,
 ) -> VariationalPosterior:
-    """The posterior for w = m p. A `for_gradient` one has the bound's gradient, but a less exact mean.
+    """The posterior on these centres, where the rows have the weights w = m p.
 
-    A `batch` stands for all m rows.
+    With `for_gradient`, the result can give the bound's gradient, but its mean may be less exact. A
+    `batch` of rows, if given, stands for all m rows.
     """
     rows: Source = problem.rows if batch is None else batch
     m, kernel, offset = problem.rows.shape[0], problem.kernel, problem.offset
     K = kernel._columns(centers).symmetric_gram()
-    n, height = len(K), float(K.diagonal().mean())
-    K[range(n), range(n)] += NUGGET * height
+    n, mean_diagonal = len(K), float(K.diagonal().mean())
+    K[range(n), range(n)] += NUGGET * mean_diagonal
     L = _factor(K, "the kernel's matrix on the centres is not positive definite")
-    plain = for_gradient and 1 / _PLAIN_RANGE < height < _PLAIN_RANGE
+    plain = for_gradient and 1 / _PLAIN_RANGE < mean_diagonal < _PLAIN_RANGE
     if plain:
         W = _inverse(L)
-        plain = sys.float_info.epsilon * height**2 * dense.dot(W, W) < _PLAIN_ERROR * noise
+        plain = (
+            sys.float_info.epsilon * mean_diagonal**2 * dense.dot(W, W) < _MAX_PLAIN_ERROR * noise
+        )
     whitening = None if plain else Triangle.of(L)
     sums = rows.sum(_row_sums, kernel, centers, whitening, offset, m)._replace(m=m)
     if plain:
@@ -274,6 +287,14 @@ def variational_posterior(
         sums.squares[:, :n] = dense.matmul(sums.squares[:, :n], W.T)
     kept = rows if for_gradient else None
     return VariationalPosterior(kernel, centers, L, sums, offset, noise, problem.trend, kept, plain)
+
+
+def require_noise(noise: Array) -> None:
+    if not noise.all():
+        raise ValueError(
+            "with n_units the noise must be positive, since it also stands for what the centres "
+            'cannot explain; use noise="auto"'
+        )
 
 
 def _factor(A: Array, failure: str) -> Array:
@@ -290,7 +311,7 @@ def _inverse(L: Array) -> Array:
 def _row_sums(
     rows: Rows, kernel: Kernel, centers: Points, L: Triangle | None, offset: Array, mass: float
 ) -> FeatureSums:
-    """With w = mass p. Without L they are sums of K(Z, x) itself."""
+    """The sums with the weights w = mass p. Without L, K(Z, x) itself takes the place of phi."""
 
     def term(part: slice) -> tuple[Array, float, float]:
         some = rows[part]
@@ -307,9 +328,11 @@ def _row_sums(
 
 
 class _Adjoint(NamedTuple):
-    """The gradient in a row of K(X, Z) is w / noise times phi' `through` + (r / variances) a'.
+    """What `_row_gradients` needs to form the bound's gradient in K(X, Z).
 
-    Without L, the row itself stands for phi. r holds the row's residuals, and a the fit's weights.
+    The gradient in one row of K(X, Z) is w / noise times phi' `through` + (r / variances) a', where
+    r holds the row's residuals and a the fit's weights. Without L, that row of K(X, Z) takes the
+    place of phi.
     """
 
     L: Triangle | None
@@ -318,7 +341,7 @@ class _Adjoint(NamedTuple):
     variances: Array
 
 
-def _row_slopes(
+def _row_gradients(
     rows: Rows, kernel: Kernel, centers: Array, adjoint: _Adjoint, mass: float
 ) -> tuple[Array, Array]:
     """The gradients in the parameters and the centres through K(X, Z) and K(x, x)."""
@@ -330,8 +353,8 @@ def _row_slopes(
         d_parameters = diagonal_gradient(
             kernel, some.X, -np.isfinite(adjoint.variances).sum() / 2 * w
         )
-        d_centers, spaces = np.zeros(centers.shape), np.empty((2, _HEIGHT, columns.n))
-        for part in threads.slices(len(w), _HEIGHT):
+        d_centers, spaces = np.zeros(centers.shape), np.empty((2, _GRADIENT_ROWS, columns.n))
+        for part in threads.slices(len(w), _GRADIENT_ROWS):
             X, (K, G) = some.X[part], spaces[:, : part.stop - part.start]
             columns.block(X, columns.whole, K)
             residuals = some.y[part] - b
@@ -339,10 +362,12 @@ def _row_slopes(
             blas.gemm(K if adjoint.L is None else adjoint.L.solve_rows(K), adjoint.through, G)
             blas.gemm(residuals / adjoint.variances, a.T, G, 1.0, 1.0)
             G *= w[part, None]
-            sums = columns.block_contract(X, columns.whole, G, _BOTH)
+            sums = columns.block_contract(X, columns.whole, G, _PARAMETERS_AND_CENTERS)
             d_parameters += sums.d_parameters
             d_centers += sums.d_centers
         return d_parameters, d_centers
 
-    tasks = threads.split(len(rows.y), columns.n * (columns.n + 3 * columns.cost), least=_HEIGHT)
+    tasks = threads.split(
+        len(rows.y), columns.n * (columns.n + 3 * columns.cost), least=_GRADIENT_ROWS
+    )
     return threads.add_up(term, tasks or [slice(0, 0)])
