@@ -1,7 +1,7 @@
-"""Cutting a sample into blocks of neighbours.
+"""Cutting a sample into blocks of neighbours, by recursive bisection along a principal direction.
 
 A row is predicted mostly from its neighbours. So the blocks' likelihoods and left-out errors stand
-for those of all the rows, at their full density, in time that is linear in their number.
+for those of all the rows, at their full density, in time that is linear in the number of rows.
 """
 
 import numpy as np
@@ -14,30 +14,52 @@ from .._runtime.sampling import evenly_spaced
 from ..kernels import Kernel
 from .records import Records, with_every_class
 
-#: Steps of the power method. A cut needs only a direction of wide spread, not the widest.
-_POWERS = 6
+#: The power method takes few steps, since a cut needs a direction of wide spread, not the widest.
+_POWER_STEPS = 6
 #: Positions along that direction are rounded to this share of its extent, so that ties stay ties
 #: whatever the features' units.
 _RESOLUTION = 2.0**-20
 #: About this many rows show which entries are extreme, and in which direction to cut.
-_EXAMINED = 256
-#: Rows without coordinates are placed by the kernel's values at this many of them.
+_EXAMINED_ROWS = 256
+#: Rows without usable coordinates are placed by their kernel values against this many rows.
 _ANCHORS = 16
 
 
+def some_blocks(sample: Records, kernel: Kernel, size: int, total: int) -> list[Array]:
+    """The row indices of blocks from all over the sample, with about `total` rows in all.
+
+    A block has at most `size` neighbours under the kernel. Rows of rare classes are then added, so
+    that every class is present.
+    """
+    if len(sample.p) <= size:
+        return [np.arange(len(sample.p))]
+    blocks = neighbours(images_of(kernel, sample.X, sample.p), size)
+    count = min(len(blocks), -(-total * len(blocks) // len(sample.p)))
+    chosen = [blocks[index * len(blocks) // count] for index in range(count)]
+    if sample.labels:
+        rows = np.concatenate(chosen)
+        rare = np.setdiff1d(with_every_class(rows, sample.y), rows)
+        chosen = [
+            np.append(*pair) for pair in zip(chosen, np.array_split(rare, count), strict=True)
+        ]
+    return chosen
+
+
 def images_of(kernel: Kernel, X: Points, p: Array) -> Array:
-    """The rows, in coordinates where distance is about the kernel's."""
+    """The rows, in coordinates whose Euclidean distance is about the kernel's distance."""
     if not (kernel._differentiable and is_dense(X)):
         return kernel._columns(X[evenly_spaced(len(p), _ANCHORS)]).gram(X)
-    some, (inner, matrix) = evenly_spaced(len(p), _EXAMINED), kernel._unmapped()
-    tame = winsorised(X[some], p[some])
-    images = (clean(X) - quantiles(clean(X[some]), p[some], 0.5)).clip(tame.min(0), tame.max(0))
+    some, (inner, matrix) = evenly_spaced(len(p), _EXAMINED_ROWS), kernel._unmapped()
+    clipped = winsorised(X[some], p[some])
+    images = (clean(X) - quantiles(clean(X[some]), p[some], 0.5)).clip(
+        clipped.min(0), clipped.max(0)
+    )
     images = images if matrix is None else matmul(images, matrix)
     return clean(images / inner._lengths(images.shape[1]))
 
 
 def neighbours(images: Array, size: int) -> list[Array]:
-    """The rows of each block: equally many, and at most `size`. Distances are those of `images`."""
+    """Split the rows of `images` into equal blocks of at most `size` neighbours, as indices."""
 
     def cut(rows: Array, count: int) -> list[Array]:
         if count == 1:
@@ -50,27 +72,12 @@ def neighbours(images: Array, size: int) -> list[Array]:
 
 
 def _positions(images: Array) -> Array:
-    some = images[evenly_spaced(len(images), _EXAMINED)]
+    """Each row's position along a direction of wide spread, as a whole number."""
+    some = images[evenly_spaced(len(images), _EXAMINED_ROWS)]
     some = some - (middle := some.mean(axis=0))
     direction = np.sqrt(1.0 + np.arange(images.shape[1]))
-    for _ in range(_POWERS):
+    for _ in range(_POWER_STEPS):
         direction = np.einsum("i,ij", np.einsum("ij,j", some, direction), some)
         direction /= np.abs(direction).max() or 1.0
     along = np.einsum("ij,j", images - middle, direction)
     return np.asarray(np.round(along / (np.abs(along).max() or 1.0) / _RESOLUTION))
-
-
-def some_blocks(sample: Records, kernel: Kernel, size: int, most: int) -> list[Array]:
-    """The rows of blocks from all over the sample, about `most` in all, and of every class."""
-    if len(sample.p) <= size:
-        return [np.arange(len(sample.p))]
-    blocks = neighbours(images_of(kernel, sample.X, sample.p), size)
-    count = min(len(blocks), -(-most * len(blocks) // len(sample.p)))
-    chosen = [blocks[index * len(blocks) // count] for index in range(count)]
-    if sample.labels:
-        rows = np.concatenate(chosen)
-        rare = np.setdiff1d(with_every_class(rows, sample.y), rows)
-        chosen = [
-            np.append(*pair) for pair in zip(chosen, np.array_split(rare, count), strict=True)
-        ]
-    return chosen

@@ -1,4 +1,8 @@
-"""k-fold cross-validation, for the losses whose left-out predictions have no closed form."""
+"""k-fold cross-validation, for the losses whose left-out predictions have no closed form.
+
+`FoldJudge` is the entry point. The functions after it relate such a loss to the square loss, under
+which kernels are learned.
+"""
 
 from typing import Any
 
@@ -21,65 +25,31 @@ from .probabilities import calibrated
 from .records import Records
 from .trials import SearchLog, Trial
 
-#: The most rows that are cross-validated.
-FOLD_ROWS = 1000
+#: At most this many rows are cross-validated.
+MAX_FOLD_ROWS = 1000
 _FOLDS = 4
-#: The tolerance of a fit to one fold.
+#: The fit to each fold has this tolerance.
 _TOLERANCE = 1e-3
-#: The least ratio of noise to signal, below which these losses' solvers crawl: C = 5000.
-LEAST_NOISE = 1e-4
-
-
-def best_level(sample: Records, loss: Loss) -> Array:
-    """The best constant prediction for each output, or one near it."""
-    if loss._targets != "any":
-        return loss._constant(sample.y, sample.p)
-    level, found = best_shift(loss._pointwise(), np.zeros_like(sample.y), sample.y, sample.p)
-    return np.where(found, level, 0)
-
-
-def ignores_outliers(sample: Records, loss: Loss) -> bool:
-    """Whether the loss is about linear far out. One that does not know is tried."""
-    if loss._quadratic or sample.labels or loss._targets != "any":
-        return loss._robust and not sample.labels
-    middle, spread = quantiles(sample.y, sample.p, 0.5), robust_deviations(sample.y, sample.p)
-    f, y = np.tile(best_level(sample, loss), (2, 1)), middle + np.outer([10, 100], spread)
-    near, far = np.abs(loss._pointwise().explored(f, y)[1]).sum(axis=1)
-    return bool(far < 3 * near)
-
-
-def stiffness(sample: Records, loss: Loss, sizes: Array | None = None) -> Array:
-    """For each output, the ratio of this loss's reg to the square loss's reg that acts alike.
-
-    It is the loss over the square loss at residuals of these sizes, by default y's deviations.
-    """
-    if loss._quadratic or sample.labels:
-        return np.ones(sample.y.shape[1])
-    if not loss._robust:  # it need not depend on the residual alone, but it has a curvature
-        level = np.tile(best_level(sample, loss), (len(sample.y), 1))
-        found = np.einsum("i,ij", sample.p, loss._pointwise().evaluate(level, sample.y)[2]) / 2
-    else:
-        sizes = robust_deviations(sample.y, sample.p) if sizes is None else sizes
-        both = np.concatenate([sizes, -sizes])[:, None]
-        values = loss._pointwise().evaluate(both, 0 * both)[0].reshape(2, -1).mean(axis=0)
-        found = values / np.where(sizes > 0, sizes, 1) / np.where(sizes > 0, sizes, 1)
-    return np.where(found > 0, found, 1.0)
+#: Below this ratio of noise to signal (an SVM's C = 5000), these losses' solvers are very slow.
+MIN_NOISE_RATIO = 1e-4
 
 
 class FoldJudge(Judge):
-    """Judges by real fits. A reg is that of all the data."""
+    """Judges candidates by fitting them to each fold. Their regs are those for all the data."""
 
     def __init__(self, sample: Records, loss: Loss, trend: Trend, log: SearchLog) -> None:
-        ratios = stiffness(sample, loss)
-        least = LEAST_NOISE * sample.share / sample.counts.sum()
-        super().__init__(sample, (least * ratios, MOST_REG * ratios), log)
+        ratios = reg_ratios(sample, loss)
+        min_reg = MIN_NOISE_RATIO * sample.share / sample.counts.sum()
+        super().__init__(sample, (min_reg * ratios, MOST_REG * ratios), log)
         self._loss, self._trend = loss, trend
+        #: The last model of each fold and set of outputs, from which the next fit starts.
         self._previous: dict[tuple[int, bytes], KernelModel] = {}
         self._found: dict[tuple[Kernel, float, bytes], Array] = {}
-        # The size of each output's loss, so that all count equally.
+        # Each output's loss is divided by its usual size, so that all the outputs count equally.
         spreads = robust_deviations(sample.y, sample.p) if loss._robust else 1.0
         self._sizes = np.where(spreads > 0, ratios * spreads * spreads, 1.0)
         self._sample, self._held = sample, _held_shares(sample, loss)
+        # There is one judged row for each record and each fold that holds some of it out.
         self._records, self._fold = np.nonzero(self._held)
         self.rows = sample.take(self._records if len(self._records) else np.arange(1))
         if len(self._records):
@@ -94,9 +64,9 @@ class FoldJudge(Judge):
             options: dict[str, Any] = {"loss": self._loss, "intercept": self._trend}
             y, own = sample.y[:, outputs], reg / mass.sum()
             problem = as_problem(sample.X, y, kernel, reg=own, sample_weight=mass, **options)
-            if (fence := clipping_for(problem)) is not None:
-                problem = fence.around(problem)
-            # Not the public fits, which warn: a fit that stops short is judged as it stands.
+            if (clipping := clipping_for(problem)) is not None:
+                problem = clipping.around(problem)
+            # The public fits would warn if they stopped short. Here such a fit is judged as it is.
             monitor = Monitor(problem, clock=self._log.clock)
             settings = Settings(np.random.default_rng(0), monitor, tol=_TOLERANCE)
             previous = self._previous.get(key := (fold, outputs.tobytes()))
@@ -131,22 +101,70 @@ class FoldJudge(Judge):
         """The kernels have been chosen, so no allowance is made for their parameters."""
         return self.score(candidate).losses
 
-    def _resolution(self, candidate: Candidate) -> float:
-        """A loss may hold any constant, as an outlier's does, so no share of it has a meaning."""
+    def _min_gain(self, candidate: Candidate) -> float:
+        """A share of the losses' spread.
+
+        A share of their mean would have no meaning, since it may include any constant, such as an
+        outlier's loss.
+        """
         losses = self._losses(candidate)[:, None]
         return 1e-3 * float(robust_deviations(losses, self.rows.p)[0])
 
     def constant(self, like: Candidate) -> Candidate:
-        """With so much reg that its fit is the best constant."""
+        """The candidate with so much reg that its fit is the best constant."""
         size = mean_diagonal(self.rows, like.kernel)
         return like._replace(reg=self._within_bounds(np.full(np.shape(like.reg), np.inf), size))
 
-    def searched(self, start: Candidate) -> Candidate:
-        """At its best reg. A loss with kinks may fit a constant over a wide range of them."""
+    def search_reg(self, start: Candidate) -> Candidate:
+        """The candidate at its best reg.
+
+        A loss with kinks may fit a constant over a wide range of regs, so it also tries a much
+        smaller start.
+        """
         starts = [
             start._replace(reg=start.reg / 30**step) for step in range(1 + self._loss._kinked)
         ]
         return self.at_best_reg(min(starts, key=self.loss))
+
+
+def best_constant_prediction(sample: Records, loss: Loss) -> Array:
+    """The best constant prediction for each output, or one near it."""
+    if loss._targets != "any":
+        return loss._constant(sample.y, sample.p)
+    constant, found = best_shift(loss._pointwise(), np.zeros_like(sample.y), sample.y, sample.p)
+    return np.where(found, constant, 0)
+
+
+def ignores_outliers(sample: Records, loss: Loss) -> bool:
+    """Whether the loss is about linear far out. A custom loss is probed at two distances."""
+    if loss._quadratic or sample.labels or loss._targets != "any":
+        return loss._robust and not sample.labels
+    middle, spread = quantiles(sample.y, sample.p, 0.5), robust_deviations(sample.y, sample.p)
+    f, y = (
+        np.tile(best_constant_prediction(sample, loss), (2, 1)),
+        middle + np.outer([10, 100], spread),
+    )
+    near, far = np.abs(loss._pointwise().explored(f, y)[1]).sum(axis=1)
+    return bool(far < 3 * near)
+
+
+def reg_ratios(sample: Records, loss: Loss, sizes: Array | None = None) -> Array:
+    """For each output, the ratio of a reg under this loss to the equivalent square-loss reg.
+
+    For a robust loss, it is the loss over the square loss at residuals of these `sizes`, which by
+    default are y's deviations.
+    """
+    if loss._quadratic or sample.labels:
+        return np.ones(sample.y.shape[1])
+    if not loss._robust:  # such a loss need not depend on the residual alone, so use its curvature
+        constant = np.tile(best_constant_prediction(sample, loss), (len(sample.y), 1))
+        found = np.einsum("i,ij", sample.p, loss._pointwise().evaluate(constant, sample.y)[2]) / 2
+    else:
+        sizes = robust_deviations(sample.y, sample.p) if sizes is None else sizes
+        both = np.concatenate([sizes, -sizes])[:, None]
+        values = loss._pointwise().evaluate(both, 0 * both)[0].reshape(2, -1).mean(axis=0)
+        found = values / np.where(sizes > 0, sizes, 1) / np.where(sizes > 0, sizes, 1)
+    return np.where(found > 0, found, 1.0)
 
 
 def _can_be_fitted(y: Array, loss: Loss) -> Array:

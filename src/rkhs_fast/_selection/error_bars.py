@@ -1,8 +1,11 @@
-"""How far a new y may be from a model's prediction, calibrated on left-out residuals.
+"""Error bars: how far a new y may be from a model's prediction, calibrated on left-out residuals.
 
-Its variance is s(x)^2 (floor^2 + gain^2 v(x)). v is the variance that a Gaussian process with the
-model's kernel and reg has left after the centres, and s is a small model of the residuals' size.
-Intervals take the quantiles of the residuals over their deviations, as conformal prediction does.
+The variance of a new y is s(x)^2 (floor^2 + gain^2 v(x)). Here v is the posterior variance, given
+the centres, of a Gaussian process with the model's kernel and reg. s is a small model of the
+residuals' size. Intervals take the quantiles of the residuals over their deviations, as conformal
+prediction does.
+
+`fitted_bars` calibrates the bars. `deviations_at` and `residual_quantiles` apply them to new rows.
 """
 
 import math
@@ -30,41 +33,50 @@ from .._runtime.clock import Clock
 from .._solvers.reg_grid import LEAST_REG
 from ..kernels import Matern
 from .blocks import images_of, neighbours, some_blocks
-from .cross_validation import stiffness
-from .forms import FIRST, Forms
+from .cross_validation import reg_ratios
+from .forms import FIRST_STAGE, Forms
 from .judge import optimism
-from .learner import NEGLIGIBLE
-from .leave_one_out import BLOCK, LeftOut, Neighbourhoods, mean_diagonal
+from .learner import NEGLIGIBLE_GAIN
+from .leave_one_out import MAX_BLOCK_ROWS, LeftOut, Neighbourhoods, mean_diagonal
 from .likelihood import Hypothesis
 from .records import Records, Standardiser, dense_numbers, rounded
 from .trials import SearchLog
 
-#: What an estimator keeps beside its model, as its files and pickles hold it.
+#: The error bars that an estimator keeps beside its model. Files and pickles hold these keys:
 #:
-#: "units" are centres, a block of neighbours after another; "ends" says where each block ends, and
-#: "mass" what share of the data each unit stands for. "reg", "floor" and "gain" are per output.
-#: "scale" is the model of log s, if s varies. The deviation grows by "gap_widening" as v goes from
-#: the first row of "gap_variances" to the second. "residuals" are sorted for each output.
+#: - "units": the indices of some centres, one block of neighbours after another.
+#: - "ends": where each block ends in "units".
+#: - "mass": the share of the data that each unit stands for.
+#: - "intercept": whether the model has one.
+#: - "reg", "floor", "gain": a number for each output.
+#: - "scale": the model of log s. It is absent if s is constant.
+#: - "gap_widening", "gap_variances": if present, the deviation grows by the factor "gap_widening"
+#:   as v goes from the first row of "gap_variances" to the second.
+#: - "residuals": left-out residuals over their deviations, sorted for each output.
 Bars: TypeAlias = dict[str, Any]
 
-#: Ratios of floor to gain, over the one that the process itself has.
-_RATIOS = np.logspace(-6, 12, 73)
-#: The units of the model of s.
+#: These values of floor^2 / gain^2 are tried, as multiples of the process's own noise.
+_FLOOR_RATIOS = np.logspace(-6, 12, 73)
+#: The model of s has this many units.
 _SCALE_UNITS = 64
-#: The most residuals that are kept for intervals.
-_KEPT = 1000
+#: At most this many residuals are kept for intervals.
+_MAX_KEPT_RESIDUALS = 1000
 
 
 @serial_blas()
 def fitted_bars(
     model: KernelModel, left: LeftOut, problem: Problem, freedom: float, rows: Array | None
 ) -> Bars:
-    """`freedom` counts the parameters that were fitted to the very rows that were left out.
+    """Calibrate a model's error bars on its left-out predictions.
 
-    An exact model comes with the `rows` of the problem that are its centres.
+    `freedom` counts the kernel's parameters that were fitted to the same rows that were left out.
+    For an exact model, `rows` are the rows of the problem that are its centres. Otherwise `rows` is
+    None.
     """
     assert model.info is not None
     sample, m, k = left.sample, problem.rows.shape[0], problem.k
+
+    # Describe the process whose posterior variance is v.
     if rows is None:
         units = distinct_rows(model.centers)[0]
         mass = np.full(len(units), 1 / max(len(units), 1))
@@ -72,11 +84,11 @@ def fitted_bars(
         points, units = np.unique(sample.point[sample.records_of(rows)], return_index=True)
         mass = np.bincount(sample.point, sample.mass)[points]
     blocks = [np.arange(len(units))]
-    if len(units) > BLOCK:
-        blocks = neighbours(images_of(model.kernel, model.centers[units], mass), BLOCK)
+    if len(units) > MAX_BLOCK_ROWS:
+        blocks = neighbours(images_of(model.kernel, model.centers[units], mass), MAX_BLOCK_ROWS)
     reg, order = np.full(k, model.info.effective_reg), np.concatenate(blocks)
     if not problem.loss._quadratic:
-        reg = reg / stiffness(sample, problem.loss, robust_deviations(sample.y - left.f, sample.p))
+        reg = reg / reg_ratios(sample, problem.loss, robust_deviations(sample.y - left.f, sample.p))
     bars: Bars = {
         "units": units[order],
         "ends": np.cumsum([len(block) for block in blocks]),
@@ -84,18 +96,26 @@ def fitted_bars(
         "reg": np.maximum(reg, LEAST_REG * mean_diagonal(sample, model.kernel) / m),
         "intercept": np.array(bool(problem.trend)),
     }
+
+    # Fit floor, gain and s to the left-out residuals.
     v = _variances(model, bars, sample.X) if rows is None else left.variances
-    unit, n = magnitudes(residuals := sample.y - left.f), sample.n_independent
-    residuals, noise = residuals / unit, bars["reg"] * sample.counts.sum() / sample.share
-    floor, gain = _sizes(residuals, v, sample, noise)
-    many = n > FIRST.size and not sample.grouped  # a group's residuals would pass for a pattern
-    if many and (scale := _scale_model(sample, _over(residuals, np.sqrt(floor + gain * v)))):
+    residuals = sample.y - left.f
+    unit = magnitudes(residuals)
+    residuals = residuals / unit
+    noise = bars["reg"] * sample.counts.sum() / sample.share
+    floor, gain = _floor_and_gain(residuals, v, sample, noise)
+    # Patterns are sought only in many rows without groups: a group's residuals would pass for one.
+    many = sample.n_independent > FIRST_STAGE.size and not sample.grouped
+    if many and (scale := _scale_model(sample, _divided(residuals, np.sqrt(floor + gain * v)))):
         residuals, bars["scale"] = residuals / np.exp(scale.predict(sample.X)), scale
-        floor, gain = _sizes(residuals, v, sample, noise)
-    z = _over(residuals, np.sqrt(floor + gain * v))
-    factor = widening(z, sample)
-    size = unit * (factor * allowance(freedom, sample))
-    levels = (np.arange(count := int(min(sample.counts.sum(), _KEPT))) + 0.5) / count
+        floor, gain = _floor_and_gain(residuals, v, sample, noise)
+
+    # Widen the bars until they cover, and keep evenly spaced quantiles of the residuals.
+    z = _divided(residuals, np.sqrt(floor + gain * v))
+    factor = coverage_factor(z, sample)
+    size = unit * (factor * overfitting_factor(freedom, sample))
+    count = int(min(sample.counts.sum(), _MAX_KEPT_RESIDUALS))
+    levels = (np.arange(count) + 0.5) / count
     order = np.argsort(z, axis=0)
     places = [np.cumsum(sample.p[own]).searchsorted(levels) for own in order.T]
     z = np.take_along_axis(np.sort(z, axis=0), np.transpose(places), axis=0)
@@ -106,24 +126,22 @@ def fitted_bars(
     return bars
 
 
-def _across_gaps(model: KernelModel, bars: Bars, sample: Records, v: Array) -> Bars:
-    """How much wider the bars must be where a whole cluster of neighbours is left out.
+@serial_blas()
+def deviations_at(model: KernelModel, bars: Bars, X: Points) -> Array:
+    """The standard deviation of a new y at each row of X, shaped like the model's predictions."""
+    found = _deviations(bars, X := model._queries(X), _variances(model, bars, X))
+    return np.asarray(found if model.weights.ndim == 2 else found[:, 0])
 
-    Rows along lines or in bursts predict each other well, and say little of the space between them.
+
+def residual_quantiles(bars: Bars, level: float) -> Array:
+    """Each output's quantile of the residuals, in units of their deviation.
+
+    Beyond the last residual, the tail is taken to be normal.
     """
-    points = sample.merged()
-    blocks = some_blocks(points, model.kernel, *FIRST)
-    points = points.take(np.concatenate(blocks))
-    blocks = np.split(np.arange(len(points.p)), np.cumsum([len(block) for block in blocks[:-1]]))
-    images, group = images_of(model.kernel, points.X, points.p), np.zeros(len(points.p), np.intp)
-    for block in blocks:
-        for cluster in neighbours(images[block], max(len(block) // 8, 1)):
-            group[block[cluster]] = block[cluster[0]]
-    near = Neighbourhoods(points._replace(group=group), blocks, as_trend(bool(bars["intercept"])))
-    f, far = near.predictions(model.kernel, bars["reg"])
-    z = _over(points.y - f, _deviations(bars, points.X, far))
-    ends = np.stack([quantiles(v, sample.p, 0.5), quantiles(far, points.p, 0.5)])
-    return {"gap_variances": ends, "gap_widening": widening(z, points)}
+    z = bars["residuals"]
+    levels = np.arange(1, len(z) + 1) / (len(z) + 1)
+    beyond = special.ndtri(level) - special.ndtri(np.clip(level, levels[0], levels[-1]))
+    return np.asarray([np.interp(level, levels, own) for own in z.T] + beyond)
 
 
 def warn_of_outliers(sample: Records, f: Array, problem: Problem) -> None:
@@ -139,7 +157,27 @@ def warn_of_outliers(sample: Records, f: Array, problem: Problem) -> None:
         )
 
 
-def widening(z: Array, sample: Records) -> Array:
+def _across_gaps(model: KernelModel, bars: Bars, sample: Records, v: Array) -> Bars:
+    """How much wider the bars must be where a whole cluster of neighbours is left out.
+
+    Rows along lines or in bursts predict each other well, and say little of the space between them.
+    """
+    points = sample.merged()
+    blocks = some_blocks(points, model.kernel, *FIRST_STAGE)
+    points = points.take(np.concatenate(blocks))
+    blocks = np.split(np.arange(len(points.p)), np.cumsum([len(block) for block in blocks[:-1]]))
+    images, group = images_of(model.kernel, points.X, points.p), np.zeros(len(points.p), np.intp)
+    for block in blocks:
+        for cluster in neighbours(images[block], max(len(block) // 8, 1)):
+            group[block[cluster]] = block[cluster[0]]
+    near = Neighbourhoods(points._replace(group=group), blocks, as_trend(bool(bars["intercept"])))
+    f, far = near.predictions(model.kernel, bars["reg"])
+    z = _divided(points.y - f, _deviations(bars, points.X, far))
+    ends = np.stack([quantiles(v, sample.p, 0.5), quantiles(far, points.p, 0.5)])
+    return {"gap_variances": ends, "gap_widening": coverage_factor(z, points)}
+
+
+def coverage_factor(z: Array, sample: Records) -> Array:
     """The factor by which each column's deviation must grow to have a true 95% band.
 
     z holds left-out residuals over their deviations.
@@ -149,25 +187,33 @@ def widening(z: Array, sample: Records) -> Array:
     return np.asarray(np.maximum(needed, 1))
 
 
-def allowance(freedom: float, sample: Records) -> float:
-    """A further factor, if so many parameters were fitted to the rows that were left out."""
+def overfitting_factor(freedom: float, sample: Records) -> float:
+    """A further factor on the deviations, for parameters that were fitted to the left-out rows."""
     return min(optimism(freedom, sample.n_independent), 3)
 
 
-def _over(residuals: Array, sizes: Array) -> Array:
+def _divided(residuals: Array, sizes: Array) -> Array:
     return np.asarray(residuals / np.where(sizes > 0, sizes, 1))
 
 
-def _sizes(residuals: Array, v: Array, sample: Records, noise: Array) -> tuple[Array, Array]:
-    """The likeliest squares of floor and gain, with their ratio as near the process's as may be."""
+def _floor_and_gain(
+    residuals: Array, v: Array, sample: Records, noise: Array
+) -> tuple[Array, Array]:
+    """The squares of floor and gain for each output, by maximum likelihood.
+
+    Of the ratios between them that are about equally likely, the one nearest to the process's own
+    is taken.
+    """
     found, p = [], sample.p
     for squares, own, level in zip(residuals.T**2, v.T, noise, strict=True):
-        shapes = own + level * _RATIOS[:, None]
+        shapes = own + level * _FLOOR_RATIOS[:, None]
         gains = np.einsum("j,ij->i", p * squares, 1 / shapes)
         costs = np.log(np.maximum(gains, 1e-300)) + np.einsum("j,ij->i", p, np.log(shapes))
-        plausible = np.flatnonzero(costs - costs.min() <= 2 * NEGLIGIBLE / sample.n_independent)
-        best = plausible[np.abs(np.log(_RATIOS[plausible])).argmin()]
-        found.append((gains[best] * level * _RATIOS[best], gains[best]))
+        plausible = np.flatnonzero(
+            costs - costs.min() <= 2 * NEGLIGIBLE_GAIN / sample.n_independent
+        )
+        best = plausible[np.abs(np.log(_FLOOR_RATIOS[plausible])).argmin()]
+        found.append((gains[best] * level * _FLOOR_RATIOS[best], gains[best]))
     floor, gain = np.transpose(found)
     return floor, gain
 
@@ -179,13 +225,15 @@ def _scale_model(sample: Records, z: Array) -> KernelModel | None:
     logs = np.log(np.abs(z) + 0.1)  # a residual near 0 says no more than a small one
     logs = rounded(logs - np.einsum("i,ij", sample.p, logs))
     standard = Standardiser(sample._replace(y=logs, labels=False))
-    forms = Forms(points := standard.sample.merged(), None, LEAST_REG, SearchLog(Clock()))
-    learner, k = forms.learner(kernel := Matern(forms.radius / 2), FIRST), z.shape[1]
-    found = learner.likelihood(Hypothesis(kernel, np.full(k, 10.0)))
+    points = standard.sample.merged()
+    forms = Forms(points, None, LEAST_REG, SearchLog(Clock()))
+    kernel = Matern(forms.radius / 2)
+    learner = forms.learner(kernel, FIRST_STAGE)
+    found = learner.likelihood(Hypothesis(kernel, np.full(z.shape[1], 10.0)))
     if found.log_likelihood < (constant := learner.likelihood.of_constant):
         return None
     found = learner.informed(learner.learn(found, forms.prior), forms.prior)
-    if found.log_likelihood < constant + 2 * NEGLIGIBLE + found.freedom:
+    if found.log_likelihood < constant + 2 * NEGLIGIBLE_GAIN + found.freedom:
         return None
     _, reg, _ = forms.candidate(found)
     options = {"reg": reg / sample.share, "sample_weight": sample.p, "intercept": True}
@@ -200,18 +248,17 @@ def _scale_model(sample: Records, z: Array) -> KernelModel | None:
 
 
 def _likeliest_power(z: Array, logs: Array, p: Array) -> float:
-    """The power a from 0.5 to 2 at which z is likeliest to be normal with deviations exp(a logs)."""
+    """The likeliest power a from 0.5 to 2, if z is normal with deviations exp(a logs)."""
 
     def cost(power: float) -> float:
-        return math.log(dot(p, z**2 * np.exp(-2 * power * logs)) + 1e-300) + 2 * power * dot(
-            p, logs
-        )
+        variance = dot(p, z**2 * np.exp(-2 * power * logs))
+        return math.log(variance + 1e-300) + 2 * power * dot(p, logs)
 
     return float(minimize_scalar(cost, bounds=(0.5, 2), options={"xatol": 0.05}).x)
 
 
 def _variances(model: KernelModel, bars: Bars, X: Points) -> Array:
-    """Each block bounds v from above, and the least bound is taken."""
+    """v at each row of X. Each block gives an upper bound on v, and the smallest is taken."""
     found = np.full((X.shape[0], len(bars["reg"])), np.inf)
     if not len(bars["units"]):
         return np.zeros_like(found)
@@ -235,18 +282,3 @@ def _deviations(bars: Bars, X: Points, v: Array) -> Array:
         shares = (np.log(np.maximum(v, 1e-300)) - near) / np.maximum(far - near, 1)
         found *= bars["gap_widening"] ** shares.clip(0, 1)
     return np.asarray(found)
-
-
-@serial_blas()
-def deviations_at(model: KernelModel, bars: Bars, X: Points) -> Array:
-    """Shaped like the model's predictions."""
-    found = _deviations(bars, X := model._queries(X), _variances(model, bars, X))
-    return np.asarray(found if model.weights.ndim == 2 else found[:, 0])
-
-
-def residual_quantiles(bars: Bars, level: float) -> Array:
-    """For each output, in deviations. Beyond the last residual the tail is taken to be normal."""
-    z = bars["residuals"]
-    levels = np.arange(1, len(z) + 1) / (len(z) + 1)
-    beyond = special.ndtri(level) - special.ndtri(np.clip(level, levels[0], levels[-1]))
-    return np.asarray([np.interp(level, levels, own) for own in z.T] + beyond)

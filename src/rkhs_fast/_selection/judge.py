@@ -1,4 +1,9 @@
-"""The one judge of models: the loss on left-out rows, with its standard error."""
+"""Comparing models by their loss on left-out rows, with the standard error of the difference.
+
+`Judge` holds the rules of comparison and the local searches of reg and width. `SquareJudge` gives
+it the leave-one-out losses of square-loss fits, and `cross_validation.FoldJudge` gives it the
+k-fold losses of other fits.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,43 +20,47 @@ from .._solvers.reg_grid import MOST_REG, REG_STEP, descend_grid
 from ..kernels import Kernel
 from ..kernels._scaling import ignoring, stretched
 from .blocks import some_blocks
-from .leave_one_out import BLOCK, LeftOut, Neighbourhoods, mean_diagonal, of_records
+from .leave_one_out import MAX_BLOCK_ROWS, LeftOut, Neighbourhoods, mean_diagonal, of_records
 from .probabilities import Calibration, calibrated
 from .records import Records
 from .trials import SearchLog, Trial
 
-#: What a fitted parameter costs in log likelihood. Akaike's 1 is too little for the best of several
-#: kernels.
+#: A fitted parameter costs this much log likelihood. Akaike's value of 1 is too little when the
+#: best of several kernels is taken.
 PARAMETER_COST = 2.0
-#: So many points are one block, whose left-out errors are exact.
-_WHOLE = 700
-#: Of more points, about this many are judged.
-_JUDGED = 4000
-#: A kernel's length scales are adjusted by powers of this.
-_STRETCH = 1.5
-#: A weak feature may be worth more than it shows, so one is ignored only for this many rows.
-_ROWS_PER_IGNORED = 100
-#: The same for a feature that never repeats a value, which is likelier to leave its range.
-_ROWS_PER_UNIQUE = 40
+#: Up to this many points form a single block, whose left-out errors are exact.
+_MAX_SINGLE_BLOCK = 700
+#: About this many points of a larger sample are judged.
+_JUDGED_POINTS = 4000
+#: A kernel's length scales are adjusted by powers of this factor.
+_STRETCH_STEP = 1.5
+#: A weak feature may be worth more than it shows, so at most one is ignored per this many rows.
+_ROWS_PER_IGNORED_FEATURE = 100
+#: The limit is looser for features that never repeat a value, which more often leave their range.
+_ROWS_PER_UNIQUE_FEATURE = 40
 
 
 class Candidate(NamedTuple):
     kernel: Kernel
     #: One number, or one for each output.
     reg: Any
-    #: The number of the kernel's parameters that were fitted to the rows.
+    #: The effective number of the kernel's parameters that were fitted to the rows.
     freedom: float = 0.0
 
 
 class Score(NamedTuple):
     #: The caller's mean loss for each output.
     errors: Array
-    #: What is compared, for each row that was left out. Lower is better.
+    #: The loss of each left-out row, by which candidates are compared. Lower is better.
     losses: Array
 
 
 class Judge(ABC):
-    """Judges fits to a sample. `bounds` are those of each output's reg, over K's height."""
+    """Scores and compares candidates on a sample.
+
+    `bounds` are the lower and upper bounds of each output's reg, as multiples of the kernel's mean
+    diagonal. A `margin` is a number of standard errors by which a change must win.
+    """
 
     #: The rows that are left out.
     rows: Records
@@ -74,7 +83,7 @@ class Judge(ABC):
         return Trial(candidate.kernel, candidate.reg, float(self.score(candidate).errors.sum()))
 
     def _losses(self, candidate: Candidate) -> Array:
-        """With an allowance for the parameters that have seen the rows which are left out."""
+        """Each row's loss, with a penalty for the parameters that were fitted to these rows."""
         losses = self.score(candidate).losses
         if self.rows.labels:
             return losses + PARAMETER_COST * candidate.freedom / self._n
@@ -83,58 +92,63 @@ class Judge(ABC):
     def loss(self, candidate: Candidate) -> float:
         return dot(self.rows.p, self._losses(candidate))
 
-    def beats(self, challenger: Candidate, holder: Candidate, by: float = 1.0) -> bool:
-        """Whether its loss is lower by more than this many standard errors of the difference."""
-        rows, gains = self.rows, self._losses(holder) - self._losses(challenger)
-        return z_score(gains, rows.p, rows.counts, rows.group if rows.grouped else None) > by
+    def beats(self, challenger: Candidate, incumbent: Candidate, margin: float = 1.0) -> bool:
+        """Whether the challenger's loss is lower by more than `margin` standard errors."""
+        rows, gains = self.rows, self._losses(incumbent) - self._losses(challenger)
+        return z_score(gains, rows.p, rows.counts, rows.group if rows.grouped else None) > margin
 
     def at_best_reg(
-        self, start: Candidate, by: float = 0.0, stride: int = 2, output: int | None = None
+        self, start: Candidate, margin: float = 0.0, stride: int = 2, output: int | None = None
     ) -> Candidate:
-        """All the regs move together while that wins `by` so much, or one output's by its error."""
-        size, moving = (
-            mean_diagonal(self.rows, start.kernel),
-            np.arange(self.rows.y.shape[1]) == output,
-        )
+        """The candidate after a local search along the grid of regs, `stride` places at a time.
+
+        By default all the outputs' regs move together, while each step wins by `margin`. If
+        `output` is given, only that output's reg moves, while its error falls.
+        """
+        diagonal = mean_diagonal(self.rows, start.kernel)
+        moving = np.arange(self.rows.y.shape[1]) == output
 
         def moved(step: int) -> Candidate:
             reg = start.reg * REG_STEP ** (step if output is None else step * moving)
-            return start._replace(reg=self._within_bounds(reg, size))
+            return start._replace(reg=self._within_bounds(reg, diagonal))
 
         def is_better(new: int, old: int) -> bool:
             if output is None:
-                return self._improves(moved(new), moved(old), by)
+                return self._improves(moved(new), moved(old), margin)
             return bool(np.less(*(self.score(moved(step)).errors[output] for step in (new, old))))
 
         return moved(descend_grid(is_better, stride))
 
-    def _within_bounds(self, reg: Any, size: float) -> Any:
-        """For a kernel of this height. Regs that are all equal become one number."""
+    def _within_bounds(self, reg: Any, diagonal: float) -> Any:
+        """Clip reg for a kernel of this mean diagonal. Equal regs become one number."""
         low, high = (bound if np.ndim(reg) else np.min(bound) for bound in self._bounds)
-        reg = np.clip(reg, low * size, high * size)
+        reg = np.clip(reg, low * diagonal, high * diagonal)
         return reg if np.ptp(reg) else float(np.max(reg))
 
-    def _improves(self, new: Candidate, old: Candidate, by: float) -> bool:
-        """A step must also gain a thousandth, or a walk would cross every plateau."""
-        return self.beats(new, old, by) and self.loss(new) < self.loss(old) - self._resolution(old)
+    def _improves(self, new: Candidate, old: Candidate, margin: float) -> bool:
+        """A step must also gain `_min_gain`, or a search would cross every plateau."""
+        return self.beats(new, old, margin) and self.loss(new) < self.loss(old) - self._min_gain(
+            old
+        )
 
-    def _resolution(self, candidate: Candidate) -> float:
+    def _min_gain(self, candidate: Candidate) -> float:
         return 1e-3 * self.loss(candidate)
 
-    def adjusted(self, start: Candidate, by: float, *, with_reg: bool) -> Candidate:
-        """With the width, and the reg, that win `by` so much near its own."""
-        reached = {0: self.at_best_reg(start, by) if with_reg else start}
-        if by and with_reg and np.allclose(reached[0].reg, start.reg, atol=0):
+    def adjusted(self, start: Candidate, margin: float, *, with_reg: bool) -> Candidate:
+        """The candidate after a local search of its kernel's width and, `with_reg`, of its reg."""
+        reached = {0: self.at_best_reg(start, margin) if with_reg else start}
+        if margin and with_reg and np.allclose(reached[0].reg, start.reg, atol=0):
             return reached[0]  # nothing shows that the likelihood was misled
 
         def is_better(new: int, old: int) -> bool:
-            (kernel, reg, freedom), factor = reached[old], _STRETCH ** (new - old)
+            kernel, reg, freedom = reached[old]
+            factor = _STRETCH_STEP ** (new - old)
             # A wider kernel needs less reg to be as flexible.
             if with_reg:
                 reg = self._within_bounds(reg / factor**2, mean_diagonal(self.rows, kernel))
             trial = Candidate(stretched(kernel, factor), reg, freedom)
-            if better := abs(new) <= 3 and self._improves(trial, reached[old], by):
-                reached[new] = self.at_best_reg(trial, by) if with_reg else trial
+            if better := abs(new) <= 3 and self._improves(trial, reached[old], margin):
+                reached[new] = self.at_best_reg(trial, margin) if with_reg else trial
             return better
 
         return reached[descend_grid(is_better)]
@@ -148,19 +162,24 @@ class Judge(ABC):
             best = own if new < old - 0.1 * abs(old) else best
         return best
 
-    def without(self, idle: Callable[[], Array], start: Candidate) -> Candidate:
-        """Ignoring the idle features if all can be spared, or else those that never repeat a value.
+    def without_idle(self, idle: Callable[[], Array], start: Candidate) -> Candidate:
+        """The candidate with the features that `idle()` lists ignored, if that costs little.
 
-        A scale that is merely long fails once its feature leaves its range, as a running number or
-        a time does.
+        If they cannot all be spared, only those that never repeat a value are tried. A long length
+        scale is not enough: it fails once its feature leaves its range, as a running number or a
+        time does.
         """
-        if self._n < _ROWS_PER_UNIQUE:
+        if self._n < _ROWS_PER_UNIQUE_FEATURE:
             return start
         values = np.sort(self.rows.X[:, features := idle()], axis=0)
         unique = (np.diff(values, axis=0) > 0).sum(axis=0) >= self.rows.point.max()
-        # They stay if they beat the cost of a parameter by a standard error, or gain that of five.
+        # The features stay if they gain a standard error more than the cost of one parameter, or
+        # if they gain the cost of five parameters.
         richer, richest = (start._replace(freedom=start.freedom + more) for more in (1, 5))
-        for some, rows in (features, _ROWS_PER_IGNORED), (features[unique], _ROWS_PER_UNIQUE):
+        for some, rows in (
+            (features, _ROWS_PER_IGNORED_FEATURE),
+            (features[unique], _ROWS_PER_UNIQUE_FEATURE),
+        ):
             if 0 < len(some) <= self._n / rows:
                 other = start._replace(kernel=ignoring(start.kernel, some))
                 if not self.beats(richer, other) and self.loss(other) < self.loss(richest):
@@ -169,9 +188,10 @@ class Judge(ABC):
 
 
 def optimism(freedom: float, n: int, k: int = 1) -> float:
-    """The factor by which new errors exceed the left-out ones, to which parameters were fitted.
+    """The factor by which new errors exceed the left-out errors that a kernel was fitted to.
 
-    The k outputs are correlated, so they are worth less than as many more rows.
+    `freedom` parameters were fitted to n rows of k outputs. The outputs are correlated, so they are
+    worth less than k times as many rows.
     """
     return math.exp(min(PARAMETER_COST * freedom / (n * math.sqrt(k)), 50))
 
@@ -179,8 +199,10 @@ def optimism(freedom: float, n: int, k: int = 1) -> float:
 class SquareJudge(Judge):
     """Judges square-loss fits in closed form, in blocks of neighbours under the kernel `near`.
 
-    The sample's y is in the given `units`. Outputs count equally, or if `summed` as they do in E.
-    Classes are judged by their log loss after calibration. The log keeps the trials if `recorded`.
+    The sample's y has been divided by `units`. The outputs count equally, or if `summed`, their
+    square errors are added as in the objective. Classes are judged by their log loss after
+    calibration. With `all_rows`, every row of a large sample is judged. The trials go to the log if
+    `recorded`.
     """
 
     def __init__(
@@ -188,24 +210,28 @@ class SquareJudge(Judge):
         sample: Records,
         near: Kernel,
         trend: Trend,
-        least: float,
+        min_reg: float,
         log: SearchLog,
         *,
         units: Array,
         summed: bool = False,
-        every: bool = False,
+        all_rows: bool = False,
         recorded: bool = False,
     ) -> None:
-        super().__init__(sample, (least, MOST_REG), log)
+        super().__init__(sample, (min_reg, MOST_REG), log)
         self._units, self._summed, self._recorded = units, summed, recorded
         self._calibration: Calibration | None = None
         self.rows, points = sample, sample.merged()
-        size = len(points.p) if len(points.p) <= _WHOLE or sample.grouped else BLOCK
-        blocks = some_blocks(points, near, size, len(points.p) if every else _JUDGED)
+        size = (
+            len(points.p)
+            if len(points.p) <= _MAX_SINGLE_BLOCK or sample.grouped
+            else MAX_BLOCK_ROWS
+        )
+        blocks = some_blocks(points, near, size, len(points.p) if all_rows else _JUDGED_POINTS)
         if len(chosen := np.sort(np.concatenate(blocks))) < len(points.p):
             self.rows = sample.take(np.flatnonzero(np.isin(sample.point, chosen)))
             points, blocks = self.rows.merged(), [chosen.searchsorted(block) for block in blocks]
-        self._points, self._near = points, Neighbourhoods(points, blocks, trend)
+        self._points, self._blocks = points, Neighbourhoods(points, blocks, trend)
 
     def explains_little(self, candidate: Candidate) -> bool:
         """Whether over half of y's mean square is left, so that a constant might compete."""
@@ -215,7 +241,7 @@ class SquareJudge(Judge):
 
     def left_out(self, kernel: Kernel, reg: Any) -> LeftOut:
         points, regs = self._points, np.full(len(self._units), reg)
-        f, variances = self._near.predictions(kernel, regs)
+        f, variances = self._blocks.predictions(kernel, regs)
         return of_records(self.rows, points, f, variances, regs / points.mass[:, None])
 
     def _score(self, kernel: Kernel, reg: Any) -> Score:

@@ -1,4 +1,9 @@
-"""The one learner of kernels and noise: the mode of their posterior, by L-BFGS."""
+"""Learning a kernel's parameters and the noise, by maximising their posterior with L-BFGS.
+
+This is type-II maximum likelihood (Rasmussen and Williams, 2006, chapter 5) with a prior.
+`KernelLearner` is the entry point. The optimiser works in *natural steps*: one step of any
+parameter changes K about as much as a factor of e in a length scale does.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,18 +22,18 @@ from ..kernels._scaling import natural_steps, spreads
 from .likelihood import Hypothesis, MarginalLikelihood
 from .prior import Prior
 
-#: Ratios of noise to signal from which a search may start.
+#: A search may start from these ratios of noise to signal.
 NOISE_RATIOS = (0.3, 0.003)
-#: A gain in log likelihood that is too small to matter, or to be told from chance.
-NEGLIGIBLE = 2.0
-#: No trial goes more than this many natural steps from the start: a factor of 1e13.
-_REACH = 30.0
-#: About the curvature of one target's log likelihood, in a natural step of a parameter.
+#: A gain in log likelihood below this is too small to matter, or to be told from overfitting.
+NEGLIGIBLE_GAIN = 2.0
+#: No trial goes more than this many natural steps from the start, which is a factor of 1e13.
+_MAX_DISTANCE = 30.0
+#: This is about the curvature of one target's log likelihood along a natural step of a parameter.
 _CURVATURE = 0.05
-#: The same for a length scale whose feature makes all of the distances.
+#: This is that curvature for a length scale whose feature accounts for all of the distances.
 _SCALE_CURVATURE = 0.5
-#: Up to this many outputs may each bring a term of their own to a kernel.
-_MOST_TERMS = 4
+#: Up to this many outputs may each add a term of their own to a kernel.
+_MAX_TERMS = 4
 
 
 class StoppingRule(NamedTuple):
@@ -37,27 +42,158 @@ class StoppingRule(NamedTuple):
     tol: float
     max_steps: int
     window: int = 2
-    #: It also ends where no slope is steeper than this.
-    flat: float = 0.0
+    #: The search also ends where no entry of the gradient is larger than this.
+    gradient_tol: float = 0.0
+
+
+class KernelLearner(NamedTuple):
+    """The searches of one likelihood. Most of them take a hypothesis and return a better one."""
+
+    likelihood: MarginalLikelihood
+    stop: StoppingRule
+    learn_noise: bool = True
+
+    def learn(self, start: Hypothesis, prior: Prior, to_beat: float = -math.inf) -> Hypothesis:
+        """The most probable hypothesis near a start, under the start's prior width.
+
+        The search gives up once it is unlikely to reach the log likelihood `to_beat`.
+        """
+        self.likelihood.log.clock.check()
+        space = ParameterSpace(self.likelihood, prior, start, self.learn_noise)
+        return run_ascent(ascent(space), self.stop, to_beat)[0]._replace(information=None)
+
+    def informed(self, found: Hypothesis, prior: Prior) -> Hypothesis:
+        """The hypothesis with its Fisher information and its degrees of freedom filled in."""
+        if not prior.free.any() or found.information is not None:
+            return found
+        information = self.likelihood.information(found)
+        return found._replace(
+            information=information, freedom=prior.freedom(information, found.width)
+        )
+
+    def at_best_width(self, found: Hypothesis, prior: Prior) -> Hypothesis:
+        """Learn again at the prior width that the evidence prefers, until a width repeats."""
+        tried = {found.width}
+        while (found := self.informed(found, prior)).information is not None:
+            width = prior.best_width(found.kernel.parameters, found.information, found.width)
+            if width in tried:
+                break
+            tried.add(width)
+            found = self.learn(found._replace(width=width), prior)
+        return found
+
+    def scanned(self, kernels: Sequence[Kernel], noise: Array | None) -> list[Hypothesis]:
+        """Each kernel with its likelihood at `noise`, or else at the best of `NOISE_RATIOS`."""
+        found = []
+        for kernel in kernels:
+            self.likelihood.log.clock.check()
+            unit = np.full(len(self.likelihood.varies), self.likelihood.mean_diagonal(kernel))
+            noises = [ratio * unit for ratio in NOISE_RATIOS] if noise is None else [noise]
+            found.append(likeliest(self.likelihood(Hypothesis(kernel, each)) for each in noises))
+        return found
+
+    def from_starts(self, starts: Sequence[Hypothesis], prior: Prior) -> Hypothesis:
+        """The likeliest of the hypotheses that are learned from these starts.
+
+        A start that cannot be evaluated, such as one outside the caller's prior, is skipped.
+        """
+        found: list[Hypothesis] = []
+        for start in starts:
+            try:
+                to_beat = likeliest(found).log_likelihood if found else -math.inf
+                found.append(self.learn(start, prior, to_beat))
+            except ValueError:
+                if start is starts[-1] and not found:
+                    raise
+        return likeliest(found)
+
+    def finds_signal(self, found: Hypothesis, prior: Prior) -> bool:
+        """Whether the hypothesis is likelier than a constant by more than overfitting explains."""
+        gain = found.log_likelihood - self.likelihood.of_constant
+        return bool(gain > 2 * NEGLIGIBLE_GAIN + min(prior.free.sum(), self.likelihood.m / 8))
+
+    def retried(self, found: Hypothesis, widest: Kernel, prior: Prior) -> Hypothesis:
+        """While no signal is found, learn again with as much noise as signal, at two scales.
+
+        A signal that no start sees looks like noise. The shortest scales then score best, and there
+        K is diagonal and the likelihood has no gradient. With much noise, K still couples the rows.
+        """
+        scales = prior.free & (widest._fields_of_parameters == "length_scale")
+        for factor in (1 / 3, 1) if self.learn_noise else ():
+            if not self.finds_signal(found, prior):
+                kernel = widest.with_parameters(widest.parameters + math.log(factor) * scales)
+                noise = np.full(len(found.noise), self.likelihood.mean_diagonal(kernel))
+                with suppress(ValueError):
+                    found = likeliest([found, self.learn(Hypothesis(kernel, noise), prior)])
+        return found
+
+    def idle_features(self, found: Hypothesis) -> Array:
+        """The features that add almost nothing to the likelihood, weakest first.
+
+        The kernel must have one length scale for each feature. The log likelihood is taken to be
+        quadratic in each inverse square scale.
+        """
+        d = self.likelihood.typical.shape[1]
+        slopes = self.likelihood.evaluate(found, ["parameters"])[2].parameters
+        gains = np.where(found.information > 0, found.information / 8 - slopes / 2, np.inf)[:d]
+        count = min(
+            (gains < NEGLIGIBLE_GAIN).sum(), np.isfinite(gains).sum() - 1
+        )  # keep one feature
+        return np.argsort(gains)[: max(count, 0)]
+
+    def with_own_noises(self, found: Hypothesis, prior: Prior) -> Hypothesis:
+        """Move each output to its best noise on a grid, if that gains 0.1 in log likelihood a row.
+
+        Outputs at the same place on the grid still share a noise, and so share a factorisation.
+        """
+        if not self.learn_noise or self.likelihood.n_outputs < 2:
+            return found
+        k = len(found.noise)
+        grid = self.likelihood.mean_diagonal(found.kernel) * np.logspace(-9, 1, 8)
+        values = np.array(
+            [self.likelihood.evaluate(found._replace(noise=np.full(k, v)))[1] for v in grid]
+        )
+        gains = values.max(axis=0) - self.likelihood.evaluate(found)[1]
+        if not (better := gains > NEGLIGIBLE_GAIN + 0.1 * self.likelihood.m).any():
+            return found
+        noise = np.where(better, grid[values.argmax(axis=0)], found.noise)
+        return self.learn(found._replace(noise=noise), prior)
+
+    def own_terms(self, shared: Hypothesis, prior: Prior) -> tuple[list[Kernel], Array]:
+        """The kernel and the noise that each output would learn alone, if there are a few outputs.
+
+        The sum of these kernels serves outputs that depend on different features.
+        """
+        likelihood, noise, terms = self.likelihood, shared.noise.copy(), []
+        for output in np.flatnonzero(likelihood.varies & (1 < likelihood.n_outputs <= _MAX_TERMS)):
+            alone = replace(likelihood, varies=np.arange(len(noise)) == output)
+            found = self._replace(likelihood=alone).learn(shared, prior)
+            terms.append(found.kernel)
+            noise[output] = found.noise[output]
+        return terms, noise
 
 
 class ParameterSpace:
-    """A hypothesis as a vector of natural steps from a start, and its log posterior there.
+    """Maps a vector of natural steps from a start to a hypothesis and its log posterior.
 
-    The vector holds the free parameters, the logarithm of each distinct noise, that of the groups'
-    effect, and any centres that can move.
+    The vector has four parts: the kernel's free parameters, the logarithm of each distinct noise,
+    the logarithm of the groups' effect, and the coordinates of any centres that can move.
     """
 
     def __init__(
         self, likelihood: MarginalLikelihood, prior: Prior, start: Hypothesis, learn_noise: bool
     ) -> None:
         self.likelihood, self.prior, self.start = likelihood, prior, start
-        self._origin, self._steps = start.kernel.parameters, np.empty(0)
+        self._origin = start.kernel.parameters
+        self._steps = np.empty(0)
         if prior.free.any():
             self._steps = natural_steps(start.kernel, likelihood.typical)[prior.free]
         levels, self._level_of = np.unique(start.noise, return_inverse=True)
-        self._log_ratios = np.log(levels / likelihood.height(start.kernel))
-        self.wrt, self._lengths = ["parameters"] * bool(prior.free.any()), np.empty(0)
+        self._log_ratios = np.log(levels / likelihood.mean_diagonal(start.kernel))
+        #: What the likelihood is differentiated with respect to.
+        self.wrt = ["parameters"] if prior.free.any() else []
+        #: The natural step of each coordinate of the centres, if they move.
+        self._lengths = np.empty(0)
         if start.kernel._differentiable and isinstance(start.centers, np.ndarray):
             # Each centre holds only its share of the rows, so it can take a longer step.
             (n, d), sizes = start.centers.shape, 2 * spreads(likelihood.typical)
@@ -66,6 +202,7 @@ class ParameterSpace:
         effects = likelihood.grouped and bool(self.wrt)
         counts = len(self._steps), len(levels) * learn_noise, effects, self._lengths.size
         ends = np.cumsum([0, *counts]).tolist()
+        # These slices locate the four parts of the vector.
         self.parameters, self.noise, self.effect, self.centers = map(slice, ends, ends[1:])
         self.size: int = ends[-1]
 
@@ -109,7 +246,10 @@ class ParameterSpace:
         return self.point(np.zeros(self.size))
 
     def curvatures(self, x: Array) -> Array:
-        """A length scale matters in proportion to its feature's share of the squared distances."""
+        """An estimate of the diagonal of the Hessian at x, which preconditions L-BFGS.
+
+        A length scale matters in proportion to its feature's share of the squared distances.
+        """
         prior, found = self.prior, np.full(self.size, _CURVATURE)
         moves, own = self._parameters(x) - prior.mean, np.full(len(self._origin), _CURVATURE)
         for span in prior.spans:
@@ -124,12 +264,15 @@ class ParameterSpace:
 
 
 def ascent(space: ParameterSpace, curvatures: Array | None = None) -> Iterator[Point[Hypothesis]]:
-    """The start, and then each step while any gains. A trial that fails only shortens a step."""
+    """Yield the start, and then each point that L-BFGS reaches, for as long as it gains.
+
+    A trial point that cannot be evaluated only shortens the step.
+    """
 
     def evaluate(x: Array, near: Point[Hypothesis]) -> Point[Hypothesis]:
         space.likelihood.log.clock.check()
         with suppress(ValueError, OverflowError):
-            if np.abs(x).max() < _REACH:
+            if np.abs(x).max() < _MAX_DISTANCE:
                 return space.point(x)
         return Point(x, math.inf, np.zeros_like(x), near.detail)
 
@@ -144,136 +287,22 @@ def ascent(space: ParameterSpace, curvatures: Array | None = None) -> Iterator[P
 
 
 def run_ascent(
-    points: Iterable[Point[Hypothesis]], stop: StoppingRule, rival: float = -math.inf
+    points: Iterable[Point[Hypothesis]], stop: StoppingRule, to_beat: float = -math.inf
 ) -> tuple[Hypothesis, int]:
-    """The end of an ascent, and its steps. It is given up once it will not reach a rival."""
+    """Follow an ascent until it stops. Returns the last hypothesis and the number of steps.
+
+    The ascent is given up once it is unlikely to reach the log likelihood `to_beat`.
+    """
     values: list[float] = []
     for point in points:
         values.append(point.value)
         gain = values[-1 - stop.window] - point.value if len(values) > stop.window else math.inf
-        hopeless = point.detail.log_likelihood + 3 * gain < rival  # the gains will only shrink
-        flat = not np.abs(point.gradient).max(initial=0) > stop.flat
+        # Later gains will be smaller, so three times this one stands for all that are to come.
+        hopeless = point.detail.log_likelihood + 3 * gain < to_beat
+        flat = not np.abs(point.gradient).max(initial=0) > stop.gradient_tol
         if gain < stop.tol or hopeless or flat or len(values) > stop.max_steps:
             break
     return point.detail, len(values) - 1
-
-
-class KernelLearner(NamedTuple):
-    """The ways in which a likelihood is searched. Each takes a hypothesis and gives a better."""
-
-    likelihood: MarginalLikelihood
-    stop: StoppingRule
-    learn_noise: bool = True
-
-    def learn(self, start: Hypothesis, prior: Prior, rival: float = -math.inf) -> Hypothesis:
-        """The most probable hypothesis near a start, at the start's width."""
-        self.likelihood.log.clock.check()
-        space = ParameterSpace(self.likelihood, prior, start, self.learn_noise)
-        return run_ascent(ascent(space), self.stop, rival)[0]._replace(information=None)
-
-    def informed(self, found: Hypothesis, prior: Prior) -> Hypothesis:
-        """With its information and its freedom."""
-        if not prior.free.any() or found.information is not None:
-            return found
-        information = self.likelihood.information(found)
-        return found._replace(
-            information=information, freedom=prior.freedom(information, found.width)
-        )
-
-    def at_best_width(self, found: Hypothesis, prior: Prior) -> Hypothesis:
-        """Learned again at the width that the evidence prefers, until that is one already tried."""
-        tried = {found.width}
-        while (found := self.informed(found, prior)).information is not None:
-            width = prior.best_width(found.kernel.parameters, found.information, found.width)
-            if width in tried:
-                break
-            tried.add(width)
-            found = self.learn(found._replace(width=width), prior)
-        return found
-
-    def scanned(self, kernels: Sequence[Kernel], noise: Array | None) -> list[Hypothesis]:
-        """Each kernel at its best noise, unless that is given."""
-        found = []
-        for kernel in kernels:
-            self.likelihood.log.clock.check()
-            unit = np.full(len(self.likelihood.varies), self.likelihood.height(kernel))
-            noises = [ratio * unit for ratio in NOISE_RATIOS] if noise is None else [noise]
-            found.append(likeliest(self.likelihood(Hypothesis(kernel, each)) for each in noises))
-        return found
-
-    def from_starts(self, starts: Sequence[Hypothesis], prior: Prior) -> Hypothesis:
-        """A start that cannot be computed, as outside the caller's prior, is passed over."""
-        found: list[Hypothesis] = []
-        for start in starts:
-            try:
-                rival = likeliest(found).log_likelihood if found else -math.inf
-                found.append(self.learn(start, prior, rival))
-            except ValueError:
-                if start is starts[-1] and not found:
-                    raise
-        return likeliest(found)
-
-    def finds_signal(self, found: Hypothesis, prior: Prior) -> bool:
-        """Whether it is likelier than a constant by more than its parameters gain by chance."""
-        gain = found.log_likelihood - self.likelihood.of_constant
-        return bool(gain > 2 * NEGLIGIBLE + min(prior.free.sum(), self.likelihood.m / 8))
-
-    def retried(self, found: Hypothesis, widest: Kernel, prior: Prior) -> Hypothesis:
-        """While no signal is found, learn again with as much noise as signal, at two widths.
-
-        A signal that no start sees looks like noise. The shortest scales then score best, and there
-        K is diagonal and has no slope. With much noise, K still couples the rows.
-        """
-        scales = prior.free & (widest._fields_of_parameters == "length_scale")
-        for factor in (1 / 3, 1) if self.learn_noise else ():
-            if not self.finds_signal(found, prior):
-                kernel = widest.with_parameters(widest.parameters + math.log(factor) * scales)
-                noise = np.full(len(found.noise), self.likelihood.height(kernel))
-                with suppress(ValueError):
-                    found = likeliest([found, self.learn(Hypothesis(kernel, noise), prior)])
-        return found
-
-    def idle_features(self, found: Hypothesis) -> Array:
-        """Those that gain next to nothing, weakest first, for a kernel with one scale for each.
-
-        The likelihood is taken to be quadratic in each inverse square scale.
-        """
-        d = self.likelihood.typical.shape[1]
-        slopes = self.likelihood.evaluate(found, ["parameters"])[2].parameters
-        gains = np.where(found.information > 0, found.information / 8 - slopes / 2, np.inf)[:d]
-        count = min((gains < NEGLIGIBLE).sum(), np.isfinite(gains).sum() - 1)  # one must stay
-        return np.argsort(gains)[: max(count, 0)]
-
-    def with_own_noises(self, found: Hypothesis, prior: Prior) -> Hypothesis:
-        """An output leaves the shared noise for a rung of a ladder, if that gains a tenth per row.
-
-        Outputs on one rung go on sharing a noise, and so a factorisation.
-        """
-        if not self.learn_noise or self.likelihood.n_outputs < 2:
-            return found
-        height, k = self.likelihood.height(found.kernel), len(found.noise)
-        ladder = height * np.logspace(-9, 1, 8)
-        values = np.array(
-            [self.likelihood.evaluate(found._replace(noise=np.full(k, v)))[1] for v in ladder]
-        )
-        gains = values.max(axis=0) - self.likelihood.evaluate(found)[1]
-        if not (better := gains > NEGLIGIBLE + 0.1 * self.likelihood.m).any():
-            return found
-        noise = np.where(better, ladder[values.argmax(axis=0)], found.noise)
-        return self.learn(found._replace(noise=noise), prior)
-
-    def own_terms(self, shared: Hypothesis, prior: Prior) -> tuple[list[Kernel], Array]:
-        """The kernel that each output would learn alone, and the noises, for a few outputs.
-
-        Their sum serves outputs that depend on different features.
-        """
-        likelihood, noise, terms = self.likelihood, shared.noise.copy(), []
-        for output in np.flatnonzero(likelihood.varies & (1 < likelihood.n_outputs <= _MOST_TERMS)):
-            alone = replace(likelihood, varies=np.arange(len(noise)) == output)
-            found = self._replace(likelihood=alone).learn(shared, prior)
-            terms.append(found.kernel)
-            noise[output] = found.noise[output]
-        return terms, noise
 
 
 def likeliest(hypotheses: Iterable[Hypothesis]) -> Hypothesis:
@@ -281,9 +310,9 @@ def likeliest(hypotheses: Iterable[Hypothesis]) -> Hypothesis:
 
 
 def peaks(scan: Sequence[Hypothesis]) -> list[Hypothesis]:
-    """Those that are likelier than their neighbours in a scan, likeliest first.
+    """The hypotheses that are likelier than their neighbours in a scan, likeliest first.
 
-    A trend and a season each give one, and no ascent leads from the first to the second.
+    A trend and a season each give a peak, and no ascent leads from one peak to the other.
     """
     values = [-math.inf, *(each.log_likelihood for each in scan), -math.inf]
     found = [each for i, each in enumerate(scan) if values[i] < values[i + 1] >= values[i + 2]]

@@ -1,11 +1,15 @@
-"""What a model predicts for rows that it has not seen, in closed form and without refitting.
+"""Leave-one-out predictions in closed form, without refitting.
 
-Without the rows g, an exact square-loss model's values there fall by V w_g: the covariance that the
-other rows leave at them, times their weights (Rasmussen and Williams, section 5.4.2). Under another
-loss, each row gets the noise at which the square loss would give it the same weight and residual.
-Only a row's block of neighbours counts in V.
+When a group g of rows is left out, an exact square-loss model's values at those rows fall by V w_g.
+Here w_g holds their weights, and V is their posterior covariance given the other rows (Rasmussen
+and Williams, 2006, section 5.4.2). V is computed from a row's block of neighbours only. Under
+another loss, each row gets the noise at which the square loss would give it the same weight and
+residual.
 
 Where a point was observed several times, one observation is left out and the others stay.
+
+`left_out_of_model` serves a fitted model. `Neighbourhoods` serves the judge, which fits each block
+by itself.
 """
 
 import functools
@@ -28,18 +32,72 @@ from ..kernels import Kernel
 from .blocks import some_blocks
 from .records import Records
 
-#: The most rows in a block of neighbours.
-BLOCK = 512
-#: Units that move may be far from the exact model, so no row counts as more fitted than this.
-_MOST_LEVERAGE = 0.5
+#: A block of neighbours has at most this many rows.
+MAX_BLOCK_ROWS = 512
+#: Units that move may be far from the exact model, so the estimate of a row's leverage is capped.
+_MAX_LEVERAGE = 0.5
 
 
 class LeftOut(NamedTuple):
-    """Some records, with their left-out predictions and the variances of those, without noise."""
+    """Some records, their left-out predictions f, and the variances of f without the noise."""
 
     sample: Records
     f: Array
     variances: Array
+
+
+@serial_blas()
+def left_out_of_model(
+    model: KernelModel,
+    problem: Problem,
+    sample: Records,
+    reg: Array,
+    rows: Array | None,
+    mixing: Array | None = None,
+) -> LeftOut:
+    """A fitted model's left-out predictions for a sample of the problem's rows.
+
+    `reg` has an entry for each output. For an exact model, `rows` are the rows of the problem that
+    are its centres, and the sample must hold them all. Otherwise `rows` is None. If `mixing` is
+    given, the model was fitted to y @ mixing.
+    """
+    targets = sample if mixing is None else sample._replace(y=dense.matmul(sample.y, mixing))
+    targets = targets._replace(scatter=np.zeros_like(targets.y))
+    square = problem.loss._quadratic and mixing is None
+    if not square:  # only the square loss lets replicates be merged
+        apart = np.arange(len(sample.p))
+        targets = targets._replace(point=apart, group=sample.group if sample.grouped else apart)
+    points = targets.merged()
+    f, diagonal = as_matrix(model.predict(points.X)), mean_diagonal(points, model.kernel)
+    noise = np.maximum(reg / points.mass[:, None], LEAST_REG * diagonal)
+    # Find each point's weight in an exact model. For n units, the residuals imply it.
+    if rows is None:
+        has_slope = problem.loss._pointwise().evaluate(f, points.y)[1] != 0
+        weights = (
+            (points.y - f) / noise * (has_slope if mixing is None else has_slope & (points.y != 0))
+        )
+    else:
+        weights = np.zeros_like(f)
+        np.add.at(weights, targets.point[sample.records_of(rows)], as_matrix(model.weights))
+    # Each part is some outputs that share their noises, and the points that are used for them.
+    parts = [(reg == own, np.arange(len(f))) for own in np.unique(reg)]
+    if rows is not None and not square:
+        with np.errstate(all="ignore"):
+            noise = np.nan_to_num(np.abs((points.y - f) / weights))
+        noise = noise.clip(LEAST_REG * diagonal, diagonal / LEAST_REG)
+        parts = [(np.arange(len(reg)) == o, np.flatnonzero(w)) for o, w in enumerate(weights.T)]
+    variances = np.zeros_like(f)
+    for outputs, support in parts:
+        if len(support):
+            place, own = np.ix_(support, outputs), noise[support, outputs.argmax()]
+            some = points._replace(y=points.y[:, outputs], labels=False).take(support)
+            blocks = some_blocks(some, model.kernel, MAX_BLOCK_ROWS, len(support))
+            near = Neighbourhoods(some, blocks, problem.trend)
+            residuals, v = near.left_out(model.kernel, own, weights[place])
+            share = 1.0 if rows is not None else _share_fitted(model, problem, v / own[:, None])
+            f[place] -= share * (residuals - own[:, None] * weights[place])
+            variances[place] = share * v
+    return of_records(targets, points, f, variances, noise)._replace(sample=sample)
 
 
 def mean_diagonal(sample: Records, kernel: Kernel) -> float:
@@ -49,10 +107,11 @@ def mean_diagonal(sample: Records, kernel: Kernel) -> float:
 def _in_block(
     rows: Array, block: Records, kernel: Kernel, noise: Array, trend: Trend, weights: Array | None
 ) -> tuple[Array, Array]:
-    """The left-out residuals of points with these weights, or else of the block's own fit, and V.
+    """The left-out residuals of one block's points, and the diagonal of V.
 
-    With A the inverse of K + diag(noise) among the weights that are orthogonal to the trend, the
-    residuals of a group g are A_gg^-1 w_g. `noise` and `weights` are those of all the points.
+    Let A be the inverse of K + diag(noise) among the weights that are orthogonal to the trend. Then
+    the residuals of a group g are A_gg^-1 w_g. `noise` and `weights` cover all the points, and
+    `rows` picks the block's. If `weights` is None, the weights of the block's own fit are used.
     """
     if block.n_groups == 1:  # nothing is left to learn from
         return trend.on(block.X, block.p).residuals(block.y), kernel._diagonal(block.X)
@@ -75,12 +134,12 @@ def _in_block(
 
 
 class Neighbourhoods:
-    """Points in blocks of neighbours, which hold each of them once."""
+    """Left-out predictions within blocks of neighbours. Each point is in exactly one block."""
 
     def __init__(self, points: Records, blocks: list[Array], trend: Trend) -> None:
         self._blocks, self._trend = [(rows, points.take(rows)) for rows in blocks], trend
         self._order, self._y = np.argsort(np.concatenate(blocks)), points.y
-        # While one output's reg moves, the others' stay.
+        # A search moves one output's reg at a time, so the results at the other regs are cached.
         self._at_reg = functools.lru_cache(2 * points.y.shape[1])(
             lambda kernel, reg: self.left_out(kernel, reg / points.mass)
         )
@@ -88,8 +147,7 @@ class Neighbourhoods:
     def left_out(
         self, kernel: Kernel, noise: Array, weights: Array | None = None
     ) -> tuple[Array, Array]:
-        """Each point's residuals, and its V as a column."""
-
+        """Each point's left-out residuals, and the diagonal of V as a column."""
         found = threads.run(
             lambda each: _in_block(*each, kernel, noise, self._trend, weights),
             self._blocks,
@@ -110,7 +168,7 @@ class Neighbourhoods:
 def of_records(
     sample: Records, points: Records, f: Array, variances: Array, noise: Array
 ) -> LeftOut:
-    """From the predictions without a whole point to those without one of its observations."""
+    """Turn predictions that leave out a whole point into ones that leave out one observation."""
     at = sample.point
     f, variances = f[at], variances[at]
     if not sample.grouped and points.counts.max() > 1:
@@ -121,61 +179,14 @@ def of_records(
     return LeftOut(sample, f, variances)
 
 
-@serial_blas()
-def left_out_of_model(
-    model: KernelModel,
-    problem: Problem,
-    sample: Records,
-    reg: Array,
-    rows: Array | None,
-    mixing: Array | None = None,
-) -> LeftOut:
-    """For a sample of the problem's rows. `reg` has an entry for each output.
+def _share_fitted(model: KernelModel, problem: Problem, ratios: Array) -> Array:
+    """The factor that turns an exact model's V into that of a model of n units.
 
-    An exact model comes with the `rows` of the problem that are its centres, and with a sample of
-    them all. The model was fitted to y @ mixing, if that is given.
-    """
-    targets = sample if mixing is None else sample._replace(y=dense.matmul(sample.y, mixing))
-    targets = targets._replace(scatter=np.zeros_like(targets.y))
-    if not (square := problem.loss._quadratic and mixing is None):  # replicates act apart
-        apart = np.arange(len(sample.p))
-        targets = targets._replace(point=apart, group=sample.group if sample.grouped else apart)
-    points = targets.merged()
-    f, size = as_matrix(model.predict(points.X)), mean_diagonal(points, model.kernel)
-    noise = np.maximum(reg / points.mass[:, None], LEAST_REG * size)
-    if rows is None:
-        pulled = problem.loss._pointwise().evaluate(f, points.y)[1] != 0
-        weights = (points.y - f) / noise * (pulled if mixing is None else pulled & (points.y != 0))
-    else:
-        weights = np.zeros_like(f)
-        np.add.at(weights, targets.point[sample.records_of(rows)], as_matrix(model.weights))
-    parts = [(reg == own, np.arange(len(f))) for own in np.unique(reg)]
-    if rows is not None and not square:
-        with np.errstate(all="ignore"):
-            noise = np.nan_to_num(np.abs((points.y - f) / weights))
-        noise = noise.clip(LEAST_REG * size, size / LEAST_REG)
-        parts = [(np.arange(len(reg)) == o, np.flatnonzero(w)) for o, w in enumerate(weights.T)]
-    variances = np.zeros_like(f)
-    for outputs, support in parts:
-        if len(support):
-            place, own = np.ix_(support, outputs), noise[support, outputs.argmax()]
-            some = points._replace(y=points.y[:, outputs], labels=False).take(support)
-            blocks = some_blocks(some, model.kernel, BLOCK, len(support))
-            near = Neighbourhoods(some, blocks, problem.trend)
-            residuals, v = near.left_out(model.kernel, own, weights[place])
-            share = 1.0 if rows is not None else _share_fitted(model, problem, v / own[:, None])
-            f[place] -= share * (residuals - own[:, None] * weights[place])
-            variances[place] = share * v
-    return of_records(targets, points, f, variances, noise)._replace(sample=sample)
-
-
-def _share_fitted(model: KernelModel, problem: Problem, odds: Array) -> Array:
-    """The share of an exact model's V that n units have, whose leverages add up to their freedom.
-
-    `odds` is each row's V over its noise, which is h / (1 - h) for its leverage h.
+    The rows' leverages are scaled down until they add up to the units' degrees of freedom. `ratios`
+    is each row's V over its noise, which is h / (1 - h) for its leverage h.
     """
     (m, d), moved = problem.rows.shape, bool(model.info and model.info.center_indices is None)
     share = min(model.n_units, model.kernel._dimension(d)) / m
-    freedom, h = share * (1 + moved * d / np.size(model.intercept)), odds / (1 + odds)
-    h = np.minimum(h * min(freedom / (float(h.mean()) or 1), 1), max(share, _MOST_LEVERAGE))
-    return np.asarray(h / np.maximum((1 - h) * odds, 1e-300))
+    freedom, h = share * (1 + moved * d / np.size(model.intercept)), ratios / (1 + ratios)
+    h = np.minimum(h * min(freedom / (float(h.mean()) or 1), 1), max(share, _MAX_LEVERAGE))
+    return np.asarray(h / np.maximum((1 - h) * ratios, 1e-300))

@@ -1,7 +1,8 @@
 """The marginal likelihood of a Gaussian process, summed over independent blocks of rows.
 
-One block of all the rows gives the exact likelihood (Rasmussen and Williams, "Gaussian Processes
-for Machine Learning", section 5.4). Blocks of neighbours give a composite one, in linear time.
+One block of all the rows gives the exact likelihood (Rasmussen and Williams, 2006, "Gaussian
+Processes for Machine Learning", section 5.4). Blocks of neighbours give a composite likelihood, in
+linear time.
 """
 
 import math
@@ -22,14 +23,17 @@ from ..kernels._gram import diagonal_gradient
 from .records import Records
 from .trials import SearchLog
 
-#: The scale at which the numbers of two groups are unrelated.
-_UNRELATED = 0.01
-#: The random draws, in all the blocks together, from which Fisher's information is estimated.
+#: A Gaussian kernel of this length scale on the groups' numbers makes different groups independent.
+_GROUP_SCALE = 0.01
+#: Fisher's information is estimated from this many random draws, in all the blocks together.
 _DRAWS = 8
 
 
 class Hypothesis(NamedTuple):
-    """Output o has the covariance ``variances[o] * (K + noise[o] * I)`` at the usual weight."""
+    """A kernel and noises, with what is known of their likelihood.
+
+    Output o has the covariance ``variances[o] * (K + noise[o] * I)`` on rows of the mean weight.
+    """
 
     kernel: Kernel
     noise: Array
@@ -37,27 +41,27 @@ class Hypothesis(NamedTuple):
     effect: float = 1.0
     #: The inducing points of a variational bound.
     centers: Any = None
-    #: The prior deviation of the log length scales about their common level.
+    #: The prior's width: the deviation of the log length scales about their common level.
     width: float = 1.5
-    #: The rest is what a likelihood found.
+    #: Each output's variance. This field and the later ones are results, which a search fills in.
     variances: Any = None
     log_likelihood: float = -math.inf
     #: Fisher's information in each of the kernel's parameters.
     information: Any = None
-    #: The number of those parameters that the rows determined.
+    #: The effective number of the kernel's parameters that the rows determined.
     freedom: float = 0.0
 
 
 class LikelihoodGradient(NamedTuple):
     parameters: Array
     log_effect: float
-    #: Outputs with one noise share its slope equally.
+    #: Outputs that have the same noise share its derivative equally.
     log_noise: Array
     centers: Any
 
 
 class LikelihoodTerm(Protocol):
-    """Some rows. Each has the noise ``level * weights + floor``."""
+    """The rows of one term of a likelihood. Their noises are ``level * weights + floor``."""
 
     @property
     def weights(self) -> Any: ...
@@ -68,7 +72,9 @@ class LikelihoodTerm(Protocol):
 
 
 @dataclass(frozen=True)
-class Block:
+class ExactTerm:
+    """A block of rows whose likelihood is computed exactly."""
+
     X: Points
     y: Array
     weights: Array
@@ -80,24 +86,32 @@ class Block:
 
 @dataclass(frozen=True)
 class MarginalLikelihood:
-    """Only the outputs that vary count, since the others have a likelihood without bound.
+    """The log likelihood of a hypothesis, with its gradient and its Fisher information.
 
-    The variances are solved for. With `amplitude` "each" every output has its own, with "relative"
-    their product is 1, and with "none" each is 1. With "labels" they are in proportion to the
-    outputs' spreads, so that a rare class has its say, and a row's outputs are one observation.
+    Only the outputs that vary count, since the likelihood of the others has no upper bound. The
+    outputs' variances are solved for in closed form, under the constraint that `amplitude` names:
+
+    - "each": every output has a free variance.
+    - "relative": the product of the variances is 1.
+    - "none": every variance is 1.
+    - "labels": the variances are in proportion to the outputs' spreads, so that a rare class counts
+      too. A row's outputs count as one observation.
     """
 
     terms: Sequence[LikelihoodTerm]
+    #: Which outputs vary.
     varies: Array
+    #: The number of rows in all the terms.
     m: int
-    #: Some rows, which show the mean of K(x, x).
+    #: The mean of K(x, x) is measured on these rows.
     typical: Points
     amplitude: Literal["each", "labels", "relative", "none"]
-    #: The share of that mean which is added to the noise, so that rounding does not take over.
+    #: This share of the mean of K(x, x) is added to the noise, so that rounding does not take over.
     nugget: float
     log: SearchLog
-    #: Replicates that were replaced by their means: how many, and their sums of squares.
+    #: The number of observations that were removed by replacing replicates with their means.
     replicates: float = 0.0
+    #: For each output, the replicates' sum of squares about their means.
     scatter: Any = 0.0
     #: Whether the last column of each block's X numbers the caller's groups.
     grouped: bool = False
@@ -106,14 +120,17 @@ class MarginalLikelihood:
     def of(
         cls, sample: Records, blocks: Sequence[Array], trend: Trend, **options: Any
     ) -> "MarginalLikelihood":
-        """For a merged sample. A noise is that of an observation of the sample's mean weight."""
+        """The likelihood of blocks of a merged sample.
+
+        A hypothesis's noise is then that of an observation with the sample's mean weight.
+        """
         rows, usual = np.concatenate(blocks), sample.p.sum() / sample.counts.sum()
         X, y, weights = sample.X, sample.y, usual / sample.p
         if grouped := sample.grouped and isinstance(X, np.ndarray):
             X = np.column_stack([X, sample.group])
         replicates = float((sample.counts[rows] - 1).sum())
         return cls(
-            [Block(X[each], y[each], weights[each], trend) for each in blocks],
+            [ExactTerm(X[each], y[each], weights[each], trend) for each in blocks],
             (trend.misses(y[rows]) | (sample.scatter[rows] > 0)).any(axis=0),
             len(rows),
             replicates=replicates,
@@ -128,43 +145,45 @@ class MarginalLikelihood:
 
     @property
     def n_targets(self) -> int:
-        """Those that tell of the kernel, which replicates do not."""
+        """The number of targets that say something about the kernel. Replicates do not."""
         return self.m * self.n_outputs
 
     @cached_property
     def _spreads(self) -> Array:
-        """The variance of the noise of each output that varies, if all of it is noise."""
+        """The noise variance of each output that varies, if the output is nothing but noise."""
         squares = self.scatter
-        for block in cast(Sequence[Block], self.terms):
+        for block in cast(Sequence[ExactTerm], self.terms):
             residuals = block.trend.on(block.X, p := 1 / block.weights).residuals(block.y)
             squares = squares + np.einsum("i,ij", p, residuals**2)
         return np.asarray(np.maximum(squares[self.varies], 1e-300) / (self.m + self.replicates))
 
     @cached_property
     def of_constant(self) -> float:
-        """The log likelihood of noise alone, where the variances are solved for."""
+        """The log likelihood of noise alone, or minus infinity if the variances are not free."""
         if self.amplitude not in ("each", "labels"):
             return -math.inf
         logdet = sum(float(np.log(block.weights).sum()) for block in self.terms)
         each = 1 + float(np.log(math.tau * self._spreads).mean())
         return -self.n_outputs * ((self.m + self.replicates) * each + logdet) / 2
 
-    def height(self, kernel: Kernel) -> float:
-        if math.isfinite(height := kernel._diagonal_bound):
-            return height
+    def mean_diagonal(self, kernel: Kernel) -> float:
+        if math.isfinite(bound := kernel._diagonal_bound):
+            return bound
         return float(kernel._diagonal(self.typical).mean()) or 1.0
 
-    def _floor(self, hypothesis: Hypothesis) -> float:
-        return self.nugget * (self.height(hypothesis.kernel) + self.grouped * hypothesis.effect)
+    def _noise_floor(self, hypothesis: Hypothesis) -> float:
+        return self.nugget * (
+            self.mean_diagonal(hypothesis.kernel) + self.grouped * hypothesis.effect
+        )
 
-    def _whole(self, hypothesis: Hypothesis) -> Kernel:
+    def _with_group_effect(self, hypothesis: Hypothesis) -> Kernel:
         if not self.grouped:
             return hypothesis.kernel
         d = self.typical.shape[1]
-        return hypothesis.kernel.on(range(d)) + hypothesis.effect * Gaussian(_UNRELATED).on(d)
+        return hypothesis.kernel.on(range(d)) + hypothesis.effect * Gaussian(_GROUP_SCALE).on(d)
 
     def __call__(self, hypothesis: Hypothesis) -> Hypothesis:
-        """With its log likelihood, which is minus infinity where it cannot be computed."""
+        """The hypothesis with its log likelihood, or with minus infinity if that fails."""
         try:
             return self.evaluate(hypothesis)[0]
         except ValueError:
@@ -173,12 +192,12 @@ class MarginalLikelihood:
     def evaluate(
         self, hypothesis: Hypothesis, wrt: Container[str] | None = None
     ) -> tuple[Hypothesis, Array, LikelihoodGradient]:
-        """The hypothesis with its log likelihood, that of each output, and the gradient.
+        """The hypothesis with its log likelihood, each output's log likelihood, and the gradient.
 
-        `wrt` may name "parameters" and "centers". None leaves the whole gradient as zeros.
+        `wrt` may name "parameters" and "centers". If it is None, the gradient is not computed.
         """
-        kernel, noise, k = self._whole(hypothesis), hypothesis.noise, len(self.varies)
-        floor, n = self._floor(hypothesis), self.m + self.replicates
+        kernel, noise, k = self._with_group_effect(hypothesis), hypothesis.noise, len(self.varies)
+        floor, n = self._noise_floor(hypothesis), self.m + self.replicates
         levels = sorted(set(noise[self.varies].tolist()))
         tasks = [(t, v, (noise == v) & self.varies) for v in levels for t in self.terms]
 
@@ -208,16 +227,19 @@ class MarginalLikelihood:
         slopes = threads.run(
             lambda i: found[i][0].slopes(variances[tasks[i][2]], wrt), range(len(tasks))
         )
+        # Apply the chain rule through each row's noise, which is level * weights + floor.
         d_level = self.varies * (self.scatter / (noise + floor) / variances - self.replicates)
-        d_floor = float((d_level := d_level / (noise + floor) / 2).sum())
+        d_level = d_level / (noise + floor) / 2
+        d_floor = float(d_level.sum())
         for (term, _, outputs), own in zip(tasks, slopes, strict=True):
             d_level[outputs] += float((own.d_noise * term.weights).sum()) / outputs.sum()
             d_floor += float(own.d_noise.sum())
         d_parameters, d_effect = np.sum([own.d_parameters for own in slopes], axis=0), 0.0
         if self.grouped and "parameters" in wrt:
+            # The last two parameters are the scale and the amplitude of the groups' term.
             d_effect = d_parameters[-1] + self.nugget * hypothesis.effect * d_floor
             d_parameters = d_parameters[:-2]
-        if "parameters" in wrt and abs(floor * d_floor) > 1e-6:  # the floor follows K's height
+        if "parameters" in wrt and abs(floor * d_floor) > 1e-6:  # the floor depends on the kernel
             count = self.typical.shape[0]
             shares = np.full(count, self.nugget * d_floor / count)
             d_parameters += diagonal_gradient(hypothesis.kernel, self.typical, shares)
@@ -239,11 +261,13 @@ class MarginalLikelihood:
     def information(self, hypothesis: Hypothesis) -> Array:
         """The diagonal of Fisher's matrix, tr(M^-1 K_j M^-1 K_j) / 2 for each parameter j.
 
-        That trace is the mean of (u' K_j v)^2 for independent u and v of the covariance M^-1.
+        M is K plus the noise, and K_j is the derivative of K. The trace is estimated as the mean of
+        (u' K_j v)^2 over independent normal u and v with the covariance M^-1.
         """
-        kernel, draws = self._whole(hypothesis), -(-_DRAWS // len(self.terms))
+        kernel = self._with_group_effect(hypothesis)
+        draws = -(-_DRAWS // len(self.terms))  # for each block, rounded up
         level = math.exp(np.log(hypothesis.noise[self.varies] + 1e-300).mean())
-        floor = self._floor(hypothesis)
+        floor = self._noise_floor(hypothesis)
 
         def term(index: int) -> Array:
             block = self.terms[index]

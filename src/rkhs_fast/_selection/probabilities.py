@@ -1,4 +1,4 @@
-"""From scores to the probabilities of classes: Platt's method, for any number of classes.
+"""Calibrating scores into class probabilities: Platt scaling (1999), for any number of classes.
 
 The probabilities are softmax(slope * scores + bias), with one slope and a bias for each class.
 """
@@ -10,14 +10,14 @@ import numpy as np
 from .._linalg.dense import dot, matmul, row_dots
 from .._native.types import Array
 
-#: The prior deviation of a bias.
+#: A bias has this prior deviation.
 _BIAS_DEVIATION = 1.0
-#: That of the slope, times the scores' spread.
+#: The steepness, which is the slope times the scores' spread, has this prior deviation.
 _SLOPE_DEVIATION = 50.0
 #: Newton's method ends when a step would lower the mean log loss by less than this.
 _TOLERANCE = 1e-7
-#: The least slope, times the scores' spread. It keeps the order of scores that say nothing.
-_FLATTEST = 1e-3
+#: The steepness stays positive, so that even uninformative scores keep their order.
+_MIN_STEEPNESS = 1e-3
 _MAX_STEPS = 50
 
 
@@ -35,9 +35,10 @@ def calibrated(
 ) -> Calibration:
     """The most probable slope and biases, for rows of weights p that stand for n observations.
 
-    `chosen` is true at each row's class. One column is the second of two classes, whose first
-    scores 0. The labels are doubted by one observation's worth, so that scores which part the
-    classes still give a finite slope. The search starts from one that is `near`.
+    `chosen` is true at each row's class. A single column of scores is for the second of two
+    classes, and the first class scores 0. The labels are smoothed by one observation's worth, so
+    that scores which separate the classes still give a finite slope. The search starts from `near`,
+    if that is given.
     """
     if scores.shape[1] == 1:
         scores, chosen = np.hstack([0 * scores, scores]), np.hstack([~chosen, chosen])
@@ -45,7 +46,7 @@ def calibrated(
     scores = scores - scores.mean(axis=1, keepdims=True)
     scores = scores / (spread := dot(p, np.ptp(scores, axis=1)) or 1.0)
     targets = (n * chosen + 1 / k) / (n + 1)
-    aims = np.append(np.einsum("i,ij", p, targets), dot(p, row_dots(targets, scores)))
+    target_moments = np.append(np.einsum("i,ij", p, targets), dot(p, row_dots(targets, scores)))
     # The biases are free to undo what the slope does to the mean scores.
     means = np.einsum("i,ij", p, scores)
     means /= np.hypot.reduce(means) or 1.0
@@ -54,27 +55,32 @@ def calibrated(
 
     def evaluate(x: Array) -> tuple[float, Array, Array]:
         tops = (logits := x[-1] * scores + x[:-1]).max(axis=1)
-        odds = np.exp(logits - tops[:, None])
-        logs = np.log(totals := odds.sum(axis=1)) + tops
-        return dot(p, logs) + dot(x, precision @ x / 2 - aims), odds / totals[:, None], logs
+        exps = np.exp(logits - tops[:, None])
+        logs = np.log(totals := exps.sum(axis=1)) + tops
+        return (
+            dot(p, logs) + dot(x, precision @ x / 2 - target_moments),
+            exps / totals[:, None],
+            logs,
+        )
 
+    # Newton's method, with step halving. x holds the k biases and then the steepness.
     x = np.append(np.zeros(k), 2.0) if near is None else np.append(near.bias, near.steepness)
-    value, chances, logs = evaluate(x)
+    value, probabilities, logs = evaluate(x)
     for _ in range(_MAX_STEPS):
-        weighted = p[:, None] * chances
-        means = np.column_stack([chances, row_dots(chances, scores)])
+        weighted = p[:, None] * probabilities
+        means = np.column_stack([probabilities, row_dots(probabilities, scores)])
         moments = np.diag(np.append(weighted.sum(axis=0), dot(weighted, scores**2))) + precision
         moments[-1, :-1] = moments[:-1, -1] = np.einsum("ij,ij->j", weighted, scores)
         hessian = matmul(means.T, p[:, None] * means, add_to=moments, factor=-1.0)
-        gradient = np.einsum("i,ij", p, means) - aims + precision @ x
+        gradient = np.einsum("i,ij", p, means) - target_moments + precision @ x
         step = np.linalg.solve(hessian, gradient)
-        if x[-1] - step[-1] < _FLATTEST:
-            step[-1] = x[-1] - _FLATTEST
+        if x[-1] - step[-1] < _MIN_STEEPNESS:
+            step[-1] = x[-1] - _MIN_STEEPNESS
             step[:-1] = np.linalg.solve(hessian[:k, :k], gradient[:k] - hessian[:k, k] * step[-1])
         while dot(step, gradient) > _TOLERANCE and not (found := evaluate(x - step))[0] < value:
             step /= 2
         if not dot(step, gradient) > _TOLERANCE:
             break
-        x, (value, chances, logs) = x - step, found
+        x, (value, probabilities, logs) = x - step, found
     losses = logs - row_dots(x[-1] * scores + x[:-1], chosen.astype(float))
     return Calibration(float(x[-1] / spread), x[:-1], float(x[-1]), losses)

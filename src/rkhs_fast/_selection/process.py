@@ -1,4 +1,9 @@
-"""Choosing the kernel and the noise of a Gaussian process, for `fit_gp`."""
+"""Choosing the kernel and the noise of a Gaussian process, for `fit_gp`.
+
+`fit_process` is the entry point. It maximises the marginal likelihood with a prior, first on a
+sample from several starts and then on all the rows. With inducing points, the second search
+maximises the variational bound of Titsias (2009) instead.
+"""
 
 import math
 from collections.abc import Callable
@@ -22,11 +27,11 @@ from .._runtime.clock import Clock
 from .._solvers.reg_grid import MOST_REG
 from ..kernels import Kernel
 from ..kernels._scaling import amplified, centred, of_constant_features, suited, with_periods
-from .bound import VariationalBound, swept
-from .error_bars import allowance, warn_of_outliers, widening
+from .bound import VariationalBound, minibatch_start
+from .error_bars import coverage_factor, overfitting_factor, warn_of_outliers
 from .judge import Candidate, SquareJudge
 from .learner import (
-    NEGLIGIBLE,
+    NEGLIGIBLE_GAIN,
     NOISE_RATIOS,
     KernelLearner,
     ParameterSpace,
@@ -36,7 +41,7 @@ from .learner import (
     peaks,
     run_ascent,
 )
-from .likelihood import Block, Hypothesis, MarginalLikelihood
+from .likelihood import ExactTerm, Hypothesis, MarginalLikelihood
 from .prior import Belief, Prior
 from .records import Records, draw_records, without_copies
 from .replicates import without_false_replicates
@@ -44,22 +49,24 @@ from .trials import SearchLog
 
 #: By default a search ends when ten steps gain less than this for each target.
 _TOL = 1e-6
-#: The same for a start, and for a bound, whose centres could creep on for thousands of steps.
-_ROUGH_TOL = 5e-4
-#: The most points on which starts are compared.
-_SAMPLE = 800
-#: The rows that show K's height and the features' spreads.
-_TYPICAL = 2048
-#: A variance beyond this or its inverse leaves no room for the arithmetic.
-_RANGE = 1e250
+#: This looser tolerance is for the starts, and for the variational bound, whose centres could creep
+#: on for thousands of steps.
+_LOOSE_TOL = 5e-4
+#: The starts are compared on at most this many points.
+_SAMPLE_ROWS = 800
+#: The kernel's mean diagonal and the features' spreads are measured on this many rows.
+_TYPICAL_ROWS = 2048
+#: A variance above this, or below its inverse, would overflow or underflow in the arithmetic.
+_MAX_VARIANCE = 1e250
 
 
 @dataclass(frozen=True)
 class ProcessOptions:
-    #: None if it is learned.
+    #: The noise variance, or None if it is learned.
     noise: Array | None
-    #: Whether the kernel is learned, and if so which of its parameters.
+    #: Whether the kernel is learned.
     learn: bool
+    #: Which of the kernel's parameters are learned.
     free: Array
     belief: Belief
     #: Whether the kernel is the caller's, so that its parameters are a start.
@@ -68,7 +75,7 @@ class ProcessOptions:
 
 
 def fit_process(problem: Problem, settings: Settings, options: ProcessOptions) -> GaussianProcess:
-    with np.errstate(all="ignore"):  # a trial that overflows is seen to have failed
+    with np.errstate(all="ignore"):  # a trial that overflows is detected by its result
         sample, problem = _prepared(problem, settings.rng, options)
         return _ProcessSearch(problem, sample, settings, options).process()
 
@@ -76,11 +83,17 @@ def fit_process(problem: Problem, settings: Settings, options: ProcessOptions) -
 def _prepared(
     problem: Problem, rng: np.random.Generator, options: ProcessOptions
 ) -> tuple[Records, Problem]:
-    """Copies of a record look like proof that there is no noise, so the problem loses them."""
+    """A sample of the rows, and the problem without copies of its records.
+
+    Copies look like proof that there is no noise. They stay if the noise is given or the prior is
+    flat.
+    """
     rows, in_memory = problem.rows, isinstance(problem.rows, Rows) and not problem.rows.mapped
     if options.noise is not None or options.belief is None:
-        return Records.of(*rows.sample(_SAMPLE if options.n_units else rows.shape[0], rng)), problem
-    count = rows.shape[0] if in_memory or not options.n_units else _SAMPLE
+        return Records.of(
+            *rows.sample(_SAMPLE_ROWS if options.n_units else rows.shape[0], rng)
+        ), problem
+    count = rows.shape[0] if in_memory or not options.n_units else _SAMPLE_ROWS
     sample = draw_records(rows, count, rng, None if options.learn else problem.kernel)
     sample = without_false_replicates(sample)
     if count == rows.shape[0] and isinstance(rows, Rows):
@@ -92,17 +105,14 @@ class _ProcessSearch:
     def __init__(
         self, problem: Problem, sample: Records, settings: Settings, options: ProcessOptions
     ) -> None:
-        self._problem, self._sample, self._settings, self._options = (
-            problem,
-            sample,
-            settings,
-            options,
-        )
-        self._varies, self._sizes = _sizes(problem)
-        self._log, self._learn_noise = SearchLog(Clock()), options.noise is None
+        self._problem, self._sample = problem, sample
+        self._settings, self._options = settings, options
+        self._varies, self._y_variances = _output_variances(problem)
+        self._log = SearchLog(Clock())
+        self._learn_noise = options.noise is None
         #: Whether the kernel's parameters come from the data, if only from their spreads.
         self._adapts = options.learn or not options.given
-        X = self._typical = _typical_rows(problem, settings, tame=self._adapts)
+        X = self._typical = _typical_rows(problem, settings, clip=self._adapts)
         kernel = centred(problem.kernel, X) if problem.trend else problem.kernel
         free = options.free | (not options.given)
         if self._adapts:
@@ -113,26 +123,28 @@ class _ProcessSearch:
         # A kernel that has no amplitude gains one, unless that would move a fixed parameter.
         moved = amplified(kernel, 2.0).parameters[: len(free)] != kernel.parameters
         self._scalable = self._adapts and not (moved & ~options.free & options.given).any()
-        self._kernel = self._to_height(kernel)
+        self._kernel = self._scaled_to_targets(kernel)
         added = np.ones(len(self._kernel.parameters) - len(free), bool)
-        #: The parameters that a start may change, and those that are learned.
+        #: The parameters that a start may change.
         self._open = np.append(free, added)
+        #: The parameters that are learned.
         self._free = np.append(free & options.free, added & options.learn)
         self._amplitude: Any = "none"
         if options.learn and self._learn_noise:
             solved = self._scalable and not callable(options.belief)
             self._amplitude = "each" if solved else "relative"
 
-    def _to_height(self, kernel: Kernel) -> Kernel:
+    def _scaled_to_targets(self, kernel: Kernel) -> Kernel:
+        """The kernel with a mean diagonal equal to the outputs' variance, if it may be scaled."""
         if not self._scalable:
             return kernel
-        sizes = self._sizes[self._varies] if self._varies.any() else self._sizes
+        sizes = self._y_variances[self._varies] if self._varies.any() else self._y_variances
         return amplified(kernel, _geometric_mean(sizes) / diagonal_mean(kernel, self._typical))
 
     def _start(self, form: Kernel, stretch: float = 1.0) -> Kernel:
-        """With length scales of this multiple of the data's radius."""
+        """A kernel of this form whose length scales are `stretch` times the data's radius."""
         values = suited(form, self._typical, stretch).parameters
-        return self._to_height(
+        return self._scaled_to_targets(
             form.with_parameters(np.where(self._open, values, self._kernel.parameters))
         )
 
@@ -143,10 +155,10 @@ class _ProcessSearch:
         if (noise := self._options.noise) is None:
             return found
         weights = noise[points.indices] if noise.ndim else np.full(len(rows), noise)
-        return replace(found, terms=[Block(points.X, points.y, weights, trend)])
+        return replace(found, terms=[ExactTerm(points.X, points.y, weights, trend)])
 
     def _prior(self, like: Kernel | None = None) -> Prior:
-        """For the first kernel's form, or `like` a sum of several such."""
+        """The prior for the initial kernel's form, or for `like`, a sum of kernels of that form."""
         kernel, free = self._start(self._kernel) if self._adapts else self._kernel, self._free
         if like is not None and (terms := len(like.parameters) // max(len(free), 1)) > 1:
             kernel, free = reduce(add, [kernel] * terms), np.tile(free, terms)
@@ -157,6 +169,7 @@ class _ProcessSearch:
         return Prior(kernel, self._typical, free, belief)
 
     def _guess(self, ratio: float) -> Hypothesis:
+        """A hypothesis that needs no search, with this ratio of noise to signal."""
         kernel, ones = self._kernel, np.ones(self._problem.k)
         kernel = self._start(kernel) if self._adapts else kernel
         noise = ratio * diagonal_mean(kernel, self._typical) if self._learn_noise else 1.0
@@ -169,11 +182,11 @@ class _ProcessSearch:
         else:  # a constant y says nothing of the kernel
             found, steps = self._guess(1e-6), 0
         kernel, noise, variances = found.kernel, found.noise, found.variances
-        height = diagonal_mean(kernel, self._typical)
+        diagonal = diagonal_mean(kernel, self._typical)
         if self._learn_noise:
-            noise = np.where(varies, noise, noise[varies.argmax()]) + NUGGET * height
+            noise = np.where(varies, noise, noise[varies.argmax()]) + NUGGET * diagonal
         if self._amplitude == "each":
-            variances = np.where(varies, variances, self._sizes / height)
+            variances = np.where(varies, variances, self._y_variances / diagonal)
             common = _geometric_mean(variances) if problem.k > 1 else float(variances[0])
             kernel, noise, variances = amplified(kernel, common), noise * common, variances / common
         problem, centers = problem.but(kernel=kernel), found.centers
@@ -185,47 +198,45 @@ class _ProcessSearch:
         return conditioned(problem, centers, level, noise / noise[0], scales, reason, steps)
 
     def _learned(self) -> tuple[Hypothesis, int]:
-        """On a sample from several starts, and then on all the rows."""
+        """Learn on a sample from several starts, then on all the rows, where steps are counted."""
         options, settings, points = self._options, self._settings, self._sample.merged()
-        likelihood = self._likelihood(points.thinned(_SAMPLE, settings.rng))
-        stop = StoppingRule(_ROUGH_TOL * likelihood.n_targets, max_steps=100, window=3)
+        likelihood = self._likelihood(points.thinned(_SAMPLE_ROWS, settings.rng))
+        stop = StoppingRule(_LOOSE_TOL * likelihood.n_targets, max_steps=100, window=3)
         learner = KernelLearner(likelihood, stop, self._learn_noise)
         if not likelihood.varies.any():  # the sample has missed a rare event
             first = self._guess(NOISE_RATIOS[0])
         else:
             first = self._from_starts(learner)
-        found, judged = first, options.belief == "auto" and first.information is not None
+        found = first
+        judged = options.belief == "auto" and first.information is not None
         default = judged and not options.given and options.free.all()
         if default:
             found = self._with_own_terms(learner, first)
         if options.n_units:
-            space, curvatures = self._of_bound(found)
+            space, curvatures = self._space_for_bound(found)
         else:
             whole, curvatures = self._likelihood(points), None
             space = ParameterSpace(whole, self._prior(found.kernel), found, self._learn_noise)
-        n, tol = (
-            space.likelihood.n_targets,
-            settings.tolerance(_ROUGH_TOL if options.n_units else _TOL),
-        )
-        # Each centre's slope is small long before they have all arrived.
-        flat = n * (min(tol, _TOL) if options.n_units else tol)
-        found, steps = run_ascent(
-            ascent(space, curvatures), StoppingRule(n * tol, settings.cap(MAX_STEPS), 10, flat)
-        )
+        n = space.likelihood.n_targets
+        tol = settings.tolerance(_LOOSE_TOL if options.n_units else _TOL)
+        # Each centre's gradient is small long before all the centres have converged.
+        gradient_tol = n * (min(tol, _TOL) if options.n_units else tol)
+        stop = StoppingRule(n * tol, settings.cap(MAX_STEPS), window=10, gradient_tol=gradient_tol)
+        found, steps = run_ascent(ascent(space, curvatures), stop)
         if judged and self._amplitude == "each" and not options.n_units:
             idle = (
                 partial(learner.idle_features, first) if default else lambda: np.zeros(0, np.intp)
             )
-            found = self._judged(found, space.likelihood, idle)
+            found = self._calibrated(found, space.likelihood, idle)
         return found, steps
 
     def _from_starts(self, learner: KernelLearner) -> Hypothesis:
-        """The best scales that the data suggest, the best periods, and the caller's parameters."""
+        """Learn from the scales and periods that the data suggest, and from the caller's kernel."""
         kernel, prior = self._kernel, self._prior()
         noise = None if self._learn_noise else np.ones(self._problem.k)
         starts = learner.scanned([kernel], noise) if self._options.given else []
         if self._adapts:
-            (block,) = cast(list[Block], learner.likelihood.terms)
+            (block,) = cast(list[ExactTerm], learner.likelihood.terms)
             scans = [
                 learner.scanned([self._start(form, 3.0**-step) for step in range(4)], noise)
                 for form in (kernel, *with_periods(kernel, block.X, block.y))
@@ -248,67 +259,76 @@ class _ProcessSearch:
             learner.learn(shared._replace(kernel=kernel, noise=noise), prior), prior
         )
         gain = summed.log_likelihood - summed.freedom - shared.log_likelihood + shared.freedom
-        return summed if gain > NEGLIGIBLE else shared
+        return summed if gain > NEGLIGIBLE_GAIN else shared
 
-    def _of_bound(self, found: Hypothesis) -> tuple[ParameterSpace, Array]:
-        """Where the search on all the rows starts, with the curvatures that guide it."""
+    def _space_for_bound(self, found: Hypothesis) -> tuple[ParameterSpace, Array]:
+        """The space in which the variational bound is maximised, and its estimated curvatures."""
         problem, options, settings = self._problem, self._options, self._settings
         assert options.n_units is not None
         centers = select_centers(
             problem.but(kernel=found.kernel), "pivoted", options.n_units, settings
         ).X
-        found, prior = (
-            found._replace(centers=found.kernel._own(centers, FLOAT64)),
-            self._prior(found.kernel),
-        )
+        found = found._replace(centers=found.kernel._own(centers, FLOAT64))
+        prior = self._prior(found.kernel)
         bound = VariationalBound(
             problem, weights=1.0 if options.noise is None else harmonic_mean(options.noise)
         )
         rest = self._typical, self._amplitude, NUGGET, self._log
         likelihood = MarginalLikelihood([bound], self._varies, problem.rows.shape[0], *rest)
         if self._learn_noise:
-            # The bound counts what the centres cannot explain as noise, so it may want much more.
-            floors = likelihood.height(found.kernel) * np.array([0, *NOISE_RATIOS])
-            louder = (found._replace(noise=np.maximum(found.noise, floor)) for floor in floors)
-            found = likeliest(map(likelihood, louder))
-        found, bends = swept(
+            # The bound counts what the centres cannot explain as noise, so it may need more noise.
+            floors = likelihood.mean_diagonal(found.kernel) * np.array([0, *NOISE_RATIOS])
+            noisier = (found._replace(noise=np.maximum(found.noise, floor)) for floor in floors)
+            found = likeliest(map(likelihood, noisier))
+        found, curvatures = minibatch_start(
             ParameterSpace(likelihood, prior, found, self._learn_noise), bound, settings.rng
         )
         space = ParameterSpace(likelihood, prior, found, self._learn_noise)
-        # The centres move together, which bends the bound more than any one's slope suggests.
-        steepest = np.abs(space.first.gradient / bends).max(initial=1)
-        return space, bends * steepest * (50 if "centers" in space.wrt else 1)
+        # The centres move together, so the bound curves more than any one's gradient suggests.
+        steepest = np.abs(space.first.gradient / curvatures).max(initial=1)
+        return space, curvatures * steepest * (50 if "centers" in space.wrt else 1)
 
-    def _judged(
+    def _calibrated(
         self, found: Hypothesis, likelihood: MarginalLikelihood, idle: Callable[[], Array]
     ) -> Hypothesis:
-        """With variances at which the band of a new y covers the left-out ones.
+        """The hypothesis with variances at which the band for a new y covers the left-out targets.
 
-        First it loses its idle features, and becomes a constant if that is clearly better.
+        Before that, its idle features are ignored, and it becomes a constant if that is clearly
+        better.
         """
-        problem, units, n = self._problem, np.sqrt(self._sizes), self._sample.n_independent
+        problem, units, n = self._problem, np.sqrt(self._y_variances), self._sample.n_independent
         if n < 3:
             return found
         sample = self._sample._replace(y=(self._sample.y - problem.offset) / units, share=1.0)
         judge = SquareJudge(
-            sample, found.kernel, problem.trend, 0.0, self._log, units=units, every=True
+            sample, found.kernel, problem.trend, 0.0, self._log, units=units, all_rows=True
         )
-        height = likelihood.height(found.kernel)
-        best = judge.without(idle, Candidate(found.kernel, (found.noise + NUGGET * height) / n))
+        diagonal = likelihood.mean_diagonal(found.kernel)
+        best = judge.without_idle(
+            idle, Candidate(found.kernel, (found.noise + NUGGET * diagonal) / n)
+        )
         found = found._replace(kernel=best.kernel)
-        if judge.beats(constant := best._replace(reg=np.full(problem.k, MOST_REG * height)), best):
+        if judge.beats(
+            constant := best._replace(reg=np.full(problem.k, MOST_REG * diagonal)), best
+        ):
             best, found = constant, likelihood(found._replace(noise=n * constant.reg))
         rows, f, variances = judge.left_out(best.kernel, best.reg)
         warn_of_outliers(rows, f, problem)
-        variances = (variances + n * best.reg) * found.variances / self._sizes
-        factors = widening((rows.y - f) / np.sqrt(variances), rows) * allowance(found.freedom, rows)
+        variances = (variances + n * best.reg) * found.variances / self._y_variances
+        factors = coverage_factor((rows.y - f) / np.sqrt(variances), rows) * overfitting_factor(
+            found.freedom, rows
+        )
         return found._replace(variances=found.variances * factors**2)
 
 
-def _typical_rows(problem: Problem, settings: Settings, *, tame: bool) -> Points:
-    """If `tame`, no entry is extreme, and no feature is constant unless it is in all the rows."""
-    X = settings.sample(problem.rows, _TYPICAL).X
-    if not (tame and is_dense(X)):
+def _typical_rows(problem: Problem, settings: Settings, *, clip: bool) -> Points:
+    """A sample of X.
+
+    With `clip`, extreme entries are clipped, and a feature is constant in the sample only if it is
+    constant in all the rows.
+    """
+    X = settings.sample(problem.rows, _TYPICAL_ROWS).X
+    if not (clip and is_dense(X)):
         return X
     X = np.median(X := clean(X), axis=0) + winsorised(X, np.full(len(X), 1 / len(X)))
     if len(X) < problem.rows.shape[0] and (constant := np.ptp(X, axis=0) == 0).any():
@@ -322,7 +342,7 @@ def _distances(rows: Rows, point: Array) -> Array:
     return np.asarray(sum(np.einsum("i,ij", part.p, np.abs(part.X - point)) for part in parts))
 
 
-def _sizes(problem: Problem) -> tuple[Array, Array]:
+def _output_variances(problem: Problem) -> tuple[Array, Array]:
     """Which outputs vary about their prior mean, and the variance of each.
 
     A constant output says nothing of the prior. Its variance is taken as its square, or as 1.
@@ -331,7 +351,7 @@ def _sizes(problem: Problem) -> tuple[Array, Array]:
     varies = np.asarray(low < high if problem.trend else (low != 0) | (high != 0))
     with np.errstate(over="ignore"):
         sizes = np.where(varies, problem.spread, np.where(high == 0, 1, high**2))
-    if not (usable := (sizes > 1 / _RANGE) & (sizes < _RANGE)).all():
+    if not (usable := (sizes > 1 / _MAX_VARIANCE) & (sizes < _MAX_VARIANCE)).all():
         at = np.argmin(usable)
         raise ValueError(
             f"y runs from {low[at]:.3g} to {high[at]:.3g}, so its variance is too near the end of "

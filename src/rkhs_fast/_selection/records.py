@@ -1,12 +1,13 @@
-"""The rows from which a model is chosen: a bounded sample, with each record in it once.
+"""Preparing the rows from which a model is chosen: a bounded sample, in standard units.
 
-A *record* is a row with its copies and near copies, whose weights it takes over. A *point* holds
-the records that have the same features: replicates, whose scatter is evidence of the noise. The
-rows are put in an order that only their values decide, so the caller's order changes nothing.
+`draw_records` draws the sample, with each record in it once. A *record* is a row together with its
+copies and near copies, whose weights it takes over. A *point* holds the records that have the same
+features. Those records are replicates, whose scatter is evidence of the noise. The rows are put in
+an order that only their values decide, so the caller's order changes nothing.
 
-The features in standard units, and the way back to the caller's.
-
-A search sees only these, so its choice cannot depend on any unit, origin or order of the columns.
+`Standardiser` puts the features in standard units, and maps a kernel back to the caller's units. A
+search sees only standard units, so its choice cannot depend on the units, origins or order of the
+columns.
 """
 
 import math
@@ -28,30 +29,31 @@ from ..kernels._scaling import IGNORED
 from ..kernels._tree import fold, walk
 
 #: Copies are looked for among this many times the rows that are kept.
-_SCANNED = 16
-#: The most entries of X in which they are looked for.
-_SCANNED_ENTRIES = 1 << 25
-#: Rows are near copies if they are this share of the usual spacing apart, in both X and y.
-_NEAR = 0.01
+_SCAN_FACTOR = 16
+#: Copies are looked for in at most this many entries of X.
+_MAX_SCANNED_ENTRIES = 1 << 25
+#: Rows are near copies if they are within this share of the usual spacing, in both X and y.
+_NEAR_COPY_DISTANCE = 0.01
 #: Every class keeps this many rows in any part of the sample, if it has them.
-_CLASS_ROWS = 8
+_MIN_CLASS_ROWS = 8
 #: A sparse X that uses at most this many features is treated as a dense one.
-_NARROW = 256
-#: The bits that are kept of a weight, and of a value in standard units. The last ones depend on the
-#: caller's units, and would lead a search along another path.
-_BITS = 30
+_MAX_DENSIFIED_FEATURES = 256
+#: Weights, and values in standard units, are rounded to this many bits. The later bits depend on
+#: the caller's units, and would lead a search along another path.
+_KEPT_BITS = 30
 
 
 class Records(NamedTuple):
-    """Records, or after `merged` points, with weights p that sum to 1."""
+    """A sample with weights p that sum to 1. A row is a record, or after `merged` a point."""
 
     X: Points
     y: Array
     p: Array
-    #: The separate observations that each row stands for.
+    #: The number of separate observations that each row stands for.
     counts: Array
-    #: The weighted variance of each output among those.
+    #: The weighted variance of each output among those observations.
     scatter: Array
+    #: The number of the point that each row belongs to.
     point: Array
     #: Rows of one group are left out together. Without the caller's groups, each point is one.
     group: Array
@@ -61,13 +63,15 @@ class Records(NamedTuple):
     share: float
     #: Whether y holds the signs or probabilities of classes, so that its columns have one scale.
     labels: bool
+    #: Whether the caller gave groups.
     grouped: bool
-    #: Every row of the source that was read, and below it the first row of its record.
+    #: `members[0]` lists the source's rows that were read, and `members[1]` gives the first row of
+    #: the record that each belongs to.
     members: Array
 
     @classmethod
     def of(cls, rows: Rows, index: Array) -> "Records":
-        """With every row as a point of its own."""
+        """A sample in which every row is a record and a point of its own."""
         m, y = len(index), clean(rows.y)
         columns = rows.X, y, np.full(m, 1 / m), np.ones(m), 0 * y, np.arange(m), np.arange(m), index
         return cls(*columns, 1.0, False, False, np.stack([index, index]))
@@ -78,7 +82,10 @@ class Records(NamedTuple):
 
     @property
     def n_independent(self) -> int:
-        """The number of observations. In groups, they are worth between that and one a group."""
+        """The effective number of observations.
+
+        With groups, it is the geometric mean of the numbers of observations and of groups.
+        """
         n = self.counts.sum()
         return round(math.sqrt(n * self.n_groups) if self.grouped else n)
 
@@ -92,7 +99,7 @@ class Records(NamedTuple):
         return np.asarray(self.share * self.p)
 
     def records_of(self, rows: Array) -> Array:
-        """Those that hold some rows of the source. The sample must not have been thinned."""
+        """The record of each of these rows of the source. The sample must not be thinned."""
         order, first = np.argsort(self.indices), self.members[1, self.members[0].searchsorted(rows)]
         return np.asarray(order[self.indices.searchsorted(first, sorter=order)])
 
@@ -107,14 +114,14 @@ class Records(NamedTuple):
         return first._replace(y=y, p=p, counts=count, scatter=scatter, share=self.share)
 
     def take(self, rows: Array) -> "Records":
-        """Some of the rows, with the same `mass`."""
+        """Some of the rows, each of which keeps its `mass`."""
         X, y, p, count, scatter, point, group, index = (column[rows] for column in self[:8])
         total, labels = float(p.sum()), (_numbered(point), _numbered(group))
         columns = X, y, p / total, count, scatter, *labels, index
         return Records(*columns, self.share * total, self.labels, self.grouped, self.members)
 
     def joined(self, record: Array) -> "Records":
-        """The first row with each of these numbers, and with the weight of them all."""
+        """Join rows with the same number in `record` into the first, which takes their weight."""
         first, (rows, firsts) = np.unique(record, return_index=True)[1], self.members
         if len(first) == len(record):
             return self
@@ -144,12 +151,13 @@ def draw_records(
     labels: bool = False,
     groups: Array | None = None,
 ) -> Records:
-    """About `count` records. `groups` holds a whole number for each row of the source.
+    """Draw about `count` records. `groups` holds a whole number for each row of the source.
 
     Rows that a given `kernel` can tell apart are not near copies.
     """
     rows, index, share = _scanned(source, count, rng, labels)
     X, y = rows.X.astype(np.float64) if rows.X.dtype.kind == "f" else rows.X, clean(rows.y)
+    # Number the points, and then the records. Rows in different groups never share a point.
     point = distinct_rows(X)[1]
     group = point if groups is None else groups[index]
     point = point if groups is None else distinct_rows(np.column_stack([point, group]))[1]
@@ -168,11 +176,11 @@ def draw_records(
     sample = sample._replace(X=X[sample.X])
     if numbers is None or groups is not None:
         return sample
-    return sample.joined(clusters(sample, _NEAR, kernel, with_y=True))
+    return sample.joined(clusters(sample, _NEAR_COPY_DISTANCE, kernel, with_y=True))
 
 
 def without_copies(problem: Problem, sample: Records, *, weighted: bool) -> tuple[Problem, Array]:
-    """The problem with each record's observations once, and the rows that those are.
+    """The problem with each observation only once, and the indices of the rows that it keeps.
 
     The sample must hold all the rows. If `weighted`, a record keeps the weight of its copies.
     """
@@ -195,13 +203,13 @@ def has_labels(problem: Problem) -> bool:
 def _scanned(
     source: Source, count: int, rng: np.random.Generator, labels: bool
 ) -> tuple[Rows, Array, float]:
-    """Rows of positive weight, their indices, and their share of all such rows."""
+    """The rows to scan for copies, their indices, and their share of the rows that have weight."""
     if not isinstance(source, Rows):
         rows, index = source.sample(count, rng)
         return rows, index, len(index) / source.shape[0]
     m, d = source.shape
     width = d if is_dense(source.X) else max(1, source.X.nnz // m)
-    count = max(count, min(_SCANNED * count, _SCANNED_ENTRIES // width))
+    count = max(count, min(_SCAN_FACTOR * count, _MAX_SCANNED_ENTRIES // width))
     if (m := m if source.weight is None else int(np.count_nonzero(source.weight))) <= count:
         return *source.positive(), 1.0
     rows, index = source.sample(count, rng)
@@ -212,11 +220,11 @@ def _scanned(
 
 
 def with_every_class(rows: Array, y: Array) -> Array:
-    """These rows, and enough others for every class to be seen."""
+    """These rows, and enough others for every class to be present."""
     members = y > 0 if y.shape[1] > 1 else np.hstack([y > 0, y <= 0])
-    rare = np.flatnonzero(members[rows].sum(axis=0) < _CLASS_ROWS)
+    rare = np.flatnonzero(members[rows].sum(axis=0) < _MIN_CLASS_ROWS)
     others = [np.flatnonzero(members[:, label]) for label in rare]
-    spaced = [each[:: len(each) // _CLASS_ROWS or 1] for each in others]
+    spaced = [each[:: len(each) // _MIN_CLASS_ROWS or 1] for each in others]
     return np.unique(np.concatenate([rows, *spaced]))
 
 
@@ -224,21 +232,27 @@ def dense_numbers(X: Points) -> Array | None:
     """X as a dense matrix of floats, if it is a matrix of numbers that can be stored so."""
     if is_dense(X):
         return clean(X) if X.dtype.kind in "fiub" else None
-    return clean(narrowed(X)[1].toarray()) if len(np.unique(X.indices)) <= _NARROW else None
+    return (
+        clean(narrowed(X)[1].toarray())
+        if len(np.unique(X.indices)) <= _MAX_DENSIFIED_FEATURES
+        else None
+    )
 
 
 def _observations(X: Array | None, y: Array, point: Array, copies: Array) -> Array:
     """How many separate observations each record stands for: one, or one for each of its copies.
 
-    Discrete values coincide by chance. Equal rows are separate observations at a point where
-    chance alone, with independent columns, would have made some of them equal. So are all of them
-    if y is discrete, and a fair share of the points that repeat have different targets.
+    Discrete values can be equal by coincidence. Equal rows count as separate observations at a
+    point where independent columns would be expected to make some rows equal. They count as
+    separate everywhere if y is discrete and over a quarter of the repeated points have differing
+    targets.
     """
     if copies.max() == 1:
         return np.ones(len(copies))
     shares = copies / copies.sum()
 
     def coincidence(values: Array) -> float:
+        """The probability that two rows drawn at random have equal values."""
         totals = np.bincount(distinct_rows(values.reshape(len(values), -1))[1], shares)
         return dot(totals, totals)
 
@@ -246,24 +260,26 @@ def _observations(X: Array | None, y: Array, point: Array, copies: Array) -> Arr
     for column in () if X is None else X.T:
         if (repeating := repeating * coincidence(column)) * copies.sum() < 1:
             break
-    rows, chance = np.bincount(point, copies), coincidence(y)
-    discrete = chance > 2 * dot(shares, shares)  # equal targets are not just the copies themselves
+    rows, p_equal_y = np.bincount(point, copies), coincidence(y)
+    # y is discrete if its values are equal more often than the copies alone explain.
+    discrete = p_equal_y > 2 * dot(shares, shares)
     if discrete and (np.bincount(point)[rows > 1] > 1).mean() > 1 / 4:
         return copies.astype(np.float64)
-    return np.where((chance * min(repeating, 1) * rows > 1)[point], copies, 1.0)
+    return np.where((p_equal_y * min(repeating, 1) * rows > 1)[point], copies, 1.0)
 
 
 def clusters(
     sample: Records, share: float, kernel: Kernel | None = None, *, with_y: bool = False
 ) -> Array:
-    """A number for each row, which is the same within this share of the rows' usual spacing.
+    """Number the rows, so that those within this share of the usual spacing have the same number.
 
-    Each round joins every cluster to its nearest one, if that is near enough.
+    Each round joins every cluster to its nearest one, if that is near enough. With `with_y`, the
+    rows must be near in y too.
     """
     X = dense_numbers(sample.X)
     assert X is not None
     (m, d), values = X.shape, np.column_stack([X, sample.y]) if with_y else X
-    some = evenly_spaced(m, _NARROW)
+    some = evenly_spaced(m, 256)
     spreads = robust_deviations(values[some], sample.p[some])
     spreads = np.where(spreads > 0, spreads, deviations(values, sample.p))
     if kernel is not None and d == sample.X.shape[1]:
@@ -285,30 +301,33 @@ def clusters(
 
 
 def canonical_order(X: Array, y: Array, p: Array) -> tuple[Array, Array]:
-    """Orders of the rows and of the columns that depend on neither their orders nor their units."""
+    """An order of the rows and one of the columns, which depend on no given order or unit."""
     d, both = X.shape[1], np.column_stack([X, y])
     with np.errstate(all="ignore"):
         both -= both[0].copy()  # which makes a constant column exactly 0
         both = np.nan_to_num((both - np.einsum("i,ij", p, both)) / deviations(both, p))
-    X, targets = both[:, :d], np.einsum("ij,j", both[:, d:], _unrelated(y.shape[1]))
+    X, targets = both[:, :d], np.einsum("ij,j", both[:, d:], _hash_coefficients(y.shape[1]))
     columns = np.argsort(rounded(np.einsum("i,ij", p * np.sin(X.sum(axis=1) + targets), X)))
     factors = np.zeros(d)
     varying = columns[X.any(axis=0)[columns]]
-    factors[varying] = _unrelated(len(varying) + 1)[1:]
+    factors[varying] = _hash_coefficients(len(varying) + 1)[1:]
     return np.argsort(np.einsum("ij,j", X, factors) + targets), columns
 
 
-def _unrelated(count: int) -> Array:
+def _hash_coefficients(count: int) -> Array:
+    """Fixed, irregular coefficients, so that different rows seldom have the same weighted sum."""
     return np.asarray(np.sin(np.arange(1.0, count + 1) ** 2))
 
 
 def rounded(values: Array) -> Array:
-    """For values in standard units. None is left so far out that its square could overflow."""
-    return np.asarray(np.ldexp(np.round(np.ldexp(values.clip(-1e12, 1e12), _BITS)), -_BITS))
+    """Round values in standard units, and clip them so that their squares cannot overflow."""
+    return np.asarray(
+        np.ldexp(np.round(np.ldexp(values.clip(-1e12, 1e12), _KEPT_BITS)), -_KEPT_BITS)
+    )
 
 
 def _rounded_weights(p: Array) -> Array:
-    """None is left so small that it cannot be divided by."""
+    """Round weights relative to the largest, and raise any that is too small to divide by."""
     fractions, exponents = np.frexp(np.maximum(p / p.max(), 1e-250))
     return np.asarray(np.ldexp(rounded(fractions), exponents))
 
@@ -331,10 +350,11 @@ def radius(sample: Records) -> float:
 
 
 class Standardiser:
-    """Dense features get a median of 0 and, but for extreme rows, a deviation of 1.
+    """Holds a sample with its features in standard units, and maps kernels back from those units.
 
-    Constant ones are dropped. Many sparse features are usually alike, and too many to have a scale
-    each, so they only get a common radius of 1.
+    Dense features get a median of 0 and, apart from extreme rows, a deviation of 1. Constant
+    features are dropped. Many sparse features are usually alike, and too many to have a scale each,
+    so they only get a common radius of 1.
     """
 
     def __init__(self, sample: Records) -> None:
@@ -345,15 +365,15 @@ class Standardiser:
             return
         if not is_dense(sample.X) and X.shape[1] < sample.X.shape[1]:
             self._used = narrowed(sample.X)[0]
-        self._spread, self._middle = robust_deviations(X, sample.p), quantiles(X, sample.p, 0.5)
+        self._spread, self._median = robust_deviations(X, sample.p), quantiles(X, sample.p, 0.5)
         columns = canonical_order(X, sample.y, sample.p)[1]
         self._columns = columns[self._spread[columns] > 0]
         with np.errstate(over="ignore"):
-            X = rounded((X - self._middle)[:, self._columns] / self._spread[self._columns])
+            X = rounded((X - self._median)[:, self._columns] / self._spread[self._columns])
         self.sample = sample._replace(X=clean(X) if X.size else np.zeros((len(X), 1)))
 
     def restored(self, kernel: Kernel) -> Kernel:
-        """The same function of the caller's features."""
+        """A kernel on standard units, as the same function of the caller's features."""
         if not self._spread.ndim:
             return kernel._rescaled(kernel._scale * self._spread)
         columns, (inner, matrix) = self._columns, kernel._unmapped()
@@ -368,7 +388,7 @@ class Standardiser:
     def _rescaled(self, kernel: Kernel, _: None, parts: list[Kernel]) -> Kernel:
         if parts:
             return type(kernel)(*parts, **kernel._own_fields())
-        lengths = np.clip(np.abs(self._middle), 1.0, 1e300 / IGNORED) * IGNORED
+        lengths = np.clip(np.abs(self._median), 1.0, 1e300 / IGNORED) * IGNORED
         if len(self._columns):
             lengths[self._columns] = kernel._scale * self._spread[self._columns]
         return kernel._rescaled(lengths)

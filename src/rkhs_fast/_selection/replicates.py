@@ -1,4 +1,4 @@
-"""Telling replicates from records that were entered twice, once with fewer digits."""
+"""Telling true replicates from records that were entered twice, once with fewer digits."""
 
 import math
 from dataclasses import replace
@@ -9,22 +9,23 @@ from .._linalg.statistics import deviations
 from .._runtime.clock import Clock
 from .._solvers.reg_grid import LEAST_REG
 from ..kernels import Matern
-from .forms import FIRST, Forms, Stage
-from .learner import NEGLIGIBLE, NOISE_RATIOS
+from .forms import FIRST_STAGE, Forms, Stage
+from .learner import NEGLIGIBLE_GAIN, NOISE_RATIOS
 from .likelihood import Hypothesis
 from .records import Records, Standardiser, clusters, dense_numbers, rounded
 from .trials import SearchLog
 
 #: Rows may be one record if their features are within this share of the usual spacing.
-_REACH = 0.1
-#: They can mislead only if they leave under this share of y's variance between them.
-_AGREEING = 0.01
+_MAX_DISTANCE = 0.1
+#: Such rows can mislead the likelihood only if their scatter is under this share of y's variance.
+_MAX_SCATTER = 0.01
 
 
 def without_false_replicates(sample: Records) -> Records:
-    """Rows at about one point are one record, if they agree far better than the noise allows.
+    """Join rows at about one point into one record, if they agree far better than the noise allows.
 
-    That is so if the likelihood gains when their scatter need not be the points' noise.
+    The test is whether the likelihood gains when their scatter has a variance of its own, rather
+    than the noise variance of the points.
     """
     if (
         sample.labels
@@ -33,18 +34,20 @@ def without_false_replicates(sample: Records) -> Records:
         or dense_numbers(sample.X) is None
     ):
         return sample
-    cluster = clusters(sample, _REACH)
-    if (
-        not (spare := len(cluster) - cluster.max() - 1)
-        or not (sizes := deviations(sample.y, sample.p)).all()
-    ):
+    cluster = clusters(sample, _MAX_DISTANCE)
+    spare = len(cluster) - cluster.max() - 1  # the rows beyond the first of each cluster
+    if not spare or not (sizes := deviations(sample.y, sample.p)).all():
         return sample
     y = rounded((sample.y - np.einsum("i,ij", sample.p, sample.y)) / sizes)
     points = sample._replace(y=y, point=cluster, group=cluster).merged()
-    if np.einsum("i,ij", points.p, points.scatter).max() * len(cluster) / spare > _AGREEING:
+    if np.einsum("i,ij", points.p, points.scatter).max() * len(cluster) / spare > _MAX_SCATTER:
         return sample
+
+    # `joint` explains the scatter within the clusters by the points' noise. `apart` sees only the
+    # clusters' means, and their scatter gets a variance of its own.
     forms = Forms(Standardiser(points).sample, None, LEAST_REG, SearchLog(Clock()))
-    joint = forms.learner(kernel := Matern(forms.radius), Stage(2 * FIRST.size, FIRST.rows))
+    kernel = Matern(forms.radius)
+    joint = forms.learner(kernel, Stage(2 * FIRST_STAGE.size, FIRST_STAGE.rows))
     if not (count := joint.likelihood.replicates):
         return sample
     apart = joint._replace(likelihood=replace(joint.likelihood, replicates=0.0, scatter=0.0))
@@ -54,6 +57,6 @@ def without_false_replicates(sample: Records) -> Records:
     scatter = np.maximum(joint.likelihood.scatter / count, LEAST_REG)
     own = -count / 2 * float((1 + np.log(math.tau * scatter)).sum())
     agree = (scatter < means.variances * means.noise).all()
-    if agree and means.log_likelihood + own > both.log_likelihood + NEGLIGIBLE:
+    if agree and means.log_likelihood + own > both.log_likelihood + NEGLIGIBLE_GAIN:
         return sample.joined(cluster)
     return sample

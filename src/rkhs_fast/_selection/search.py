@@ -1,4 +1,8 @@
-"""Choosing a kernel and reg. The likelihood proposes, and the loss on left-out rows decides."""
+"""Choosing a kernel and reg for a problem. `select_model` is the entry point.
+
+It draws a sample in standard units. The marginal likelihood of a Gaussian process then proposes
+kernels, and the loss on left-out rows decides among them.
+"""
 
 import functools
 import math
@@ -26,40 +30,41 @@ from ..kernels import Gaussian, Kernel, Matern
 from ..kernels._scaling import centred, stretched
 from ..losses import Quantile
 from .cross_validation import (
-    FOLD_ROWS,
-    LEAST_NOISE,
+    MAX_FOLD_ROWS,
+    MIN_NOISE_RATIO,
     FoldJudge,
-    best_level,
+    best_constant_prediction,
     ignores_outliers,
-    stiffness,
+    reg_ratios,
 )
 from .forms import Forms
 from .judge import Candidate, Judge, SquareJudge
-from .learner import NOISE_RATIOS
+from .learner import NOISE_RATIOS, KernelLearner
 from .leave_one_out import mean_diagonal
 from .likelihood import Hypothesis
 from .records import Records, Standardiser, draw_records, has_labels, rounded
 from .replicates import without_false_replicates
 from .trials import Request, SearchLog, Trial, Tuning
 
-#: The share of a time limit that goes to choosing a kernel or reg.
+#: This share of a time limit goes to choosing a kernel or reg.
 TUNING = 0.4
-#: The most rows in the sample.
+#: The sample has at most this many rows.
 SAMPLE_ROWS = 8192
-#: The most entries of X in it.
-_SAMPLE_ENTRIES = 1 << 22
-#: The most rows of a sample with groups, which is judged as one block.
-_GROUPED_ROWS = 1500
-#: Under a time limit, no more rows are drawn than this a second: that step cannot be cut off.
+#: The sample's X has at most this many entries.
+_MAX_SAMPLE_ENTRIES = 1 << 22
+#: A sample with groups is smaller, because it is judged as one block.
+_MAX_GROUPED_ROWS = 1500
+#: Drawing the sample cannot be interrupted, so it takes at most this many rows per second left.
 _ROWS_PER_SECOND = 10_000
-#: One decomposition of this order tries every reg, for as many rows or as many units.
+#: Up to this many rows or units, one matrix decomposition is used to try every reg.
 _PATH_ORDER = 400
 
 
 class Choice(NamedTuple):
     tuning: Tuning
-    #: The number of the kernel's parameters that were fitted to the rows.
+    #: The effective number of the kernel's parameters that were fitted to the rows.
     freedom: float
+    #: The rows from which the choice was made, in the caller's units.
     sample: Records
 
 
@@ -71,12 +76,21 @@ def select_model(
     log: SearchLog,
     groups: Array | None = None,
 ) -> Choice:
-    """`groups` holds a whole number for each row."""
-    count = max(_SAMPLE_ENTRIES // problem.rows.shape[1] * (groups is None), _GROUPED_ROWS)
+    """Choose whichever of the kernel and reg the request leaves open.
+
+    `groups` holds a whole number for each row. Rows with the same number are left out together.
+    """
+    count = _MAX_GROUPED_ROWS
+    if groups is None:
+        count = max(_MAX_SAMPLE_ENTRIES // problem.rows.shape[1], count)
     count = int(min(count, SAMPLE_ROWS, max(_ROWS_PER_SECOND * log.clock.left, _PATH_ORDER)))
     given, labels = request.kernel, has_labels(problem)
     sample = draw_records(problem.rows, count, rng, given, labels=labels, groups=groups)
-    sample = drawn = sample if log.clock.is_up() else without_false_replicates(sample)
+    if not log.clock.is_up():
+        sample = without_false_replicates(sample)
+    drawn = sample
+
+    # The search works on transformed features. `restored` maps its kernels back to the caller's.
     restored: Callable[[Kernel], Kernel]
     if given is None:
         standard = Standardiser(sample)
@@ -84,82 +98,104 @@ def select_model(
     else:
         request = replace(request, kernel=centred(given, sample.X) if request.trend else given)
         restored = lambda _: given  # noqa: E731
+
     search = _KernelSearch(sample, request, rng, log)
     with suppress(TimeUp):
-        found = search.any_kernel() if request.kernel is None else search.one_kernel(request.kernel)
-        search.under_own_loss(*found)
+        if request.kernel is None:
+            finalists, judge = search.any_kernel()
+        else:
+            finalists, judge = search.one_kernel(request.kernel)
+        search.finish_under_loss(finalists, judge)
     best, score = search.result()
     trials = tuple(Trial(restored(each.kernel), each.reg, each.score) for each in log.trials)
     return Choice(Tuning(restored(best.kernel), best.reg, score, trials), best.freedom, drawn)
 
 
 class _KernelSearch:
-    """Kernels are learned and first judged under the square loss, whatever the caller's.
+    """One search: `any_kernel` or `one_kernel`, then `finish_under_loss`, then `result`.
 
-    Every step keeps its best choice, so that a time limit can end the search anywhere.
+    Kernels are learned and first judged under the square loss, whatever the caller's loss is. Every
+    step keeps its best choice, so that a time limit can end the search anywhere.
     """
 
     def __init__(
         self, sample: Records, request: Request, rng: np.random.Generator, log: SearchLog
     ) -> None:
-        self._given, self._request, self._rng, self._log = sample, request, rng, log
-        loss, self._robust = request.loss, ignores_outliers(sample, request.loss)
+        self._original, self._request, self._rng, self._log = sample, request, rng, log
+        loss = request.loss
+        self._robust = ignores_outliers(sample, loss)
+        #: Whether the outputs' errors are summed in their own units, rather than counted equally.
         self._summed = request.kernel is not None and request.reg is None and not request.own_regs
-        self._mass = sample.share / sample.counts.sum()  # of a usual observation
-        self._least = max(
-            LEAST_REG, LEAST_NOISE * self._mass * (sample.labels and not loss._quadratic)
+        #: The mean weight of an observation among all the data. reg over this is a noise variance.
+        self._mean_mass = sample.share / sample.counts.sum()
+        self._min_reg = LEAST_REG
+        if sample.labels and not loss._quadratic:
+            self._min_reg = max(LEAST_REG, MIN_NOISE_RATIO * self._mean_mass)
+        #: If the caller gave a reg, this is the equivalent reg under the square loss.
+        self._fixed_reg: float | None = None
+        if request.reg is not None:
+            equivalent = float(np.median(request.reg / reg_ratios(sample, loss)))
+            self._fixed_reg = max(equivalent, LEAST_REG)
+        self._set_targets(pulled_in(sample.y, sample.p) if self._robust else sample.y)
+
+    def any_kernel(self) -> tuple[list[Candidate], SquareJudge]:
+        """Search all the forms of kernel. Returns the finalists, best first, and their judge."""
+        forms, request, sample = self._forms(), self._request, self._sample
+        dense = is_dense(sample.X)
+        default = Candidate(
+            Matern(2 * forms.radius), self._fixed_reg or NOISE_RATIOS[0] * self._mean_mass
         )
-        self._reg: float | None = None
-        if request.reg is not None:  # the square loss's reg that acts alike
-            self._reg = max(float(np.median(request.reg / stiffness(sample, loss))), LEAST_REG)
-        self._aim_at(pulled_in(sample.y, sample.p) if self._robust else sample.y)
+        self._propose(default)
+        if sample.n_independent < 3 or (dense and not sample.X.any()) or not sample.y.any():
+            return [default], self._square_judge(default.kernel)  # there is nothing to learn
 
-    def _aim_at(self, y: Array) -> None:
-        """The square-loss fits see these targets, centred and of unit size."""
-        sample, trend = self._given, self._request.trend
-        mean = y[0] + np.einsum("i,ij", sample.p, y - y[0])
-        self._level, sizes = trend.constant_part(mean), np.ones(y.shape[1])
-        if not sample.labels:
-            sizes = np.hypot(deviations(y, sample.p), mean - self._level)
-            sizes = np.full_like(sizes, sizes.max()) if self._summed else sizes
-        self._units, varies = np.where(sizes > 0, sizes, 1.0), trend.misses(y).any(axis=0)
-        self._sample = sample._replace(y=rounded((y - self._level) / self._units * varies))
-
-    def _judge(self, near: Kernel, *, every: bool = False) -> SquareJudge:
-        return SquareJudge(
-            self._sample,
-            near,
-            self._request.trend,
-            self._least,
-            self._log,
-            units=self._units,
-            summed=self._summed,
-            every=every,
-            recorded=self._request.loss._quadratic,
+        if dense:
+            forms, materns, learner = self._learn_materns(forms)
+        else:
+            materns = [forms.of_one_scale(Matern)]
+        judge = self._square_judge(materns[-1].kernel)
+        comparison = _FormComparison(
+            forms, judge, materns, sample, with_reg=self._fixed_reg is None
         )
+        matern, best = comparison.best_matern()
+        self._propose(best, judge)
 
-    def _keep(self, choice: Candidate, judge: Judge | None) -> None:
-        """Hold the best choice so far, with its score if a judge of the caller's loss has one."""
-        self._best, self._score = choice, math.nan
-        if judge is not None:
-            self._score = judge.trial(choice).score
+        others = forms.other_forms(
+            matern, smooth=request.n_units is not None, matrix=request.matrix
+        )
+        best, runner_up = comparison.best_two(matern, best, others)
+        self._propose(best, judge)
 
-    def _propose(self, found: Candidate, judge: SquareJudge | None = None) -> None:
-        """Hold a choice that was made under the square loss."""
-        measured = self._request.loss._quadratic and self._request.reg is None
-        self._keep(self._for_loss(found, judge), judge if measured else None)
+        best = comparison.refined(best)
+        if dense:
+            best = judge.without_idle(functools.partial(learner.idle_features, materns[-1]), best)
+        return self._finalists(best, runner_up, default._replace(reg=MOST_REG), judge), judge
 
-    def result(self) -> tuple[Candidate, float]:
-        """The last choice that there was time for, and its loss if that was measured."""
-        best, reg, trials = self._best, self._request.reg, self._log.trials
-        best = best if reg is None else best._replace(reg=reg)
-        if not any(t.kernel == best.kernel and np.array_equal(t.reg, best.reg) for t in trials):
-            self._log.add(Trial(best.kernel, best.reg, self._score))
-        return best, self._score
+    def one_kernel(self, kernel: Kernel) -> tuple[list[Candidate], SquareJudge]:
+        """Choose reg for a given kernel. Returns the one finalist and its judge.
 
-    def under_own_loss(self, finalists: list[Candidate], judge: SquareJudge) -> None:
-        """Settle the reg under the caller's loss. Any but the square also picks the finalist."""
-        request, sample, best = self._request, self._given, finalists[0]
+        The whole grid of regs is tried on a few rows. A local search on more rows starts from the
+        best of them.
+        """
+        if self._fixed_reg is not None:
+            reg = max(self._fixed_reg, LEAST_REG * mean_diagonal(self._sample, kernel))
+            return [Candidate(kernel, reg)], self._square_judge(kernel)
+        problem, share = self._small_problem(_PATH_ORDER, kernel)
+        path = ExactPath(problem)
+        # The factor `share` keeps the ratio of noise to signal the same on all the rows.
+        best = Candidate(kernel, max(best_reg(path) * share, LEAST_REG * path.scale))
+        self._propose(best)
+        if self._robust:
+            self._discount_outliers(best)
+        judge = self._square_judge(kernel)
+        return [judge.at_best_reg(judge.at_best_reg(best), stride=1)], judge
+
+    def finish_under_loss(self, finalists: list[Candidate], judge: SquareJudge) -> None:
+        """Settle reg under the caller's loss.
+
+        A loss other than the square also chooses among the finalists, by cross-validation.
+        """
+        request, sample, best = self._request, self._original, finalists[0]
         own_regs = request.own_regs and not sample.labels and request.reg is None
         self._propose(best, judge)
         if request.loss._quadratic:
@@ -169,147 +205,66 @@ class _KernelSearch:
             elif own_regs:
                 self._keep(judge.with_own_regs(best), judge)
         elif request.reg is None or np.all(request.reg):
-            few, ranked = sample.thinned(FOLD_ROWS, self._rng), []
+            few = sample.thinned(MAX_FOLD_ROWS, self._rng)
             folds = FoldJudge(few, request.loss, request.trend, self._log)
-            starts = [self._for_loss(each, judge) for each in finalists]
+            starts = [self._with_reg_for_loss(each, judge) for each in finalists]
             if isinstance(request.loss, Quantile) and request.kernel is None and is_dense(sample.X):
-                starts[1:] = [starts[-1]._replace(kernel=self._of_slopes())]
+                starts[1:] = [starts[-1]._replace(kernel=self._kernel_for_slopes())]
+            judged = []
             for found in starts:
-                found = folds.searched(found) if request.reg is None else found
-                ranked.append(folds.with_own_regs(found) if own_regs else found)
-                self._keep(best := min(ranked, key=folds.loss), folds)
+                found = folds.search_reg(found) if request.reg is None else found
+                judged.append(folds.with_own_regs(found) if own_regs else found)
+                best = min(judged, key=folds.loss)
+                self._keep(best, folds)
             if request.reg is None and not folds.beats(best, constant := folds.constant(best)):
                 self._keep(constant, folds)
 
-    def _for_loss(self, found: Candidate, judge: SquareJudge | None) -> Candidate:
-        """With the reg that acts under the caller's loss as its own does under the square loss."""
-        request = self._request
-        if request.reg is not None or request.loss._quadratic:
-            return found if request.reg is None else found._replace(reg=request.reg)
-        sizes = None if judge is None else np.sqrt(judge.score(found).errors)
-        # What is noise to the square loss may be signal to another, so no start is a constant.
-        usual = mean_diagonal(self._sample, found.kernel) * self._mass
-        regs = np.clip(found.reg, 4 * LEAST_NOISE * usual, 10 * usual)
-        regs = regs * stiffness(self._given, request.loss, sizes) / 2
-        shared = self._sample.labels or not request.own_regs or not np.ptp(regs)
-        return found._replace(reg=float(np.exp(np.log(regs).mean())) if shared else regs)
+    def result(self) -> tuple[Candidate, float]:
+        """The last choice that there was time for, and its loss (NaN if it was not measured)."""
+        best, reg, trials = self._best, self._request.reg, self._log.trials
+        best = best if reg is None else best._replace(reg=reg)
+        if not any(t.kernel == best.kernel and np.array_equal(t.reg, best.reg) for t in trials):
+            self._log.add(Trial(best.kernel, best.reg, self._score))
+        return best, self._score
 
-    def _of_slopes(self) -> Kernel:
-        """A kernel for the loss's slopes at the best constant.
+    def _learn_materns(self, forms: Forms) -> tuple[Forms, list[Hypothesis], KernelLearner]:
+        """`Forms.learn_materns`, repeated with new forms after any outliers are clipped."""
+        materns, learner = forms.learn_materns()
+        self._propose(forms.candidate(materns[-1]))
+        # Outliers spoil the first kernel, and with it the predictions of their neighbours, so they
+        # are looked for twice.
+        for _ in range(2 if self._robust else 0):
+            if not self._discount_outliers(forms.candidate(materns[-1])):
+                break
+            forms = self._forms()
+            materns, learner = forms.learn_materns()
+        return forms, materns, learner
 
-        A quantile can vary where the mean does not, and then only they show how.
-        """
-        given, loss = self._given, self._request.loss
-        level = np.tile(best_level(given, loss), (len(given.p), 1))
-        self._aim_at(loss._pointwise().evaluate(level, given.y)[1])
-        return self._forms().first()[0][-1].kernel
-
-    def _problem_of(self, count: int, kernel: Kernel) -> tuple[Problem, float]:
-        """The square-loss problem of a few of the points, and their share of the data."""
-        few = self._sample.merged().thinned(count, np.random.default_rng(0))
-        problem = as_problem(
-            few.X, few.y, kernel, reg=OPEN, sample_weight=few.p, intercept=self._request.trend
-        )
-        return problem, few.share
-
-    def one_kernel(self, kernel: Kernel) -> tuple[list[Candidate], SquareJudge]:
-        """The best reg of the whole grid on a few rows, and from there a descent on more."""
-        if self._reg is not None:
-            reg = max(self._reg, LEAST_REG * mean_diagonal(self._sample, kernel))
-            return [Candidate(kernel, reg)], self._judge(kernel)
-        problem, share = self._problem_of(_PATH_ORDER, kernel)
-        path = ExactPath(problem)
-        # A ratio of noise to signal is carried to all the rows.
-        self._propose(
-            best := Candidate(kernel, max(best_reg(path) * share, LEAST_REG * path.scale))
-        )
-        if self._robust:
-            self._discount_outliers(best)
-        judge = self._judge(kernel)
-        return [judge.at_best_reg(judge.at_best_reg(best), stride=1)], judge
-
-    def _discount_outliers(self, found: Candidate) -> bool:
-        """Pull in any y that is far from its left-out prediction. False means that none was."""
-        given, before = self._given, self._sample.y
-        _, f, variances = self._judge(found.kernel, every=True).left_out(*found[:2])
-        f, doubts = (
-            self._level + self._units * f,
-            np.sqrt(variances + found.reg / given.mass[:, None]),
-        )
-        self._aim_at(discounted(given.y, f, doubts, given.p, self._units))
-        return not np.array_equal(before, self._sample.y)
-
-    def _forms(self) -> Forms:
-        # An output without noise would widen the kernel without end, which would not suit another
-        # output, nor a few units.
-        ratio = 1e-3 if len(self._units) > 1 else 1e-6 * (self._request.n_units is not None)
-        least = max(self._least, ratio * self._mass)
-        return Forms(self._sample.merged(), self._reg, least, self._log)
-
-    def any_kernel(self) -> tuple[list[Candidate], SquareJudge]:
-        """The finalists among all the forms of kernel, the best first, and their judge."""
-        forms, request, sample = self._forms(), self._request, self._sample
-        plain = Candidate(Matern(2 * forms.radius), self._reg or NOISE_RATIOS[0] * self._mass)
-        self._propose(plain)
-        dense = is_dense(sample.X)
-        if sample.n_independent < 3 or (dense and not sample.X.any()) or not sample.y.any():
-            return [plain], self._judge(plain.kernel)
-        if dense:
-            firsts, learner = forms.first()
-            self._propose(forms.candidate(firsts[-1]))
-            # Outliers spoil the first kernel, and so their neighbours: they are sought twice.
-            for _ in range(2 * self._robust):
-                if not self._discount_outliers(forms.candidate(firsts[-1])):
-                    break
-                firsts, learner = (forms := self._forms()).first()
-        else:
-            firsts = [forms.of_one_scale(Matern)]
-        judge, with_reg = self._judge(firsts[-1].kernel), self._reg is None
-        # A kernel that the likelihood has learned from values stands, unless another wins by a
-        # standard error. From labels, or by a scan of sparse rows, it gives the judge only a start.
-        trusted = dense and not sample.labels
-        margin = 1.0 if trusted else 0.5
-        start, first = firsts[0], forms.candidate(firsts[0])
-        best = base = first if trusted else judge.adjusted(first, 0, with_reg=with_reg)
-        stretch = float(np.mean(base.kernel._scale / first.kernel._scale))
-
-        def entered(found: Hypothesis) -> Candidate:
-            """It takes over what the judge did to the first kernel, if it is as rough as that."""
-            each = forms.candidate(found)
-            if trusted:
-                return each
-            if isinstance(each.kernel, Gaussian) or not dense:
-                return judge.adjusted(each, 0, with_reg=with_reg)
-            return each._replace(kernel=stretched(each.kernel, stretch), reg=base.reg)
-
-        for wider in firsts[1:]:
-            if judge.beats(other := entered(wider), best, margin):
-                start, best = wider, other
-        self._propose(best, judge)
-        found = forms.rivals(start, smooth=request.n_units is not None, matrix=request.matrix)
-        rivals = [best if each.kernel is start.kernel else entered(each) for each in found]
-        holder = rivals[0] if trusted else best
-        field = sorted([best, *rivals], key=judge.loss)
-        best = next((c for c in field if judge.beats(c, holder, margin)), holder)
-        runner_up = next((each for each in field if each.kernel != best.kernel), best)
-        self._propose(best, judge)
-        if best is not base or trusted:
-            best = judge.adjusted(best, trusted, with_reg=with_reg)
-        if dense:
-            best = judge.without(functools.partial(learner.idle_features, firsts[-1]), best)
-        constant = plain._replace(reg=MOST_REG)
-        if with_reg and judge.explains_little(best) and not judge.beats(best, constant):
-            return [constant, best], judge
-        if request.n_units is not None and request.n_units < min(len(sample.p), _PATH_ORDER):
-            return [self._widened(best, request.n_units)], judge
-        return [best, runner_up], judge
+    def _finalists(
+        self, best: Candidate, runner_up: Candidate, constant: Candidate, judge: SquareJudge
+    ) -> list[Candidate]:
+        """The best two, unless a constant does as well, or a few units need a wider kernel."""
+        if (
+            self._fixed_reg is None
+            and judge.explains_little(best)
+            and not judge.beats(best, constant)
+        ):
+            return [constant, best]
+        n_units = self._request.n_units
+        if n_units is not None and n_units < min(len(self._sample.p), _PATH_ORDER):
+            return [self._widened(best, n_units)]
+        return [best, runner_up]
 
     def _widened(self, found: Candidate, n_units: int) -> Candidate:
-        """Few units must be wider than many, to cover the same rows. Fixed centres say how much."""
-        problem, share = self._problem_of(4 * _PATH_ORDER, found.kernel)
+        """The candidate with a kernel that is wide enough for `n_units`.
+
+        A few units must be wider than many to cover the same rows. The leave-one-out error of a fit
+        with fixed centres shows how much wider.
+        """
+        problem, share = self._small_problem(4 * _PATH_ORDER, found.kernel)
 
         def widened(step: int) -> Candidate:
-            reg = found.reg if self._reg is not None else found.reg / 1.5 ** (2 * step)
+            reg = found.reg if self._fixed_reg is not None else found.reg / 1.5 ** (2 * step)
             return found._replace(kernel=stretched(found.kernel, 1.5**step), reg=reg)
 
         @functools.cache
@@ -326,3 +281,165 @@ class _KernelSearch:
         return widened(
             descend_grid(lambda new, old: 0 < new <= 6 and error(new) < 0.99 * error(old))
         )
+
+    def _discount_outliers(self, found: Candidate) -> bool:
+        """Clip each y that is far from its left-out prediction. Returns whether any y changed."""
+        original, before = self._original, self._sample.y
+        _, f, variances = self._square_judge(found.kernel, all_rows=True).left_out(*found[:2])
+        f = self._offset + self._units * f
+        stds = np.sqrt(variances + found.reg / original.mass[:, None])
+        self._set_targets(discounted(original.y, f, stds, original.p, self._units))
+        return not np.array_equal(before, self._sample.y)
+
+    def _with_reg_for_loss(self, found: Candidate, judge: SquareJudge | None) -> Candidate:
+        """The candidate, with its square-loss reg converted to one for the caller's loss."""
+        request = self._request
+        if request.reg is not None or request.loss._quadratic:
+            return found if request.reg is None else found._replace(reg=request.reg)
+        sizes = None if judge is None else np.sqrt(judge.score(found).errors)
+        # What is noise to the square loss may be signal to another loss, so reg is kept below the
+        # values at which the fit is a constant.
+        usual = mean_diagonal(self._sample, found.kernel) * self._mean_mass
+        regs = np.clip(found.reg, 4 * MIN_NOISE_RATIO * usual, 10 * usual)
+        regs = regs * reg_ratios(self._original, request.loss, sizes) / 2
+        shared = self._sample.labels or not request.own_regs or not np.ptp(regs)
+        return found._replace(reg=float(np.exp(np.log(regs).mean())) if shared else regs)
+
+    def _kernel_for_slopes(self) -> Kernel:
+        """A kernel learned from the loss's slopes at the best constant, which become the targets.
+
+        A quantile can vary where the mean does not, and then only these slopes show how it varies.
+        """
+        original, loss = self._original, self._request.loss
+        constant = np.tile(best_constant_prediction(original, loss), (len(original.p), 1))
+        self._set_targets(loss._pointwise().evaluate(constant, original.y)[1])
+        return self._forms().learn_materns()[0][-1].kernel
+
+    def _set_targets(self, y: Array) -> None:
+        """Make y, centred and scaled to unit size, the targets of the square-loss fits."""
+        sample, trend = self._original, self._request.trend
+        mean = y[0] + np.einsum("i,ij", sample.p, y - y[0])
+        self._offset = trend.constant_part(mean)
+        sizes = np.ones(y.shape[1])
+        if not sample.labels:
+            sizes = np.hypot(deviations(y, sample.p), mean - self._offset)
+            sizes = np.full_like(sizes, sizes.max()) if self._summed else sizes
+        self._units = np.where(sizes > 0, sizes, 1.0)
+        varies = trend.misses(y).any(axis=0)
+        self._sample = sample._replace(y=rounded((y - self._offset) / self._units * varies))
+
+    def _forms(self) -> Forms:
+        # An output without noise would widen the kernel without end. That would suit neither the
+        # other outputs nor a model of a few units, so those cases put a floor under the noise.
+        if len(self._units) > 1:
+            min_ratio = 1e-3
+        elif self._request.n_units is not None:
+            min_ratio = 1e-6
+        else:
+            min_ratio = 0.0
+        min_reg = max(self._min_reg, min_ratio * self._mean_mass)
+        return Forms(self._sample.merged(), self._fixed_reg, min_reg, self._log)
+
+    def _square_judge(self, near: Kernel, *, all_rows: bool = False) -> SquareJudge:
+        return SquareJudge(
+            self._sample,
+            near,
+            self._request.trend,
+            self._min_reg,
+            self._log,
+            units=self._units,
+            summed=self._summed,
+            all_rows=all_rows,
+            recorded=self._request.loss._quadratic,
+        )
+
+    def _small_problem(self, count: int, kernel: Kernel) -> tuple[Problem, float]:
+        """A square-loss problem on about `count` of the points, and their share of the data."""
+        few = self._sample.merged().thinned(count, np.random.default_rng(0))
+        problem = as_problem(
+            few.X, few.y, kernel, reg=OPEN, sample_weight=few.p, intercept=self._request.trend
+        )
+        return problem, few.share
+
+    def _keep(self, choice: Candidate, judge: Judge | None) -> None:
+        """Keep the best choice so far. A judge, which must be of the caller's loss, scores it."""
+        self._best, self._score = choice, math.nan
+        if judge is not None:
+            self._score = judge.trial(choice).score
+
+    def _propose(self, found: Candidate, judge: SquareJudge | None = None) -> None:
+        """Keep a choice that was made under the square loss, converted to the caller's loss."""
+        measured = self._request.loss._quadratic and self._request.reg is None
+        self._keep(self._with_reg_for_loss(found, judge), judge if measured else None)
+
+
+class _FormComparison:
+    """Chooses among learned kernels by their left-out loss.
+
+    The likelihood is trusted if it was maximised on dense rows with real-valued targets. Its choice
+    then stands unless another wins by a standard error. From labels, or from a scan of sparse rows,
+    it gives only a start: the judge sets the width, and half a standard error wins.
+
+    With `with_reg`, the judge may also change reg.
+    """
+
+    def __init__(
+        self,
+        forms: Forms,
+        judge: SquareJudge,
+        materns: list[Hypothesis],
+        sample: Records,
+        *,
+        with_reg: bool,
+    ) -> None:
+        self._forms, self._judge, self._materns, self._with_reg = forms, judge, materns, with_reg
+        self._dense = is_dense(sample.X)
+        self._trusted = self._dense and not sample.labels
+        self._margin = 1.0 if self._trusted else 0.5
+        first = forms.candidate(materns[0])
+        #: The first Matérn kernel, after any adjustment by the judge.
+        self._base = first if self._trusted else judge.adjusted(first, 0, with_reg=with_reg)
+        #: The factor by which that adjustment stretched the kernel.
+        self._stretch = float(np.mean(self._base.kernel._scale / first.kernel._scale))
+
+    def best_matern(self) -> tuple[Hypothesis, Candidate]:
+        """The best Matérn kernel, as learned and as judged. A later one must win by the margin."""
+        matern, best = self._materns[0], self._base
+        for later in self._materns[1:]:
+            if self._judge.beats(challenger := self._candidate(later), best, self._margin):
+                matern, best = later, challenger
+        return matern, best
+
+    def best_two(
+        self, matern: Hypothesis, judged: Candidate, others: list[Hypothesis]
+    ) -> tuple[Candidate, Candidate]:
+        """The winner and the runner-up among the results of `best_matern` and the other forms.
+
+        `others` has the likeliest form first, and may include the Matérn kernel itself.
+        """
+        judge = self._judge
+        candidates = [
+            judged if each.kernel is matern.kernel else self._candidate(each) for each in others
+        ]
+        incumbent = candidates[0] if self._trusted else judged
+        ranked = sorted([judged, *candidates], key=judge.loss)
+        best = next((c for c in ranked if judge.beats(c, incumbent, self._margin)), incumbent)
+        runner_up = next((c for c in ranked if c.kernel != best.kernel), best)
+        return best, runner_up
+
+    def refined(self, best: Candidate) -> Candidate:
+        """The winner, with its width and reg adjusted by the judge."""
+        if best is self._base and not self._trusted:  # it has been adjusted already
+            return best
+        return self._judge.adjusted(best, 1.0 if self._trusted else 0.0, with_reg=self._with_reg)
+
+    def _candidate(self, found: Hypothesis) -> Candidate:
+        """A learned kernel, with the width and reg at which it is compared."""
+        candidate = self._forms.candidate(found)
+        if self._trusted:
+            return candidate
+        if isinstance(candidate.kernel, Gaussian) or not self._dense:
+            return self._judge.adjusted(candidate, 0, with_reg=self._with_reg)
+        # This kernel is no smoother than the first, so it can reuse the first's adjustment.
+        kernel = stretched(candidate.kernel, self._stretch)
+        return candidate._replace(kernel=kernel, reg=self._base.reg)

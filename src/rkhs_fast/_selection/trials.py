@@ -1,4 +1,4 @@
-"""What is asked of a search, and what it has tried."""
+"""The request that starts a search for a kernel and reg, the search's log, and its result."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +31,7 @@ class Trial:
 
 @dataclass(frozen=True, eq=False)
 class Tuning(Trial):
-    """The choice of :func:`tune`: a :class:`Trial`, with all the others.
+    """The choice of :func:`tune`: a :class:`Trial` that also holds all the other trials.
 
     Attributes
     ----------
@@ -50,15 +50,17 @@ class Tuning(Trial):
 
 @dataclass(frozen=True)
 class Request:
-    """None leaves the kernel or reg to the search."""
+    """What a search is asked for. A `kernel` or `reg` of None is left to the search."""
 
     kernel: Kernel | None
     reg: Any
     loss: Loss
     trend: Trend
+    #: The number of units of the model that will be fitted, or None for an exact model.
     n_units: int | None = None
-    #: Whether the kernel may have a matrix, and whether each output may have its own reg.
+    #: Whether the kernel may have a matrix.
     matrix: bool = True
+    #: Whether each output may have its own reg.
     own_regs: bool = True
 
     @classmethod

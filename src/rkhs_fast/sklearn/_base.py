@@ -1,4 +1,4 @@
-"""What all the estimators share: nested parameters, the names of columns, and checks of input."""
+"""What the estimators share: nested parameters, the names of columns, and the checks of input."""
 
 import dataclasses
 import functools
@@ -22,12 +22,17 @@ from ..kernels import Gaussian, Kernel
 from ..losses import Loss
 from ._saving import Saved
 
-#: Strings are text, and not categories, if they average this many words and most of them differ.
-_WORDS, _DISTINCT = 3, 0.5
-#: The rows that decide that, and the columns that are named in words.
-_EXAMINED, _NAMED = 1000, 5
+#: Strings are text, and not categories, only if they average at least this many words.
+_MIN_TEXT_WORDS = 3
+#: To be text, more than this share of the strings must also be distinct.
+_MIN_TEXT_DISTINCT = 0.5
+#: The kind of a column is decided from this many rows.
+_EXAMINED_ROWS = 1000
+#: An error message describes at most this many faulty columns.
+_MAX_NAMED_COLUMNS = 5
 
-_STEPS = {
+#: The error for a frame that is not all numbers suggests `_PIPELINE`, filled in with these steps.
+_PIPELINE_STEPS = {
     "categories": "make_pipeline(cast(str), "
     'OneHotEncoder(handle_unknown="ignore", max_categories=32))',
     "text": "make_pipeline(cast(str), TfidfVectorizer(max_features=64))",
@@ -54,77 +59,49 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Named:
-    """Keeps the names of the columns of X and y, since scikit-learn keeps only X's strings."""
+    """Keeps the column names of X and y. scikit-learn keeps only X's, and only strings."""
 
     _feature_names: Names = None
     _target_names: Names = None
 
     def _matched(self, X: Any, y: Any = None, *, reset: bool) -> Any:
-        """X for scikit-learn's validation. With `reset`, the names are those of this X and y."""
+        """X with its columns in the order of the fit, ready for scikit-learn's validation.
+
+        With `reset`, the names of this X and y are recorded instead.
+        """
         X = frames.unbatched(X)
         if reset:
             self._feature_names, self._target_names = frames.names_of(X), frames.names_of(y, "y")
             return X
         names, labels = fitted_names(self), frames.names_of(X)
         if labels != names and frames.are_strings(labels) and hasattr(self, "feature_names_in_"):
-            # An estimator must refuse these, and in scikit-learn's words.
+            # scikit-learn requires an estimator to refuse other names, with its own message.
             validate_data(self, X, reset=False, skip_check_array=True)
         return frames.by_name(X, names, "X")
 
 
-def fitted_names(estimator: Any) -> Names:
-    """Of the features of any estimator, ours or scikit-learn's."""
-    names = getattr(estimator, "feature_names_in_", None)
-    return getattr(estimator, "_feature_names", None) if names is None else tuple(names)
-
-
-def complaint(frame: Any, estimator: str) -> str | None:
-    """None if every column of a frame holds numbers, with none missing."""
-    named = frames.are_strings(frames.names_of(frame))
-    faults, keys = [], defaultdict[str, list[Any]](list)
-    for place, (name, column) in enumerate(frames.columns_of(frame)):
-        if (found := _fault(column)) is not None:
-            kind, row = found
-            keys[kind].append(name if named else place)
-            where = f" (X[{row}, {place}] is NaN)" if kind == "missing cells" else ""
-            faults.append(f"column {name!r} has {kind}{where}")
-    if not faults:
-        return None
-    steps = [(kind, keys[kind]) for kind in ("categories", "dates") if keys[kind]]
-    steps += [("text", key) for key in keys["text"]]
-    more = f", and {len(faults) - _NAMED} more" * (len(faults) > _NAMED)
-    lines = "".join(f"\n    ({_STEPS[kind]}, {key!r})," for kind, key in steps)
-    return (
-        f"X must hold finite numbers, but {', '.join(faults[:_NAMED])}{more}. Fit this pipeline "
-        f"to the frame instead:\n{_PIPELINE.format(steps=lines, estimator=estimator)}"
-    )
-
-
-def _fault(values: Any) -> tuple[str, int] | None:
-    """Its kind, and the first row of a missing cell."""
-    if values.dtype.kind == "M" or any(hasattr(v, "year") for v in values[:_EXAMINED]):
-        return "dates", 0
-    if strings := [v for v in values if isinstance(v, str)] if values.dtype.kind in "OUT" else []:
-        some = strings[:_EXAMINED]
-        wordy = sum(len(s.split()) for s in some) >= _WORDS * len(some)
-        return "text" if wordy and len(set(some)) > _DISTINCT * len(some) else "categories", 0
-    if values.dtype.kind == "O":
-        missing = np.array([not hasattr(v, "__float__") or v != v for v in values], bool)
-    else:
-        missing = values != values
-    return ("missing cells", int(missing.argmax())) if missing.any() else None
-
-
 class Estimator(Named, Saved, BaseEstimator):  # type: ignore[misc]
-    """The fields of a kernel or a loss are parameters too, as in ``kernel__length_scale``.
+    """An estimator whose kernel's and loss's fields are parameters, as in ``kernel__length_scale``.
 
-    So are those of a kernel's parts, as in ``kernel__k1__length_scale``.
+    So are the fields of a kernel's parts, as in ``kernel__k1__length_scale``.
     """
 
     kernel: Any
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The parameters; if ``deep``, with the fields of the kernel and the loss."""
+        """Get the estimator's parameters.
+
+        Parameters
+        ----------
+        deep : bool
+            Whether to include the fields of the kernel and the loss, such as
+            ``kernel__length_scale``.
+
+        Returns
+        -------
+        dict
+            The value of each parameter, by its name.
+        """
         params: dict[str, Any] = super().get_params(deep=deep)
         if deep:
             waiting = list(params.items())
@@ -136,7 +113,15 @@ class Estimator(Named, Saved, BaseEstimator):  # type: ignore[misc]
     def set_params(self, **params: Any) -> Self:
         """Set parameters. Setting a field of the kernel or the loss replaces it with a new one.
 
-        A field of ``kernel=None`` is taken to be a Gaussian's.
+        Parameters
+        ----------
+        **params
+            New values, by the names that ``get_params`` gives. A field of ``kernel=None`` is taken
+            to be a field of a Gaussian kernel.
+
+        Returns
+        -------
+        self
         """
         for name in {"kernel", "loss"} & set(self.get_params(deep=False)):
             keys = [key for key in params if key.startswith(f"{name}__")]
@@ -159,7 +144,7 @@ class Estimator(Named, Saved, BaseEstimator):  # type: ignore[misc]
         return "model_" in vars(self)
 
     def _validated(self, X: Any, y: Any = "no_validation", **options: Any) -> Any:
-        """A custom kernel gets its rows in their own dtype."""
+        """X, or X and y, after scikit-learn's validation. A custom kernel's X keeps its dtype."""
         for name, value in {"X": X, "y": y}.items():
             # scikit-learn would drop a mask, and load a Dask array whole.
             if is_lazy(value):
@@ -174,7 +159,7 @@ class Estimator(Named, Saved, BaseEstimator):  # type: ignore[misc]
                     self, X, y, accept_sparse=("csr", "csc"), dtype=dtype, **options
                 )
         except (TypeError, ValueError) as error:
-            if dtype and is_frame(X) and (message := complaint(X, type(self).__name__)):
+            if dtype and is_frame(X) and (message := frame_error_message(X, type(self).__name__)):
                 raise ValueError(message) from None
             if isinstance(error, TypeError):
                 raise
@@ -187,7 +172,7 @@ class Estimator(Named, Saved, BaseEstimator):  # type: ignore[misc]
             raise
 
     def _queries(self, X: Any) -> Any:
-        """A plain array of floats is left to the model, which checks it in far less time."""
+        """Validate rows to predict at. A plain float array is left to the model's faster checks."""
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
         plain = type(X) is np.ndarray and X.dtype.kind == "f" and X.ndim == 2
@@ -197,7 +182,10 @@ class Estimator(Named, Saved, BaseEstimator):  # type: ignore[misc]
 
 
 def all_or_nothing(fit: Method) -> Method:
-    """The method works on a shallow copy, whose state the estimator takes in one step."""
+    """Make a method leave the estimator unchanged if it fails or is interrupted.
+
+    The method works on a shallow copy, whose state the estimator then takes in one step.
+    """
 
     @functools.wraps(fit)
     def guarded(self: Estimator, *args: Any, **kwargs: Any) -> Any:
@@ -210,8 +198,57 @@ def all_or_nothing(fit: Method) -> Method:
     return cast(Method, guarded)
 
 
+def fitted_names(estimator: Any) -> Names:
+    """The feature names that an estimator was fitted with, whether it is ours or scikit-learn's."""
+    names = getattr(estimator, "feature_names_in_", None)
+    return getattr(estimator, "_feature_names", None) if names is None else tuple(names)
+
+
+def frame_error_message(frame: Any, estimator: str) -> str | None:
+    """A message that names a frame's non-numeric columns and suggests a pipeline for them.
+
+    It is None if every column holds numbers, with none missing.
+    """
+    named = frames.are_strings(frames.names_of(frame))
+    faults, keys = [], defaultdict[str, list[Any]](list)
+    for place, (name, column) in enumerate(frames.columns_of(frame)):
+        if (found := _column_fault(column)) is not None:
+            kind, row = found
+            keys[kind].append(name if named else place)
+            where = f" (X[{row}, {place}] is NaN)" if kind == "missing cells" else ""
+            faults.append(f"column {name!r} has {kind}{where}")
+    if not faults:
+        return None
+    steps = [(kind, keys[kind]) for kind in ("categories", "dates") if keys[kind]]
+    steps += [("text", key) for key in keys["text"]]
+    more = f", and {len(faults) - _MAX_NAMED_COLUMNS} more" * (len(faults) > _MAX_NAMED_COLUMNS)
+    lines = "".join(f"\n    ({_PIPELINE_STEPS[kind]}, {key!r})," for kind, key in steps)
+    listed = ", ".join(faults[:_MAX_NAMED_COLUMNS])
+    return (
+        f"X must hold finite numbers, but {listed}{more}. Fit this pipeline "
+        f"to the frame instead:\n{_PIPELINE.format(steps=lines, estimator=estimator)}"
+    )
+
+
+def _column_fault(values: Any) -> tuple[str, int] | None:
+    """What keeps a column from being numbers, and the first row of any missing cell, or None."""
+    if values.dtype.kind == "M" or any(hasattr(v, "year") for v in values[:_EXAMINED_ROWS]):
+        return "dates", 0
+    if strings := [v for v in values if isinstance(v, str)] if values.dtype.kind in "OUT" else []:
+        some = strings[:_EXAMINED_ROWS]
+        wordy = sum(len(s.split()) for s in some) >= _MIN_TEXT_WORDS * len(some)
+        return "text" if wordy and len(set(some)) > _MIN_TEXT_DISTINCT * len(
+            some
+        ) else "categories", 0
+    if values.dtype.kind == "O":
+        missing = np.array([not hasattr(v, "__float__") or v != v for v in values], bool)
+    else:
+        missing = values != values
+    return ("missing cells", int(missing.argmax())) if missing.any() else None
+
+
 def as_labels(y: Any) -> Any:
-    """pandas' nullable integers and flags as NumPy's, where scikit-learn would make floats."""
+    """Convert pandas' nullable integers and booleans to NumPy's. scikit-learn would make floats."""
     if hasattr(y, "to_numpy") and (plain := np.asarray(y)).dtype.kind in "iub":
         return plain
     return y
@@ -224,7 +261,7 @@ def _fields(value: Any) -> list[str]:
 
 
 def _changed(name: str, value: Any, changes: dict[str, Any]) -> Any:
-    """A new kernel or loss. A part is replaced first, and then its own fields are."""
+    """A copy of a kernel or loss with these changes. A part is replaced before its fields are."""
     fields, inner = {}, defaultdict[str, dict[str, Any]](dict)
     for key, new in changes.items():
         field, nested, rest = key.partition("__")

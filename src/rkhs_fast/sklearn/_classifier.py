@@ -1,4 +1,4 @@
-"""`KernelClassifier`."""
+"""`KernelClassifier`, the scikit-learn estimator for classification, with probabilities."""
 
 from collections.abc import Callable
 from functools import partial
@@ -25,13 +25,14 @@ from ._base import all_or_nothing, as_labels
 from ._estimator import KernelEstimator, in_memory
 
 #: A class without weight scores this far below the others, which makes its probability 0.
-_ABSENT = 1000.0
-#: Where another class would be likelier, the predicted one gets this lead, which float32 keeps.
-_LEAD = 1e-6
+_ABSENT_CLASS_GAP = 1000.0
+#: If calibration makes another class likelier than the predicted one, the predicted class gets this
+#: lead in its logit. The lead is large enough to survive rounding to float32.
+_PREDICTED_CLASS_LEAD = 1e-6
 #: The model's outputs are turned into results about this many at a time.
-_BLOCK = 1 << 21
-#: But a call to the model gets at least this many rows, to repay its fixed cost.
-_FEWEST_ROWS = 32
+_BLOCK_ENTRIES = 1 << 21
+#: A call to the model gets at least this many rows, to repay its fixed cost.
+_MIN_BLOCK_ROWS = 32
 
 
 def _gives_probabilities(classifier: "KernelClassifier") -> bool:
@@ -68,9 +69,10 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
     classes_ : ndarray
         All the labels in y. One whose rows have no weight is never predicted.
     model_ : KernelModel
-        Over the classes that have weight. For two it has one output, positive for the second.
-        For more, or for "softmax", it has one per class; or with "ovo" one per pair (0, 1),
-        (0, 2), ..., positive for the second, and then no ``info``.
+        It covers the classes that have weight. For two classes it has one output, which is
+        positive for the second class. For more, or for "softmax", it has one output per class.
+        With "ovo" it has one output per pair (0, 1), (0, 2), ..., which is positive for the second
+        class of the pair, and it has no ``info``.
     kernel_, reg_, feature_importances_, n_iter_, n_features_in_, feature_names_in_
         As in :class:`KernelRegressor`.
 
@@ -128,10 +130,23 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
 
     @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Fit to labels of any type. Only the ratios of the weights matter.
+        """Fit the model, after choosing the kernel and ``reg`` if they are not given.
 
-        Rows with the same label in ``groups`` are left out together, so that the kernel, ``reg``
-        and the probabilities suit new groups, such as new patients.
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (m, d)
+            With ``n_units``, X may be a Dask collection.
+        y : array-like of shape (m,)
+            Labels of any type. At least two classes must have positive weight.
+        sample_weight : float or array-like of shape (m,), optional
+            Only the ratios of the weights matter.
+        groups : array-like of shape (m,), optional
+            Rows with the same label are left out together, so that the kernel, ``reg`` and the
+            probabilities suit new groups, such as new patients.
+
+        Returns
+        -------
+        self
         """
         clock, loss = as_clock(self.max_time), _as_loss(self.loss)
         scheme = as_choice(self.multi_class, "multi_class", ("auto", "ovr", "ovo"))
@@ -144,7 +159,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
             raise ValueError('multi_class="ovo" needs an exact fit; n units are shared by "ovr"')
         X, y, weight = self._data(X, y, sample_weight, units)
         labels = labels_of(y, weight)
-        factors = self._factors(labels.classes, labels.totals)
+        factors = self._class_factors(labels.classes, labels.totals)
         if self.class_weight is not None:
             weight = labels.each_row(factors) * (1 if weight is None else weight)
         present = np.flatnonzero(labels.totals * factors)
@@ -166,11 +181,12 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
             self._recipe(clock), X, targets, weight, groups, pairwise=pairwise
         )
         self.classes_, self._present = labels.classes, present
+        # The outputs for pairs of classes are combined as log odds or as votes.
         self._pairs = None if not pairwise else "odds" if loss == Logistic() else "votes"
         self._keep(fitted)
         return self
 
-    def _factors(self, classes: Array, totals: Array) -> Array:
+    def _class_factors(self, classes: Array, totals: Array) -> Array:
         """What `class_weight` multiplies each class's weights by."""
         if self.class_weight is None:
             return np.ones(len(classes))
@@ -186,38 +202,100 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
         return np.asarray(factors)
 
     def decision_function(self, X: Any) -> Array:
-        """A score for each class, of shape (q, classes); for two, the second's less the first's."""
+        """Compute a score for each class. The predicted class has the highest.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (q, d)
+            With ``n_units``, X may be a Dask collection, and the result is then a lazy Dask array.
+
+        Returns
+        -------
+        ndarray of shape (q, n_classes) or (q,)
+            The columns follow ``classes_``. For two classes the result is a vector: the second
+            class's score minus the first's.
+        """
         return self._by_blocks(self._decisions, X)
 
     def predict(self, X: Any) -> Array:
-        """The label with the highest score. With ``n_units``, every method is lazy for a Dask X."""
+        """Predict the label with the highest score.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (q, d)
+            With ``n_units``, X may be a Dask collection, and the result is then a lazy Dask array.
+
+        Returns
+        -------
+        ndarray of shape (q,)
+            Labels from ``classes_``.
+        """
         return self._by_blocks(self._labels, X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The weighted share of the rows whose label is predicted."""
+        """The accuracy: the weighted share of the rows whose label is predicted.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (q, d)
+        y : array-like of shape (q,)
+            The true labels.
+        sample_weight : array-like of shape (q,), optional
+
+        Returns
+        -------
+        float
+        """
         y, predicted, weight = in_memory(y, self.predict(X), sample_weight)
         return float(accuracy_score(as_labels(y), predicted, sample_weight=weight))
 
     @available_if(_gives_probabilities)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> Array:
-        """Of shape (q, classes). The largest in each row is that of the predicted label.
+        """Predict the probability of each class.
 
-        Under "logistic" and "softmax" they are the softmax of the scores. Under another loss the
-        scores first get a slope, and a bias for each class, which are fitted to left-out scores.
+        Under "logistic" and "softmax" the probabilities are the softmax of the scores. Under
+        another loss the scores first get a slope, and a bias for each class, which are fitted to
+        left-out scores.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (q, d)
+            With ``n_units``, X may be a Dask collection, and the result is then a lazy Dask array.
+
+        Returns
+        -------
+        ndarray of shape (q, n_classes)
+            The columns follow ``classes_``. The largest entry of a row is the predicted label's.
         """
-        return self._by_blocks(partial(self._chances, special.softmax), X)
+        return self._by_blocks(partial(self._probabilities, special.softmax), X)
 
     @available_if(_gives_probabilities)  # type: ignore[untyped-decorator]
     def predict_log_proba(self, X: Any) -> Array:
-        """The logarithm of ``predict_proba``, accurate where that is tiny."""
-        return self._by_blocks(partial(self._chances, special.log_softmax), X)
+        """The logarithm of ``predict_proba``, accurate even where a probability is tiny.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (q, d)
+            With ``n_units``, X may be a Dask collection, and the result is then a lazy Dask array.
+
+        Returns
+        -------
+        ndarray of shape (q, n_classes)
+        """
+        return self._by_blocks(partial(self._probabilities, special.log_softmax), X)
 
     def _by_blocks(self, finish: Callable[[Array], Array], X: Any) -> Array:
         return self._by_chunks(partial(self._finished, finish), X)
 
     def _finished(self, finish: Callable[[Array], Array], X: Points) -> Array:
-        """By blocks of rows, because one output per pair of classes can dwarf the result."""
-        step = max(_FEWEST_ROWS, _BLOCK // max(np.size(self.model_.intercept), len(self.classes_)))
+        """Apply `finish` to the model's outputs, a block of rows at a time.
+
+        The outputs can dwarf the result, since there may be one for each pair of classes.
+        """
+        step = max(
+            _MIN_BLOCK_ROWS,
+            _BLOCK_ENTRIES // max(np.size(self.model_.intercept), len(self.classes_)),
+        )
         if X.shape[0] <= step:
             return finish(self.model_.predict(X))
         X = self.model_._queries(X)  # whole, so that an error names the caller's row
@@ -234,20 +312,23 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
     def _labels(self, f: Array) -> Array:
         return np.asarray(self.classes_[self._present[self._scores(f).argmax(axis=1)]])
 
-    def _chances(self, softmax: Callable[..., Array], f: Array) -> Array:
+    def _probabilities(self, softmax: Callable[..., Array], f: Array) -> Array:
+        """The calibrated probabilities or their logarithms, with the predicted class on top."""
         scores = self._scores(f)
         rows, best = np.arange(len(f)), scores.argmax(axis=1)
         scores = worst_margins(f, len(self._present)) if self._pairs == "votes" else scores
         scores = self._slope * scores + self._bias
         top, own = scores.max(axis=1), scores[rows, best]
-        scores[rows, best] = np.where(own < top, top + _LEAD, own)
-        chances = softmax(self._with_absent(scores), axis=1)
-        tied = np.flatnonzero(chances.argmax(axis=1) != (best := self._present[best]))
-        chances[tied, best[tied]] = np.nextafter(chances[tied].max(axis=1), 1)
-        return chances
+        scores[rows, best] = np.where(own < top, top + _PREDICTED_CLASS_LEAD, own)
+        probabilities = softmax(self._with_absent(scores), axis=1)
+        # Rounding may still tie the predicted class with another.
+        best = self._present[best]
+        tied = np.flatnonzero(probabilities.argmax(axis=1) != best)
+        probabilities[tied, best[tied]] = np.nextafter(probabilities[tied].max(axis=1), 1)
+        return probabilities
 
     def _scores(self, f: Array) -> Array:
-        """For each class that has weight, from the model's outputs."""
+        """The score of each class that has weight, from the model's outputs f."""
         if f.ndim == 1:
             return np.column_stack([np.zeros_like(f), f])
         return scores_from_pairs(f, len(self._present), self._pairs) if self._pairs else f
@@ -255,9 +336,11 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
     def _with_absent(self, scores: Array) -> Array:
         if len(self._present) == len(self.classes_):
             return scores
-        everyone: Array = np.tile(scores.min(axis=1, keepdims=True) - _ABSENT, len(self.classes_))
-        everyone[:, self._present] = scores
-        return everyone
+        all_scores: Array = np.tile(
+            scores.min(axis=1, keepdims=True) - _ABSENT_CLASS_GAP, len(self.classes_)
+        )
+        all_scores[:, self._present] = scores
+        return all_scores
 
 
 def _targets(labels: Array, k: int, loss: Loss) -> Array:
@@ -269,13 +352,13 @@ def _targets(labels: Array, k: int, loss: Loss) -> Array:
 
 class Labels(NamedTuple):
     classes: Array
-    #: Each row's place among them, as lazy as y was.
+    #: The index of each row's class in `classes`. It is a Dask array if y was.
     places: Any
     #: The weight of each class.
     totals: Array
 
     def each_row(self, table: Array) -> Any:
-        """From an entry for each class to one for each row."""
+        """Look up each row's entry in a table that has an entry for each class."""
         if not is_lazy(self.places):
             return table[self.places]
         chunks = (*self.places.chunks, *((size,) for size in table.shape[1:]))
@@ -309,4 +392,5 @@ def _tally(y: Array, weight: Array | None) -> tuple[Array, Array, Array]:
 
 
 def _summary(y: Array, weight: Array | None) -> tuple[Array, Array]:
+    """The classes in one chunk of labels, and their total weights."""
     return _tally(y, weight)[::2] if len(y) else (y, np.empty(0))

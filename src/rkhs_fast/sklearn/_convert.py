@@ -1,4 +1,4 @@
-"""from_estimator."""
+"""Converting a fitted scikit-learn SVM or kernel ridge regression into a `KernelModel`."""
 
 import math
 from typing import Any
@@ -113,7 +113,7 @@ def _info(
     rank: int,
     done: bool = True,
 ) -> FitInfo:
-    """`alpha` is the penalty beside the summed loss."""
+    """The record of scikit-learn's fit. `alpha` is its penalty beside the summed loss."""
     reg = alpha / (m if weight is None else float(weight.sum()))
     return FitInfo(
         loss=loss,

@@ -1,4 +1,4 @@
-"""What the regressor and the classifier share: from their parameters to a fit."""
+"""The base class of the regressor and the classifier, which turns their parameters into a fit."""
 
 import numbers
 from collections.abc import Callable
@@ -23,7 +23,7 @@ from ._base import Estimator, as_weights
 
 
 class KernelEstimator(Estimator):
-    """The parameters of the regressor and the classifier, and their way to `_api/estimators.py`."""
+    """Holds the shared parameters, and passes them to `_api/estimators.py` as a `Recipe`."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class KernelEstimator(Estimator):
         self.random_state = random_state
 
     def _unit_options(self) -> UnitOptions | None:
-        """None for an exact fit."""
+        """The options of an n-unit fit, or None for an exact fit."""
         options = UnitOptions(*(getattr(self, name) for name in UnitOptions._fields))
         if self.n_units is None and self.max_excess is None and isinstance(self.centers, str):
             for name, usual in UnitOptions._field_defaults.items():
@@ -75,7 +75,7 @@ class KernelEstimator(Estimator):
         return options
 
     def _recipe(self, clock: Clock) -> Recipe:
-        """Once the data have been validated, which gives their columns' names."""
+        """The parameters as a recipe. Call it after `_data`, which records the columns' names."""
         if isinstance(self.reg, str) and self.reg != "auto":
             as_number(self.reg, 'reg, if not "auto",')
         return Recipe(
@@ -95,7 +95,7 @@ class KernelEstimator(Estimator):
     def _data(
         self, X: Any, y: Any, weight: Any, units: Any, **options: Any
     ) -> tuple[Any, Any, Any]:
-        """Validated arrays, or Dask arrays with the same chunks."""
+        """X, y and the weights, as validated arrays or as Dask arrays with the same chunks."""
         if not is_lazy(X):
             X, y = self._validated(X, y, **options)
             return X, y, as_weights(weight, X.shape[0])
@@ -114,14 +114,14 @@ class KernelEstimator(Estimator):
         return columns[0], columns[1], None if weight is None else columns[2]
 
     def _check_columns(self, X: Any, y: Any = None, *, reset: bool) -> None:
-        """Their number and names, from an empty array or frame like a Dask collection's chunks."""
+        """Check the number and names of a Dask collection's columns, using an empty chunk."""
         empty = X._meta if is_frame(X) else np.empty((0, *X.shape[1:]))
         validate_data(
             self, self._matched(empty, y, reset=reset), reset=reset, skip_check_array=True
         )
 
     def _by_chunks(self, function: Callable[[Any], Array], X: Any) -> Array:
-        """A function of validated rows. With n units, a Dask X gives a lazy Dask array."""
+        """Validate X and apply a function to it. With n units, a Dask X gives a lazy Dask array."""
         if not is_lazy(X) or self._unit_options() is None:
             return function(self._queries(X))
         check_is_fitted(self)

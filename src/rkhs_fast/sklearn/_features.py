@@ -1,4 +1,4 @@
-"""KernelFeatures."""
+"""`KernelFeatures`, a transformer for the Nystrom method (Williams and Seeger, 2001)."""
 
 from typing import Any, Self
 
@@ -21,6 +21,7 @@ from ..kernels._base import as_kernel, indefinite
 from ._base import Estimator, all_or_nothing, as_weights
 
 _METHODS = ("pivoted", "kmeans", "uniform", "greedy")
+#: The width of the default kernel is measured on this many rows.
 _SAMPLE_ROWS = 10000
 
 
@@ -39,6 +40,7 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
         "pivoted", "kmeans", "uniform" or "greedy", which needs y; or the centres themselves, in
         which case ``n_units`` is not used.
     random_state : int, numpy.random.Generator or None
+        It seeds the choice of the centres.
 
     Attributes
     ----------
@@ -48,6 +50,7 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
     component_indices_ : ndarray of shape (n,) or None
         Their rows in X, unless they were given.
     normalization_ : ndarray of shape (n, n)
+        ``K(centers, centers)^-1/2``.
     model_ : KernelModel
         The features, as the outputs of one model.
     n_features_in_ : int
@@ -84,7 +87,21 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
 
     @all_or_nothing
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Choose the centres. Only "greedy" uses y: floats as values, anything else as labels."""
+        """Choose the centres, and compute the normalisation.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (m, d)
+        y : array-like of shape (m,) or (m, k), optional
+            Only ``centers="greedy"`` uses y. Floats, a matrix, and integers with over 100 distinct
+            values are taken as values, and anything else as labels.
+        sample_weight : float or array-like of shape (m,), optional
+            The rows' weights in the choice of the centres and of the default kernel.
+
+        Returns
+        -------
+        self
+        """
         count, rng = as_count(self.n_units, "n_units"), as_generator(self.random_state)
         named = isinstance(self.centers, str)
         if named and as_choice(self.centers, "centers", _METHODS) == "greedy":
@@ -123,7 +140,21 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
 
     @all_or_nothing
     def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Any:
-        """``fit``, which is given ``fit_params``, and then ``transform``."""
+        """Fit to X, and then transform it.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (m, d)
+        y : array-like of shape (m,) or (m, k), optional
+            As in ``fit``.
+        **fit_params
+            Further arguments of ``fit``.
+
+        Returns
+        -------
+        ndarray of shape (m, n)
+            The features of X.
+        """
         return super().fit_transform(X, y, **fit_params)
 
     @property
@@ -139,13 +170,23 @@ class KernelFeatures(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimato
         return self.model_.n_units
 
     def transform(self, X: Any) -> Array:
-        """The features, of shape (q, n): computed in float64, and rounded if X is float32."""
+        """Compute the features of each row.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (q, d)
+
+        Returns
+        -------
+        ndarray of shape (q, n)
+            They are computed in float64, and rounded to float32 if X is float32.
+        """
         X = self._queries(X)
         return self.model_.predict(X).astype(arrays.precision(X), copy=False)
 
 
 def _as_targets(y: Array) -> Array:
-    """Integers with many values are counts rather than labels."""
+    """y as values, or labels as one-hot columns. Integers with many values count as values."""
     if y.dtype.kind == "f" or y.ndim == 2:
         return y
     classes, labels = np.unique(y, return_inverse=True)
@@ -166,7 +207,10 @@ def _order(centers: Points) -> Array:
 
 
 def _inverse_root(kernel: Kernel, centers: Points) -> Array:
-    """Directions that rounding hides are left out, so that repeated centres do no harm."""
+    """K(centers, centers)^-1/2.
+
+    Directions that are lost in rounding are left out, so that repeated centres do no harm.
+    """
     n = centers.shape[0]
     memory.require(32 * n * n, f"normalising {n} features", "Use fewer centres.")
     values, U = dense.eigh(kernel._columns(centers).symmetric_gram())

@@ -1,4 +1,4 @@
-"""GaussianProcessRegressor."""
+"""A drop-in for scikit-learn's `GaussianProcessRegressor` that computes with the native kernels."""
 
 import math
 from collections.abc import Callable
@@ -40,6 +40,25 @@ class GaussianProcessRegressor(Named, Saved, gaussian_process.GaussianProcessReg
     whole powers, and ``ExpSineSquared`` of one feature, plus any ``WhiteKernel`` terms. Another
     kernel computes its own matrices, and only the likelihood's solve is this library's.
 
+    Parameters
+    ----------
+    kernel : sklearn.gaussian_process.kernels.Kernel, optional
+        The prior covariance, as one of scikit-learn's kernels.
+    alpha : float or ndarray of shape (m,)
+        The noise variance, which is added to the diagonal of the kernel matrix.
+    optimizer : "fmin_l_bfgs_b", callable or None
+        How the likelihood is maximised. None keeps the kernel's parameters as they are.
+    n_restarts_optimizer : int
+        The number of further runs of the optimizer, from random parameters within their bounds.
+    normalize_y : bool
+        Whether each output is scaled to a mean of 0 and a variance of 1 for the fit.
+    copy_X_train : bool
+        Whether the estimator keeps a copy of the training data, rather than a reference.
+    n_targets : int, optional
+        The number of outputs, for predictions from the prior before any fit.
+    random_state : int, numpy.random.RandomState or None
+        It seeds the restarts.
+
     Examples
     --------
     >>> from sklearn.gaussian_process.kernels import RBF
@@ -53,15 +72,42 @@ class GaussianProcessRegressor(Named, Saved, gaussian_process.GaussianProcessReg
 
     @all_or_nothing
     def fit(self, X: Any, y: Any) -> Self:
-        """Fit to y of shape (m,) or (m, k)."""
-        X = arrays.as_array(X, "X") if arrays.is_lazy(X) else X  # which refuses Dask
+        """Learn the kernel's parameters, and condition the process on the data.
+
+        Parameters
+        ----------
+        X : array-like of shape (m, d)
+        y : array-like of shape (m,) or (m, k)
+
+        Returns
+        -------
+        self
+        """
+        X = arrays.as_array(X, "X") if arrays.is_lazy(X) else X  # this raises for Dask data
         with config_context(assume_finite=False):  # the native code would make numbers of NaN
             super().fit(self._matched(X, y, reset=True), y)
-        self.L_: Array = arrays.clean(self.L_)  # by rows, as the solves of `predict` take it
+        self.L_: Array = arrays.clean(self.L_)  # in C order, as `predict` needs it
         return self
 
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
-        """The posterior mean, and if asked its standard deviation or covariance."""
+        """Predict the posterior mean, and if asked its standard deviation or its covariance.
+
+        Parameters
+        ----------
+        X : array-like of shape (q, d)
+        return_std : bool
+            Whether to return ``std`` too.
+        return_cov : bool
+            Whether to return ``cov`` too. At most one of the two may be true.
+
+        Returns
+        -------
+        mean : ndarray of shape (q,) or (q, k)
+        std : ndarray of shape (q,) or (q, k)
+            Only with ``return_std``.
+        cov : ndarray of shape (q, q) or (q, q, k)
+            Only with ``return_cov``.
+        """
         X = self._matched(arrays.as_array(X, "X") if arrays.is_lazy(X) else X, reset=False)
         ours = translate(self.kernel_, self.X_train_) if hasattr(self, "L_") else None
         with config_context(assume_finite=False):
@@ -84,15 +130,41 @@ class GaussianProcessRegressor(Named, Saved, gaussian_process.GaussianProcessReg
         return mean, _squeezed(np.multiply.outer(C, units**2))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The weighted R^2, as a mean over the outputs."""
+        """The weighted R^2, as a mean over the outputs.
+
+        Parameters
+        ----------
+        X : array-like of shape (q, d)
+        y : array-like of shape (q,) or (q, k)
+            The columns of a frame are matched by name with those of the fit.
+        sample_weight : array-like of shape (q,), optional
+
+        Returns
+        -------
+        float
+        """
         return float(super().score(X, by_name(y, self._target_names, "y"), sample_weight))
 
     def log_marginal_likelihood(
         self, theta: Any = None, eval_gradient: bool = False, clone_kernel: bool = True
     ) -> Any:
-        """That of the training data at theta, and if asked its gradient.
+        """The log marginal likelihood of the training data, and if asked its gradient.
 
-        Without theta, that of the fit. Without ``clone_kernel``, ``kernel_`` is set to theta.
+        Parameters
+        ----------
+        theta : array-like of shape (n_parameters,), optional
+            The logarithms of the kernel's free parameters. By default, those of the fit.
+        eval_gradient : bool
+            Whether to return ``gradient`` too. It needs ``theta``.
+        clone_kernel : bool
+            If false, ``kernel_`` is set to ``theta``.
+
+        Returns
+        -------
+        value : float
+            It is minus infinity if the kernel matrix is not positive definite.
+        gradient : ndarray of shape (n_parameters,)
+            Only with ``eval_gradient``. The gradient in ``theta``.
         """
         if theta is None:
             return super().log_marginal_likelihood(theta, eval_gradient, clone_kernel)
@@ -100,14 +172,14 @@ class GaussianProcessRegressor(Named, Saved, gaussian_process.GaussianProcessReg
         if not clone_kernel:
             self.kernel_.theta = theta
         if ours is not None:
-            found = self._natively(ours, eval_gradient)
+            found = self._native_likelihood(ours, eval_gradient)
         else:
             kernel = self.kernel_.clone_with_theta(theta) if clone_kernel else self.kernel_
-            found = self._from_matrices(kernel, eval_gradient)
+            found = self._likelihood_from_matrices(kernel, eval_gradient)
         value, slopes = found or (-math.inf, np.zeros_like(theta))
         return (value, slopes) if eval_gradient else value
 
-    def _natively(self, ours: Translation, slopes: bool) -> tuple[float, Any] | None:
+    def _native_likelihood(self, ours: Translation, slopes: bool) -> tuple[float, Any] | None:
         noise = np.full(len(self.X_train_), ours.white + self.alpha, FLOAT64)
         system = KernelSystem(ours.kernel, self.X_train_, noise)
         system.require_cholesky(FLOAT64, "Use rkhs_fast.fit_gp with n_units.")
@@ -117,7 +189,7 @@ class GaussianProcessRegressor(Named, Saved, gaussian_process.GaussianProcessReg
             value, found = self._likelihood(factor, by_columns(system.columns) if slopes else None)
             return value, found and found[0] @ ours.d_parameters + found[1].sum() * ours.d_white
 
-    def _from_matrices(self, kernel: Any, slopes: bool) -> tuple[float, Any] | None:
+    def _likelihood_from_matrices(self, kernel: Any, slopes: bool) -> tuple[float, Any] | None:
         X = self.X_train_
         K, dK = kernel(X, eval_gradient=True) if slopes else (kernel(X), np.empty(0))
         K = np.array(K, FLOAT64, order="C")
@@ -151,7 +223,10 @@ class GaussianProcessRegressor(Named, Saved, gaussian_process.GaussianProcessReg
 
 
 def _finite(function: Callable[[Array], tuple[float, Array]]) -> Callable[[Array], Any]:
-    """L-BFGS-B ends at an infinite value, but draws back from one well above its start."""
+    """The function with each infinite value replaced by one well above its first value.
+
+    L-BFGS-B stops at an infinite value, but backtracks from a large finite one.
+    """
     first: list[float] = []
 
     def bounded(theta: Array) -> tuple[float, Array]:

@@ -1,4 +1,8 @@
-"""scikit-learn's Gaussian-process kernels as ours, with the chain rule between their parameters."""
+"""Translating scikit-learn's Gaussian-process kernels into ours.
+
+A translation includes the derivatives of our parameters in theta, which is scikit-learn's vector of
+log hyperparameters, so that the chain rule can carry a gradient back.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -14,7 +18,7 @@ _Part = tuple[Kernel, Array]
 
 
 class Translation(NamedTuple):
-    """The kernel without its white terms, their sum, and the derivatives of both in theta."""
+    """The kernel without its white-noise terms, those terms' sum, and both derivatives in theta."""
 
     kernel: Kernel
     white: float
@@ -23,9 +27,10 @@ class Translation(NamedTuple):
 
 
 def translate(kernel: Any, X: Array, theta: Array | None = None) -> Translation | None:
-    """At theta, or else as it is. None if we have no such kernel, or it or theta is invalid.
+    """Our form of a scikit-learn kernel, at theta or else at the kernel's own parameters.
 
-    Reading theta here, and not through the kernel's own property, saves a millisecond.
+    The result is None if we have no such kernel, or if the kernel or theta is invalid. Reading
+    theta here, and not through the kernel's own property, saves a millisecond.
     """
     reader = _ThetaReader(theta, X.shape[1] if X.ndim == 2 else 0)
     try:
@@ -35,7 +40,7 @@ def translate(kernel: Any, X: Array, theta: Array | None = None) -> Translation 
             return None
         whole = sum((ours for ours, _ in found[1:]), found[0][0])
         whole._points(X[:1], "X")
-    except (_Untranslatable, ValueError, TypeError):  # scikit-learn has its own words for those
+    except (_Untranslatable, ValueError, TypeError):  # scikit-learn will report any error
         return None
     return Translation(whole, reader.white, np.vstack([rows for _, rows in found]), reader.d_white)
 
@@ -49,19 +54,20 @@ def _terms(kernel: Any) -> list[Any]:
 
 
 class _ThetaReader:
-    """Takes theta in scikit-learn's order: left to right, and by name within a kernel.
+    """Reads theta in scikit-learn's order: left to right, and by name within a kernel.
 
     Classes are matched exactly, since a subclass may compute anything.
     """
 
     def __init__(self, theta: Array | None, d: int) -> None:
         self._theta, self._d = theta, d
+        #: The number of entries of theta that have not been read yet.
         self.left = 0 if theta is None else len(theta)
         self._units = np.eye(self.left)
         self.white, self.d_white = 0.0, np.zeros(self.left)
 
     def _take(self, kernel: Any, name: str) -> tuple[Any, Array]:
-        """A hyperparameter, and the derivatives of its logarithms."""
+        """The next hyperparameter's value, and the derivatives of its logarithms in theta."""
         value = np.squeeze(getattr(kernel, name))
         if self._theta is None or getattr(kernel, f"hyperparameter_{name}").fixed:
             return value, np.zeros((value.size, len(self._units)))
@@ -83,7 +89,7 @@ class _ThetaReader:
                 return k1 + k2, np.vstack([rows1, rows2])
             case theirs.Product:
                 (k1, rows1), (k2, rows2) = self._part(kernel.k1), self._part(kernel.k2)
-                if type(kernel.k1) is theirs.ConstantKernel:  # an amplitude costs less
+                if type(kernel.k1) is theirs.ConstantKernel:  # cheaper than a Product
                     return k1._diagonal_bound * k2, np.vstack([rows2, rows1])
                 return k1 * k2, np.vstack([rows1, rows2])
             case theirs.ConstantKernel:
@@ -99,7 +105,7 @@ class _ThetaReader:
                 )
                 ours = InverseMultiquadric(float(scale) * math.sqrt(2 * alpha), power=alpha)
                 return ours, np.vstack([rows + by_alpha / 2, 0 * rows, by_alpha])
-            case theirs.ExpSineSquared if self._d == 1:  # theirs is of the Euclidean distance
+            case theirs.ExpSineSquared if self._d == 1:  # theirs uses the Euclidean distance
                 (scale, rows), (period, by_period) = (
                     self._take(kernel, n) for n in ("length_scale", "periodicity")
                 )

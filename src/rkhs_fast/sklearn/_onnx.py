@@ -1,4 +1,7 @@
-"""The estimators' converters for skl2onnx. Each computes in float64, whatever its input's type."""
+"""The converters with which skl2onnx exports the estimators. Importing this module registers them.
+
+Each exported graph computes in float64, whatever the type of its input.
+"""
 
 import math
 from typing import Any
@@ -14,7 +17,7 @@ from .._model import KernelModel
 from .._model.onnx_graph import Graph, predictions
 from .._runtime.arrays import FLOAT32, FLOAT64, as_matrix
 from ..losses import Poisson, _short_form
-from ._classifier import _ABSENT, _LEAD, KernelClassifier
+from ._classifier import _ABSENT_CLASS_GAP, _PREDICTED_CLASS_LEAD, KernelClassifier
 from ._features import KernelFeatures
 from ._gp import GaussianProcessRegressor
 from ._gp_kernels import translate
@@ -22,8 +25,10 @@ from ._onnx_meta import needs_raw_scores
 from ._regressor import KernelRegressor
 from ._ridge import KernelRidge
 
-#: From the first opset `Unsqueeze` takes its axes as an input, and from the second all reductions.
-_LEAST_OPSET, _AXES_AS_INPUT = 13, 18
+#: From this opset on, `Unsqueeze` takes its axes as an input.
+_MIN_OPSET = 13
+#: From this opset on, all the reductions take their axes as an input.
+_AXES_INPUT_OPSET = 18
 
 
 def _model_of(estimator: Any) -> KernelModel:
@@ -45,8 +50,8 @@ def _output_shape(operator: Any) -> None:
     operator.outputs[0].type = type(guess_tensor_type(rows.type))([rows.get_first_dimension(), k])
 
 
-def _outputs(scope: Any, classifier: Any, inputs: Any, custom_parsers: Any = None) -> Any:
-    """ONNX's ZipMap takes only float32, so float64 probabilities stay a matrix."""
+def _parse_classifier(scope: Any, classifier: Any, inputs: Any, custom_parsers: Any = None) -> Any:
+    """Declare the outputs. ONNX's ZipMap takes only float32, so float64 ones stay a matrix."""
     zipped = scope.get_options(classifier, {"zipmap": True})["zipmap"] is True
     plain = zipped and isinstance(inputs[0].type, DoubleTensorType)
     parse = _parse_sklearn_simple_model if plain else _parse_sklearn_classifier
@@ -54,9 +59,9 @@ def _outputs(scope: Any, classifier: Any, inputs: Any, custom_parsers: Any = Non
 
 
 def _convert(scope: Any, operator: Any, container: Any) -> None:
-    if container.target_opset < _LEAST_OPSET:
+    if container.target_opset < _MIN_OPSET:
         raise ValueError(
-            f"target_opset must be at least {_LEAST_OPSET}, got {container.target_opset}"
+            f"target_opset must be at least {_MIN_OPSET}, got {container.target_opset}"
         )
     if len(operator.inputs) != 1:
         raise ValueError(
@@ -90,13 +95,16 @@ def _bytes_of(constant: Any) -> int:
 
 
 def _classified(graph: Graph, classifier: Any, f: str, opset: int, *, raw: bool) -> tuple[str, str]:
-    """The labels, with the probabilities or the raw scores, as the classifier has them from f."""
+    """The nodes for the labels, and for the probabilities or the `raw` scores, from the outputs f.
+
+    They mirror `KernelClassifier._scores` and `KernelClassifier._probabilities`.
+    """
     if not (raw or hasattr(classifier, "predict_proba")):
         raise ValueError("an earlier release kept no probabilities for this classifier; fit again")
     k = len(present := classifier._present)
 
     def reduced(operator: str, values: str, keepdims: int = 0) -> str:
-        if opset < _AXES_AS_INPUT and operator != "ReduceSum":
+        if opset < _AXES_INPUT_OPSET and operator != "ReduceSum":
             return graph(operator, values, axes=[-1], keepdims=keepdims)
         return graph(operator, values, graph.constant([-1], np.int64), keepdims=keepdims)
 
@@ -105,25 +113,25 @@ def _classified(graph: Graph, classifier: Any, f: str, opset: int, *, raw: bool)
         pair = np.zeros((k, k), np.int64)
         pair[np.triu_indices(k, 1)] = np.arange(k * (k - 1) // 2)
         # Each class's margins over all the classes, with 0 over itself.
-        contests = graph("Gather", f, graph.constant(pair + pair.T, np.int64), axis=1)
-        contests = graph("Mul", contests, np.tri(k) - np.tri(k).T)
+        pair_margins = graph("Gather", f, graph.constant(pair + pair.T, np.int64), axis=1)
+        pair_margins = graph("Mul", pair_margins, np.tri(k) - np.tri(k).T)
     if classifier._pairs == "odds":
-        scores = margins = graph("Neg", reduced("ReduceLogSumExp", graph("Neg", contests)))
+        scores = margins = graph("Neg", reduced("ReduceLogSumExp", graph("Neg", pair_margins)))
     elif classifier._pairs == "votes":  # the first of the classes with most votes wins
-        votes = reduced("ReduceSum", graph.cast(graph("Greater", contests, 0), FLOAT64))
-        total = reduced("ReduceSum", contests)
+        votes = reduced("ReduceSum", graph.cast(graph("Greater", pair_margins, 0), FLOAT64))
+        total = reduced("ReduceSum", pair_margins)
         order = graph("Div", total, graph("Mul", graph("Add", graph("Abs", total), 1), 3 * k))
         scores = graph("Add", votes, graph("Sub", order, np.arange(k) / k))
-        margins = reduced("ReduceMin", graph("Add", contests, np.diag(np.full(k, np.inf))))
+        margins = reduced("ReduceMin", graph("Add", pair_margins, np.diag(np.full(k, np.inf))))
     best = graph("ArgMax", scores, axis=1, keepdims=1)
     classes = classifier.classes_[present]
     labels = graph.constant(classes.tolist(), object if isinstance(classes[0], str) else np.int64)
     labels = graph("Gather", labels, graph.reshaped(best, -1))
-    everyone = present[:, None] == np.arange(len(classifier.classes_))
+    to_all_classes = present[:, None] == np.arange(len(classifier.classes_))
     if raw:
-        floor = graph("Sub", reduced("ReduceMin", scores, keepdims=1), _ABSENT)
-        floor = graph("Mul", floor, ~everyone.any(axis=0))
-        scores = graph("Add", graph("MatMul", scores, everyone), floor)
+        floor = graph("Sub", reduced("ReduceMin", scores, keepdims=1), _ABSENT_CLASS_GAP)
+        floor = graph("Mul", floor, ~to_all_classes.any(axis=0))
+        scores = graph("Add", graph("MatMul", scores, to_all_classes), floor)
         # For two classes, skl2onnx expects decision_function's negative and then itself.
         two = len(classifier.classes_) == 2
         return labels, graph("MatMul", scores, [[1, -1], [-1, 1]]) if two else scores
@@ -133,9 +141,9 @@ def _classified(graph: Graph, classifier: Any, f: str, opset: int, *, raw: bool)
     behind = graph(
         "And", wins, graph("Less", logits, top := reduced("ReduceMax", logits, keepdims=1))
     )
-    logits = graph("Where", behind, graph("Add", top, _LEAD), logits)
-    chances = graph("Softmax", logits, axis=1)
-    return labels, graph("MatMul", chances, everyone)
+    logits = graph("Where", behind, graph("Add", top, _PREDICTED_CLASS_LEAD), logits)
+    probabilities = graph("Softmax", logits, axis=1)
+    return labels, graph("MatMul", probabilities, to_all_classes)
 
 
 for _kind in KernelRegressor, KernelRidge, KernelFeatures, GaussianProcessRegressor:
@@ -145,7 +153,7 @@ update_registered_converter(
     "RkhsFastKernelClassifier",
     calculate_linear_classifier_output_shapes,
     _convert,
-    parser=_outputs,
+    parser=_parse_classifier,
     options={
         "zipmap": [True, False, "columns"],
         "output_class_labels": [False, True],

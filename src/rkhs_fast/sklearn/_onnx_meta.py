@@ -1,7 +1,7 @@
-"""The meta-estimators around ours, some of which skl2onnx converts wrongly without complaint.
+"""Guarding the export of meta-estimators around ours, some of which skl2onnx silently gets wrong.
 
-Their converters belong to skl2onnx, so ours can only give them what they meant to ask for, or
-refuse to take part.
+Their converters belong to skl2onnx. So our converter can only give them the raw scores that they
+meant to ask for, or raise an error.
 """
 
 from typing import Any
@@ -18,10 +18,13 @@ from ._classifier import KernelClassifier
 
 
 def needs_raw_scores(scope: Any, container: Any, estimator: Any) -> bool:
-    """Whether the graph needs `decision_function` of the estimator. Raises if it will be wrong."""
+    """Whether the graph needs the estimator's `decision_function` rather than its probabilities.
+
+    Raises ValueError if skl2onnx would convert a meta-estimator around it wrongly.
+    """
     models = {id(each.raw_operator): each.raw_operator for each in scope.operators.values()}
     around = [model for model in models.values() if _holds(model, estimator)]
-    # The outermost pipeline gets no operator, so all that shows of it is an id among the options.
+    # The outermost pipeline gets no operator, so its only trace is an id among the options.
     needed = len(around) == 1 and any(
         isinstance(key, int) and key not in models and options.get("raw_scores")
         for key, options in (container.options or {}).items()
@@ -35,6 +38,7 @@ def needs_raw_scores(scope: Any, container: Any, estimator: Any) -> bool:
 
 
 def _holds(value: Any, estimator: Any) -> bool:
+    """Whether the value is the estimator, or contains it within scikit-learn's own objects."""
     if type(value).__module__.startswith("sklearn."):
         value = list(getattr(value, "__dict__", {}).values())
     if isinstance(value, list | tuple):
@@ -43,7 +47,7 @@ def _holds(value: Any, estimator: Any) -> bool:
 
 
 def _last(model: Any) -> Any:
-    """What answers for a pipeline or a search. Neither hands the option raw_scores on to it."""
+    """The estimator that predicts for a pipeline or a search. Neither passes raw_scores on."""
     if isinstance(model, Pipeline):
         return _last(model[-1])
     return _last(model.best_estimator_) if isinstance(model, GridSearchCV) else model

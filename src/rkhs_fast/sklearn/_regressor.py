@@ -1,4 +1,4 @@
-"""KernelRegressor."""
+"""`KernelRegressor`, the scikit-learn estimator for regression, with error bars and intervals."""
 
 from functools import partial
 from typing import Any, Self
@@ -26,7 +26,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
     kernel : Kernel, optional
         By default :func:`rkhs_fast.tune` chooses it, for the features in their own units.
     reg : float, "auto" or array-like of shape (k,)
-        The penalty beside the *mean* loss. "auto" is chosen in the same way.
+        The penalty beside the *mean* loss. With "auto", ``tune`` chooses it too.
     loss : str or Loss
         Any loss of :mod:`rkhs_fast.losses` that is not for classes. Under "poisson", ``predict``
         gives the mean, whose logarithm is ``model_``.
@@ -34,21 +34,25 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
         By default the model is exact. With a number, time is linear in the rows, and X may be a
         Dask collection.
     fit_intercept : bool
+        Whether the model has a constant term, which is not penalised.
     centers, move_centers, learn_scale, search, max_excess
         As in :func:`rkhs_fast.fit_units`. An array of centres, or ``max_excess``, gives an n-unit
         model even if ``n_units`` is None.
     solver
         As in :func:`rkhs_fast.fit_exact`.
     max_norm, tol, max_iter, random_state
-        As in both.
+        As in :func:`rkhs_fast.fit_exact` and :func:`rkhs_fast.fit_units`.
     max_time : float, optional
         Seconds for the whole of ``fit``, which keeps the best model that it has by then.
 
     Attributes
     ----------
     model_ : KernelModel
+        The fitted function.
     kernel_ : Kernel
+        The model's kernel, whether given, chosen or learned.
     reg_ : float or ndarray of shape (k,)
+        The reg of the fit, whether given or chosen.
     feature_importances_ : ndarray of shape (d,)
         ``model_.feature_importances`` on a sample of the rows. Only for dense X and a built-in
         kernel.
@@ -69,10 +73,22 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
 
     @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Fit to y of shape (m,) or (m, k). Only the ratios of the weights matter.
+        """Fit the model, after choosing the kernel and ``reg`` if they are not given.
 
-        Rows with the same label in ``groups`` are left out together, so that the kernel, ``reg``
-        and the error bars suit new groups, such as new patients.
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (m, d)
+            With ``n_units``, X may be a Dask collection.
+        y : array-like of shape (m,) or (m, k)
+        sample_weight : float or array-like of shape (m,), optional
+            Only the ratios of the weights matter.
+        groups : array-like of shape (m,), optional
+            Rows with the same label are left out together, so that the kernel, ``reg`` and the
+            error bars suit new groups, such as new patients.
+
+        Returns
+        -------
+        self
         """
         clock, loss = as_clock(self.max_time), _as_loss(self.loss)
         if loss._targets in ("signs", "probabilities"):
@@ -85,12 +101,22 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The predictions, of shape (q,) or (q, k) as y was.
+        """Predict y at each row of X.
 
-        With ``n_units``, a Dask X gives lazy Dask arrays.
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (q, d)
+            With ``n_units``, X may be a Dask collection, and the result is then a lazy Dask array.
+        return_std : bool
+            Whether to return ``std`` too. It needs a fit under the square loss.
 
-        Under the square loss, ``return_std`` adds the standard deviation of a new y about each
-        prediction. It includes the noise, and grows away from the data.
+        Returns
+        -------
+        mean : ndarray of shape (q,) or (q, k)
+            The predictions, with as many dimensions as y had.
+        std : ndarray of shape (q,) or (q, k)
+            Only with ``return_std``. The standard deviation of a new y about each prediction. It
+            includes the noise, and grows away from the data.
         """
         f = self._by_chunks(self._values, X)
         if return_std is False or not as_flag(return_std, "return_std"):
@@ -105,15 +131,15 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[Any, Any]:
         """The ends of an interval that holds a new y with the probability ``level``.
 
-        They are quantiles of the left-out residuals, scaled to the size of the errors near each
+        The ends are quantiles of the left-out residuals, scaled to the size of the errors near each
         row, so the noise need be neither normal nor the same everywhere. A new y is equally likely
         to be below the interval and above it.
 
         Parameters
         ----------
-        X : array-like of shape (q, d)
+        X : array-like or sparse matrix of shape (q, d)
         level : float
-            Between 0 and 1.
+            The probability, strictly between 0 and 1.
 
         Returns
         -------
@@ -133,11 +159,24 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
         return f + low * sizes, f + high * sizes
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The weighted R^2, as a mean over the outputs."""
+        """The weighted R^2, as a mean over the outputs.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (q, d)
+        y : array-like of shape (q,) or (q, k)
+            The columns of a frame are matched by name with those of the fit.
+        sample_weight : array-like of shape (q,), optional
+
+        Returns
+        -------
+        float
+        """
         y = by_name(y, self._target_names, "y")
         y, predicted, weight = in_memory(y, self.predict(X), sample_weight)
         return float(r2_score(y, predicted, sample_weight=weight))
 
     def _values(self, X: Any) -> Array:
+        """The model's values on the scale of y, which for Poisson's loss are their exponentials."""
         f, info = self.model_.predict(X), self.model_.info
         return f if info is None or info.loss == _UNSAVED else _as_loss(info.loss)._mean(f)

@@ -1,4 +1,4 @@
-"""`KernelRidge`, and scikit-learn's named kernels as ours."""
+"""A drop-in for scikit-learn's `KernelRidge`, with its named kernels translated into ours."""
 
 import math
 from dataclasses import dataclass
@@ -22,12 +22,12 @@ from .._runtime.frames import by_name
 from ..kernels import CustomKernel, Gaussian, Kernel, LaplacianL1, Linear, Polynomial
 from ._base import Estimator, all_or_nothing, as_weights
 
-#: The asymmetry allowed, over K's largest entry, which admits a matrix computed in float32.
-_ASYMMETRY = 1e-4
-#: Rows compared with their columns at a time, so that K is not copied.
-_BLOCK = 256
+#: K may be asymmetric by this share of its largest entry, which admits a K computed in float32.
+_MAX_ASYMMETRY = 1e-4
+#: The symmetry is checked this many rows at a time, so that K is not copied.
+_BLOCK_ROWS = 256
 #: A reg or a squared pivot below this share of K's diagonal is mostly rounding.
-_ROUNDING = 1e-12
+_ROUNDING_SHARE = 1e-12
 
 
 class KernelRidge(Estimator, kernel_ridge.KernelRidge):  # type: ignore[misc]
@@ -38,6 +38,7 @@ class KernelRidge(Estimator, kernel_ridge.KernelRidge):  # type: ignore[misc]
     Parameters
     ----------
     alpha : float or array-like of shape (n_targets,)
+        The penalty beside the *summed* square error.
     kernel : str, callable or Kernel
         "linear", "rbf", "laplacian", "poly" with a whole ``degree`` and ``coef0 >= 0``, and this
         library's kernel objects go to :func:`rkhs_fast.fit_exact`. For the others, scikit-learn
@@ -66,7 +67,20 @@ class KernelRidge(Estimator, kernel_ridge.KernelRidge):  # type: ignore[misc]
 
     @all_or_nothing
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit to y of shape (m,) or (m, k). With "precomputed", X is the kernel matrix."""
+        """Fit the model.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (m, d)
+            With "precomputed", X is the kernel matrix, of shape (m, m).
+        y : array-like of shape (m,) or (m, k)
+        sample_weight : float or array-like of shape (m,), optional
+            Each row's factor in the summed square error.
+
+        Returns
+        -------
+        self
+        """
         self._validate_params()
         X, y = self._validated(X, y, multi_output=True, y_numeric=True)
         y, weight = arrays.as_real(y, "y"), as_weights(sample_weight, X.shape[0])
@@ -84,14 +98,37 @@ class KernelRidge(Estimator, kernel_ridge.KernelRidge):  # type: ignore[misc]
         return self
 
     def predict(self, X: Any) -> Array:
-        """The predictions. With "precomputed", X holds kernel values against the training rows."""
+        """Predict y at each row of X.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (q, d)
+            With "precomputed", X holds kernel values against the training rows, of shape (q, m).
+
+        Returns
+        -------
+        ndarray of shape (q,) or (q, k)
+        """
         X = self._queries(X)
         if self.model_ is None:
             return np.asarray(arrays.as_points(X, "X") @ self.dual_coef_)
         return self.model_.predict(X).astype(arrays.precision(X, self.dual_coef_), copy=False)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The weighted R^2, as a mean over the outputs."""
+        """The weighted R^2, as a mean over the outputs.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (q, d)
+            As in ``predict``.
+        y : array-like of shape (q,) or (q, k)
+            The columns of a frame are matched by name with those of the fit.
+        sample_weight : array-like of shape (q,), optional
+
+        Returns
+        -------
+        float
+        """
         return float(super().score(X, by_name(y, self._target_names, "y"), sample_weight))
 
     def _penalties(self, k: int) -> list[tuple[float, Array]]:
@@ -121,6 +158,7 @@ class KernelRidge(Estimator, kernel_ridge.KernelRidge):  # type: ignore[misc]
         return model, dual.reshape(y.shape)
 
     def _solve_stored(self, X: Points, y: Array, weight: Array | None) -> Array:
+        """The coefficients for a kernel that is not built in, from its whole stored matrix."""
         m, Y = len(y), arrays.as_matrix(y)
         if self.kernel != "precomputed":
             memory.require(16 * m * m, f"the kernel matrix of {m} rows", "Use a built-in kernel.")
@@ -138,13 +176,13 @@ class KernelRidge(Estimator, kernel_ridge.KernelRidge):  # type: ignore[misc]
 
 
 def _on_every_row(model: KernelModel, X: Points, Y: Array, weight: Array | None) -> Array:
-    """scikit-learn's coefficients, though the model may have left out rows that others repeat."""
+    """A coefficient for every row, as scikit-learn has, though the model may have fewer centres."""
     assert model.info is not None
     p = np.full(len(Y), 1 / len(Y)) if weight is None else weight / weight.sum()
     if model.n_units < np.count_nonzero(p):
         X = model.kernel._points(X, "X")
-        # The coefficients are residuals over reg, unless rounding is all that is left of those.
-        if model.info.reg > _ROUNDING * np.einsum("i,i", p, model.kernel._diagonal(X)):
+        # The coefficients are residuals over reg, unless the residuals are mere rounding.
+        if model.info.reg > _ROUNDING_SHARE * np.einsum("i,i", p, model.kernel._diagonal(X)):
             residuals = Y - arrays.as_matrix(model.predict(X))
             return np.asarray(p[:, None] * residuals / model.info.reg)
     dual = np.zeros(Y.shape)
@@ -153,8 +191,8 @@ def _on_every_row(model: KernelModel, X: Points, Y: Array, weight: Array | None)
 
 
 def _check_symmetric(K: Array) -> None:
-    tolerance = _ASYMMETRY * max(float(K.max()), -float(K.min()))
-    for rows in threads.slices(len(K), _BLOCK):
+    tolerance = _MAX_ASYMMETRY * max(float(K.max()), -float(K.min()))
+    for rows in threads.slices(len(K), _BLOCK_ROWS):
         gaps = np.abs(np.subtract(K[rows], K[:, rows].T, dtype=np.float64))
         if gaps.max() > tolerance:
             i, j = np.argwhere(gaps > tolerance)[0] + (rows.start, 0)
@@ -165,7 +203,10 @@ def _check_symmetric(K: Array) -> None:
 
 
 def _solve_matrix(K: Array, y: Array, alpha: float, weight: Array) -> Array:
-    """c with (K + alpha / weight) c = y; by least squares of least norm if that is not definite."""
+    """Solve (K + diag(alpha / weight)) c = y for c.
+
+    If that matrix is not positive definite, c is the least-squares solution of least norm.
+    """
     m, root = len(K), np.sqrt(weight)[:, None]
 
     def matrix(copies: int) -> Array:
@@ -177,7 +218,7 @@ def _solve_matrix(K: Array, y: Array, alpha: float, weight: Array) -> Array:
 
     with serial_blas():
         M = matrix(1)
-        floor, factor = _ROUNDING * M.diagonal(), Triangle.of(M)
+        floor, factor = _ROUNDING_SHARE * M.diagonal(), Triangle.of(M)
         if factor.factor() and (factor.diagonal() ** 2 > floor).all():
             return np.asarray(root * factor.solve(root * y))
         del M, factor
@@ -193,7 +234,7 @@ def _solve_matrix(K: Array, y: Array, alpha: float, weight: Array) -> Array:
 
 
 def built_in(kernel: Any, gamma: float, degree: float, coef0: float) -> Kernel | None:
-    """Our kernel with the same values, if there is one."""
+    """Our kernel with the same values as one of scikit-learn's named kernels, if there is one."""
     if isinstance(kernel, Kernel):
         return kernel
     if kernel == "linear":

@@ -1,7 +1,7 @@
-"""An estimator's file: its parameters and what it has learned, without a pickle.
+"""Saving and loading an estimator's parameters and fitted state, without a pickle.
 
-The plain values are one JSON text. Arrays, kernels and the like are members of their own, which
-the text names.
+The plain values are stored as one JSON text. Arrays, kernels and the like are separate members of
+the archive, which the text refers to by name.
 """
 
 import importlib
@@ -19,18 +19,25 @@ from .._runtime.frames import by_name
 from ..kernels import Kernel
 from ..losses import _UNSAVED, Loss
 
+#: A file may name only these of NumPy's bit generators.
 _GENERATORS = "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"
 
 
 class Saved:
+    """Gives an estimator `save`, and upgrades the pickles of earlier releases."""
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(upgraded_estimator(type(self), state))  # type: ignore[misc]
 
     def save(self, path: archive.File) -> None:
         """Write the fitted estimator to a file that :func:`rkhs_fast.sklearn.load` reads.
 
-        It holds no pickle. ``path`` is a path or a binary file, as in
-        :meth:`rkhs_fast.KernelModel.save`.
+        The file holds no pickle.
+
+        Parameters
+        ----------
+        path : str, path-like or binary file
+            As in :meth:`rkhs_fast.KernelModel.save`.
 
         Raises
         ------
@@ -58,6 +65,11 @@ def load(path: archive.File) -> Any:
     ----------
     path : str, path-like or binary file
 
+    Returns
+    -------
+    estimator
+        A fitted estimator of the class that was saved.
+
     Raises
     ------
     ValueError
@@ -75,6 +87,7 @@ def load(path: archive.File) -> Any:
 
 
 def _public(name: str) -> Any:
+    """The estimator class that the package exports under this name, or None."""
     package = importlib.import_module("rkhs_fast.sklearn")
     found = getattr(package, name) if name in package.__all__ else None
     return found if isinstance(found, type) and issubclass(found, Saved) else None
@@ -94,7 +107,10 @@ def _loaded(file: archive.Fields) -> Any:
 
 
 def _encoded(value: Any, name: str, members: dict[str, Any]) -> Any:
-    """A plain value as it is, and anything else as a list that begins with its kind."""
+    """A plain value as it is, and anything else as a list that begins with its kind.
+
+    What JSON cannot hold is added to `members`, and the list gives its key.
+    """
 
     def each(values: Any) -> list[Any]:
         return [_encoded(inner, name, members) for inner in values]
