@@ -1,6 +1,8 @@
 """Every public computation behind one signature, so that a test can be applied to them all."""
 
+import contextlib
 import inspect
+import io
 import os
 import subprocess
 import sys
@@ -270,3 +272,25 @@ def python(code, **environment):
     environment = os.environ | {"PYTHONPATH": path} | environment
     command = [sys.executable, "-c", code]
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+
+
+def shown(name):
+    """The rest of the line of `show_config` that starts with this name."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        rf.show_config()
+    return dict(line.split(": ", 1) for line in output.getvalue().splitlines())[name]
+
+
+def threads_in_use():
+    return int(shown("threads"))
+
+
+def memory_available():
+    """In bytes, to three digits."""
+    return round(1e9 * float(shown("memory").split()[0]))
+
+
+def diagonal(kernel, X):
+    """K(x, x) for each row, as the library computes it without the rest of K."""
+    model = rf.KernelModel(kernel, X, np.ones(X.shape[0]))
+    return (rf.theory.uniform_bound(model, X) / model.rkhs_norm()) ** 2

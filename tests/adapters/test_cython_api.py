@@ -19,8 +19,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import rkhs_fast as rf
-from rkhs_fast._data.objective import objective
-from rkhs_fast._data.validation import as_problem
 
 TESTS = Path(__file__).parents[1]
 KERNEL = rf.Gaussian(1.5)
@@ -113,12 +111,13 @@ def test_objective(probe, rng, kernel, loss):
         W /= 100 if loss == "poisson" else 1  # or exp overflows
         scale = rng.uniform(1, 2, 4)
         scaled = dataclasses.replace(kernel, length_scale=scale)
-        problem = as_problem(X, y, scaled, reg=reg, loss=loss, sample_weight=weight)
-        sums = objective(problem, Z, W, b, ("weights", "centers", "parameters"))
-        expected = [sums.value + problem.floor, sums.d_weights, sums.d_centers, sums.d_intercept]
+        E = rf.UnitObjective(X, y, kernel, reg=reg, loss=loss, sample_weight=weight)
+        wrt = "weights", "centers", "intercept", "length_scale"
+        result = E.value_and_grad(W, Z, intercept=b, length_scale=scale, wrt=wrt)
+        expected = [result.value, *(getattr(result, f"d_{name}") for name in wrt)]
         native = probe.Objective(X, y, kernel, reg, loss, weight)
         found = evaluate(native, W, Z, b, scale)
-        for a, e in zip(found, [*expected, sums.d_parameters[:4] / scale], strict=True):
+        for a, e in zip(found, expected, strict=True):
             assert_allclose(a, e, rtol=1e-11, atol=1e-11)
         plain = reference.objective(scaled, Z, W, b, X, y, reg, loss, weight)
         assert found[0] == pytest.approx(plain, rel=1e-11)

@@ -1,12 +1,14 @@
 """gram and matvec inside PyTorch."""
 
+import inspect
+import sys
+
 import numpy as np
 import pytest
 import reference
 from numpy.testing import assert_allclose
 
 import rkhs_fast as rf
-from rkhs_fast import _tensors
 
 torch = pytest.importorskip("torch")
 from torch.autograd import forward_ad  # noqa: E402
@@ -211,14 +213,17 @@ def test_precision_layouts_and_empty_tensors(rng):
     assert with_gradients(lambda X: matvec(KERNEL, X, Z, W).sum(), [none])[1].shape == (0, 2)
 
 
-def test_the_core_reads_and_writes_the_tensors_own_memory(rng, monkeypatch):
-    def spy(kernel, *arrays, out):
-        seen.extend(array.ctypes.data for array in (*arrays, out))
-        rf.matvec(kernel, *arrays, out=out)
+def test_the_core_reads_and_writes_the_tensors_own_memory(rng):
+    def watch(frame, event, _):
+        if event == "call" and frame.f_code is inspect.unwrap(rf.matvec).__code__:
+            seen.extend(frame.f_locals[name].ctypes.data for name in ("X", "Z", "W", "out"))
 
-    seen, (X, Z, W, _) = [], inputs(rng, KERNEL)
-    monkeypatch.setattr(_tensors, "matvec", spy)
-    out = matvec(KERNEL, X, Z, W)
+    seen, (X, Z, W, _), before = [], inputs(rng, KERNEL), sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        out = matvec(KERNEL, X, Z, W)
+    finally:
+        sys.setprofile(before)
     assert seen == [tensor.data_ptr() for tensor in (X, Z, W, out)]
 
 

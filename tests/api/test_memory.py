@@ -4,15 +4,26 @@ import gc
 import os
 import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 import reference
-from calls import CALLS, CHOSEN, GIVEN, MOVING, each, linux_only, python
+from calls import (
+    CALLS,
+    CHOSEN,
+    GIVEN,
+    MOVING,
+    each,
+    linux_only,
+    memory_available,
+    python,
+    threads_in_use,
+)
 from numpy.testing import assert_allclose
 
 import rkhs_fast as rf
-from rkhs_fast._runtime import cgroups, config, memory
+from rkhs_fast._runtime import cgroups
 
 pytestmark = linux_only
 
@@ -20,9 +31,14 @@ pytestmark = linux_only
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     """Writes the files of an imaginary machine with 8192e6 bytes free."""
-    monkeypatch.setattr(memory, "_PROC", tmp_path / "proc")
-    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "proc/self/cgroup")
-    monkeypatch.setattr(cgroups, "_ROOT", tmp_path / "cgroup")
+
+    def read_text(path, *arguments, real=Path.read_text, **options):
+        for folder in Path("/proc"), Path("/sys/fs/cgroup"):
+            if path.is_relative_to(folder):
+                path = tmp_path / path.relative_to(folder.parent)
+        return real(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "read_text", read_text)
 
     def write(files):
         for name, text in files.items():
@@ -45,39 +61,39 @@ class TestCpuQuota:
     def test_the_tightest_of_nested_control_groups(self, write, quota, count):
         write({"proc/self/cgroup": "0::/pod/job", "cgroup/pod/cpu.max": f"{quota} 100"})
         write({"cgroup/pod/job/cpu.max": "max 100", "cgroup/cpu.max": "1200 100"})
-        assert config.n_threads() == count
+        assert threads_in_use() == count
         with rf.config_context(n_threads=5):
-            assert config.n_threads() == 5
+            assert threads_in_use() == 5
 
     @pytest.mark.parametrize(("quota", "count"), [(-1, 8), (150, 3)])
     def test_old_control_groups(self, write, quota, count):
         write({"proc/self/cgroup": "4:cpuset:/b\n3:cpu,cpuacct:/docker/a\n0::/"})
         write({"cgroup/cpu/cpu.cfs_quota_us": quota, "cgroup/cpu/cpu.cfs_period_us": 50})
-        assert config.n_threads() == count
+        assert threads_in_use() == count
 
     def test_the_files_are_read_once(self, write, tmp_path):
         write({"proc/self/cgroup": "0::/", "cgroup/cpu.max": "300 100"})
-        assert config.n_threads() == 3
+        assert threads_in_use() == 3
         (tmp_path / "cgroup/cpu.max").unlink()
-        assert config.n_threads() == 3
+        assert threads_in_use() == 3
 
 
 class TestAvailable:
     def test_without_a_container(self, write):
-        assert memory.available() == 8192e6
+        assert memory_available() == 8.19e9
 
     def test_the_tightest_of_nested_control_groups(self, write):
         write({"proc/self/cgroup": "0::/pod/job"})
         for group, limit in [("", 5000), ("pod", 3000), ("pod/job", "max")]:
             files = {"max": limit, "current": 1000, "stat": "anon 800\ninactive_file 200"}
             write({f"cgroup/{group}/memory.{name}": text for name, text in files.items()})
-        assert memory.available() == 2200
+        assert memory_available() == 2200
 
     def test_old_control_groups_mounted_at_the_containers_own(self, write):
         write({"proc/self/cgroup": "3:cpu,cpuacct:/docker/a\n2:memory:/docker/a"})
         files = {"limit_in_bytes": 900, "usage_in_bytes": 500, "stat": "total_inactive_file 50"}
         write({f"cgroup/memory/memory.{name}": text for name, text in files.items()})
-        assert memory.available() == 450
+        assert memory_available() == 450
 
     @pytest.mark.parametrize(
         ("member", "limit", "used", "prefix"),
@@ -95,12 +111,12 @@ class TestAvailable:
         stat = f"{prefix}active_file 3780000000\n{prefix}inactive_file 10000000"
         files = {limit: 4_000_000_000, used: 3_990_000_000, used.split(".")[0] + ".stat": stat}
         write({"proc/self/cgroup": member} | {f"cgroup/{k}": v for k, v in files.items()})
-        assert memory.available() == 3.8e9
+        assert memory_available() == 3.8e9
         assert rf.gram(rf.Gaussian(), np.zeros((3000, 1))).nbytes == 72e6
 
     def test_a_control_group_without_statistics(self, write):
         write({"proc/self/cgroup": "0::/", "cgroup/memory.max": 900, "cgroup/memory.current": 500})
-        assert memory.available() == 400
+        assert memory_available() == 400
 
     def test_refusal_gives_the_need_and_the_alternative(self, write):
         with pytest.raises(MemoryError, match=r"needs 80000000000 bytes.*8\.19 GB.*matvec"):

@@ -22,8 +22,6 @@ from numpy.testing import assert_allclose
 import rkhs_fast as rf
 import rkhs_fast.plot
 import rkhs_fast.sklearn as sk
-from rkhs_fast._api.running import as_start
-from rkhs_fast._data.trend import CONSTANT
 
 _rng = np.random.default_rng(0)
 X, Y = _rng.normal(size=(2, 12, 2))
@@ -250,12 +248,20 @@ def test_columns_are_matched_or_refused(name, case, kind):
 
 
 def test_a_start_is_put_in_the_order_of_the_data():
-    """A fit that converges would hide a wrong start."""
-    labels, back = ["a", "b"], slice(None, None, -1)
-    turned = (_pandas(data[:, back], labels[back]) for data in (Z, W))
-    problem = objective(lambda data: _pandas(data, labels))._problem.but(trend=CONSTANT)
-    start = as_start(rf.KernelModel(KERNEL, *turned, [2.0, 1.0]), problem)
-    assert_allclose(np.vstack([start.centers, start.weights, start.intercept]), [*Z, *W, [1, 2]])
+    """A fit that converges would hide a wrong start, but for the steps that it takes."""
+
+    def steps_from(*start):
+        return rf.fit_units(*data, init=rf.KernelModel(KERNEL, *start), **options).info.n_iter
+
+    data = _pandas(X, ["a", "b"]), _pandas(Y, ["a", "b"])
+    options = FIXED | {"loss": rf.losses.Huber(0.5), "intercept": True}
+    best = rf.fit_units(*data, **options)
+    centers, weights, b = best.centers, best.weights, best.intercept
+    turned = (_pandas(part[:, ::-1], ["b", "a"]) for part in (centers, weights))
+    fewest = steps_from(*turned, b[::-1])
+    assert fewest == steps_from(centers, weights, b)
+    assert fewest < steps_from(centers, weights[:, ::-1], b)
+    assert fewest < steps_from(centers, weights, b[::-1])
 
 
 def public_functions():

@@ -79,7 +79,8 @@ def test_gradients_at_any_shape(kernel, m, n, d, k, per_feature):
 def test_a_directional_derivative_at_larger_shapes(rng, kernel, m, n, d, k):
     X, y = make_data(rng, m, d, k=k)
     point = [rng.normal(size=(n, k)) / n, rng.normal(size=(n, d)), rng.normal(size=k)]
-    point.append(np.full(d, float(d) if kernel._has_cusp else np.sqrt(d)))
+    has_cusp = isinstance(kernel, rf.Exponential | rf.LaplacianL1)
+    point.append(np.full(d, float(d) if has_cusp else np.sqrt(d)))
     moves = [rng.normal(size=part.shape) for part in point]
 
     def slow(t):

@@ -5,6 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import reference
+from calls import diagonal
 from numpy.testing import assert_allclose
 from scipy import sparse
 
@@ -85,7 +86,7 @@ def test_each_feature_keeps_its_own_scale(family, rng):
     (features, X), scale = spread_out(5000), rng.uniform(1, 4, 5000)
     expected = reference.gram(family(scale[features]), DENSE)
     assert_allclose(family(scale)(X, X[:20]), expected[:, :20], atol=1e-12)
-    assert_allclose(family(scale)._diagonal(X), expected.diagonal())
+    assert_allclose(diagonal(family(scale), X), expected.diagonal())
 
 
 def test_the_default_gamma_counts_unused_features():

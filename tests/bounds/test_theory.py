@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import mpmath
 import numpy as np
@@ -25,13 +26,15 @@ def random_model(kernel, rng, d=2, k=None):
 def test_sup_height(kernel, rng):
     bounded = name_of(kernel) not in ("polynomial", "linear")
     expected = reference.gram(kernel, rng.normal(size=(1, 2)))[0, 0] if bounded else math.inf
-    assert kernel._diagonal_bound == pytest.approx(expected, rel=1e-14)
-    assert rf.CustomKernel(kernel)._diagonal_bound == math.inf
+    model = random_model(kernel, rng)
+    height = (theory.uniform_bound(model) / model.rkhs_norm()) ** 2
+    assert height == pytest.approx(expected, rel=1e-14)
+    assert theory.uniform_bound(random_model(rf.CustomKernel(kernel), rng)) == math.inf
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=name_of)
 def test_kernel_distance_is_the_distance_between_units(kernel, rng):
-    kernel = kernel._rescaled([0.7, 2.0, 1.3])
+    kernel = replace(kernel, length_scale=[0.7, 2.0, 1.3])
     X, Z = rng.normal(size=(6, 3)), rng.normal(size=(4, 3))
     K = reference.gram(kernel, np.vstack([X, Z]))
     expected = np.sqrt(np.maximum(K.diagonal()[:, None] + K.diagonal() - 2 * K, 0))
@@ -93,7 +96,9 @@ def test_the_bounds_are_attained(kernel, rng):
 
 @pytest.mark.parametrize("kernel", SMOOTH, ids=name_of)
 def test_lipschitz_bound_is_attained_along_the_shortest_scale(kernel):
-    dipole = rf.KernelModel(kernel._rescaled([3.0, 0.5]), [[0, 1e-4], [0, -1e-4]], [1.0, -1.0])
+    dipole = rf.KernelModel(
+        replace(kernel, length_scale=[3.0, 0.5]), [[0, 1e-4], [0, -1e-4]], [1.0, -1.0]
+    )
     slope = np.linalg.norm(dipole.predict_gradient([[0.0, 0.0]]))
     assert theory.lipschitz_bound(dipole) == pytest.approx(slope, rel=1e-3)
 

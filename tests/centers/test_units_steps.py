@@ -8,7 +8,7 @@ from reference import make_data, name_of
 
 import rkhs_fast as rf
 from rkhs_fast._centers.descent import ReducedObjective
-from rkhs_fast._centers.marquardt import GaussNewton, LevenbergMarquardt
+from rkhs_fast._centers.marquardt import GaussNewton
 from rkhs_fast._centers.mover import Mover
 from rkhs_fast._centers.plan import UnitPlan
 from rkhs_fast._centers.solve import initial_solution
@@ -35,6 +35,12 @@ def mover_and_start(X, y, kernel, learn, loss="square", n=4):
     plan = UnitPlan(n, "uniform", move=True, learn=learn)
     start = initial_solution(problem, plan, settings, None)
     return Mover(problem, plan, settings, start, 0.1), start
+
+
+def profile(kernel):
+    """The kernel's function of the distance, as GaussNewton takes it."""
+    mover, start = mover_and_start(np.eye(5), np.arange(5.0), kernel, None)
+    return mover.space(start).radial
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -72,7 +78,7 @@ def test_the_matrix_of_gauss_and_newton(rng, kernel, extra, m, n):
     v = np.r_[Z.ravel(), np.zeros(extra), W.ravel(), 0, 0]
     directions = rng.normal(size=(3, len(v)))
     JV = np.array([(f(v + 1e-6 * h) - f(v - 1e-6 * h)) / 2e-6 for h in directions])
-    units = GaussNewton(kernel._radial, Z, W, extra)
+    units = GaussNewton(profile(kernel), Z, W, extra)
     H = units.squares(inputs @ MATRIX, roots, inputs if extra == 6 else None, 0.0)
     H = np.tril(H) + np.tril(H, -1).T
     assert_allclose(directions @ H @ directions.T, JV @ JV.T, atol=2e-4 * (JV**2).sum(1).max())
@@ -80,7 +86,7 @@ def test_the_matrix_of_gauss_and_newton(rng, kernel, extra, m, n):
 
 def test_the_penalty_in_that_matrix_is_a_squared_distance(rng):
     (Z, dZ), (W, dW), kernel = rng.normal(size=(2, 3, 5)), rng.normal(size=(2, 2, 5)), rf.Gaussian()
-    H = GaussNewton(kernel._radial, Z, W, 0).squares(np.zeros((1, 3)), np.zeros((1, 2)), None, 1.0)
+    H = GaussNewton(profile(kernel), Z, W, 0).squares(np.zeros((1, 3)), np.zeros((1, 2)), None, 1.0)
     v, h = np.r_[dZ.ravel(), dW.ravel(), 0, 0], 1e-3
     weights = np.r_[(W + h * dW).T, -(W - h * dW).T] / (2 * h)
     K = reference.gram(kernel, np.r_[(Z + h * dZ).T, (Z - h * dZ).T])
@@ -98,7 +104,7 @@ def test_a_sweep_goes_downhill(rng, form, loss):
     assert last.objective < 0.8 * start.objective
 
 
-def test_second_order_steps_pay_on_data_without_noise(monkeypatch):
+def test_second_order_steps_pay_on_data_without_noise():
     def objective(rng):
         X, centers = rng.normal(size=(400, 3)), rng.normal(size=(8, 3))
         y = reference.gram(rf.Gaussian(), X, centers) @ rng.uniform(1, 2, size=8)
@@ -106,12 +112,8 @@ def test_second_order_steps_pay_on_data_without_noise(monkeypatch):
         model = rf.fit_units(X, y, rf.Gaussian(), callback=lambda s: s.n_iter == 30, **options)
         return model.info.objective
 
-    def typical():
-        return np.exp(np.mean([np.log(objective(np.random.default_rng(s))) for s in range(5)]))
-
-    both = typical()
-    monkeypatch.setattr(LevenbergMarquardt, "suits", lambda *_: False)
-    assert both < typical() / 2
+    typical = np.exp(np.mean([np.log(objective(np.random.default_rng(s))) for s in range(5)]))
+    assert typical < 1e-6  # L-BFGS alone reaches 3e-6
 
 
 @pytest.mark.parametrize("n_units", [6, 70], ids=["own", "shared"])

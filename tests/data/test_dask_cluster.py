@@ -14,7 +14,6 @@ from distributed import get_task_stream, wait
 from threadpoolctl import threadpool_info
 
 import rkhs_fast as rf
-from rkhs_fast._dask import passes
 from rkhs_fast._data.validation import as_source
 from rkhs_fast._runtime import config
 
@@ -107,11 +106,13 @@ def test_an_array_that_workers_recut_keeps_its_order(client):
     np.testing.assert_allclose(fit(recut, Y).weights, fit(X, Y).weights, rtol=1e-9)
 
 
-def test_the_cluster_gives_the_bits_of_local_threads(client, monkeypatch):
-    monkeypatch.setattr(passes, "INLINE", 0)  # the route of large arguments
-    remote = fit(LAZY_X, LAZY_Y, loss=rf.losses.Huber(1.0))
+@pytest.mark.parametrize("d", [3, 18_000], ids=["small arguments", "centres above 1 MB"])
+def test_the_cluster_gives_the_bits_of_local_threads(client, d):
+    A = da.random.default_rng(1).normal(size=(60, d), chunks=(10, d)) / np.sqrt(d)
+    options = {"loss": rf.losses.Huber(1.0), "centers": A[:8].compute()}
+    remote = fit(A, Y[:60], **options)
     with dask.config.set(scheduler="threads"):
-        local = fit(LAZY_X, LAZY_Y, loss=rf.losses.Huber(1.0))
+        local = fit(A, Y[:60], **options)
     assert np.array_equal(remote.weights, local.weights)
 
 

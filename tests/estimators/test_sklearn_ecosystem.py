@@ -12,6 +12,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import sklearn
+from calls import threads_in_use
 from joblib.externals.loky import get_reusable_executor
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
@@ -22,7 +23,6 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 import rkhs_fast as rf
-from rkhs_fast._runtime import config
 from rkhs_fast.sklearn import KernelClassifier, KernelFeatures, KernelRegressor, KernelRidge
 
 _rng = np.random.default_rng(0)
@@ -68,7 +68,7 @@ def test_a_parallel_search_does_not_oversubscribe(monkeypatch):
     grid = {"fit__kernel__length_scale": [0.01, 1.0, 1000.0], "fit__reg": [1e-4]}
     scoring = {
         "r2": "r2",
-        "threads": lambda *_: config.n_threads(),
+        "threads": lambda *_: threads_in_use(),
         "process": lambda *_: os.getpid(),
     }
     try:

@@ -12,7 +12,6 @@ from sklearn.gaussian_process.tests import test_gpr as theirs
 from sklearn.utils.estimator_checks import check_estimator
 
 from rkhs_fast.sklearn import GaussianProcessRegressor
-from rkhs_fast.sklearn._gp_kernels import translate
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::sklearn.exceptions.ConvergenceWarning",
@@ -60,6 +59,19 @@ def both(kernel, X, y, **options):
 
 
 @pytest.mark.parametrize("kernel", TRANSLATED + OTHERS, ids=str)
+def test_only_an_unknown_kernel_computes_its_own_matrices(rng, monkeypatch, kernel):
+    X = rng.normal(size=(9, 1 if "Sine" in str(kernel) else 3))
+    gp = GaussianProcessRegressor(kernel, optimizer=None, alpha=0.1).fit(X, X[:, 0])
+    calls, compute = [], type(kernel).__call__
+    monkeypatch.setattr(
+        type(kernel), "__call__", lambda *a, **k: calls.append(a) or compute(*a, **k)
+    )
+    gp.log_marginal_likelihood(kernel.theta, eval_gradient=True)
+    gp.predict(X, return_std=True)
+    assert bool(calls) == any(kernel is other for other in OTHERS)
+
+
+@pytest.mark.parametrize("kernel", TRANSLATED + OTHERS, ids=str)
 @pytest.mark.parametrize("outputs", [(), (1,), (3,)], ids=str)
 def test_the_same_numbers(rng, kernel, outputs):
     d = 1 if "Sine" in str(kernel) else 3
@@ -70,7 +82,6 @@ def test_the_same_numbers(rng, kernel, outputs):
     )
     alpha = rng.uniform(0.1, 1, 30) if outputs else 0.1
     ours, peer = both(kernel, X, y, optimizer=None, alpha=alpha, normalize_y=outputs == (3,))
-    assert (translate(kernel, X, kernel.theta) is None) == any(kernel is k for k in OTHERS)
     theta = kernel.theta + 0.3 * rng.normal(size=kernel.n_dims)
     for method, argument, options in [
         ("log_marginal_likelihood", theta, {"eval_gradient": True}),
@@ -98,7 +109,8 @@ def test_the_same_fit_within_bounds_from_a_frame(rng):
     ours, peer = both(kernel, X, y, n_restarts_optimizer=1, random_state=0)
     assert_allclose(ours.kernel_.theta, peer.kernel_.theta, atol=1e-3)
     assert ours.kernel_.k1.k2.length_scale[1] == pytest.approx(20)
-    assert vars(ours).keys() - {"_feature_names", "_target_names"} == vars(peer).keys()
+    assert vars(ours).keys() >= vars(peer).keys()
+    assert all(name.startswith("_") for name in vars(ours).keys() - vars(peer).keys())
     assert_allclose(pickle.loads(pickle.dumps(ours)).predict(X), peer.predict(X), atol=1e-4)
 
 

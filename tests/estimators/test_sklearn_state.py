@@ -12,13 +12,7 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 import rkhs_fast as rf
-from rkhs_fast.sklearn import (
-    KernelClassifier,
-    KernelFeatures,
-    KernelRegressor,
-    KernelRidge,
-    _classifier,
-)
+from rkhs_fast.sklearn import KernelClassifier, KernelFeatures, KernelRegressor, KernelRidge
 
 X = np.random.default_rng(0).normal(size=(30, 2))
 Y = np.digitize(X[:, 0], [-0.5, 0.5])
@@ -85,32 +79,37 @@ def test_a_list_of_masked_rows_is_refused(estimator):
         output(clone(estimator).fit(X, Y), rows)
 
 
-def test_one_against_one_never_holds_every_pair_for_every_row(rng, monkeypatch):
-    monkeypatch.setattr(_classifier, "_BLOCK", 1 << 16)
+def test_one_against_one_never_holds_every_pair_for_every_row(rng):
     fitted = KernelClassifier(KERNEL, reg=1e-3, multi_class="ovo").fit(X, np.arange(30) // 2)
-    queries = rng.normal(size=(40000, 2))  # 34 MB for all 105 pairs
+    queries = rng.normal(size=(150_000, 2))  # 126 MB for all 105 pairs
     for method in (fitted.predict, fitted.decision_function):
         tracemalloc.start()
         try:
             result, peak = method(queries), tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-        assert peak < result.nbytes + 3e6
+        assert peak < result.nbytes + 6e7
 
 
-@pytest.mark.parametrize("labels", [np.array(["x", "yy", "zzz"])[Y], Y > 0], ids=["three", "two"])
-@pytest.mark.parametrize("form", [np.asarray, sparse.csc_array])
-def test_blocks_of_queries_change_no_result(labels, form, rng, monkeypatch):
+@pytest.mark.parametrize(
+    ("labels", "count", "form"),
+    [
+        (np.array(["x" * (1 + i // 2) for i in range(30)]), 21_000, np.asarray),
+        (np.arange(30) // 2, 21_000, sparse.csc_array),
+        (Y > 0, 1_100_000, np.asarray),
+    ],
+    ids=["strings", "sparse", "two"],
+)
+def test_blocks_of_queries_change_no_result(labels, count, form, rng):
+    """The queries have more than 2^21 scores, which is more than one block holds."""
     fitted = KernelClassifier(KERNEL, reg=1e-3, loss="logistic", multi_class="ovo").fit(X, labels)
-    queries = rng.normal(size=(100, 2))
-    methods = fitted.decision_function, fitted.predict_proba, fitted.predict_log_proba
-    best, expected = fitted.predict(queries), [method(queries) for method in methods]
-    monkeypatch.setattr(_classifier, "_BLOCK", 1)
-    assert_array_equal(fitted.predict(form(queries)), best, strict=True)
-    for method, values in zip(methods, expected, strict=True):
-        assert_allclose(method(form(queries)), values, atol=1e-12)
-    queries[77, 1] = np.nan
-    with pytest.raises(ValueError, match=r"X\[77, 1\] is NaN"):
+    few, picks = rng.normal(size=(100, 2)), rng.integers(100, size=count)
+    queries, some = few[picks], slice(None, None, count // 21_000)
+    assert_array_equal(fitted.predict(form(queries)), fitted.predict(few)[picks], strict=True)
+    for method in fitted.decision_function, fitted.predict_proba, fitted.predict_log_proba:
+        assert_allclose(method(form(queries))[some], method(few)[picks[some]], atol=1e-12)
+    queries[-1, 1] = np.nan
+    with pytest.raises(ValueError, match=rf"X\[{count - 1}, 1\] is NaN"):
         fitted.predict(form(queries))
 
 

@@ -202,7 +202,6 @@ def test_extended_equals_factoring_again(rng, sizes):
     found, expected = (factor.log_likelihood_and_grad(y) for factor in (M, whole))
     for name, value in vars(expected).items():
         np.testing.assert_allclose(getattr(found, name), value, rtol=1e-7, atol=1e-9)
-    assert len(M._factor.bands) <= 8
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
@@ -235,6 +234,5 @@ def test_extended_by_rows_that_need_jitter(rng):
 def test_the_variances_of_many_rows_are_those_of_few(rng, noise, inverted):
     X, X_new = rng.normal(size=(700, 3)), rng.normal(size=(600, 3))
     M = rf.factorize(X, rf.Gaussian(2.0), noise=noise)
-    assert (0 in M._factor.block_inverses()) == inverted
     few = np.hstack([M.variance(part) for part in np.split(X_new, 3)])
     np.testing.assert_allclose(M.variance(X_new), few, rtol=1e-4 * (not inverted), atol=2e-14)

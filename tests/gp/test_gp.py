@@ -14,7 +14,6 @@ from scipy import optimize, sparse
 
 import rkhs_fast as rf
 from rkhs_fast._data.validation import as_problem
-from rkhs_fast._gp import variational
 from rkhs_fast._runtime.clock import Clock
 from rkhs_fast._selection import bound
 from rkhs_fast._selection.learner import ParameterSpace
@@ -102,12 +101,9 @@ def test_a_kernel_in_the_wrong_units_is_only_one_start(rng, kernel):
     assert 0.005 < plain.noise < 0.02
 
 
-@pytest.mark.parametrize("sample", [800, 80], ids=["whole", "from a sample"])
-def test_a_signal_that_no_start_sees_is_not_taken_for_noise(monkeypatch, sample):
-    rng = np.random.default_rng(0)
-    X = rng.random((80 if sample > 80 else 170, 10))
-    y = np.sin(14 * X[:, 0]) + 0.1 * rng.normal(size=len(X))
-    monkeypatch.setattr("rkhs_fast._selection.process._SAMPLE", sample)
+def test_a_signal_that_no_start_sees_is_not_taken_for_noise(rng):
+    X = rng.random((80, 10))
+    y = np.sin(14 * X[:, 0]) + 0.1 * rng.normal(size=80)
     X_new = rng.random((50, 10))
     assert np.std(rf.fit_gp(X, y).predict(X_new) - np.sin(14 * X_new[:, 0])) < 0.15
 
@@ -240,31 +236,37 @@ class TestBeliefs:
         assert_allclose(found, optimize.minimize(fall, found + 0.3).x, atol=0.01)
 
 
-def test_a_failed_trial_does_not_end_the_search(rng, monkeypatch):
-    X, y = wave(rng)
-    best, point, calls = rf.fit_gp(X, y, prior=None), ParameterSpace.point, iter(range(9999))
+def test_a_failed_trial_does_not_end_the_search(rng):
+    def with_holes(parameters):
+        """Flat, but for a third of all points. The start is not among those."""
+        failed.append(round(1e3 * parameters.sum()) % 3 == 0)
+        return -np.inf if failed[-1] else 0.0
 
-    def fails_at_times(*arguments):
-        if arguments[1].any() and next(calls) % 3 == 1:
-            raise ValueError("not positive definite")
-        return point(*arguments)
-
-    monkeypatch.setattr(ParameterSpace, "point", fails_at_times)
-    assert rf.fit_gp(X, y, prior=None).log_likelihood == pytest.approx(
-        best.log_likelihood, abs=1e-3
-    )
+    (X, y), failed = wave(rng), []
+    found, best = (rf.fit_gp(X, y, prior=prior).log_likelihood for prior in (with_holes, None))
+    assert any(failed)
+    assert found == pytest.approx(best, abs=1e-3)
 
 
-def test_a_start_from_a_sample_reaches_the_same_maximum(rng, monkeypatch):
-    X, y = wave(rng, 200)
-    noise = rng.uniform(0.005, 0.02, 200)
-    expected = [
-        rf.fit_gp(X, y, noise=level, prior=None).log_likelihood for level in ("auto", noise)
-    ]
-    monkeypatch.setattr("rkhs_fast._selection.process._SAMPLE", 30)
-    found = [rf.fit_gp(X, y, noise=level, prior=None).log_likelihood for level in ("auto", noise)]
-    assert_allclose(found, expected, atol=1e-3)
-    assert rf.fit_gp(X, np.arange(200) == 7).predict(X).shape == (200,)
+@pytest.mark.parametrize("each", [False, True])
+def test_a_start_from_a_sample_reaches_the_maximum_on_all_the_rows(rng, each):
+    X, y = wave(rng, 900)  # starts are compared on 800 rows
+    noise = rng.uniform(0.005, 0.02, 900) if each else "auto"
+    gp = rf.fit_gp(X, y, rf.Gaussian(), noise=noise, prior=None)
+
+    def value(step):
+        kernel = gp.kernel.with_parameters(gp.kernel.parameters + step[:2])
+        level = noise if each else gp.noise * np.exp(step[2])
+        return rf.fit_gp(X, y, kernel, noise=level, learn=False).log_likelihood
+
+    steps = 0.01 * np.eye(3)[: 2 if each else 3]
+    assert max(map(value, [*steps, *-steps])) < gp.log_likelihood + 1e-4
+
+
+def test_a_sample_that_misses_the_only_event(rng):
+    X = rng.normal(size=(20_000, 2))
+    gp = rf.fit_gp(X, np.arange(20_000) == 7, n_units=2, tol=0.1)
+    assert_allclose(gp.predict(X[:9]), 0, atol=0.01)
 
 
 def test_the_bound_rises_to_the_likelihood(rng):
@@ -278,21 +280,30 @@ def test_the_bound_rises_to_the_likelihood(rng):
 
 
 @pytest.mark.parametrize("each", [False, True])
-def test_a_sweep_of_batches_gains_on_all_the_rows_or_is_dropped(rng, monkeypatch, each):
+def test_a_sweep_of_batches_gains_on_all_the_rows(rng, each):
     X = rng.normal(size=(3100, 4))
     y = np.sin(X[:, 0] * X[:, 1]) + X[:, 2] * X[:, 3] + 0.1 * rng.normal(size=3100)
-    noise = rng.uniform(0.1, 0.3, 3100) if each else "auto"
+    variances = rng.uniform(0.1, 0.3, 3100)
 
-    def value():
+    def bound_per_row(m):
+        options = {"noise": variances[:m] if each else "auto", "n_units": 16, "max_iter": 1}
         with pytest.warns(rf.ConvergenceWarning):
-            return rf.fit_gp(X, y, noise=noise, n_units=16, max_iter=1).log_likelihood
+            return (
+                rf.fit_gp(X[:m], y[:m], 4 * rf.Gaussian(3.0), learn=False, **options).log_likelihood
+                / m
+            )
 
-    monkeypatch.setattr("rkhs_fast._selection.process._SAMPLE", 100)
-    swept = value()
-    monkeypatch.setattr(bound, "_RATE", 1e4)
-    failed = value()
-    monkeypatch.setattr(bound, "_FEWEST_BATCHES", 99)
-    assert swept - 500 > failed == value()
+    # A sweep needs three batches of 1024 rows.
+    assert bound_per_row(3100) > bound_per_row(3050) + 0.1
+
+
+@pytest.mark.filterwarnings("ignore::rkhs_fast.ConvergenceWarning")
+def test_a_sweep_that_loses_is_dropped(rng):
+    """The rows lie at 16 points, which are the first centres and the best."""
+    X = np.tile(points := rng.normal(size=(16, 4)), (200, 1))
+    y = X[:, 0] + 0.01 * rng.normal(size=3200)
+    gp = rf.fit_gp(X, y, rf.Gaussian(), noise=1e-4, learn=False, n_units=16, max_iter=1)
+    assert_allclose(np.sort(gp.model.centers, axis=0), np.sort(points, axis=0), atol=1e-5)
 
 
 def test_a_batch_stands_for_all_the_rows(rng):
@@ -359,16 +370,25 @@ def test_saving_and_pickling(rng, tmp_path, n_units, k):
 
 
 @pytest.mark.parametrize("name", ["gp_exact", "gp_units"])
-def test_files_and_pickles_of_version_2_open(name, monkeypatch):
-    monkeypatch.setattr(variational, "_NEGLIGIBLE", np.inf)  # that version added no centres
+def test_files_and_pickles_of_version_2_open(name):
     folder = Path(__file__).parents[1] / "fixtures" / "v2"
     expected = json.loads((folder / "processes.json").read_text())
     unpickled = pickle.loads((folder / "processes.pickle").read_bytes())[name]
+    X, y, answers = expected["X"], expected["y"], expected[name]["predictions"]
     for gp in (rf.load(folder / f"{name}.npz"), unpickled):
-        more = gp.updated(X := expected["X"], expected["y"], noise=0.1)
-        found = [gp.predict(X), gp.std(X), more.predict(X), more.std(X)]
-        assert_allclose(found, expected[name]["predictions"], rtol=1e-9)
-        assert more.log_likelihood == pytest.approx(expected[name]["log_likelihood"], rel=1e-9)
+        assert_allclose([gp.predict(X), gp.std(X)], answers[:2], rtol=1e-9)
+        noise, after, value = 0.1, answers[2:], expected[name]["log_likelihood"]
+        if name == "gp_units":
+            # Version 2 added no centres in an update. Rows that say nothing add none either, and
+            # have the posterior solved again from the file's sums.
+            noise, after = 1e14, answers[:2]
+            value = (
+                gp.log_likelihood
+                - len(X) * np.log(2 * np.pi * noise * gp.output_scales**2).sum() / 2
+            )
+        more = gp.updated(X, y, noise=noise)
+        assert_allclose([more.predict(X), more.std(X)], after, rtol=1e-9)
+        assert more.log_likelihood == pytest.approx(value, rel=1e-9)
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,6 @@ def test_against_the_reference(n_units, m, by_row, intercept):
     (X, Y), noise = rows(m), np.linspace(0.01, 0.05, m) if by_row else 0.02
     for gp in copies(made(X, Y, n_units, noise, intercept=intercept)):
         check(gp, X, Y, np.multiply.outer(noise, FACTORS), n_units)
-        assert len(gp._posterior) == 2
         assert f"one per {'row' if by_row else 'output'}" in repr(gp)
         assert_allclose(gp.model.info.reg, FACTORS / np.sum(1 / np.full(m, noise)))
 
@@ -133,9 +132,10 @@ def test_bad_noise_for_an_update(n_units):
         gp.updated(*more, noise=0.3).updated(*more)
 
 
-def test_each_factorisation_counts_towards_the_memory():
-    with rf.config_context(max_memory=3e7), pytest.raises(MemoryError, match="3 levels of noise"):
-        made(*rows(2000), None, factors=np.array([1.0, 2.0, 3.0]))
+@pytest.mark.parametrize(("factors", "count"), [([1.0, 2.0, 3.0], 3), (FACTORS, 2)])
+def test_each_level_of_noise_takes_the_memory_of_one_factorisation(factors, count):
+    with rf.config_context(max_memory=3e7), pytest.raises(MemoryError, match=f"{count} levels of"):
+        made(*rows(2000), None, factors=np.array(factors))
 
 
 def test_the_band_for_y_has_the_outputs_noise():

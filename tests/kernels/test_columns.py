@@ -5,11 +5,11 @@ import dataclasses
 import numpy as np
 import pytest
 import reference
+from internals import columns_of, pointwise_of
 from scipy import sparse
 
 import rkhs_fast as rf
 from rkhs_fast.kernels._columns import StoredColumns, Targets
-from rkhs_fast.losses import _as_loss
 
 
 def slope(function, at, direction, h=1e-6):
@@ -32,11 +32,11 @@ def assert_sums(rng, kernel, loss, m, n, d, k):
         return p @ reference.loss(loss, f, y)
 
     def sums(*wrt):
-        return kernel._columns(point["centers"]).loss_sums(
+        return columns_of(kernel, point["centers"]).loss_sums(
             X, Targets(y, p, 1.0), point["weights"], point["intercept"], pointwise, wrt
         )
 
-    pointwise = _as_loss(loss)._pointwise()
+    pointwise = pointwise_of(loss)
     together = sums("weights", "centers", "parameters")
     assert together.value == pytest.approx(value(**point), rel=1e-12)
     for name, at in point.items():
@@ -66,10 +66,13 @@ def test_rows_split_into_tasks(rng):
 @pytest.mark.parametrize("loss", reference.LOSSES, ids=reference.name_of)
 def test_sparse_and_custom_columns_agree_with_the_tiles(rng, loss):
     X, y = reference.make_data(rng, 40, 3, loss, 2)
-    arguments = Targets(y, rng.random(40), 0.1), y[:6], np.ones(2), _as_loss(loss)._pointwise()
+    arguments = Targets(y, rng.random(40), 0.1), y[:6], np.ones(2), pointwise_of(loss)
     kernel, Z = rf.Matern(), X[:6] + 0.1
-    expected = kernel._columns(Z).loss_sums(X, *arguments, ["weights"])
-    for columns in (kernel._columns(sparse.csr_array(Z)), rf.CustomKernel(kernel)._columns(Z)):
+    expected = columns_of(kernel, Z).loss_sums(X, *arguments, ["weights"])
+    for columns in (
+        columns_of(kernel, sparse.csr_array(Z)),
+        columns_of(rf.CustomKernel(kernel), Z),
+    ):
         found = columns.loss_sums(X, *arguments, ["weights"])
         for name in ("value", "d_intercept", "d_weights"):
             np.testing.assert_allclose(getattr(found, name), getattr(expected, name), atol=1e-12)
@@ -80,7 +83,7 @@ def test_sparse_and_custom_columns_agree_with_the_tiles(rng, loss):
 def test_the_symmetric_product_on_one_triangle(rng, form, k):
     Z, W = rng.normal(size=(2100, 2)), rng.normal(size=(2100, k))
     kernel = rf.Linear() if form == "dense" else rf.CustomKernel(lambda A, B: A @ B.T)
-    np.testing.assert_allclose(kernel._columns(Z).symmetric_product(W), Z @ (Z.T @ W), atol=1e-9)
+    np.testing.assert_allclose(columns_of(kernel, Z).symmetric_product(W), Z @ (Z.T @ W), atol=1e-9)
 
 
 def test_gradients_in_distant_clusters_are_those_of_each_alone(simd, rng):
@@ -89,7 +92,7 @@ def test_gradients_in_distant_clusters_are_those_of_each_alone(simd, rng):
 
     def sums(X, Z, W):
         T, wrt = np.ones((len(X), 1)), ["centers", "rows", "parameters"]
-        return rf.Gaussian(5.0)._columns(Z).pairing(X, T, W, wrt)
+        return columns_of(rf.Gaussian(5.0), Z).pairing(X, T, W, wrt)
 
     both, apart = sums(*map(np.vstack, (X, Z, W))), list(map(sums, X, Z, W))
     for name, join in [("d_centers", np.vstack), ("d_rows", np.vstack), ("d_parameters", sum)]:
@@ -97,12 +100,13 @@ def test_gradients_in_distant_clusters_are_those_of_each_alone(simd, rng):
         np.testing.assert_allclose(getattr(both, name), expected, rtol=1e-9, atol=1e-10)
 
 
-@pytest.mark.parametrize("form", ["dense", "custom", "stored"])
+@pytest.mark.parametrize("form", ["dense", "sparse", "custom", "stored"])
 @pytest.mark.parametrize(("m", "height"), [(30, 48), (333, 96)])
 def test_a_fold_adds_each_row_to_its_place(simd, rng, form, m, height):
     X, Z, T, factors = (rng.normal(size=s) for s in [(m, 2), (37, 2), (m, 2), m])
     K, kernel = reference.gram(rf.Matern(), X, Z), rf.Matern()
-    columns = (rf.CustomKernel(kernel) if form == "custom" else kernel)._columns(Z)
+    X, Z = map(sparse.csr_array, (X, Z)) if form == "sparse" else (X, Z)
+    columns = columns_of(rf.CustomKernel(kernel) if form == "custom" else kernel, Z)
     if form == "stored":
         columns, X = StoredColumns(columns.symmetric_gram()), K
     folded, expected = np.zeros((2, height, 37))
@@ -114,7 +118,7 @@ def test_a_fold_adds_each_row_to_its_place(simd, rng, form, m, height):
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (3, 9, 1), (103, 37, 1), (103, 37, 3)])
 def test_stored_columns_agree_with_the_tiles(simd, rng, m, n, k):
     X, Z, y, W = (rng.normal(size=s) for s in [(m, 2), (n, 2), (m, k), (n, k)])
-    tiled, square = rf.Matern()._columns(Z), _as_loss("square")._pointwise()
+    tiled, square = columns_of(rf.Matern(), Z), pointwise_of("square")
     for targets in Targets(y, rng.random(m), 0.1), Targets(None, None, 0.1):
         arguments = targets, W, rng.normal(size=k), square, ["weights"]
         found = StoredColumns(tiled.symmetric_gram()).loss_sums(tiled.gram(X), *arguments)
@@ -128,6 +132,6 @@ def test_the_normal_product_in_float32(simd, rng, kernel, k):
     X, Z, theta = rng.normal(size=(130, 2)), rng.normal(size=(71, 2)), rng.normal(size=(72, k))
     A, weight = np.column_stack([rf.gram(kernel, X, Z), np.ones(130)]), rng.random(130)
     targets = Targets(None, 1e60 * weight, 1e-60)
-    found = kernel._columns(Z, np.dtype("f")).normal_product(X, targets, 1e-70 * theta)
+    found = columns_of(kernel, Z, np.dtype("f")).normal_product(X, targets, 1e-70 * theta)
     expected = A.T @ (weight[:, None] * A) @ theta
     np.testing.assert_allclose(1e70 * found, expected, atol=1e-5 * abs(expected).max())

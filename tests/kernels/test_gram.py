@@ -5,12 +5,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import reference
+from calls import shown
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
 import rkhs_fast as rf
-from rkhs_fast._native import tiles
 
 TOLERANCE = {np.float64: 1e-12, np.float32: 1e-5}
 every_kernel = pytest.mark.parametrize("kernel", reference.KERNELS, ids=reference.name_of)
@@ -219,7 +219,7 @@ def test_subnormals_are_not_left_flushed(simd):
 
 
 def test_the_variants_end_with_the_portable_one():
-    assert tiles.available()[-1] == "portable"
+    assert shown("SIMD").endswith(" portable)")
 
 
 class TestOut:

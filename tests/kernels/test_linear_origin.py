@@ -8,12 +8,12 @@ import calls
 import numpy as np
 import pytest
 import reference
+from calls import diagonal
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import rkhs_fast as rf
 from rkhs_fast import sklearn
-from rkhs_fast.kernels._scaling import centred
 
 NOW = 1.7e9
 ORIGIN = np.array([NOW, 0.0])
@@ -65,7 +65,7 @@ def test_values(rng, origin, rows, centers):
     alone = rf.Linear((1.5, 0.5), origin=origin)
     for kernel in alone, alone * rf.Gaussian() + alone.on([1, 0]):
         assert_allclose(kernel(rows(X), centers(Z)), reference.gram(kernel, X, Z), 1e-5, 1e-5)
-        assert_allclose(kernel._diagonal(rows(X)), reference.gram(kernel, X).diagonal())
+        assert_allclose(diagonal(kernel, rows(X)), reference.gram(kernel, X).diagonal())
 
 
 @each_form
@@ -114,6 +114,9 @@ def test_frameworks(rng, framework):
 
 @pytest.mark.parametrize("held", [np.asarray, sparse.csr_array])
 def test_only_terms_and_only_far_features_are_centred(held):
+    def centred(kernel, X):
+        return rf.fit_exact(X, np.arange(6) % 2, kernel, reg=100.0, intercept=True).kernel
+
     X = held(np.array([[99.0, 4.0, 0.1, 0.0], [101.0, 6.0, 0.1, 0.0]] * 3))
     line, curve, moved = rf.Linear(), rf.Gaussian(), rf.Linear(origin=(100, 0, 0.1, 0))
     assert centred(line, X) == moved
@@ -128,7 +131,7 @@ def test_only_terms_and_only_far_features_are_centred(held):
         curve * (line + curve).on(0),
         rf.Linear(origin=0) + rf.Polynomial(),
     ):
-        assert centred(kernel, X) is kernel
+        assert centred(kernel, X) == kernel
 
 
 def season(rng, step):

@@ -8,6 +8,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import reference
+from internals import dimension
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import make_data, name_of
 from scipy import sparse
@@ -264,7 +265,7 @@ def test_theory_holds_for_random_nestings(seed):
     assert abs(f).max() <= slack * theory.uniform_bound(model) + 1e-7
     slopes = np.linalg.norm(model.predict_gradient(X), axis=1)
     assert slopes.max() <= slack * theory.lipschitz_bound(model) + 1e-7
-    assert np.linalg.matrix_rank(K, hermitian=True, tol=1e-10 * K.max()) <= kernel._dimension(2)
+    assert np.linalg.matrix_rank(K, hermitian=True, tol=1e-10 * K.max()) <= dimension(kernel, 2)
 
 
 def test_theory_says_what_it_does_not_know():

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import reference
+from calls import diagonal
+from internals import columns_of
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import assert_slopes
 from scipy import sparse
@@ -42,7 +44,7 @@ def test_random_nestings(simd, seed):
     assert_allclose(kernel(sparse.csr_array(X), sparse.csr_array(Z)), K, **close)
     assert_allclose(rf.matvec(kernel, X, Z, W), K @ W, **close)
     for rows in (X, sparse.csr_array(X)):
-        assert_allclose(kernel._diagonal(rows), reference.gram(kernel, X).diagonal(), rtol=1e-11)
+        assert_allclose(diagonal(kernel, rows), reference.gram(kernel, X).diagonal(), rtol=1e-11)
     single = kernel(X.astype("f"), Z.astype("f"))
     assert single.dtype == np.float32
     assert_allclose(single, K, atol=1e-4 * np.abs(K).max())
@@ -85,7 +87,7 @@ def test_a_formula_too_large_to_keep_is_evaluated_again(rng):
 @pytest.mark.parametrize("kernel", [rf.Gaussian(), *reference.NESTED], ids=reference.name_of)
 def test_spans_add_up_and_each_gradient_stands_alone(rng, kernel):
     X, Z, G = rng.normal(size=(20, 2)), rng.normal(size=(150, 2)), rng.normal(size=(20, 150))
-    columns = kernel._columns(Z)
+    columns = columns_of(kernel, Z)
     whole = columns.contract(X, G, EVERYTHING)
     assert whole.value == pytest.approx(np.sum(G * reference.gram(kernel, X, Z)))
     for name in EVERYTHING:

@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 import reference
+from internals import as_loss, balanced, dual, feasible, pointwise_of
 from scipy import optimize
 
 import rkhs_fast as rf
 from rkhs_fast._native import pointwise
-from rkhs_fast.losses import KinkedLoss, Smoothed, _as_loss
+from rkhs_fast.losses import KinkedLoss, Smoothed
 
-LOSSES = [_as_loss(loss) for loss in [*reference.LOSSES, "poisson"]]
+LOSSES = [as_loss(loss) for loss in [*reference.LOSSES, "poisson"]]
 KINKED = [loss for loss in LOSSES if isinstance(loss, KinkedLoss)]
 every_loss = pytest.mark.parametrize("loss", LOSSES, ids=reference.name_of)
 every_kinked = pytest.mark.parametrize("loss", KINKED, ids=reference.name_of)
@@ -24,7 +25,7 @@ def draw(rng, loss, m=200):
 
 
 def evaluate(loss, f, y):
-    return loss._pointwise().evaluate(f, y)
+    return pointwise_of(loss).evaluate(f, y)
 
 
 @every_loss
@@ -52,23 +53,23 @@ def test_derivatives(rng, loss):
 def test_the_dual_touches_the_loss_at_its_own_slope_and_is_below_it_elsewhere(rng, loss):
     f, y = draw(rng, loss)
     values, slopes, _ = evaluate(loss, f, y)
-    np.testing.assert_allclose(loss._feasible(-slopes, y), -slopes, atol=1e-15)
-    np.testing.assert_allclose((loss._dual(-slopes, y) + slopes * f).sum(1), values, atol=1e-13)
-    alpha = loss._feasible(2 * rng.normal(size=y.shape), y)
-    assert ((loss._dual(alpha, y) - alpha * f).sum(1) <= values + 1e-13).all()
+    np.testing.assert_allclose(feasible(loss, -slopes, y), -slopes, atol=1e-15)
+    np.testing.assert_allclose((dual(loss, -slopes, y) + slopes * f).sum(1), values, atol=1e-13)
+    alpha = feasible(loss, 2 * rng.normal(size=y.shape), y)
+    assert ((dual(loss, alpha, y) - alpha * f).sum(1) <= values + 1e-13).all()
 
 
 @every_loss
 def test_the_dual_is_the_least_of_the_tilted_loss(rng, loss):
-    y = draw(rng, loss, 4)[1]
-    y = y if loss._coupled else y[:, :1].copy()
-    alpha = 0.9 * loss._feasible(rng.normal(size=y.shape), y)
-    for a, target, psi in zip(alpha, y, loss._dual(alpha, y).sum(1), strict=True):
+    y, coupled = draw(rng, loss, 4)[1], loss == rf.losses.Softmax()
+    y = y if coupled else y[:, :1].copy()
+    alpha = 0.9 * feasible(loss, rng.normal(size=y.shape), y)
+    for a, target, psi in zip(alpha, y, dual(loss, alpha, y).sum(1), strict=True):
 
         def tilted(f, a=a, target=target):
             return reference.loss(loss, np.reshape(f, (1, -1)), target[None])[0] + np.sum(a * f)
 
-        if loss._coupled:
+        if coupled:
             found = optimize.minimize(tilted, np.zeros(3), tol=1e-10)
         else:
             found = optimize.minimize_scalar(tilted, bounds=(-40, 40), options={"xatol": 1e-9})
@@ -78,11 +79,10 @@ def test_the_dual_is_the_least_of_the_tilted_loss(rng, loss):
 @every_loss
 def test_balanced_multipliers_are_feasible_and_have_zero_mean(rng, loss):
     y = draw(rng, loss)[1]
-    alpha = loss._feasible(rng.normal([0.5, 0, -1], size=y.shape), y)
-    up, down = np.maximum(alpha, 0).mean(0), np.maximum(-alpha, 0).mean(0)
-    balanced = loss._balanced(alpha, y, up, down, y.mean(0))
-    np.testing.assert_allclose(balanced.mean(0), 0, atol=1e-15)
-    np.testing.assert_allclose(loss._feasible(balanced, y), balanced, atol=1e-15)
+    alpha = feasible(loss, rng.normal([0.5, 0, -1], size=y.shape), y)
+    alpha = balanced(loss, alpha, y)
+    np.testing.assert_allclose(alpha.mean(0), 0, atol=1e-15)
+    np.testing.assert_allclose(feasible(loss, alpha, y), alpha, atol=1e-15)
 
 
 @every_kinked
@@ -90,7 +90,7 @@ def test_a_rounded_kink_tends_to_the_true_one_with_feasible_slopes(rng, loss):
     f, y = draw(rng, loss)
     for width in 1.0, 1e-4, 1e-9:
         values, slopes, _ = evaluate(Smoothed(loss, width), f, y)
-        np.testing.assert_allclose(loss._feasible(-slopes, y), -slopes, atol=1e-15)
+        np.testing.assert_allclose(feasible(loss, -slopes, y), -slopes, atol=1e-15)
         np.testing.assert_allclose(values, reference.loss(loss, f, y), atol=100 * width)
 
 

@@ -20,8 +20,7 @@ from scipy import sparse
 
 import rkhs_fast as rf
 from rkhs_fast import losses
-from rkhs_fast._model import archive as _archive
-from rkhs_fast._model import info as _info
+from rkhs_fast._model.archive import write as write_archive
 
 V1, V2, V3 = (Path(__file__).parents[1] / "fixtures" / version for version in ("v1", "v2", "v3"))
 Z = np.array([[0.5, 0.0, -1.0], [0.0, 0.0, 0.0], [1.5, 0.25, 0.0]])
@@ -172,19 +171,23 @@ def test_sparse_corner_cases(centers, path):
     assert_same(rf.load(path), model)
 
 
-def test_the_format_covers_the_record():
-    assert {"loss", *_info._STORED} == {field.name for field in dataclasses.fields(rf.FitInfo)}
+def test_the_format_covers_the_record(path):
+    MODELS["full"].save(path)
+    with np.load(path) as file:
+        assert {f"info.{field.name}" for field in dataclasses.fields(rf.FitInfo)} <= set(file)
 
 
-def test_the_limit_on_nesting(path, monkeypatch):
+def test_the_limit_on_nesting(path):
     deepest = sum(rf.Gaussian(1.0 + i) for i in range(257))
     rf.KernelModel(deepest, Z, W).save(path)
     assert rf.load(path).kernel == deepest
     with pytest.raises(ValueError, match="nested more than 256 deep"):
         rf.KernelModel(2 * deepest, Z, W).save(path)
-    monkeypatch.setattr(_archive, "NESTING", 255)
-    with pytest.raises(ValueError, match=r"damaged.*nested more than 255 deep"):
-        rf.load(path)
+    with np.load(path) as file:
+        inner = {f"kernel.{name}": file[name] for name in file if name.startswith("kernel")}
+    outer = {"kernel": "Amplified", "kernel.amplitude": 2.0, "kernel.length_scale": None}
+    with pytest.raises(ValueError, match=r"damaged.*nested more than 256 deep"):
+        rf.load(rewritten(path, "bare", inner | outer))
 
 
 def test_file_objects(path):
@@ -198,22 +201,14 @@ def test_file_objects(path):
         rf.load(None)
 
 
-def test_other_kinds_hold_models_and_fields_of_their_own(path):
-    def build(file):
-        models = file.part("models")
-        assert "absent" not in file
-        assert file.value("classes", np.str_, (1,)).tolist() == ["no", "yes"]
-        return {name: rf.KernelModel._loaded(models.part(name)) for name in models.names}
-
-    models = {name: model._saved() for name, model in MODELS.items()}
-    _archive.write(path, "committee", {"classes": ["no", "yes"], "absent": None, "models": models})
-    loaded = _archive.read(path, {"committee": build})
-    for name, model in MODELS.items():
-        assert_same(loaded[name], model)
-    with pytest.raises(ValueError, match="of the kind 'committee'"):
-        rf.load(path)
+def test_python_objects_are_never_written(path):
     with pytest.raises(TypeError, match="classes cannot be saved"):
-        _archive.write(path, "committee", {"classes": [None, 1]})
+        write_archive(path, "committee", {"classes": [None, 1]})
+
+
+def test_a_file_of_an_unknown_kind(path):
+    with pytest.raises(ValueError, match="of the kind 'committee'"):
+        rf.load(rewritten(path, "bare", {"kind": "committee"}))
 
 
 @pytest.mark.parametrize(
@@ -285,9 +280,10 @@ def test_a_failed_save_leaves_the_old_file(error, path, monkeypatch):
 
 @linux_only
 def test_a_killed_save_leaves_nothing_behind(path):
-    if (file := _archive._unnamed_file(path.parent)) is None:
+    try:
+        os.close(os.open(path.parent, os.O_TMPFILE | os.O_WRONLY))
+    except OSError:
         pytest.skip("this file system has no files without a name")
-    file.close()
     MODELS["bare"].save(path)
     before = path.read_bytes()
     killed = python(f"""

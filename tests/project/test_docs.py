@@ -72,7 +72,7 @@ def scratch(tmp_path, monkeypatch):
 def test_the_examples_are_found():
     assert len(python_blocks(ROOT / "docs" / "saving.md")) >= 2
     names = {test.name for test in DOCTESTS}
-    assert {"rkhs_fast._model.model.KernelModel", "rkhs_fast.cython_api.get_include"} <= names
+    assert {"KernelModel", "get_include"} <= {name.rpartition(".")[2] for name in names}
 
 
 @pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)

@@ -13,7 +13,6 @@ import threadpoolctl
 from calls import each, python
 
 import rkhs_fast as rf
-from rkhs_fast._runtime import blas_limit
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
@@ -103,11 +102,12 @@ def test_an_interrupt_at_any_step_leaves_blas_as_it_was():
 
     with threadpoolctl.threadpool_limits(2, "blas"):
         fit()
-        limits = [library.num_threads for library in blas_limit.libraries()]
+        libraries = threadpoolctl.ThreadpoolController().lib_controllers
+        limits = [library.num_threads for library in libraries]
         for step in range(1, count_calls(fit)):
             with pytest.raises(KeyboardInterrupt):
                 count_calls(fit, step)
-            assert [library.num_threads for library in blas_limit.libraries()] == limits
+            assert [library.num_threads for library in libraries] == limits
 
 
 def longest_deafness(function, seconds):

@@ -180,3 +180,18 @@ def test_a_float32_factor_preconditions_as_well_as_a_float64_one(rng):
         assert values[0] > 0.5
         conditions.append(values[-1] / values[0])
     assert conditions[0] < 2 * conditions[1]
+
+
+def test_a_triangle_that_grows_row_by_row_has_few_bands():
+    L = Triangle.of(np.eye(20))
+    for _ in range(140):
+        L = L.extended(np.zeros((1, L.n)), Triangle.of(np.eye(1)))
+    assert L.n == 160
+    assert len(L.bands) <= 8
+
+
+@pytest.mark.parametrize(("noise", "inverted"), [(0.05, True), (1e-11, False)])
+def test_only_a_well_conditioned_block_is_inverted(rng, noise, inverted):
+    L = Triangle.of(rf.gram(rf.Gaussian(2.0), rng.normal(size=(700, 3))) + noise * np.eye(700))
+    assert L.factor()
+    assert (0 in L.block_inverses()) == inverted

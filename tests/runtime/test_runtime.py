@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import os
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,23 +12,24 @@ import numpy as np
 import pytest
 import reference
 import threadpoolctl
-from calls import CALLS, each, linux_only, python
+from calls import CALLS, each, linux_only, memory_available, python, threads_in_use
 
 import rkhs_fast as rf
 from rkhs_fast._linalg import dense
-from rkhs_fast._native import blas, tiles
-from rkhs_fast._runtime import blas_limit, cgroups, config, memory, threads
+from rkhs_fast._native import blas
+from rkhs_fast._runtime import blas_limit, cgroups, threads
 
 
 class TestSettings:
     def test_contexts_nest_and_end(self):
-        before = config.n_threads()
+        before = threads_in_use()
         with pytest.raises(KeyError), rf.config_context(n_threads=7, max_memory=1e6):
             with rf.config_context(n_threads=3):
-                assert (config.n_threads(), memory.available()) == (3, 1e6)
-            assert config.n_threads() == 7
+                assert (threads_in_use(), memory_available()) == (3, 1e6)
+            assert threads_in_use() == 7
             raise KeyError
-        assert (config.n_threads(), config.max_memory()) == (before, None)
+        assert threads_in_use() == before
+        assert memory_available() > 1e6
 
     @pytest.mark.parametrize(
         ("name", "value"),
@@ -45,12 +47,12 @@ class TestSettings:
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 5}, raising=False)
         monkeypatch.setattr(cgroups, "cpu_quota", lambda: math.inf)
         monkeypatch.setenv("OMP_NUM_THREADS", value)
-        assert config.n_threads() == expected
+        assert threads_in_use() == expected
 
     def test_no_more_threads_than_openblas_was_built_for(self, monkeypatch):
-        builds = [
-            library for library in blas_limit.libraries() if library.internal_api == "openblas"
-        ]
+        builds = (
+            threadpoolctl.ThreadpoolController().select(internal_api="openblas").lib_controllers
+        )
         if {library.threading_layer for library in builds} != {"pthreads"}:
             pytest.skip("only OpenBLAS on its own threads cuts a limit down to its maximum")
         asked = python(
@@ -60,22 +62,22 @@ class TestSettings:
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(5000), raising=False)
         monkeypatch.setattr(cgroups, "cpu_quota", lambda: math.inf)
         monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-        assert config.n_threads() == int(asked.stdout)
+        assert threads_in_use() == int(asked.stdout)
         with rf.config_context(n_threads=5000):
-            assert config.n_threads() == int(asked.stdout)
+            assert threads_in_use() == int(asked.stdout)
 
-    def test_show_config(self, capsys):
+    def test_show_config(self, capsys, simd):
         with rf.config_context(n_threads=5, max_memory=2e6):
             rf.show_config()
         shown = capsys.readouterr().out
-        for line in (f"SIMD: {tiles.selected()} ", "threads: 5\n", "memory: 0.002 GB"):
+        for line in (f"SIMD: {simd} ", "threads: 5\n", "memory: 0.002 GB"):
             assert line in shown
 
     def test_the_environment_chooses_the_instructions(self):
         shown = python("import rkhs_fast; rkhs_fast.show_config()", RKHS_FAST_SIMD="portable")
         assert "SIMD: portable" in shown.stdout
-        with pytest.raises(ValueError, match=r"RKHS_FAST_SIMD is 'mmx'.*portable"):
-            tiles.select("mmx")
+        refused = python("import rkhs_fast", RKHS_FAST_SIMD="mmx")
+        assert re.search(r"ValueError: RKHS_FAST_SIMD is 'mmx'.*portable", refused.stderr)
 
 
 def work():
@@ -128,7 +130,7 @@ class TestThreads:
 
     def test_joblib_workers_share_the_cpus(self, serial, monkeypatch):
         monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-        jobs = [joblib.delayed(work)(), joblib.delayed(config.n_threads)()]
+        jobs = [joblib.delayed(work)(), joblib.delayed(threads_in_use)()]
         result, count = joblib.Parallel(n_jobs=2)(jobs)
         assert result == serial
         assert count == max(joblib.cpu_count() // 2, 1)
@@ -143,7 +145,7 @@ class TestThreads:
     @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
     def test_after_fork(self, serial):
         with rf.config_context(n_threads=3):
-            threads.run(abs, [1, 2, 3])
+            rf.gram(rf.Gaussian(), np.zeros((2000, 1)))  # starts the threads
         with multiprocessing.get_context("fork").Pool(1) as pool:
             assert pool.apply_async(on_three_threads).get(timeout=200) == serial
 
@@ -182,21 +184,24 @@ class TestThreads:
             assert fit() <= {1}
             assert other.submit(limit).result() <= {1}
 
-    def test_a_blas_with_a_limit_for_each_thread(self, monkeypatch):
-        class Library(threading.local):
-            internal_api, num_threads = "mkl", 8
-
-            def set_num_threads(self, count):
-                self.num_threads = count
-
-        library, barrier, seen = Library(), threading.Barrier(2), []
-        monkeypatch.setattr(blas_limit, "libraries", lambda: [library])
-        monkeypatch.setattr(blas_limit, "most_threads", lambda: math.inf)
-        threads._reset_pool()
-        with blas_limit.serial_blas(), rf.config_context(n_threads=2):
-            threads.run(lambda _: seen.append((barrier.wait(200), library.num_threads)), range(2))
-        threads._reset_pool()
-        assert (sorted(seen), library.num_threads) == ([(0, 1), (1, 1)], 8)
+    def test_a_blas_with_a_limit_for_each_thread(self):
+        """In a new interpreter, whose pool has no threads yet."""
+        result = python(
+            """
+import math, threading, rkhs_fast as rf
+from rkhs_fast._runtime import blas_limit, threads
+class Library(threading.local):
+    internal_api, num_threads = "mkl", 8
+    def set_num_threads(self, count):
+        self.num_threads = count
+library, barrier, seen = Library(), threading.Barrier(2), []
+blas_limit.libraries, blas_limit.most_threads = lambda: [library], lambda: math.inf
+with blas_limit.serial_blas(), rf.config_context(n_threads=2):
+    threads.run(lambda _: seen.append((barrier.wait(200), library.num_threads)), range(2))
+print(sorted(seen), library.num_threads)
+"""
+        )
+        assert result.stdout == "[(0, 1), (1, 1)] 8\n", result.stderr
 
     @pytest.mark.parametrize("in_main", [True, False])
     @pytest.mark.parametrize("scope", [object, threading.local], ids=["process", "thread"])

@@ -1,5 +1,6 @@
 """The steps of model selection against slow statements of them, and its results on untidy data."""
 
+import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -15,9 +16,7 @@ import rkhs_fast as rf
 from rkhs_fast._data import Rows
 from rkhs_fast._data.trend import as_trend
 from rkhs_fast._data.validation import as_problem
-from rkhs_fast._gp import variational
 from rkhs_fast._runtime.clock import Clock
-from rkhs_fast._selection import likelihood as likelihood_module
 from rkhs_fast._selection.bound import VariationalBound
 from rkhs_fast._selection.learner import ParameterSpace
 from rkhs_fast._selection.leave_one_out import left_out_of_model
@@ -56,15 +55,17 @@ class TestSample:
     @pytest.mark.parametrize("digits", [4, 7])
     def test_rounded_copies_join_their_records(self, rng, digits):
         X, y = reference.make_data(rng, 100, 3)
-        sample = sample_of(np.r_[X, X[:30].round(digits)], np.r_[y, y[:30].round(digits)])
-        assert_allclose(np.sort(sample.p), np.repeat([1, 2], [70, 30]) / 130)
-        assert sample.counts.sum() == 100
+        copied = np.r_[X, X[:30].round(digits)], np.r_[y, y[:30].round(digits)]
+        assert rf.fit_gp(*copied).model.n_units == 100
+        exact = rf.tune(np.r_[X, X[:30]], np.r_[y, y[:30]])
+        assert rf.tune(*copied).score == pytest.approx(exact.score, rel=1e-3)
 
     def test_replicates_stay(self, rng):
         X = np.repeat(rng.normal(size=(10, 3)), 9, axis=0)
-        points = sample_of(X, y := rng.normal(size=90)).merged()
-        assert_allclose(points.counts, 9)
-        assert_allclose(np.sort(points.scatter[:, 0]), np.sort(y.reshape(10, 9).var(axis=1)))
+        y = rng.normal(size=90)
+        gp = rf.fit_gp(X, y, rf.Gaussian(0.01) * 1e3, learn=False)
+        assert gp.model.n_units == 90
+        assert gp.noise == pytest.approx(y.reshape(10, 9).var(axis=1, ddof=1).mean(), rel=0.02)
 
     @pytest.mark.parametrize("m", [300, 9000])
     def test_no_class_is_lost(self, rng, m):
@@ -82,7 +83,8 @@ class TestSample:
 
     def test_rounded_replicates_that_coincide_are_separate_observations(self, rng):
         X = np.repeat(rng.normal(size=(25, 3)), 6, axis=0)
-        assert sample_of(X, (X[:, 0] + 0.35 * rng.normal(size=150)).round()).counts.sum() == 150
+        y = (X[:, 0] + 0.35 * rng.normal(size=150)).round()
+        assert rf.fit_gp(X, y).model.n_units == 150
 
     def test_the_order_does_not_choose_the_sample(self, rng):
         X, y = reference.make_data(rng, 500, 4)
@@ -113,7 +115,7 @@ class TestLikelihood:
         assert likelihood.of_constant == pytest.approx(loud.log_likelihood)
 
     @pytest.mark.parametrize("seed", range(24))
-    def test_the_gradient_of_the_search(self, seed, monkeypatch):
+    def test_the_gradient_of_the_search(self, seed):
         rng = np.random.default_rng(seed)
         X, y = reference.make_data(rng, 500 if seed == 1 else 40, 3, k=3)
         X[:9], y[:, 1] = X[9:18], y[:, 1] * (seed % 5)  # replicates, and perhaps a constant
@@ -121,7 +123,9 @@ class TestLikelihood:
         amplitude = ["each", "labels", "relative", "none"][seed // 2 % 4]
         start = Hypothesis(kernel, np.array([0.2, 0.3, 0.2]), width=0.5)
         if seed % 2 and amplitude != "labels":
-            monkeypatch.setattr(variational, "_PLAIN_ERROR", 1e-10 * (seed % 3))
+            if seed % 3 == 0:  # too low for sums of plain columns, so features are summed
+                kernel, y = 1e-104 * kernel, 1e-52 * y
+                start = start._replace(kernel=kernel, noise=1e-104 * start.noise)
             options = {"intercept": seed < 8, "sample_weight": 1 + X[:, 0] ** 2}
             terms = [VariationalBound(as_problem(X, y, kernel, reg=0, **options))]
             likelihood = MarginalLikelihood(
@@ -136,10 +140,11 @@ class TestLikelihood:
         slopes = {"x": space.point(x).gradient}
         assert_slopes(rng, lambda x: space.point(x).value, {"x": x}, slopes, h=1e-5)
 
-    def test_fishers_information(self, rng, monkeypatch):
+    def test_fishers_information(self, rng):
         X, y = reference.make_data(rng, 30, 2)
-        monkeypatch.setattr(likelihood_module, "_DRAWS", 4000)
-        found = likelihood_of(sample_of(X, y)).information(Hypothesis(KERNEL, np.array([0.1])))
+        once = likelihood_of(sample_of(X, y))
+        many = dataclasses.replace(once, terms=2000 * once.terms)  # each term makes its own draw
+        found = many.information(Hypothesis(KERNEL, np.array([0.1]))) / 2000
         K = reference.gram(KERNEL, X)
         slopes = (K * np.subtract.outer(x, x) ** 2 for x in (X / [1.5, 1.0]).T)
         products = [np.linalg.solve(K + 0.1 * np.eye(30), each) for each in slopes]

@@ -286,9 +286,12 @@ class TestChoices:
         assert errors[0] < 0.7 * errors[1]
 
     def test_few_units_get_a_kernel_without_a_cusp(self, rng):
+        def steepest(**options):
+            kernel = rf.tune(A, np.round(A).sum(axis=1), **options).kernel
+            return rf.theory.lipschitz_bound(rf.KernelModel(kernel, A[:1], [1.0]))
+
         A = rng.normal(size=(200, 2))
-        assert rf.tune(A, np.round(A).sum(axis=1)).kernel._has_cusp
-        assert not rf.tune(A, np.round(A).sum(axis=1), n_units=10).kernel._has_cusp
+        assert steepest(n_units=10) < steepest() == np.inf
 
     def test_classes_that_meet_without_noise(self):
         A, y = datasets.make_hastie_10_2(n_samples=4000, random_state=0)

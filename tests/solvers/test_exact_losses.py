@@ -9,9 +9,6 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC, SVR, LinearSVC, LinearSVR
 
 import rkhs_fast as rf
-from rkhs_fast._solvers.exact import dual as decomposition
-from rkhs_fast._solvers.exact import working_set as active_set
-from rkhs_fast._solvers.exact import working_set as kernel_rows
 from rkhs_fast.losses import EpsilonInsensitive, Huber, Quantile
 
 KINKED = ["hinge", "absolute", EpsilonInsensitive(0.2), Quantile(0.8)]
@@ -56,7 +53,7 @@ def test_outputs_are_separate_problems(rng, loss):
     np.testing.assert_allclose(together.T, apart, atol=1e-4)
 
 
-@pytest.mark.parametrize("m", [200, 1500])
+@pytest.mark.parametrize("m", [200, 2000])
 def test_matches_svc_and_keeps_its_support_vectors(rng, simd, m):
     X, y = reference.make_data(rng, m, 4, "hinge")
     theirs = SVC(gamma=0.4, C=5, tol=1e-9).fit(X, y)
@@ -158,26 +155,29 @@ def test_a_callback_or_the_cap_stops_the_fit(rng, loss):
 
 
 @kinked
-def test_a_small_cache_changes_nothing(rng, monkeypatch, loss):
-    X, y = reference.make_data(rng, 400, 3, loss)
+def test_a_small_cache_changes_nothing(rng, loss):
+    X, y = reference.make_data(rng, 2000, 3, loss)
+    y[::2] = rng.permutation(y[::2])  # so that most rows get a weight at some time
     options = {"reg": 1e-4, "loss": loss, "intercept": True, "tol": 1e-9}
     expected = rf.fit_exact(X, y, KERNEL, **options).predict(X)
-    calls = []
 
-    def gram(A, B):
-        calls.append(len(A) * len(B))
-        return KERNEL(A, B)
+    def entries(rows_kept):
+        def gram(A, B):
+            calls.append(len(A) * len(B))
+            return KERNEL(A, B)
 
-    monkeypatch.setattr(kernel_rows, "_BATCH", 16)
-    monkeypatch.setattr(decomposition, "SIZE", 56)
-    entries = []
-    for rows_kept in (400, 90):
-        monkeypatch.setattr(kernel_rows, "_CACHE_BYTES", 8 * 400 * (rows_kept + 16))
-        model = rf.fit_exact(X, y, rf.CustomKernel(gram), **options)
-        entries.append(sum(calls))
-        np.testing.assert_allclose(model.predict(X), expected, atol=1e-3)
-        calls.clear()
-    assert entries[0] < entries[1]
+        # The cache takes half of the memory, and that includes a batch of 256 rows.
+        calls = []
+        with rf.config_context(max_memory=2 * 8 * 2000 * (rows_kept + 256)):
+            model = rf.fit_exact(X, y, rf.CustomKernel(gram), **options)
+        np.testing.assert_allclose(
+            rf.matvec(KERNEL, X, model.centers, model.weights) + model.intercept,
+            expected,
+            atol=1e-3,
+        )
+        return sum(calls)
+
+    assert entries(2000) < entries(1030)
 
 
 @every_loss
@@ -217,13 +217,3 @@ def test_long_steps_do_not_stall_newton_on_a_singular_kernel(loss):
         y = np.sign(X[:, 0]) if loss == "logistic" else np.eye(2)[(X[:, 0] > 0) * 1]
         info = rf.fit_exact(X, y, rf.Linear(), reg=5e-9, loss=loss, intercept=True).info
         assert info.gap <= 1e-7 * info.objective
-
-
-@pytest.mark.parametrize(("length_scale", "single"), [(1.0, True), (8.0, False)])
-def test_the_active_set_leaves_float32_when_it_cannot_be_refined(rng, length_scale, single):
-    X, kernel = rng.normal(size=(2000, 8)), rf.Gaussian(length_scale)
-    K = rf.gram(kernel, X) + 1e-11 * np.eye(2000)
-    solve, pull = active_set._FreeSetSolver(kernel_rows.KernelRows(kernel, X)), K @ X[:, 0]
-    x = solve(np.arange(2000), pull)
-    assert solve._single == single
-    np.testing.assert_allclose(K @ x, np.column_stack([pull, np.ones(2000)]), atol=1e-5)

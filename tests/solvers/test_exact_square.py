@@ -72,14 +72,17 @@ class TestAnswers:
         np.testing.assert_allclose(model.predict(X_test), expected, atol=1e-8)
 
     @with_and_without_intercept
-    def test_a_float32_factor_is_refined_to_float64(self, rng, monkeypatch, intercept):
-        monkeypatch.setattr(KernelSystem, "suits_float32", True)
-        X, y = reference.make_data(rng, 700, 3, k=2)
+    def test_a_float32_factor_is_refined_to_float64(self, rng, intercept):
+        X, y = reference.make_data(rng, 2200, 2, k=2)  # enough rows for float32 to pay
         model = rf.fit_exact(X, y, GAUSSIAN, reg=1e-6, intercept=intercept, solver="cholesky")
-        assert_optimal(model, X, y, 1e-6, intercept=intercept)
-        assert 1 < model.info.n_iter < 12
+        f = reference.gram(GAUSSIAN, X) @ model.weights + model.intercept
+        np.testing.assert_allclose(f + 2200e-6 * model.weights, y, atol=1e-8, rtol=0)
+        np.testing.assert_allclose(intercept * model.weights.sum(axis=0), 0, atol=1e-8)
+        assert model.info.converged
+        assert 1 < model.info.n_iter < 12  # a factor in float64 needs one step
 
     def test_a_float32_factor_that_fails_gives_way_to_float64(self, data, monkeypatch):
+        """float32 is only chosen for matrices that it is expected to factor, so it is forced."""
         monkeypatch.setattr(KernelSystem, "suits_float32", True)
         X, y = data[0], np.sin(data[0][:, 0])
         model = rf.fit_exact(X, y, rf.Gaussian(9), reg=1e-11, solver="cholesky")

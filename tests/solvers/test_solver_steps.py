@@ -7,17 +7,24 @@ import pytest
 import reference
 
 import rkhs_fast as rf
-from rkhs_fast._certificate.lower_bounds import ascend
-from rkhs_fast._data import Monitor, Settings
-from rkhs_fast._data.validation import as_problem
 from rkhs_fast._linalg.cholesky import Triangle
 from rkhs_fast._native.lbfgs import Point, lbfgs
 from rkhs_fast._solvers.exact import working_set
 from rkhs_fast._solvers.exact.newton_step import JointFactor
 from rkhs_fast._solvers.exact.system import KernelSystem
-from rkhs_fast._solvers.exact.working_set import KernelRows, _FreeSetSolver, by_active_set
+from rkhs_fast._solvers.exact.working_set import KernelRows, by_active_set
 
 KERNEL = rf.Gaussian(1.0)
+
+
+@pytest.fixture
+def factored(monkeypatch):
+    """The order and the precision of each Cholesky factorisation so far."""
+    made, factor = [], Triangle.factor
+    monkeypatch.setattr(
+        Triangle, "factor", lambda L: made.append((L.n, L.bands[0].dtype)) or factor(L)
+    )
+    return made
 
 
 def absolute_dual(rng, m, bound):
@@ -51,13 +58,11 @@ def test_the_active_set_finishes_from_near_the_answer_and_a_wrong_intercept(rng)
     assert solved.violation(*solved.slopes()) < 1e-9
 
 
-def test_the_interior_point_method_needs_few_factorisations(rng, monkeypatch):
+def test_the_interior_point_method_needs_few_factorisations(rng, factored):
     _, K, zero = absolute_dual(rng, 200, 100.0)
-    factor, made = Triangle.factor, []
-    monkeypatch.setattr(Triangle, "factor", lambda self: made.append(self.n) or factor(self))
     solved = working_set.by_interior_point(K, zero)
     assert solved.violation(*solved.slopes()) < 1e-6
-    assert len(made) <= 16
+    assert len(factored) <= 16
 
 
 def test_the_joint_factor_is_exact_where_every_entry_matters(rng):
@@ -76,17 +81,19 @@ def test_the_low_rank_preconditioner_spends_its_rank_on_the_heavy_rows(rng):
     assert info.converged and info.n_iter <= 12
 
 
-def test_a_certificates_ascent_is_steered_by_rising_lower_bounds(rng):
-    X, y = reference.make_data(rng, 900, 6)
-    problem, seen = as_problem(X, y, KERNEL, reg=1e-4), []
-    settings = Settings(rng, Monitor(problem))
-    start = problem.start_from(rf.fit_exact(X, y, KERNEL, reg=1e-2))
-    ascend(problem, problem.rows, start, settings, lambda v: seen.append(v) or 0, 8)
-    M, c = reference.gram(KERNEL, X) + 0.09 * np.eye(900), start.weights[:, 0]
-    least = 1e-4 * y @ np.linalg.solve(M, y)
-    assert seen[0] == pytest.approx(1e-4 * c @ (2 * y - M @ c))
-    assert (np.diff(seen) > 0).all()
-    assert 0.99 * least < seen[-1] <= least
+@pytest.mark.parametrize(("effort", "slack", "most"), [("auto", 0.1, 9), ("high", 1e-4, 16)])
+def test_a_certificate_stops_as_soon_as_it_is_tight_enough(rng, effort, slack, most):
+    def counted(A, B):
+        entries.append(len(A) * len(B))
+        return KERNEL(A, B)
+
+    (X, y), entries = reference.make_data(rng, 900, 6), []
+    start = rf.fit_exact(X, y, KERNEL, reg=1e-2)
+    model = rf.KernelModel(rf.CustomKernel(counted), X, start.weights)
+    proof = rf.certify(model, X, y, reg=1e-4, effort=effort)
+    least = 1e-4 * y @ np.linalg.solve(reference.gram(KERNEL, X) + 0.09 * np.eye(900), y)
+    assert 1 <= proof.excess / (proof.objective - least) <= 1 + slack
+    assert sum(entries) < most * 900**2
 
 
 def test_the_sup_distance_covers_an_error_in_the_intercept_alone(rng):
@@ -97,14 +104,29 @@ def test_the_sup_distance_covers_an_error_in_the_intercept_alone(rng):
     assert 1 <= rf.certify(shifted, X, y, **problem).sup_distance < 1.3
 
 
-@pytest.mark.parametrize(("come", "gone"), [(0, 0), (7, 0), (0, 9), (7, 9)])
-def test_an_amended_factor_inverts_the_new_rows(rng, come, gone):
-    X, order = rng.normal(size=(220, 8)), rng.permutation(220)
-    old, new = np.sort(order[:200]), np.sort(order[gone : 200 + come])
-    solver, B = _FreeSetSolver(KernelRows(KERNEL, X)), rng.normal(size=(len(new), 2))
-    solver._last = old, KernelSystem(KERNEL, X[old], np.zeros(200)).cholesky(np.dtype("f"))
-    image = reference.gram(KERNEL, X[new]) @ solver._amended(new)(B)
-    np.testing.assert_allclose(image, B, atol=1e-4)
+@pytest.mark.parametrize(("come", "gone"), [(7, 0), (0, 9), (7, 9)])
+def test_the_active_set_amends_its_factor_when_a_few_rows_come_or_go(rng, factored, come, gone):
+    X, c = rng.normal(size=(2000, 8)), rng.normal(size=2000)
+    K, low, high = rf.gram(KERNEL, X), np.full(2000, -99.0), np.full(2000, 99.0)
+    order = np.argsort(K @ c - c)
+    # Rows with y < 0 rest on a bound of 0 until the others have moved. Some then pass their own.
+    coming, going = order[:come], order[1000 : 1000 + gone]
+    c[coming], low[coming], c[going], high[going] = 0.5, 0, 1, 0.5
+    zero = working_set.Dual(np.zeros(2000), K @ c, low, high, 0.0, False)
+    solved = by_active_set(KernelRows(KERNEL, X), zero, 0.0, 1e-12)
+    assert solved.violation(*solved.slopes()) < 1e-5
+    assert solved.is_free().sum() == 2000 - gone
+    assert [each for each in factored if each[0] > 100] == [(2000 - come, np.float32)]
+
+
+@pytest.mark.parametrize(("length_scale", "last"), [(1.0, np.float32), (8.0, np.float64)])
+def test_the_active_set_leaves_float32_when_it_cannot_be_refined(rng, factored, length_scale, last):
+    X, kernel, box = rng.normal(size=(2000, 8)), rf.Gaussian(length_scale), np.full(2000, 1e9)
+    y = (K := rf.gram(kernel, X)) @ X[:, 0]
+    zero = working_set.Dual(np.zeros(2000), y, -box, box, 0.0, False)
+    solved = by_active_set(KernelRows(kernel, X), zero, 0.0, 1e-12)
+    assert (factored[0], factored[-1]) == ((2000, np.float32), (2000, last))
+    np.testing.assert_allclose(K @ solved.weights, y, atol=1e-5)
 
 
 @pytest.mark.parametrize(

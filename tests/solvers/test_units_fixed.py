@@ -190,13 +190,13 @@ class TestSelection:
         )
         assert greedy < 0.8 * uniform
 
-    def test_auto_begins_greedily_however_many_units(self, rng, monkeypatch):
-        monkeypatch.setattr("rkhs_fast._centers.selection._MOST_GREEDY", 5)
-        X, y = make_data(rng, 60, 3)
-        few, many = (fit(X, y, GAUSSIAN, reg=1e-3, n_units=n) for n in (5, 20))
+    def test_auto_begins_greedily_however_many_units(self, rng):
+        X, y = make_data(rng, 1200, 8)
+        few = fit(X, y, GAUSSIAN, reg=1e-3, n_units=5, centers="greedy")
+        many = fit(X, y, GAUSSIAN, reg=1e-3, n_units=1100)  # more than it chooses greedily
         assert_array_equal(many.centers[:5], few.centers)
-        assert len(set(many.info.center_indices)) == 20
-        assert fit(X, y, GAUSSIAN, reg=1e-3, n_units=40, init=many).info.rank == 40
+        assert len(set(many.info.center_indices)) == 1100
+        assert fit(X, y, GAUSSIAN, reg=1e-3, n_units=1150, init=many).info.rank == 1150
 
     @pytest.mark.parametrize("method", ["pivoted", "kmeans"])
     def test_every_cluster_gets_a_centre(self, rng, method):

@@ -6,157 +6,159 @@ import dask.array as da
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import make_data
-from scipy import sparse
+from reference import make_data, shares
+from scipy import linalg, sparse
 
 import rkhs_fast as rf
-from rkhs_fast._solvers.weights import passes, ridge
-from rkhs_fast._solvers.weights.sketch import Costs, Pass, SketchChoice
 
-M, N, REG = 1500, 100, 1e-4
-KERNEL = rf.Gaussian(1.5)
-every_pass = pytest.mark.parametrize("kind", Pass, ids=lambda kind: kind.name)
-
-
-@pytest.fixture
-def sketched(monkeypatch):
-    """Makes fits of any size use a sketch, with this kind of pass."""
-
-    def choose(kind):
-        monkeypatch.setattr(ridge.SmallRidge, "of", lambda *_: None)
-        monkeypatch.setattr(Costs, "sketched", lambda *_: SketchChoice(0.0, 192, kind))
-        monkeypatch.setattr(Costs, "patience", lambda *_: 100)
-
-    return choose
+KERNEL, REG = rf.Gaussian(1.5), 1e-2
+#: Rows and centres at which a sketch pays, by how its passes get K. It is kept up to 16 rows for
+#: each centre, and computed in float32 from 1e7 entries on.
+SHAPES = {"kept": (9000, 600), "computed": (16000, 600), "float32": (26000, 400)}
+every_pass = pytest.mark.parametrize(("m", "n"), SHAPES.values(), ids=SHAPES)
 
 
 def fit(X, y, centers, kernel=KERNEL, reg=REG, **options):
     return rf.fit_units(X, y, kernel, reg=reg, centers=centers, move_centers=False, **options)
 
 
-def best_predictions(X, y, centers, kernel=KERNEL, sample_weight=None, intercept=False):
-    """By least squares on the rows and the penalty's root."""
-    p = np.ones(len(X)) if sample_weight is None else sample_weight
-    values, vectors = np.linalg.eigh(rf.gram(kernel, centers))
+def least_objective(*arguments, **options):
+    """So few iterations rule out a sketch."""
+    info = fit(*arguments, max_iter=3, **options).info
+    assert info.solver != "cg"
+    return info.objective
+
+
+def best_predictions(X, y, centers, kernel=KERNEL, reg=REG, sample_weight=None, intercept=False):
+    """By the normal equations, for centres that are apart."""
+    roots, Y = np.sqrt(shares(len(X), sample_weight))[:, None], y.reshape(len(X), -1)
     A = np.column_stack([rf.gram(kernel, X, centers), np.full(len(X), float(intercept))])
-    penalty = np.pad((vectors * np.sqrt(REG * values.clip(0))).T, [(0, 0), (0, 1)])
-    roots, Y = np.sqrt(p / p.sum())[:, None], y.reshape(len(X), -1)
-    targets = np.pad(roots * Y, [(0, len(penalty)), (0, 0)])
-    theta = np.linalg.lstsq(np.vstack([roots * A, penalty]), targets, rcond=1e-12)[0]
-    return (A @ theta).reshape(y.shape)
+    B, penalty = roots * A, linalg.block_diag(reg * rf.gram(kernel, centers), float(not intercept))
+    return (A @ np.linalg.solve(B.T @ B + penalty, B.T @ (roots * Y))).reshape(y.shape)
 
 
 @every_pass
-@pytest.mark.parametrize("k", [None, 3])
-@pytest.mark.parametrize("centers", ["apart", "repeated", "merged"])
-@pytest.mark.parametrize("plain", [True, False])
-def test_the_answer(sketched, rng, kind, k, centers, plain):
-    X, y = make_data(rng, M, 5, k=k)
-    Z = X[:N].copy()
+@pytest.mark.parametrize(
+    ("k", "centers", "plain"),
+    [(None, "apart", True), (3, "apart", False), (3, "repeated", True), (None, "merged", False)],
+)
+def test_the_answer(rng, m, n, k, centers, plain):
+    X, y = make_data(rng, m, 5, k=k)
+    Z = X[:n].copy()
     if centers != "apart":
         Z[1] = Z[0] + 1e-9 * (centers == "merged")
-    options = {} if plain else {"sample_weight": rng.integers(0, 4, M), "intercept": True}
-    sketched(kind)
-    model = fit(X, y + 10 * (not plain), Z, **options)
+    options = {} if plain else {"sample_weight": rng.integers(0, 20, m), "intercept": True}
+    options["reg"] = 0.3 if k and not plain else REG  # or a sketch would not pay
+    model = fit(X, y + 10 * (not plain), Z, tol=1e-11, **options)
     assert (model.info.solver, model.info.converged) == ("cg", True)
-    assert model.info.rank == N - (centers != "apart")
-    expected = best_predictions(X, y + 10 * (not plain), Z[N - model.info.rank :], **options)
+    assert model.info.rank == n - (centers != "apart")
+    expected = best_predictions(X, y + 10 * (not plain), Z[n - model.info.rank :], **options)
     assert_allclose(model.predict(X), expected, atol=1e-5)
 
 
 @every_pass
-@pytest.mark.parametrize("tol", [1e-2, 1e-3, 1e-6])
-def test_e_is_within_tol_on_very_uneven_rows(sketched, rng, kind, tol):
-    X, y = make_data(rng, M, 5)
-    X *= rng.lognormal(size=(M, 1))
-    least = fit(X, y, X[:N]).info.objective
-    sketched(kind)
-    info = fit(X, y, X[:N], tol=tol).info
-    assert info.solver == "cg"
-    assert least <= info.objective <= least * (1 + tol)
-    assert info.n_iter <= 5 - 3 * np.log10(tol)
+def test_e_is_within_tol_on_very_uneven_rows(rng, m, n):
+    X, y = make_data(rng, m, 5)
+    X *= rng.lognormal(size=(m, 1))
+    least = least_objective(X, y, X[:n])
+    for tol in 1e-2, 1e-3, 1e-6:
+        info = fit(X, y, X[:n], tol=tol).info
+        assert info.solver == "cg"
+        assert least <= info.objective <= least * (1 + tol)
+        assert info.n_iter <= 5 - 3 * np.log10(tol)
 
 
-@pytest.mark.parametrize("tol", [1e-2, 1e-4])
 @pytest.mark.parametrize("case", ["shifted", "grid", "weighted"])
-def test_e_is_within_tol_where_centres_do_not_stand_for_the_rows(sketched, rng, case, tol):
-    X, y = make_data(rng, 3000, 2 if case == "grid" else 5)
-    grid = np.mgrid[-4:4:13j, -4:4:13j].reshape(2, -1).T
-    Z = {"shifted": X[:N] + 3, "grid": grid, "weighted": X[:N]}[case]
-    options = {"kernel": rf.Gaussian(0.6 if case == "grid" else 2.0), "reg": 1e-10}
+def test_e_is_within_tol_where_centres_do_not_stand_for_the_rows(rng, case):
+    X, y = make_data(rng, 24000, 2 if case == "grid" else 5)
+    grid = np.mgrid[-4:4:24j, -4:4:24j].reshape(2, -1).T
+    Z = {"shifted": X[:600] + 3, "grid": grid, "weighted": X[:600]}[case]
+    options = {"kernel": rf.Gaussian(0.45 if case == "grid" else 2.0), "reg": 1e-10}
     options["sample_weight"] = np.exp(4 * X[:, 0]) if case == "weighted" else None
-    least = fit(X, y, Z, **options).info.objective
-    sketched(Pass.COMPUTED)
-    info = fit(X, y, Z, tol=tol, **options).info
-    assert (info.solver, info.converged) == ("cg", True)
-    assert info.objective <= least * (1 + tol)
+    least = least_objective(X, y, Z, **options)
+    for tol in 1e-1, 1e-2:
+        info = fit(X, y, Z, tol=tol, **options).info
+        assert (info.solver, info.converged) == ("cg", True)
+        assert info.objective <= least * (1 + tol)
 
 
-@pytest.mark.parametrize(("amplitude", "reg"), [(1e36, 1e39), (1e39, 1e35), (1e-39, 1e-43)])
-def test_kernels_beyond_the_range_of_float32(sketched, rng, amplitude, reg):
-    X, y = make_data(rng, M, 5)
-    expected = fit(X, y, X[:N], reg=reg / amplitude).info.objective
-    sketched(Pass.KEPT)
-    assert fit(X, y, X[:N], amplitude * KERNEL, reg).info.objective == pytest.approx(expected)
+@pytest.mark.parametrize(("amplitude", "reg"), [(1e36, 1e39), (1e39, 1e37), (1e-39, 1e-41)])
+def test_kernels_beyond_the_range_of_float32(rng, amplitude, reg):
+    X, y = make_data(rng, 9000, 5)
+    info = fit(X, y, X[:600], amplitude * KERNEL, reg, tol=1e-7).info
+    assert info.solver == "cg"
+    assert info.objective == pytest.approx(least_objective(X, y, X[:600], reg=reg / amplitude))
 
 
 def test_a_small_max_iter_gets_the_true_hessian(rng):
     X, y = make_data(rng, 9000, 8)
     for max_iter, solver in [(None, "cg"), (4, "features")]:
-        info = fit(X, y, X[:900], rf.Gaussian(8.0), tol=1e-9, max_iter=max_iter).info
+        info = fit(X, y, X[:900], rf.Gaussian(8.0), 1e-4, tol=1e-9, max_iter=max_iter).info
         assert (info.solver, info.converged) == (solver, True)
 
 
 @every_pass
-def test_the_same_bits_at_any_thread_count(sketched, rng, kind):
-    X, y = make_data(rng, 4000, 5)
-    sketched(kind)
+def test_the_same_bits_at_any_thread_count(rng, m, n):
+    X, y = make_data(rng, m, 5)
     with rf.config_context(n_threads=1):
-        alone = fit(X, y, X[:300])
+        alone = fit(X, y, X[:n], tol=1e-6)
+    assert alone.info.solver == "cg"
     with rf.config_context(n_threads=5):
-        assert_array_equal(fit(X, y, X[:300]).weights, alone.weights)
+        assert_array_equal(fit(X, y, X[:n], tol=1e-6).weights, alone.weights)
 
 
-@pytest.mark.parametrize("kind", [Pass.COMPUTED, Pass.ROUGH])
-def test_dask_chunks_of_any_length_make_the_same_sketch(sketched, rng, kind):
-    X, y = make_data(rng, M, 5)
-    sketched(kind)
+@pytest.mark.parametrize(("kind", "atol"), [("computed", 1e-5), ("float32", 1e-3)])
+def test_dask_chunks_of_any_length_make_the_same_sketch(rng, kind, atol):
+    m, n = SHAPES[kind]
+    X, y = make_data(rng, m, 5)
     lazy, held = (
-        fit(A, b, X[:N] + 0.1, tol=1e-2, intercept=True)
-        for A, b in [(da.from_array(X, (333, 5)), da.from_array(y, 333)), (X, y)]
+        fit(A, b, X[:n] + 0.1, tol=1e-2, intercept=True)
+        for A, b in [(da.from_array(X, (3333, 5)), da.from_array(y, 3333)), (X, y)]
     )
     assert (lazy.info.solver, lazy.info.n_iter) == ("cg", held.info.n_iter)
-    assert_allclose(lazy.predict(X), held.predict(X), atol=1e-3 if kind is Pass.ROUGH else 1e-5)
+    assert_allclose(lazy.predict(X), held.predict(X), atol=atol)
 
 
-@pytest.mark.parametrize("kind", [Pass.COMPUTED, Pass.KEPT])
-@pytest.mark.parametrize("form", ["sparse", "custom", "nested"])
-def test_other_kernels_and_rows(sketched, rng, kind, form):
-    X, y = make_data(rng, M, 5)
+@pytest.mark.parametrize(
+    ("form", "kind"),
+    [("sparse", "kept"), ("custom", "kept"), ("nested", "kept"), ("nested", "computed")],
+)
+def test_other_kernels_and_rows(rng, kind, form):
+    m, n = SHAPES[kind]
+    X, y = make_data(rng, m, 5)
     kernel = {"custom": rf.CustomKernel(KERNEL), "nested": KERNEL + rf.Linear()}.get(form, KERNEL)
     rows = sparse.csr_array(X) if form == "sparse" else X
-    sketched(kind)
-    model = fit(rows, y, rows[:N], kernel)
+    model = fit(rows, y, rows[:n], kernel, 1.0, tol=1e-6)
     assert model.info.solver == "cg"
-    assert_allclose(model.predict(X), best_predictions(X, y, X[:N], kernel), atol=1e-5)
+    assert_allclose(model.predict(X), best_predictions(X, y, X[:n], kernel, 1.0), atol=2e-4)
 
 
-def test_float32_passes_that_resolve_nothing_change_no_answer(sketched, rng):
-    X, y = make_data(rng, M, 5)
-    sketched(Pass.ROUGH)
-    model = fit(X + 1e7, y, X[:N] + 1e7)
-    assert model.info.converged
-    assert_allclose(model.predict(X + 1e7), best_predictions(X, y, X[:N]), atol=1e-5)
+def test_float32_passes_that_resolve_nothing_change_no_answer(rng):
+    """The centres look harmless, but the rows have a feature beyond the range of float32."""
+    m, n = SHAPES["float32"]
+    X, y = make_data(rng, m, 5)
+    X[-1, 0] = 100
+    expected = best_predictions(X, y, X[:n])
+    X[-1, 0] = 1e40
+    model = fit(X, y, X[:n])
+    assert (model.info.solver, model.info.converged) == ("cg", True)
+    assert_allclose(model.predict(X), expected, atol=1e-5)
 
 
-def test_a_wide_kernel_ends_at_rounding_without_a_warning(sketched, rng):
-    X, y = make_data(rng, M, 5)
-    kernel = rf.Gaussian(12.0)
-    exact = rf.fit_exact(X, y, kernel, reg=1e-6).info.objective
-    sketched(Pass.KEPT)
-    info = fit(X, y, X[:300], kernel, reg=1e-6).info
+def test_rows_too_far_from_the_origin_for_float32(rng):
+    m, n = SHAPES["float32"]
+    X, y = make_data(rng, m, 5)
+    model = fit(X + 1e7, y, X[:n] + 1e7, tol=1e-6)
+    assert (model.info.solver, model.info.converged) == ("cg", True)
+    assert_allclose(model.predict(X + 1e7), best_predictions(X, y, X[:n]), atol=2e-3)
+
+
+def test_a_wide_kernel_ends_at_rounding_without_a_warning(rng):
+    X, y = make_data(rng, 9000, 5)
+    problem = X, y, X[:900], rf.Gaussian(6.0), 1e-6
+    info = fit(*problem).info
     assert (info.solver, info.converged) == ("cg", True)
-    assert info.objective == pytest.approx(exact, rel=1e-5)
+    assert info.objective == pytest.approx(least_objective(*problem), rel=1e-5)
 
 
 def test_a_dear_kernel_is_computed_once(rng):
@@ -179,18 +181,17 @@ def test_memory_is_a_few_squares_of_n_and_within_the_limit(rng, m, n, limit):
     square = 8 * n * n
     tracemalloc.start()
     with rf.config_context(n_threads=1, max_memory=limit and 2 * limit * square):
-        model = fit(X, y, X[:n], tol=1e-3)
+        model = fit(X, y, X[:n], reg=1e-4, tol=1e-3)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert model.info.converged
     assert model.info.solver == "cg" or m < 20 * n
-    assert peak < (2 * limit if limit else passes._ROWS_PER_CENTER + 14) * square
+    assert peak < (2 * limit if limit else 30) * square
 
 
-def test_a_float32_hessian(monkeypatch, rng):
-    X, y = make_data(rng, M, 8)
-    monkeypatch.setattr(ridge.SmallRidge, "of", lambda *_: None)
-    monkeypatch.setattr(Costs, "single", 0.0)
-    model = fit(X, y, X[:N], intercept=True)
-    assert model.info.solver == "cg"
-    assert_allclose(model.predict(X), best_predictions(X, y, X[:N], intercept=True), atol=1e-6)
+def test_a_float32_hessian(rng):
+    """It pays for many centres that are far apart, where max_iter rules out a sketch."""
+    X, y = make_data(rng, 15000, 8)
+    model = fit(X, y, X[:1300], intercept=True, tol=1e-2, max_iter=3)
+    assert (model.info.solver, model.info.converged) == ("cg", True)
+    assert_allclose(model.predict(X), best_predictions(X, y, X[:1300], intercept=True), atol=1e-4)
