@@ -69,17 +69,17 @@ class Loss(ABC):
         return self._targets == "values" and bool(np.isfinite(self._box(np.ones((1, 1)))).all())
 
     @property
-    def _tube(self) -> float:
+    def _epsilon(self) -> float:
         """The largest residual that costs nothing."""
         return 0.0
 
     @property
-    def _bend(self) -> float:
+    def _smoothing_width(self) -> float:
         """The range of residuals over which a robust V bends between its linear pieces."""
         return 0.0 if self._kinked else math.inf
 
     def _smoothed(self, width: float) -> "Loss":
-        """The loss of the same family whose `_bend` is `width`, or this loss if there is none."""
+        """The loss of the same family whose `_smoothing_width` is `width`, or this loss if there is none."""
         return self
 
     @property
@@ -183,7 +183,7 @@ class Huber(Loss):
         return pointwise.Huber(self.delta)
 
     @property
-    def _bend(self) -> float:
+    def _smoothing_width(self) -> float:
         return self.delta
 
     def _smoothed(self, width: float) -> Loss:
@@ -354,7 +354,7 @@ class KinkedLoss(Loss):
         return self._smoothed_pointwise(0.0)
 
     @property
-    def _tube(self) -> float:
+    def _epsilon(self) -> float:
         return self._box_and_epsilon[2]
 
     def _constant(self, y: Array, p: Array) -> Array:
@@ -396,7 +396,7 @@ class Smoothed(Loss):
         return self.loss._smoothed_pointwise(self.width)
 
     @property
-    def _bend(self) -> float:
+    def _smoothing_width(self) -> float:
         return self.width
 
     @property

@@ -18,7 +18,7 @@ BLOCK = re.compile(r"^( *)```python *\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
 
 #: What the test extra may lack, and the words by which a module's name or a block shows the need.
-OPTIONAL = {"torch": "torch", "jax": "jax", "onnx": r"onnx|_model\.export"}
+OPTIONAL = {"torch": "torch", "jax": "jax", "onnx": r"onnx"}
 
 
 def has(text):

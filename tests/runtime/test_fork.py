@@ -87,7 +87,7 @@ def test_a_child_starts_no_openmp_threads(monkeypatch):
 
     library = Library()
     monkeypatch.setattr(blas_limit, "libraries", lambda: [library])
-    monkeypatch.setattr(blas_limit, "most_threads", lambda: 64)
+    monkeypatch.setattr(blas_limit, "max_threads", lambda: 64)
     monkeypatch.setattr(blas, "syevd", lambda _: library.num_threads)
     child = multiprocessing.get_context("fork").Process(
         target=lambda: sys.exit(threads_used() + 10)

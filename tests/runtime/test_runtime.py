@@ -195,7 +195,7 @@ class Library(threading.local):
     def set_num_threads(self, count):
         self.num_threads = count
 library, barrier, seen = Library(), threading.Barrier(2), []
-blas_limit.libraries, blas_limit.most_threads = lambda: [library], lambda: math.inf
+blas_limit.libraries, blas_limit.max_threads = lambda: [library], lambda: math.inf
 with blas_limit.serial_blas(), rf.config_context(n_threads=2):
     threads.run(lambda _: seen.append((barrier.wait(200), library.num_threads)), range(2))
 print(sorted(seen), library.num_threads)
@@ -220,7 +220,7 @@ print(sorted(seen), library.num_threads)
 
         library, cases = Library(), ([1001, 1001, 1000], [8, 2, 8])
         monkeypatch.setattr(blas_limit, "libraries", lambda: [library])
-        monkeypatch.setattr(blas_limit, "most_threads", lambda: math.inf)
+        monkeypatch.setattr(blas_limit, "max_threads", lambda: math.inf)
         monkeypatch.setattr(blas, "syevd", lambda _: library.num_threads)
         with ThreadPoolExecutor(1) as other:
             found = list((map if in_main else other.map)(seen, *cases))

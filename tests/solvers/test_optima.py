@@ -200,7 +200,7 @@ class TestTheCheck:
     @pytest.fixture
     def spoil(self, monkeypatch):
         def spoil(change):
-            for door, name in ((exact_door, "tuned_exact"), (units_door, "timed_units")):
+            for door, name in ((exact_door, "timed_exact"), (units_door, "timed_units")):
                 honest = getattr(door, name)
                 monkeypatch.setattr(
                     door, name, lambda *a, honest=honest, **k: change(honest(*a, **k))

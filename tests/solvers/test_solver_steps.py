@@ -142,7 +142,7 @@ def test_conjugate_gradients_step_in_float32_only_where_it_resolves_k(rng, kerne
     X, y = reference.make_data(rng, 4200, 3)
     X, weight = X + offset, rng.uniform(0.5, 2, 4200)
     noise = 1e-4 * weight.sum() / weight
-    assert (KernelSystem(kernel, X, noise).rough is not None) == rough
+    assert (KernelSystem(kernel, X, noise).float32_apply is not None) == rough
     model = rf.fit_exact(X, y, kernel, reg=1e-4, sample_weight=weight, intercept=True, solver="cg")
     assert model.info.stop_reason == "tolerance"
     np.testing.assert_allclose(model.predict(X) + noise * model.weights, y, atol=1e-8)

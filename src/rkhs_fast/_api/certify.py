@@ -13,7 +13,7 @@ import numpy as np
 from .._centers.compression import nearest_function
 from .._certificate.certificate import EFFORTS, Certificate, certificate
 from .._data import Monitor, Problem, Rows, Settings, Solution
-from .._data.problem import OPEN
+from .._data.problem import UNCHOSEN_REG
 from .._data.validation import as_problem
 from .._linalg.dense import magnitudes
 from .._model import KernelModel, as_intercept, as_model
@@ -105,7 +105,7 @@ def certify(
         model._ordered(X),
         by_name(y, model.target_names, "y"),
         model.kernel,
-        reg=OPEN if np.ndim(reg) else reg,
+        reg=UNCHOSEN_REG if np.ndim(reg) else reg,
         sample_weight=sample_weight,
         needs_all=purpose,
         **stated,

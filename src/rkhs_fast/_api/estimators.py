@@ -21,12 +21,12 @@ from .._runtime.arrays import is_dense
 from .._runtime.clock import Clock
 from .._runtime.frames import Names
 from .._runtime.scalars import as_generator
-from .._selection.error_bars import Bars, fitted_bars, warn_of_outliers
+from .._selection.error_bars import ErrorBars, fit_error_bars, warn_of_outliers
 from .._selection.judge import Candidate
 from .._selection.leave_one_out import LeftOut, left_out_of_model
 from .._selection.probabilities import calibrated
 from .._selection.records import Records, draw_records, has_labels
-from .._selection.search import TUNING, select_model
+from .._selection.search import TUNING_TIME_SHARE, select_model
 from .._selection.trials import Request, SearchLog
 from ..kernels import Gaussian, Kernel
 from ..losses import Logistic, Loss, Quantile, Softmax
@@ -77,7 +77,7 @@ class Fitted(NamedTuple):
 
 def fit_regression(
     recipe: Recipe, X: Any, y: Any, weight: Any, groups: Any
-) -> tuple[Fitted, Bars | None]:
+) -> tuple[Fitted, ErrorBars | None]:
     """The fitted model, with error bars if the loss is a function of the residual."""
     fit = _EstimatorFit(recipe, X, y, weight, groups)
     problem, loss = fit.problem, recipe.loss
@@ -102,7 +102,7 @@ def fit_regression(
         # fall beyond it. The left-out residuals correct the intercept for that.
         shift = loss._constant(left.sample.y - left.f, left.sample.p)
         model, left = shifted(model, problem, shift), left._replace(f=left.f + shift)
-    return fitted._replace(model=model), fitted_bars(model, left, problem, freedom, rows)
+    return fitted._replace(model=model), fit_error_bars(model, left, problem, freedom, rows)
 
 
 def fit_classes(
@@ -175,7 +175,7 @@ class _EstimatorFit:
         request = Request.of(
             problem, recipe.kernel, reg, n_units=n_units, matrix=not learns, own_regs=own_regs
         )
-        log = SearchLog(Clock(TUNING * recipe.clock.left))
+        log = SearchLog(Clock(TUNING_TIME_SHARE * recipe.clock.left))
         rng = recipe.controls.random_state
         choice = select_model(problem, request, as_generator(rng), log, self._groups)
         best, freedom, self._sample = choice

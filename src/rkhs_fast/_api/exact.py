@@ -13,7 +13,7 @@ from .._data.validation import as_problem
 from .._model import KernelModel
 from .._runtime.clock import Clock
 from .._runtime.scalars import as_choice
-from .._selection.time_limit import tuned_exact
+from .._selection.time_limit import timed_exact
 from .._solvers.exact.solve import solvers_for
 from ..kernels import Kernel
 from ..losses import Loss
@@ -137,7 +137,7 @@ def exact_model(
     start, regs = as_start(init, problem), as_regs(reg, problem)
 
     def fit(problem: Problem, start: Solution | None, clock: Clock) -> KernelModel:
-        solve = partial(tuned_exact, solver=solver, start=start)
+        solve = partial(timed_exact, solver=solver, start=start)
         return run_solver(problem, solve, controls, clock, rival=start)
 
     if regs is None:

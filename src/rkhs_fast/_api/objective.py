@@ -17,7 +17,7 @@ from .._runtime.frames import by_name, names_of
 from .._runtime.scalars import as_choice, as_number
 from .._solvers.weights.solve import solve_weights
 from ..kernels import Kernel
-from ..kernels._base import EXAMINED
+from ..kernels._base import DEFINITENESS_ROWS
 from ..losses import Loss, _as_loss
 from .running import as_centers, check_penalised, run_solver
 
@@ -91,7 +91,7 @@ class UnitObjective:
         source, outputs = as_source(X, y, kernel, sample_weight, keep=True)
         check_labels(source, loss, outputs, fitting=False)
         if not kernel._trusted:
-            kernel._check_definite(fixed_sample(source, EXAMINED).X)
+            kernel._check_definite(fixed_sample(source, DEFINITENESS_ROWS).X)
         weighted = sample_weight is not None
         self._problem = Problem(
             source, kernel, loss, reg, NO_TREND, None, outputs, weighted, moments(source)

@@ -16,7 +16,7 @@ import numpy as np
 from .._data import Problem, Settings, Solution
 from .._data.loss_floor import without_loss_floor
 from .._data.objective import objective
-from .._data.problem import OPEN
+from .._data.problem import UNCHOSEN_REG
 from .._data.rows import moments
 from .._model import FitInfo, KernelModel
 from .._native.types import Array, Points
@@ -33,10 +33,12 @@ _PLACING_TIME_SHARE = 0.7
 
 
 def one_reg(reg: Any) -> Any:
-    """The single reg to state in a problem. It is `OPEN` for "auto", or for one reg per output."""
+    """The single reg to state in a problem. It is `UNCHOSEN_REG` for "auto", or for one reg per output."""
     if isinstance(reg, str) and reg != "auto":
         raise ValueError(f'reg must be a number or "auto", got {reg!r}')
-    return OPEN if isinstance(reg, str) or np.ndim(reg) else as_number(reg, "reg", at_least=0)
+    return (
+        UNCHOSEN_REG if isinstance(reg, str) or np.ndim(reg) else as_number(reg, "reg", at_least=0)
+    )
 
 
 def as_regs(reg: Any, problem: Problem) -> Array | None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._data import Problem, Settings, Solution
-from .._data.problem import OPEN
+from .._data.problem import UNCHOSEN_REG
 from .._data.validation import as_problem
 from .._model import KernelModel
 from .._native.types import Array
@@ -123,7 +123,7 @@ def reg_path(
         X,
         y,
         kernel,
-        reg=OPEN,
+        reg=UNCHOSEN_REG,
         sample_weight=sample_weight,
         intercept=intercept,
         keep=True,

@@ -93,7 +93,7 @@ def _solve_with_clipping(
 
 
 def _warn_about(problem: Problem, solution: Solution, n_iter: int) -> None:
-    tube, moments = problem.loss._tube, problem.moments
+    tube, moments = problem.loss._epsilon, problem.moments
     if moments.within(tube) and not moments.within(0) and data_term(problem, None) == 0:
         warn(
             f"epsilon={tube:g} is so wide that a constant is within it of every y, so the model is "

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._data import Problem
-from .._data.problem import OPEN
+from .._data.problem import UNCHOSEN_REG
 from .._data.validation import as_problem
 from .._native.types import Array
 from .._runtime.arrays import as_array
@@ -97,7 +97,7 @@ def tune(
         intercept=intercept,
     )
     fixed: Any = as_regs(reg, problem)
-    if fixed is None and single_reg is not OPEN:
+    if fixed is None and single_reg is not UNCHOSEN_REG:
         fixed = problem.reg
     request = Request.of(problem, kernel, fixed, n_units=n_units)
     labels = as_groups(groups, problem)

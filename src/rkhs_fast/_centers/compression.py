@@ -13,7 +13,7 @@ from .._linalg.dense import dot
 from .._native.types import Array, Points
 from .._runtime import memory
 from .._runtime.arrays import is_dense
-from .._solvers.pivoted_cholesky import DEPENDENT
+from .._solvers.pivoted_cholesky import DEPENDENT_SHARE
 from .._solvers.weights.basis import Basis
 from ..kernels import Kernel
 from .coordinates import coordinates
@@ -45,7 +45,11 @@ def nearest_function(kernel: Kernel, centers: Points, W: Array, n: int) -> Solut
         return Solution(kernel, new, weights, np.zeros(W.shape[1]), distance, 0.0, "", sums=sums)
 
     chosen = best_pivots(
-        lambda j: columns.gram(centers[j : j + 1])[0], diagonal, values, DEPENDENT * diagonal, n
+        lambda j: columns.gram(centers[j : j + 1])[0],
+        diagonal,
+        values,
+        DEPENDENT_SHARE * diagonal,
+        n,
     )
     best = project(kernel, centers[chosen if len(chosen) else slice(1)], None)
     if not (kernel._differentiable and is_dense(centers)):

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from itertools import islice
 
 from .._data import Monitor, Problem, Solution
-from .._data.objective import valued
+from .._data.objective import with_objective
 from .._runtime.clock import TimeUp
 
 #: By default, a window of steps must lower E by this share of it for a descent to go on.
@@ -52,7 +52,7 @@ class TrueLoss(Criterion):
     def score(self, solution: Solution) -> float:
         if not self.problem.loss._kinked:
             return solution.objective
-        return valued(self.problem.at(solution), solution).objective
+        return with_objective(self.problem.at(solution), solution).objective
 
     def reported(self, solution: Solution, score: float) -> Solution:
         return solution if score == solution.objective else solution.but(objective=score)

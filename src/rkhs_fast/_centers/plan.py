@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._data import Problem, Rows, Settings, Solution
-from .._data.objective import data_term, sampled_diagonal_mean, valued
+from .._data.objective import data_term, sampled_diagonal_mean, with_objective
 from .._data.rows import moments
 from .._linalg.statistics import z_score
 from .._native.types import Points
@@ -25,7 +25,7 @@ from .loop import GAIN, Criterion
 #: One row in this many is held out.
 _ROWS_PER_HELD_OUT = 5
 #: Holding rows out needs this many in all, so that at least two are held out.
-LEAST_ROWS = 2 * _ROWS_PER_HELD_OUT
+MIN_ROWS_TO_HOLD_OUT = 2 * _ROWS_PER_HELD_OUT
 #: Held-out errors that differ by less than this share count as equal, however many rows there are.
 _MIN_SLACK = 0.002
 #: Where each value of reg costs a solve, the values tried are this many places apart on the grid.
@@ -116,7 +116,7 @@ class HeldOut(Criterion):
 
     def reported(self, solution: Solution, score: float) -> Solution:
         bare = solution.but(center_indices=None, multipliers=None, gap=None, sums=None)
-        return valued(self._problem.at(solution), bare)
+        return with_objective(self._problem.at(solution), bare)
 
     def choose_reg(self, problem: Problem, centers: Points, near: Solution | None) -> float:
         """The reg that does best on the held-out rows. `problem` must have only the kept rows."""

@@ -10,7 +10,7 @@ from itertools import chain
 import numpy as np
 
 from .._data import Problem, Settings, Solution
-from .._data.objective import promising, valued
+from .._data.objective import start_if_better, with_objective
 from .._native.types import Array, Points
 from .._runtime.arrays import FLOAT64, stack
 from .._solvers.weights.hessian import require_matrices
@@ -126,9 +126,9 @@ def initial_solution(
     if plan.validation is not None:
         problem = problem.but(reg=plan.validation.choose_reg(problem, centers, None))
     known = start if start is not None and start.weights.any() else None
-    solution = solve_weights(problem, centers, settings, promising(problem, known))
+    solution = solve_weights(problem, centers, settings, start_if_better(problem, known))
     if known is not None:
-        solution = _no_worse(problem, solution, valued(problem, known))
+        solution = _no_worse(problem, solution, with_objective(problem, known))
     return solution.but(center_indices=indices)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._data import Problem, Rows, Settings, Solution
 from .._data.loss_floor import tangents
-from .._data.objective import best_constant, mean_curvature, objective, valued
+from .._data.objective import best_constant, mean_curvature, objective, with_objective
 from .._data.outliers import ordinary_share
 from .._data.problem import Multipliers
 from .._linalg.dense import column_dots, dot, magnitudes
@@ -67,14 +67,14 @@ def checked_solution(
     failure: str | None
     if problem.max_norm is not None and found.norm > problem.max_norm * (1 + _NORM_SLACK):
         shrunk = solution.but(weights=solution.weights * (problem.max_norm / found.norm))
-        solution = valued(problem, shrunk)
+        solution = with_objective(problem, shrunk)
         failure = f"its norm was {found.norm:.6g}, above max_norm, so it was shrunk"
     else:
         failure = _failure(problem, settings, solution, found, constant)
     # A small gap or residual already shows that no function on the same centres is much better.
     rivals = [constant]
     if rival is not None and (failure or moved) and problem.allows(rival):
-        rivals.append(valued(problem, rival))
+        rivals.append(with_objective(problem, rival))
     best = min(rivals, key=lambda each: each.objective)
     margin = 0.0 if failure else _tolerance(settings) * abs(best.objective)
     if best.objective + margin < solution.objective - _offset_rounding(problem):
@@ -238,7 +238,7 @@ def _gap_over_centers(problem: Problem, solution: Solution, multipliers: Multipl
     """Evidence from the duality gap over the span of the solution's centres."""
     sums = span_sums(problem, multipliers)
     features = Basis.of(problem.kernel, solution.centers).to_features(sums.products)
-    value = valued(problem, solution).objective
+    value = with_objective(problem, solution).objective
     return _Evidence(value, _norm(problem, solution), value - span_bound(problem, sums, features))
 
 

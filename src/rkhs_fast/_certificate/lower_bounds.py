@@ -19,7 +19,7 @@ import numpy as np
 
 from .._centers.selection import select_centers
 from .._data import Monitor, Problem, Rows, Settings, Solution
-from .._data.objective import promising
+from .._data.objective import start_if_better
 from .._data.problem import Multipliers
 from .._linalg import dense
 from .._linalg.cg import conjugate_gradients
@@ -86,7 +86,7 @@ def landmark_multipliers(problem: Problem, model: Solution, settings: Settings) 
     )
     tol = _KINKED_TOLERANCE if problem.loss._kinked else None
     solution = solve_weights(
-        problem, centers, settings.inner(problem, tol), promising(problem, model)
+        problem, centers, settings.inner(problem, tol), start_if_better(problem, model)
     )
     if isinstance(solution.multipliers, Multipliers):
         return solution.multipliers

@@ -42,7 +42,7 @@ Graph = dict[Any, Any]
 FAN_IN = 4
 #: Up to this many bytes, a pass's arguments are sent to a cluster with every task. Larger ones are
 #: sent once to each worker, but tasks then tend to wait for the first worker that has them.
-INLINE = 1 << 20
+MAX_INLINE_BYTES = 1 << 20
 #: A graph whose pickle is at least this share of its array's bytes is taken to hold the data.
 _MIN_EMBEDDED_SHARE = 0.25
 #: A chunk that takes more steps than this gathers many others, which are better made in parallel.
@@ -102,7 +102,7 @@ class Chunks:
         token, graph = uuid.uuid4().hex, dict(self._graph)
         limits = Limits.for_chunks(len(details), self._thread_safe)
         shared: Any = cloudpickle.dumps(function) if _has_client() else function
-        if isinstance(shared, bytes) and len(shared) > INLINE:
+        if isinstance(shared, bytes) and len(shared) > MAX_INLINE_BYTES:
             key = f"rkhs_arguments-{token}"
             graph[key], shared = DataNode(key, shared), TaskRef(key)
         level = [

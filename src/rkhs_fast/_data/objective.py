@@ -70,7 +70,7 @@ def add_penalty(
     )
 
 
-def valued(problem: Problem, solution: Solution) -> Solution:
+def with_objective(problem: Problem, solution: Solution) -> Solution:
     """The solution, with its `objective` recomputed for this problem."""
     s = solution
     return s.but(objective=objective(problem, s.centers, s.weights, s.intercept).value)
@@ -90,14 +90,14 @@ def _constant_loss(rows: Rows, loss: Loss, level: Array) -> float:
     return sum(dot(r.p, evaluate(np.broadcast_to(level, r.y.shape), r.y)[0]) for r in parts)
 
 
-def promising(problem: Problem, start: Solution | None) -> Solution | None:
+def start_if_better(problem: Problem, start: Solution | None) -> Solution | None:
     """`start`, or None if a constant has a lower objective.
 
     A poor start is worse than none, because Newton's method is slow where V is nearly linear.
     """
     if start is None or problem.loss._quadratic:
         return start
-    return start if valued(problem, start).objective <= data_term(problem, None) else None
+    return start if with_objective(problem, start).objective <= data_term(problem, None) else None
 
 
 def best_constant(problem: Problem, like: Solution) -> Solution:
@@ -109,7 +109,7 @@ def best_constant(problem: Problem, like: Solution) -> Solution:
     if problem.loss._quadratic:
         value = float(problem.spread.sum())
     else:
-        if problem.trend and not problem.moments.within(problem.loss._tube):
+        if problem.trend and not problem.moments.within(problem.loss._epsilon):
             rows = fixed_sample(problem.rows, _CONSTANT_SAMPLE_ROWS)
             level = problem.loss._constant(rows.y, rows.p)
         value = problem.rows.sum(_constant_loss, problem.loss, level)

@@ -22,7 +22,7 @@ from .rows import Moments, Rows, Source
 from .trend import Trend
 
 #: This stands for a reg that is still to be chosen. It is NaN, so that any use by mistake shows.
-OPEN = math.nan
+UNCHOSEN_REG = math.nan
 
 
 class Multipliers(NamedTuple):
@@ -106,7 +106,7 @@ class Problem:
     rows: Source
     kernel: Kernel
     loss: Loss
-    reg: float  # OPEN until it is chosen, if it is left to the fit
+    reg: float  # UNCHOSEN_REG until it is chosen, if it is left to the fit
     trend: Trend
     max_norm: float | None
     outputs: tuple[int, ...]  # y.shape[1:]
@@ -145,7 +145,7 @@ class Problem:
             return np.zeros(self.k)
         _, _, low, high = self.moments
         return np.where(
-            high - low <= 2 * self.loss._tube, low + (high - low) / 2, self.moments.mean
+            high - low <= 2 * self.loss._epsilon, low + (high - low) / 2, self.moments.mean
         )
 
     @property

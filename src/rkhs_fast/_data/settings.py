@@ -110,7 +110,7 @@ class Settings:
             self.rng, Monitor(problem, clock=self.clock), tol, None, self.clock, self._samples
         )
 
-    def hurried(self, share: float) -> "Settings":
+    def with_time_share(self, share: float) -> "Settings":
         """The settings with a clock that has only this share of the time left."""
         return self.but(clock=self.clock.part(share))
 

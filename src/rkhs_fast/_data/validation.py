@@ -12,7 +12,7 @@ from ..kernels import Kernel
 from ..kernels._base import as_kernel
 from ..losses import Loss, _as_loss, _short_form
 from .loss_floor import without_loss_floor
-from .problem import OPEN, Problem
+from .problem import UNCHOSEN_REG, Problem
 from .rows import (
     Rows,
     Source,
@@ -55,7 +55,7 @@ def as_problem(
     if needs_all and is_lazy(X):
         raise not_in_memory(needs_all)
     loss, trend = _as_loss(loss), as_trend(intercept)
-    reg = reg if reg is OPEN else as_number(reg, "reg", at_least=0)
+    reg = reg if reg is UNCHOSEN_REG else as_number(reg, "reg", at_least=0)
     if max_norm is not None:
         max_norm = as_number(max_norm, "max_norm", above=0)
     names = {"feature_names": names_of(X), "target_names": names_of(y, "y")}

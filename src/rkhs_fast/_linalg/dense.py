@@ -6,7 +6,6 @@ from .._native import tiles
 from .._native.types import Array
 from .._runtime import threads
 from .._runtime.deferred import blas
-from . import dense
 
 #: One BLAS call gets a block with about this many rows and columns.
 TILE = 512
@@ -33,9 +32,9 @@ _MAX_THREADED_EIGH = 12000
 
 #: The diagonal is raised by two units in float32's last place, so that rounding leaves it definite.
 _FLOAT32_JITTER = 2.4e-7
-#: In `add_in_single`, one task converts this many rows of A.
+#: In `add_weighted_float32`, one task converts this many rows of A.
 _CONVERT_TASK_ROWS = 32
-#: In `add_in_single`, one task adds to this many rows of the total.
+#: In `add_weighted_float32`, one task adds to this many rows of the total.
 _ADD_TASK_ROWS = 64
 
 
@@ -138,15 +137,15 @@ def add_weighted(A: Array, h: Array | None, total: Array) -> None:
         used = slice(None) if len(total) == 1 else np.flatnonzero(h[:, output])
         scaled = A[used]
         scaled *= np.sqrt(h[used, output : output + 1])
-        dense.add_squares(scaled, total[output])
+        add_squares(scaled, total[output])
 
     if h is None:
-        dense.add_squares(A, total[0])
+        add_squares(A, total[0])
     else:
         threads.run(add, range(len(total)))
 
 
-def add_in_single(A: Array, h: Array, total: Array) -> None:
+def add_weighted_float32(A: Array, h: Array, total: Array) -> None:
     """Add A' diag(h) A to the lower triangle of `total`, with the product in float32.
 
     That is twice as fast, and good to about eight digits. The columns' means would cost digits, so
@@ -154,7 +153,7 @@ def add_in_single(A: Array, h: Array, total: Array) -> None:
     """
     if not (mass := h.sum()):
         return
-    mean = dense.matmul(A.T, h[:, None] / mass)
+    mean = matmul(A.T, h[:, None] / mass)
     rest, squares = np.empty(A.shape, np.float32), np.zeros(total.shape, np.float32)
     roots = np.sqrt(h / mass).astype(np.float32)[:, None]
 
@@ -168,6 +167,6 @@ def add_in_single(A: Array, h: Array, total: Array) -> None:
         total[lower] += mass * (squares[lower] + mean[rows] * mean[: rows.stop].T)
 
     threads.run(convert, threads.slices(len(A), _CONVERT_TASK_ROWS))
-    dense.add_squares(rest, squares)
+    add_squares(rest, squares)
     squares.flat[:: len(squares) + 1] *= 1 + _FLOAT32_JITTER
     threads.run(add, threads.slices(len(total), _ADD_TASK_ROWS))

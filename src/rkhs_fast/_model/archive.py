@@ -30,7 +30,7 @@ FORMAT = "rkhs_fast.KernelModel"
 VERSION = 3
 #: Kernels may be nested at most this deep. A member's name holds the path to it, so the names grow
 #: with the square of the depth, and reading takes a frame of Python's stack for each level.
-NESTING = 256
+MAX_NESTING = 256
 #: `write` compresses nothing, but a file compressed later may unpack to this many times its size.
 _MAX_EXPANSION = 100
 #: Any file may unpack to this many bytes, however small it is.
@@ -114,8 +114,8 @@ class Fields:
         return self._object(name, losses, 0)
 
     def _object(self, name: str, module: ModuleType, depth: int) -> Any:
-        if depth > NESTING:
-            raise ValueError(f"its kernel is nested more than {NESTING} deep")
+        if depth > MAX_NESTING:
+            raise ValueError(f"its kernel is nested more than {MAX_NESTING} deep")
         cls = _public(module, title := str(self[name]))
         if cls is None or (names := cls._stored()) is None:
             raise ValueError(f"its {self.prefix}{name} is the unknown {title!r}")
@@ -163,9 +163,9 @@ def _members(fields: Mapping[str, Any]) -> dict[str, Any]:
     members, waiting = {}, [(key, value, 0) for key, value in fields.items()]
     for key, value, depth in waiting:
         if isinstance(value, kernels.Kernel | losses.Loss):
-            if depth > NESTING:
+            if depth > MAX_NESTING:
                 raise ValueError(
-                    f"the kernel cannot be saved, because it is nested more than {NESTING} deep. "
+                    f"the kernel cannot be saved, because it is nested more than {MAX_NESTING} deep. "
                     "Bracket a long sum in halves, or pickle the model instead."
                 )
             members[key] = np.array(type(value).__name__)

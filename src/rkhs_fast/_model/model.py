@@ -19,7 +19,7 @@ from .._runtime.deferred import cached_property, imported
 from .._runtime.frames import Names
 from .._runtime.sampling import evenly_spaced
 from ..kernels import Kernel
-from ..kernels._base import MARGIN, as_kernel, indefinite
+from ..kernels._base import EIGENVALUE_TOLERANCE, as_kernel, indefinite
 from ..kernels._columns import Columns
 from ..kernels._gram import by_chunks
 from . import archive
@@ -465,6 +465,6 @@ def _norm(kernel: Kernel, columns: Columns, W: Array) -> float:
     square = dot(W, columns.symmetric_product(W))
     if square < 0 and not kernel._trusted:
         terms = np.abs(W) * np.sqrt(np.abs(kernel._diagonal(columns.Z)))[:, None]
-        if square < -MARGIN * terms.sum() ** 2:
+        if square < -EIGENVALUE_TOLERANCE * terms.sum() ** 2:
             raise indefinite(f"a squared norm is {square * unit * unit:.3g}")
     return float(unit * math.sqrt(max(square, 0.0)))

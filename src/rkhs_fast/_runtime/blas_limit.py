@@ -114,7 +114,7 @@ def limit_this_thread() -> None:
                 library.set_num_threads(1)
 
 
-def most_threads() -> float:
+def max_threads() -> float:
     """The largest number of threads that may call BLAS at once. Asking does not load BLAS."""
     return _openblas_max_threads() if _BLAS_MODULE in sys.modules else _MIN_BUFFERS
 

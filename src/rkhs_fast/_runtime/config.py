@@ -47,7 +47,7 @@ def config_context(n_threads: int | None = None, max_memory: float | None = None
 
 
 def n_threads() -> int:
-    return int(min(_threads.get() or _default_threads(), blas_limit.most_threads()))
+    return int(min(_threads.get() or _default_threads(), blas_limit.max_threads()))
 
 
 def _default_threads() -> float:

@@ -16,7 +16,7 @@ from .._linalg.statistics import quantiles, robust_deviations
 from .._model import KernelModel
 from .._native.types import Array
 from .._solvers.exact.solve import solve_exact
-from .._solvers.reg_grid import MOST_REG
+from .._solvers.reg_grid import MAX_REG
 from ..kernels import Kernel
 from ..losses import Loss
 from .judge import Candidate, Judge, Score
@@ -40,7 +40,7 @@ class FoldJudge(Judge):
     def __init__(self, sample: Records, loss: Loss, trend: Trend, log: SearchLog) -> None:
         ratios = reg_ratios(sample, loss)
         min_reg = MIN_NOISE_RATIO * sample.share / sample.counts.sum()
-        super().__init__(sample, (min_reg * ratios, MOST_REG * ratios), log)
+        super().__init__(sample, (min_reg * ratios, MAX_REG * ratios), log)
         self._loss, self._trend = loss, trend
         #: The last model of each fold and set of outputs, from which the next fit starts.
         self._previous: dict[tuple[int, bytes], KernelModel] = {}

@@ -5,7 +5,8 @@ the centres, of a Gaussian process with the model's kernel and reg. s is a small
 residuals' size. Intervals take the quantiles of the residuals over their deviations, as conformal
 prediction does.
 
-`fitted_bars` calibrates the bars. `deviations_at` and `residual_quantiles` apply them to new rows.
+`fit_error_bars` calibrates the bars. `deviations_at` and `residual_quantiles` apply them to new
+rows.
 """
 
 import math
@@ -30,7 +31,7 @@ from .._runtime.alerts import AccuracyWarning, warn
 from .._runtime.arrays import distinct_rows
 from .._runtime.blas_limit import serial_blas
 from .._runtime.clock import Clock
-from .._solvers.reg_grid import LEAST_REG
+from .._solvers.reg_grid import MIN_REG
 from ..kernels import Matern
 from .blocks import images_of, neighbours, some_blocks
 from .cross_validation import reg_ratios
@@ -53,7 +54,7 @@ from .trials import SearchLog
 #: - "gap_widening", "gap_variances": if present, the deviation grows by the factor "gap_widening"
 #:   as v goes from the first row of "gap_variances" to the second.
 #: - "residuals": left-out residuals over their deviations, sorted for each output.
-Bars: TypeAlias = dict[str, Any]
+ErrorBars: TypeAlias = dict[str, Any]
 
 #: These values of floor^2 / gain^2 are tried, as multiples of the process's own noise.
 _FLOOR_RATIOS = np.logspace(-6, 12, 73)
@@ -64,9 +65,9 @@ _MAX_KEPT_RESIDUALS = 1000
 
 
 @serial_blas()
-def fitted_bars(
+def fit_error_bars(
     model: KernelModel, left: LeftOut, problem: Problem, freedom: float, rows: Array | None
-) -> Bars:
+) -> ErrorBars:
     """Calibrate a model's error bars on its left-out predictions.
 
     `freedom` counts the kernel's parameters that were fitted to the same rows that were left out.
@@ -89,11 +90,11 @@ def fitted_bars(
     reg, order = np.full(k, model.info.effective_reg), np.concatenate(blocks)
     if not problem.loss._quadratic:
         reg = reg / reg_ratios(sample, problem.loss, robust_deviations(sample.y - left.f, sample.p))
-    bars: Bars = {
+    bars: ErrorBars = {
         "units": units[order],
         "ends": np.cumsum([len(block) for block in blocks]),
         "mass": mass[order],
-        "reg": np.maximum(reg, LEAST_REG * mean_diagonal(sample, model.kernel) / m),
+        "reg": np.maximum(reg, MIN_REG * mean_diagonal(sample, model.kernel) / m),
         "intercept": np.array(bool(problem.trend)),
     }
 
@@ -127,13 +128,13 @@ def fitted_bars(
 
 
 @serial_blas()
-def deviations_at(model: KernelModel, bars: Bars, X: Points) -> Array:
+def deviations_at(model: KernelModel, bars: ErrorBars, X: Points) -> Array:
     """The standard deviation of a new y at each row of X, shaped like the model's predictions."""
     found = _deviations(bars, X := model._queries(X), _variances(model, bars, X))
     return np.asarray(found if model.weights.ndim == 2 else found[:, 0])
 
 
-def residual_quantiles(bars: Bars, level: float) -> Array:
+def residual_quantiles(bars: ErrorBars, level: float) -> Array:
     """Each output's quantile of the residuals, in units of their deviation.
 
     Beyond the last residual, the tail is taken to be normal.
@@ -157,7 +158,7 @@ def warn_of_outliers(sample: Records, f: Array, problem: Problem) -> None:
         )
 
 
-def _across_gaps(model: KernelModel, bars: Bars, sample: Records, v: Array) -> Bars:
+def _across_gaps(model: KernelModel, bars: ErrorBars, sample: Records, v: Array) -> ErrorBars:
     """How much wider the bars must be where a whole cluster of neighbours is left out.
 
     Rows along lines or in bursts predict each other well, and say little of the space between them.
@@ -226,7 +227,7 @@ def _scale_model(sample: Records, z: Array) -> KernelModel | None:
     logs = rounded(logs - np.einsum("i,ij", sample.p, logs))
     standard = Standardiser(sample._replace(y=logs, labels=False))
     points = standard.sample.merged()
-    forms = Forms(points, None, LEAST_REG, SearchLog(Clock()))
+    forms = Forms(points, None, MIN_REG, SearchLog(Clock()))
     kernel = Matern(forms.radius / 2)
     learner = forms.learner(kernel, FIRST_STAGE)
     found = learner.likelihood(Hypothesis(kernel, np.full(z.shape[1], 10.0)))
@@ -257,7 +258,7 @@ def _likeliest_power(z: Array, logs: Array, p: Array) -> float:
     return float(minimize_scalar(cost, bounds=(0.5, 2), options={"xatol": 0.05}).x)
 
 
-def _variances(model: KernelModel, bars: Bars, X: Points) -> Array:
+def _variances(model: KernelModel, bars: ErrorBars, X: Points) -> Array:
     """v at each row of X. Each block gives an upper bound on v, and the smallest is taken."""
     found = np.full((X.shape[0], len(bars["reg"])), np.inf)
     if not len(bars["units"]):
@@ -273,7 +274,7 @@ def _variances(model: KernelModel, bars: Bars, X: Points) -> Array:
     return found
 
 
-def _deviations(bars: Bars, X: Points, v: Array) -> Array:
+def _deviations(bars: ErrorBars, X: Points, v: Array) -> Array:
     found = np.hypot(bars["floor"], bars["gain"] * np.sqrt(v))
     if "scale" in bars:
         found *= np.exp(bars["scale"].predict(X))

@@ -16,7 +16,7 @@ from .._data import Trend
 from .._linalg.dense import dot
 from .._linalg.statistics import z_score
 from .._native.types import Array
-from .._solvers.reg_grid import MOST_REG, REG_STEP, descend_grid
+from .._solvers.reg_grid import MAX_REG, REG_STEP, descend_grid
 from ..kernels import Kernel
 from ..kernels._scaling import ignoring, stretched
 from .blocks import some_blocks
@@ -218,7 +218,7 @@ class SquareJudge(Judge):
         all_rows: bool = False,
         recorded: bool = False,
     ) -> None:
-        super().__init__(sample, (min_reg, MOST_REG), log)
+        super().__init__(sample, (min_reg, MAX_REG), log)
         self._units, self._summed, self._recorded = units, summed, recorded
         self._calibration: Calibration | None = None
         self.rows, points = sample, sample.merged()

@@ -27,7 +27,7 @@ from .._runtime import threads
 from .._runtime.arrays import as_matrix
 from .._runtime.blas_limit import serial_blas
 from .._runtime.deferred import linalg
-from .._solvers.reg_grid import LEAST_REG
+from .._solvers.reg_grid import MIN_REG
 from ..kernels import Kernel
 from .blocks import some_blocks
 from .records import Records
@@ -69,7 +69,7 @@ def left_out_of_model(
         targets = targets._replace(point=apart, group=sample.group if sample.grouped else apart)
     points = targets.merged()
     f, diagonal = as_matrix(model.predict(points.X)), mean_diagonal(points, model.kernel)
-    noise = np.maximum(reg / points.mass[:, None], LEAST_REG * diagonal)
+    noise = np.maximum(reg / points.mass[:, None], MIN_REG * diagonal)
     # Find each point's weight in an exact model. For n units, the residuals imply it.
     if rows is None:
         has_slope = problem.loss._pointwise().evaluate(f, points.y)[1] != 0
@@ -84,7 +84,7 @@ def left_out_of_model(
     if rows is not None and not square:
         with np.errstate(all="ignore"):
             noise = np.nan_to_num(np.abs((points.y - f) / weights))
-        noise = noise.clip(LEAST_REG * diagonal, diagonal / LEAST_REG)
+        noise = noise.clip(MIN_REG * diagonal, diagonal / MIN_REG)
         parts = [(np.arange(len(reg)) == o, np.flatnonzero(w)) for o, w in enumerate(weights.T)]
     variances = np.zeros_like(f)
     for outputs, support in parts:

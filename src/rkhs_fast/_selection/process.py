@@ -24,7 +24,7 @@ from .._linalg.statistics import winsorised
 from .._native.types import Array, Points
 from .._runtime.arrays import FLOAT64, clean, is_dense
 from .._runtime.clock import Clock
-from .._solvers.reg_grid import MOST_REG
+from .._solvers.reg_grid import MAX_REG
 from ..kernels import Kernel
 from ..kernels._scaling import amplified, centred, of_constant_features, suited, with_periods
 from .bound import VariationalBound, minibatch_start
@@ -308,9 +308,7 @@ class _ProcessSearch:
             idle, Candidate(found.kernel, (found.noise + NUGGET * diagonal) / n)
         )
         found = found._replace(kernel=best.kernel)
-        if judge.beats(
-            constant := best._replace(reg=np.full(problem.k, MOST_REG * diagonal)), best
-        ):
+        if judge.beats(constant := best._replace(reg=np.full(problem.k, MAX_REG * diagonal)), best):
             best, found = constant, likelihood(found._replace(noise=n * constant.reg))
         rows, f, variances = judge.left_out(best.kernel, best.reg)
         warn_of_outliers(rows, f, problem)

@@ -25,7 +25,7 @@ from .._native.types import Array, Points
 from .._runtime.arrays import clean, distinct_rows, is_dense, narrowed
 from .._runtime.sampling import evenly_spaced
 from ..kernels import Kernel, Transformed
-from ..kernels._scaling import IGNORED
+from ..kernels._scaling import IGNORED_SCALE
 from ..kernels._tree import fold, walk
 
 #: Copies are looked for among this many times the rows that are kept.
@@ -388,7 +388,7 @@ class Standardiser:
     def _rescaled(self, kernel: Kernel, _: None, parts: list[Kernel]) -> Kernel:
         if parts:
             return type(kernel)(*parts, **kernel._own_fields())
-        lengths = np.clip(np.abs(self._median), 1.0, 1e300 / IGNORED) * IGNORED
+        lengths = np.clip(np.abs(self._median), 1.0, 1e300 / IGNORED_SCALE) * IGNORED_SCALE
         if len(self._columns):
             lengths[self._columns] = kernel._scale * self._spread[self._columns]
         return kernel._rescaled(lengths)

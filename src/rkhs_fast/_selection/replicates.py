@@ -7,7 +7,7 @@ import numpy as np
 
 from .._linalg.statistics import deviations
 from .._runtime.clock import Clock
-from .._solvers.reg_grid import LEAST_REG
+from .._solvers.reg_grid import MIN_REG
 from ..kernels import Matern
 from .forms import FIRST_STAGE, Forms, Stage
 from .learner import NEGLIGIBLE_GAIN, NOISE_RATIOS
@@ -45,7 +45,7 @@ def without_false_replicates(sample: Records) -> Records:
 
     # `joint` explains the scatter within the clusters by the points' noise. `apart` sees only the
     # clusters' means, and their scatter gets a variance of its own.
-    forms = Forms(Standardiser(points).sample, None, LEAST_REG, SearchLog(Clock()))
+    forms = Forms(Standardiser(points).sample, None, MIN_REG, SearchLog(Clock()))
     kernel = Matern(forms.radius)
     joint = forms.learner(kernel, Stage(2 * FIRST_STAGE.size, FIRST_STAGE.rows))
     if not (count := joint.likelihood.replicates):
@@ -54,7 +54,7 @@ def without_false_replicates(sample: Records) -> Records:
     start = Hypothesis(kernel, np.full(len(sizes), NOISE_RATIOS[0]))
     means = apart.learn(start, forms.prior)
     both = joint.from_starts([start, means], forms.prior)
-    scatter = np.maximum(joint.likelihood.scatter / count, LEAST_REG)
+    scatter = np.maximum(joint.likelihood.scatter / count, MIN_REG)
     own = -count / 2 * float((1 + np.log(math.tau * scatter)).sum())
     agree = (scatter < means.variances * means.noise).all()
     if agree and means.log_likelihood + own > both.log_likelihood + NEGLIGIBLE_GAIN:

@@ -16,7 +16,7 @@ import numpy as np
 from .._centers.selection import select_centers
 from .._data import Monitor, Problem, Settings
 from .._data.outliers import discounted, pulled_in
-from .._data.problem import OPEN
+from .._data.problem import UNCHOSEN_REG
 from .._data.validation import as_problem
 from .._linalg.statistics import deviations
 from .._native.types import Array
@@ -24,7 +24,7 @@ from .._runtime.arrays import is_dense
 from .._runtime.blas_limit import serial_blas
 from .._runtime.clock import TimeUp
 from .._solvers.exact.path import ExactPath
-from .._solvers.reg_grid import LEAST_REG, MOST_REG, best_reg, descend_grid
+from .._solvers.reg_grid import MAX_REG, MIN_REG, best_reg, descend_grid
 from .._solvers.weights.path import Spectrum
 from ..kernels import Gaussian, Kernel, Matern
 from ..kernels._scaling import centred, stretched
@@ -47,7 +47,7 @@ from .replicates import without_false_replicates
 from .trials import Request, SearchLog, Trial, Tuning
 
 #: This share of a time limit goes to choosing a kernel or reg.
-TUNING = 0.4
+TUNING_TIME_SHARE = 0.4
 #: The sample has at most this many rows.
 SAMPLE_ROWS = 8192
 #: The sample's X has at most this many entries.
@@ -128,14 +128,14 @@ class _KernelSearch:
         self._summed = request.kernel is not None and request.reg is None and not request.own_regs
         #: The mean weight of an observation among all the data. reg over this is a noise variance.
         self._mean_mass = sample.share / sample.counts.sum()
-        self._min_reg = LEAST_REG
+        self._min_reg = MIN_REG
         if sample.labels and not loss._quadratic:
-            self._min_reg = max(LEAST_REG, MIN_NOISE_RATIO * self._mean_mass)
+            self._min_reg = max(MIN_REG, MIN_NOISE_RATIO * self._mean_mass)
         #: If the caller gave a reg, this is the equivalent reg under the square loss.
         self._fixed_reg: float | None = None
         if request.reg is not None:
             equivalent = float(np.median(request.reg / reg_ratios(sample, loss)))
-            self._fixed_reg = max(equivalent, LEAST_REG)
+            self._fixed_reg = max(equivalent, MIN_REG)
         self._set_targets(pulled_in(sample.y, sample.p) if self._robust else sample.y)
 
     def any_kernel(self) -> tuple[list[Candidate], SquareJudge]:
@@ -169,7 +169,7 @@ class _KernelSearch:
         best = comparison.refined(best)
         if dense:
             best = judge.without_idle(functools.partial(learner.idle_features, materns[-1]), best)
-        return self._finalists(best, runner_up, default._replace(reg=MOST_REG), judge), judge
+        return self._finalists(best, runner_up, default._replace(reg=MAX_REG), judge), judge
 
     def one_kernel(self, kernel: Kernel) -> tuple[list[Candidate], SquareJudge]:
         """Choose reg for a given kernel. Returns the one finalist and its judge.
@@ -178,12 +178,12 @@ class _KernelSearch:
         best of them.
         """
         if self._fixed_reg is not None:
-            reg = max(self._fixed_reg, LEAST_REG * mean_diagonal(self._sample, kernel))
+            reg = max(self._fixed_reg, MIN_REG * mean_diagonal(self._sample, kernel))
             return [Candidate(kernel, reg)], self._square_judge(kernel)
         problem, share = self._small_problem(_PATH_ORDER, kernel)
         path = ExactPath(problem)
         # The factor `share` keeps the ratio of noise to signal the same on all the rows.
-        best = Candidate(kernel, max(best_reg(path) * share, LEAST_REG * path.scale))
+        best = Candidate(kernel, max(best_reg(path) * share, MIN_REG * path.scale))
         self._propose(best)
         if self._robust:
             self._discount_outliers(best)
@@ -200,7 +200,7 @@ class _KernelSearch:
         self._propose(best, judge)
         if request.loss._quadratic:
             if request.reg is not None:
-                floor = LEAST_REG * mean_diagonal(sample, best.kernel)
+                floor = MIN_REG * mean_diagonal(sample, best.kernel)
                 self._keep(best._replace(reg=np.maximum(request.reg, floor)), judge)
             elif own_regs:
                 self._keep(judge.with_own_regs(best), judge)
@@ -357,7 +357,12 @@ class _KernelSearch:
         """A square-loss problem on about `count` of the points, and their share of the data."""
         few = self._sample.merged().thinned(count, np.random.default_rng(0))
         problem = as_problem(
-            few.X, few.y, kernel, reg=OPEN, sample_weight=few.p, intercept=self._request.trend
+            few.X,
+            few.y,
+            kernel,
+            reg=UNCHOSEN_REG,
+            sample_weight=few.p,
+            intercept=self._request.trend,
         )
         return problem, few.share
 

@@ -1,6 +1,6 @@
 """Fitting as much of a problem as a time limit allows.
 
-`timed_units` and `tuned_exact` are the entry points. An optimiser's steps are short, and stop when
+`timed_units` and `timed_exact` are the entry points. An optimiser's steps are short, and stop when
 the time is up. But the choice of the initial centres and one solve for the weights cannot be
 interrupted, so their sizes are set by timing smaller ones.
 """
@@ -20,7 +20,7 @@ from .._runtime.clock import Clock
 from .._solvers.exact.solve import solve_exact
 from .._solvers.exact.system import KernelSystem
 from .._solvers.weights.solve import solve_weights, solve_work
-from .search import TUNING, select_model
+from .search import TUNING_TIME_SHARE, select_model
 from .trials import Request, SearchLog
 from .units import tuned_units
 
@@ -76,8 +76,8 @@ def timed_units(
     sample = problem.rows.sample(rows, settings.rng)
     if start is not None:
         start = start.but(centers=start.centers[:n], weights=start.weights[:n], center_indices=None)
-    hurried = settings.hurried(1 - _FINAL_SOLVE_SHARE)
-    found = tuned_units(problem.but(rows=sample.rows), replace(plan, n_units=n), hurried, start)
+    shortened = settings.with_time_share(1 - _FINAL_SOLVE_SHARE)
+    found = tuned_units(problem.but(rows=sample.rows), replace(plan, n_units=n), shortened, start)
     indices = None if found.center_indices is None else sample.indices[found.center_indices]
     if (
         not settings.monitor.stopped
@@ -89,14 +89,14 @@ def timed_units(
     return found.but(center_indices=indices, multipliers=None, gap=None, sums=None)
 
 
-def tuned_exact(
+def timed_exact(
     problem: Problem, settings: Settings, solver: str, start: Solution | None
 ) -> Solution:
     """Choose reg if it is open. Then `solve_exact`, or fit fixed centres if that would be late."""
     rows, clock = problem.rows.in_memory("fit_exact"), settings.clock
     if problem.reg_is_open:
         request = Request.of(problem, problem.kernel, None, own_regs=False)
-        log = SearchLog(Clock(TUNING * clock.left))
+        log = SearchLog(Clock(TUNING_TIME_SHARE * clock.left))
         problem = problem.but(reg=select_model(problem, request, settings.rng, log).tuning.reg)
     if clock.left == math.inf or _has_time(problem, rows, clock):
         return solve_exact(problem, settings, solver, start)

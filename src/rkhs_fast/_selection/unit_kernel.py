@@ -10,7 +10,7 @@ from .._data import Problem, Settings, Solution
 from .._native.types import Array
 from ..kernels import Kernel, Transformed
 from ..kernels._scaling import stretched
-from .search import TUNING, select_model
+from .search import TUNING_TIME_SHARE, select_model
 from .trials import Request, SearchLog
 
 #: An initial kernel is examined on at least this many rows.
@@ -72,7 +72,7 @@ def with_tuned_lengths(problem: Problem, plan: UnitPlan, settings: Settings) -> 
 
 def _tuned_kernel(problem: Problem, plan: UnitPlan, settings: Settings) -> Kernel:
     options = {"n_units": plan.n_units, "matrix": plan.learn == "auto", "own_regs": False}
-    log = SearchLog(settings.clock.part(TUNING))
+    log = SearchLog(settings.clock.part(TUNING_TIME_SHARE))
     request = Request.of(problem, None, None, **options)
     return select_model(problem, request, settings.rng, log).tuning.kernel
 

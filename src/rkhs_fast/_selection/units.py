@@ -12,7 +12,7 @@ import numpy as np
 
 from .._centers.global_search import global_search
 from .._centers.loop import MAX_STEPS, Loop
-from .._centers.plan import LEAST_ROWS, HeldOut, LeaveOneOut, UnitPlan, provisional_reg
+from .._centers.plan import MIN_ROWS_TO_HOLD_OUT, HeldOut, LeaveOneOut, UnitPlan, provisional_reg
 from .._centers.solve import initial_solution, move, solve_units
 from .._data import Problem, Rows, Settings, Solution
 from .._data.objective import best_constant, data_term
@@ -79,7 +79,7 @@ def _tuned(
 ) -> Solution:
     problem, plan = initial_kernel(problem, plan, settings, start)
     start = start and start.but(kernel=problem.kernel)
-    enough_rows = problem.rows.shape[0] >= LEAST_ROWS
+    enough_rows = problem.rows.shape[0] >= MIN_ROWS_TO_HOLD_OUT
     reg_needs_held_out = problem.reg_is_open and not problem.loss._quadratic
     hold_out = reg_needs_held_out or (
         (plan.learn or problem.reg_is_open) and noise_capacity(problem, plan) >= 1
@@ -172,7 +172,7 @@ def _trial(
 ) -> Loop:
     """A fit to the judge's kept rows. The error on its held-out rows guides the fit and ends it."""
     kept, seed = judge.kept.but(kernel=problem.kernel), int(settings.rng.integers(1 << 62))
-    settings = settings.reseeded(seed).hurried(_TRIAL_SHARE)
+    settings = settings.reseeded(seed).with_time_share(_TRIAL_SHARE)
     plan = replace(plan, validation=judge if problem.reg_is_open else None, explore=True)
     initial_plan, posed = plan, kept
     if plan.validation and plan.descends and not problem.loss._quadratic:

@@ -23,7 +23,7 @@ from ..kernels import Kernel
 from ..kernels._base import indefinite
 
 #: A point whose residual is below this share of K(x, x) depends on the pivots, up to rounding.
-DEPENDENT = 1e-13
+DEPENDENT_SHARE = 1e-13
 #: This is the same threshold for a factor in float32.
 _DEPENDENT_IN_FLOAT32 = 2e-6
 #: Pivots are taken this many at a time, so that the updates are matrix products.
@@ -68,7 +68,7 @@ class PivotedCholesky:
         dtype: np.dtype[Any] = FLOAT64,
     ) -> None:
         self.kernel, self.X, self._dtype = kernel, X, dtype
-        self._dependent = DEPENDENT if dtype == FLOAT64 else _DEPENDENT_IN_FLOAT32
+        self._dependent = DEPENDENT_SHARE if dtype == FLOAT64 else _DEPENDENT_IN_FLOAT32
         self.diagonal = kernel._diagonal(X)
         self.residual = self.diagonal.copy()
         self._clear_negligible()

@@ -10,9 +10,9 @@ from .._native.types import Array
 
 #: A search lets the kernel adapt to no smaller reg than this, relative to the kernel's mean
 #: diagonal. Float64 still solves such a problem well.
-LEAST_REG = 1e-10
+MIN_REG = 1e-10
 #: This is the largest reg on the same scale. At it, every model is a constant.
-MOST_REG = 100.0
+MAX_REG = 100.0
 #: Neighbours on the grid differ by this factor.
 REG_STEP = 10**0.25
 #: The other rows' weight, 1 - p_i, is raised to this in case one row has all of the weight.
@@ -36,7 +36,7 @@ def best_reg(path: LeftOutPath, slack: float = 0.0) -> float:
 
 
 def default_regs(scale: float) -> Array:
-    """The grid, from where rounding begins up to `MOST_REG`, for a kernel of this mean diagonal."""
+    """The grid, from where rounding begins up to `MAX_REG`, for a kernel of this mean diagonal."""
     return np.asarray(scale * np.logspace(-11, 2, 53))
 
 

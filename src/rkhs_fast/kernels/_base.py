@@ -22,9 +22,9 @@ from ._columns.maps import Map
 from ._tree import fold, nested_columns, paths, walk
 
 #: A kernel that is not known to be positive semidefinite is examined on this many rows.
-EXAMINED = 400
+DEFINITENESS_ROWS = 400
 #: An eigenvalue may be negative by this share of the largest, which admits a float32 matrix.
-MARGIN = 1e-6
+EIGENVALUE_TOLERANCE = 1e-6
 #: K(x, x) is computed for this many rows at a time, which bounds their scaled or mapped copies.
 DIAGONAL_ROWS = 4096
 #: The error of K in float32 is measured on a block of this shape.
@@ -235,9 +235,9 @@ class BaseKernel(ABC):
         """Refuse an untrusted kernel that is asymmetric or indefinite on some of the rows."""
         if self._trusted or (m := X.shape[0]) == 0:
             return
-        spaced = np.linspace(0, m - 1, min(m, EXAMINED)).round().astype(np.intp)
+        spaced = np.linspace(0, m - 1, min(m, DEFINITENESS_ROWS)).round().astype(np.intp)
         values, _ = dense.eigh(self._columns(X[spaced]).symmetric_gram())
-        if values[0] < -MARGIN * np.abs(values).max():
+        if values[0] < -EIGENVALUE_TOLERANCE * np.abs(values).max():
             raise indefinite(f"its Gram matrix has the eigenvalue {values[0]:.3g}")
 
     @abstractmethod

@@ -24,7 +24,7 @@ from ._tree import fold, walk
 _STAGGER_RATIO = 4.0
 #: A feature is ignored by giving it a length scale of this many times its size, at which none of
 #: its values matters.
-IGNORED = 1e30
+IGNORED_SCALE = 1e30
 #: This many peaks of a periodogram are tried as a period.
 _N_PEAKS = 3
 #: A feature is far from 0 if its mean exceeds this many standard deviations. A nearer feature costs
@@ -63,7 +63,7 @@ def suited(kernel: Kernel, X: Points, stretch: float = 1.0) -> Kernel:
             ignored = _constant_features(k, points)
             radius = np.hypot.reduce(sizes[~ignored])
             if isinstance(k.length_scale, tuple):
-                radius = sizes * np.where(ignored, IGNORED, math.sqrt((~ignored).sum()))
+                radius = sizes * np.where(ignored, IGNORED_SCALE, math.sqrt((~ignored).sum()))
             changes["length_scale"] = next(stretches) * radius
         return _replaced(with_scaled_matrix(k, points), changes)
 
@@ -189,7 +189,7 @@ def ignoring(kernel: Kernel, features: Array) -> Kernel:
         return Transformed(inner, matrix)
     parameters = kernel.parameters
     for span in scale_spans(kernel):
-        parameters[span[features]] += math.log(IGNORED)
+        parameters[span[features]] += math.log(IGNORED_SCALE)
     return kernel.with_parameters(parameters)
 
 

@@ -18,7 +18,7 @@ from .._runtime.scalars import as_count, as_number
 from .._solvers.exact.path import MAX_ROWS
 from ..bounds._inputs import WeightedRows, as_numbers, unwrap
 from ..kernels import Kernel
-from ..kernels._base import MARGIN, as_kernel, indefinite
+from ..kernels._base import EIGENVALUE_TOLERANCE, as_kernel, indefinite
 
 
 class MercerSpectrum:
@@ -104,7 +104,7 @@ def mercer_spectrum(X: Any, kernel: Kernel, *, sample_weight: Any = None) -> Mer
     _check_size(sample.m)
     with serial_blas():
         values, vectors = dense.eigh(sample.weighted_gram())
-    if values[0] < -MARGIN * np.abs(values).max():
+    if values[0] < -EIGENVALUE_TOLERANCE * np.abs(values).max():
         raise indefinite(f"its weighted Gram matrix has the eigenvalue {values[0]:.3g}")
     values[values <= 4 * np.sqrt(sample.m) * np.finfo(float).eps * values[-1]] = 0
     vectors *= np.sqrt(sample.p)[:, None]

@@ -20,7 +20,7 @@ from ..._data.outliers import ordinary_share
 from ..._linalg.dense import dot
 from ..._native.types import Array
 from ..._runtime import memory
-from ...kernels._columns import WORTH_KEEPING
+from ...kernels._columns import MIN_COST_TO_STORE
 from .system import counted_rows, on_all_rows, require_room, weights_on
 from .working_set import (
     MAX_ENTERING_SHARE,
@@ -237,7 +237,7 @@ class Decomposition:
             part.weights[chosen] = weights
             recent = fresh
             entries = len(K) ** 2 + len(active) * np.count_nonzero(change)
-            cost = min(self._K.cost, WORTH_KEEPING) * entries + _WORKING_SET_OVERHEAD
+            cost = min(self._K.cost, MIN_COST_TO_STORE) * entries + _WORKING_SET_OVERHEAD
             cost += steps * (_STEP_COST_PER_ROW * len(K) + _STEP_OVERHEAD)
             self._active_set.spent += cost
             self._interior.spent += cost
@@ -303,7 +303,7 @@ def _initial_dual(
     """The dual at the start's weights, made feasible, or at zero weights if those are better."""
     y, scale = rows.y[:, output], rows.p / (2 * problem.reg)
     low, high = (scale * end for end in problem.loss._box(y))
-    zero = Dual(np.zeros(len(y)), y.copy(), low, high, problem.loss._tube, bool(problem.trend))
+    zero = Dual(np.zeros(len(y)), y.copy(), low, high, problem.loss._epsilon, bool(problem.trend))
     if start_weights is None:
         return zero
     c = with_sum(zero._replace(weights=start_weights[:, output].clip(low, high)), 0)

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from ..._data import Problem, Rows, Settings, Solution
-from ..._data.objective import objective, promising
+from ..._data.objective import objective, start_if_better
 from ..._data.problem import Multipliers
 from ..._linalg import dense
 from ..._native.types import Array
@@ -45,7 +45,7 @@ def solve_in_basis(problem: Problem, settings: Settings, start: Solution | None)
     if (found := _finite_basis(problem, rows)) is None:
         return None
     factor, complete = found
-    start = promising(problem, start)
+    start = start_if_better(problem, start)
     pivots = np.sort(factor.pivots) if factor.rank else np.zeros(1, np.intp)
     centers = problem.kernel._own(rows.X[pivots], FLOAT64)
     if problem.loss._kinked or not problem.loss._has_dual:

@@ -21,7 +21,7 @@ from ..._runtime.arrays import FLOAT32, FLOAT64, distinct_rows, stack
 from ..._runtime.deferred import cached_property
 from ..._runtime.sampling import evenly_spaced
 from ...kernels import Kernel
-from ...kernels._columns import WORTH_KEEPING, Columns, TiledColumns
+from ...kernels._columns import MIN_COST_TO_STORE, Columns, TiledColumns
 from ..pivoted_cholesky import PivotedCholesky, woodbury
 
 #: Conjugate gradients usually need this many steps with a preconditioner of the default rank.
@@ -125,7 +125,7 @@ class KernelSystem:
 
     def keep_if_costly(self) -> None:
         """Store K, if its entries take longer to compute than to fetch and memory is ample."""
-        if self.columns.cost > WORTH_KEEPING and memory.spare(8 * self.m**2):
+        if self.columns.cost > MIN_COST_TO_STORE and memory.spare(8 * self.m**2):
             self._kept = self.columns.symmetric_gram()
 
     def apply(self, C: Array) -> Array:
@@ -135,7 +135,8 @@ class KernelSystem:
     @cached_property
     def float32_apply(self) -> Operator | None:
         """`apply` in float32, if that is quicker and its error is small beside the noise."""
-        if not self._iterates_in_float32 or not isinstance(self.columns, TiledColumns):
+        computed = self._kept is None and isinstance(self.columns, TiledColumns)
+        if not (computed and self._iterates_in_float32):
             return None
         some, roots = evenly_spaced(self.m, _PROBED_ROWS), np.sqrt(self.noise[:, None])
         probe = np.sin(np.arange(1.0, self.m + 1) ** 2)[:, None] / roots
@@ -153,7 +154,7 @@ class KernelSystem:
                 unit * single.symmetric_product((C / unit).astype(FLOAT32)) + noise * C
             )
 
-        return apply if self._kept is None else None
+        return apply
 
     @property
     def _iterates_in_float32(self) -> bool:

@@ -26,7 +26,7 @@ from ..._runtime import config, memory
 from ..._runtime.arrays import FLOAT32, FLOAT64
 from ..._runtime.deferred import cached_property
 from ...kernels import Kernel
-from ...kernels._columns import WORTH_KEEPING
+from ...kernels._columns import MIN_COST_TO_STORE
 from .system import KernelSystem
 
 _MAX_INTERIOR_STEPS = 60
@@ -218,7 +218,7 @@ class KernelRows:
         self.kernel, self.X = kernel, X
         self.cost = kernel._columns(X[:1]).cost
         self._cache: _Cache | None = None
-        if self.cost > WORTH_KEEPING:
+        if self.cost > MIN_COST_TO_STORE:
             budget = min(memory.available() / 2, config.max_memory() or _CACHE_BYTES)
             slots = int(min(budget / (8 * X.shape[0]) - _BATCH, X.shape[0]))
             if slots >= min(_MIN_CACHED_BATCHES * _BATCH, X.shape[0]):

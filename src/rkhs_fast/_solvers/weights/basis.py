@@ -9,7 +9,7 @@ from ..._linalg.dense import dot, row_dots
 from ..._native.types import Array, Points
 from ..._runtime.arrays import distinct_rows
 from ...kernels import Kernel
-from ..pivoted_cholesky import DEPENDENT, PivotedCholesky
+from ..pivoted_cholesky import DEPENDENT_SHARE, PivotedCholesky
 
 #: If the centres' Gram matrix has an eigenvalue below this, some may add nothing but rounding.
 NEARLY_SINGULAR = 1e-11
@@ -47,7 +47,7 @@ class Basis(NamedTuple):
         crowds = np.zeros(n)
         for _ in range(2):
             K = kernel._columns(centers[kept] if len(kept) < n else centers).symmetric_gram()
-            jitter = DEPENDENT * K.diagonal()
+            jitter = DEPENDENT_SHARE * K.diagonal()
             L = Triangle.of(K)  # a view of K
             crowds[kept] = row_dots(K, K)
             K.flat[:: len(K) + 1] += jittered * jitter

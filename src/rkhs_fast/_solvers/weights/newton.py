@@ -32,7 +32,7 @@ def solve_smooth(
     entry = problem.kernel._columns(centers[:1]).cost
     steps_per_hessian = 1 + centers.shape[0] // int(4 * entry) + 30 * problem.loss._coupled
     # A barrier can take E through zero, so E alone cannot be the measure of its changes.
-    width = 0.0 if problem.loss._unsmoothed is problem.loss else problem.loss._bend
+    width = 0.0 if problem.loss._unsmoothed is problem.loss else problem.loss._smoothing_width
 
     def evaluate(theta: Array, _: object = None) -> Point[LossSums]:
         sums = objective(problem, centers, theta[:-1], theta[-1], ["weights"])

@@ -18,7 +18,7 @@ from ..._linalg.cg import Iterate
 from ..._linalg.dense import column_dots, dot
 from ..._native.types import Array, Points
 from ..._runtime.deferred import cached_property
-from ...kernels._columns import WORTH_KEEPING, LossSums
+from ...kernels._columns import MIN_COST_TO_STORE, LossSums
 from ..refinement import Checked, refine
 from .basis import Basis
 from .hessian import Hessian, require_matrices, stacked_gradient, to_solution
@@ -132,7 +132,7 @@ def _methods(
         if approximate is not None:
             yield approximate
         del approximate
-    costly = problem.kernel._columns(centers[:1]).cost > WORTH_KEEPING
+    costly = problem.kernel._columns(centers[:1]).cost > MIN_COST_TO_STORE
     passes = Passes(problem, centers, keep=costly and not whiten and Passes.can_keep(problem, n))
     hessian = Hessian(problem, problem.rows, centers, cold, whiten, passes)
     if hessian.basis is None:

@@ -24,7 +24,7 @@ from ..._native.tiles import PERIOD
 from ..._native.types import Array, Points
 from ..._runtime import memory, threads
 from ..._runtime.arrays import FLOAT32, FLOAT64, clean, is_dense
-from ...kernels._columns import FETCHING, Columns
+from ...kernels._columns import FETCH_COST, Columns
 from .basis import Basis, sound_factor
 from .hessian import Hessian
 from .passes import Passes
@@ -270,7 +270,7 @@ class Costs(NamedTuple):
 
     def _step(self, passes: Pass = Pass.COMPUTED) -> float:
         m, n, k = self.problem.rows.shape[0], self.basis.n, self.problem.k
-        entry = _PASS_COST * ((FETCHING if passes is Pass.KEPT else self.entry) + 2 * k)
+        entry = _PASS_COST * ((FETCH_COST if passes is Pass.KEPT else self.entry) + 2 * k)
         entry *= _FLOAT32_TIME_SHARE if passes is Pass.FLOAT32 else 1
         return (m + n) * n * entry + _SOLVE_COST * n * n * (1 + k / 8) + _STEP_OVERHEAD
 

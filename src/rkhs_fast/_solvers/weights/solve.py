@@ -112,7 +112,7 @@ def solve_huber(
 
     Each stage scales reg with delta, so that E / delta hardly changes on the way.
     """
-    delta, last = problem.loss._bend, None
+    delta, last = problem.loss._smoothing_width, None
     share = delta / typical_residual(problem, settings, start or problem.constant(centers))
     for stage in range(math.ceil(math.log(share / _NARROW_DELTA, NARROWING)), 0, -1):
         factor = NARROWING**-stage

@@ -7,8 +7,8 @@ cases that the core cannot. `formula` and `maps` describe a nested kernel to bot
 
 from .base import Columns, LossSums, Products, Targets
 from .blocks import (
-    FETCHING,
-    WORTH_KEEPING,
+    FETCH_COST,
+    MIN_COST_TO_STORE,
     CombinedColumns,
     CustomColumns,
     SparseColumns,
@@ -17,8 +17,8 @@ from .blocks import (
 from .tiled import DenseColumns, NestedColumns, TiledColumns
 
 __all__ = [
-    "FETCHING",
-    "WORTH_KEEPING",
+    "FETCH_COST",
+    "MIN_COST_TO_STORE",
     "Columns",
     "CombinedColumns",
     "CustomColumns",

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..._linalg import dense
 from ..._linalg.cholesky import Triangle
-from ..._linalg.dense import add_in_single, add_weighted
+from ..._linalg.dense import add_weighted, add_weighted_float32
 from ..._native import pointwise
 from ..._native.tiles import ALIGN, PERIOD
 from ..._native.types import Array, Points
@@ -371,7 +371,9 @@ class Columns(ABC):
                     L.solve_rows(A[:, :n])
                 dense.matmul(A.T, t, add_to=total.targets)
                 if single and L is None:
-                    add_in_single(A, np.ones(len(A)) if h is None else h[:, 0], total.squares[0])
+                    add_weighted_float32(
+                        A, np.ones(len(A)) if h is None else h[:, 0], total.squares[0]
+                    )
                 else:
                     add_weighted(A, h, total.squares)
             return total

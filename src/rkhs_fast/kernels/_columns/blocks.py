@@ -42,9 +42,9 @@ _PIECE_ENTRIES = 1 << 16
 _MAX_PIECE_COLUMNS = 16 * ALIGN
 
 #: Fetching an entry from memory takes about as long as computing one of this `cost`.
-FETCHING = 6
+FETCH_COST = 6
 #: Above this `cost`, storing an entry pays even if it is fetched only once or twice.
-WORTH_KEEPING = 100
+MIN_COST_TO_STORE = 100
 
 
 class SparseColumns(Columns):
@@ -162,7 +162,7 @@ class StoredColumns(Columns):
     """
 
     def __init__(self, gram: Array) -> None:
-        super().__init__(gram, FLOAT64, FETCHING)
+        super().__init__(gram, FLOAT64, FETCH_COST)
 
     def block(self, X: Points, span: slice, out: Array) -> None:
         out[:] = self._stored(X, span)
