@@ -79,7 +79,7 @@ class Loss(ABC):
         return 0.0 if self._kinked else math.inf
 
     def _smoothed(self, width: float) -> "Loss":
-        """The loss of the same family whose `_smoothing_width` is `width`, or this loss if there is none."""
+        """The loss of the same family with this `_smoothing_width`, or else this loss."""
         return self
 
     @property

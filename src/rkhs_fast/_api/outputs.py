@@ -33,7 +33,7 @@ _PLACING_TIME_SHARE = 0.7
 
 
 def one_reg(reg: Any) -> Any:
-    """The single reg to state in a problem. It is `UNCHOSEN_REG` for "auto", or for one reg per output."""
+    """A problem's single reg, which is `UNCHOSEN_REG` for "auto" and for one reg per output."""
     if isinstance(reg, str) and reg != "auto":
         raise ValueError(f'reg must be a number or "auto", got {reg!r}')
     return (

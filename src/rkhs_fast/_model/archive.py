@@ -165,8 +165,8 @@ def _members(fields: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, kernels.Kernel | losses.Loss):
             if depth > MAX_NESTING:
                 raise ValueError(
-                    f"the kernel cannot be saved, because it is nested more than {MAX_NESTING} deep. "
-                    "Bracket a long sum in halves, or pickle the model instead."
+                    f"the kernel cannot be saved, because it is nested more than {MAX_NESTING} "
+                    "deep. Bracket a long sum in halves, or pickle the model instead."
                 )
             members[key] = np.array(type(value).__name__)
             waiting += [(f"{key}.{n}", getattr(value, n), depth + 1) for n in _stored(key, value)]
