@@ -80,11 +80,15 @@ class Solution:
     fitted: Array | None = None
 
     def but(self, **changes: Any) -> "Solution":
-        """A copy with these changes. A new function or reg clears the stale `sums` and `fitted`."""
+        """A changed copy. What was measured at one function is not carried over to another."""
+        assert changes.keys() <= vars(self).keys()
         stale = not changes.keys().isdisjoint(("kernel", "centers", "weights", "intercept", "reg"))
-        if stale:
-            changes = {"sums": None, "fitted": None} | changes
-        return replace(self, **changes)
+        # Solvers do this at every step, and `dataclasses.replace` takes five times as long.
+        copy = object.__new__(Solution)
+        vars(copy).update(
+            vars(self), **({"sums": None, "fitted": None} | changes if stale else changes)
+        )
+        return copy
 
     @property
     def penalty(self) -> float:

@@ -14,6 +14,7 @@ import numpy as np
 
 from .._linalg.cg import Operator
 from .._native.types import Array, Points
+from .._runtime.deferred import cached_property
 from .._runtime.scalars import as_flag
 
 
@@ -65,7 +66,7 @@ class TrendFit:
     def __init__(self, H: Array, p: Array) -> None:
         self._H, weighted = H, p[:, None] * H
         self._gram = np.einsum("ia,ib->ab", weighted, H)
-        self._solver = np.einsum("ia,ab->ib", weighted, np.linalg.inv(self._gram))
+        self._solver = np.einsum("ia,ab->ib", weighted, _inverse(self._gram))
 
     def coefficients(self, values: Array) -> Array:
         return np.asarray(np.einsum("ia,io->ao", self._solver, values))
@@ -76,8 +77,11 @@ class TrendFit:
 
     def whitened(self, rows: Array) -> Array:
         """Convert rows of values of the basis functions to a basis that is orthonormal under p."""
-        root = np.linalg.inv(np.linalg.cholesky(self._gram))
-        return np.asarray(np.einsum("ia,ba->ib", rows, root))
+        return np.asarray(np.einsum("ia,ba->ib", rows, self._inverse_root))
+
+    @cached_property
+    def _inverse_root(self) -> Array:
+        return _inverse(np.linalg.cholesky(self._gram))
 
     def orthogonal(self, c: Array) -> Array:
         """The nearest weights with H'c = 0. Each row moves in proportion to its p."""
@@ -93,7 +97,7 @@ class TrendFit:
         if not H.size:
             return lambda residual: (inverse(residual), residual[:0])
         images = np.array([inverse(np.repeat(column[:, None], k, axis=1)) for column in H.T])
-        solvers = np.linalg.inv(np.einsum("ia,bio->oab", H, images))
+        solvers = _inverse(np.einsum("ia,bio->oab", H, images))
 
         def solve(residual: Array) -> tuple[Array, Array]:
             step = inverse(residual)
@@ -106,3 +110,8 @@ class TrendFit:
         """Adapt the preconditioner `inverse` to conjugate gradients subject to H'c = 0."""
         solve = self.constrained(inverse)
         return (lambda residual: solve(self.residuals(residual))[0]) if self._H.size else inverse
+
+
+def _inverse(A: Array) -> Array:
+    """Of each square matrix along the last two axes. A small fit would feel a call to LAPACK."""
+    return np.asarray(1 / A if A.shape[-1] <= 1 else np.linalg.inv(A))

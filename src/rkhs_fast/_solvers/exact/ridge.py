@@ -103,15 +103,21 @@ class _Preconditioned:
     def __init__(self, ridge: _ExactRidge, inverse: Operator, name: str, tol: float) -> None:
         self._ridge, self._name, self._tol = ridge, name, tol
         self.apply, self.precondition = ridge.system.apply, ridge.trend.preconditioner(inverse)
+        #: The residual of the last estimate, with what was made of it.
+        self._last: tuple[Array, Solution, float] | None = None
 
     def estimate(self, start: Iterate, now: Iterate) -> tuple[Solution, bool]:
         solution, relative = self._solution(now.x, now.residual)
+        self._last = now.residual, solution, relative
         return solution, relative <= max(self._tol, _MIN_RESIDUAL)
 
     def check(self, x: Array, residual: Array | None) -> Checked:
         ridge = self._ridge
         residual = ridge.y - self.apply(x) if residual is None else residual
-        solution, relative = self._solution(x, residual)
+        if self._last is not None and self._last[0] is residual:
+            _, solution, relative = self._last
+        else:
+            solution, relative = self._solution(x, residual)
         fitted = (ridge.y - residual - ridge.system.noise[:, None] * x) * ridge.unit
         return Checked(solution.but(fitted=fitted), residual, relative**2, relative <= self._tol)
 
