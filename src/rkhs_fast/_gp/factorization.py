@@ -339,7 +339,7 @@ def factored(kernel: Kernel, X: Points, noise: Array) -> Factorization:
         FLOAT64, 'For the posterior mean alone, use fit_exact with solver="cg".'
     )
     kernel._check_definite(X)
-    for raised in _jittered_noises(system.noise, system.diagonal):
+    for raised in jittered_noises(system.noise, system.diagonal):
         system.noise = raised
         factor = system.cholesky()
         if factor and _has_reliable_pivots(factor, system):
@@ -356,7 +356,7 @@ def _schur_factor(new: KernelSystem, below: Array) -> Triangle | None:
     schur = new.columns.symmetric_gram()
     dense.matmul(below, below.T, add_to=schur, factor=-1.0)
     for raised in itertools.islice(
-        _jittered_noises(new.noise, new.diagonal), 1 + _MAX_NEW_ROW_JITTERS
+        jittered_noises(new.noise, new.diagonal), 1 + _MAX_NEW_ROW_JITTERS
     ):
         new.noise = raised
         factor = Triangle.of(schur + np.diag(new.noise))
@@ -377,7 +377,7 @@ def _warn_of_jitter(jitter: float) -> None:
     )
 
 
-def _jittered_noises(noise: Array, diagonal: Array) -> Iterator[Array]:
+def jittered_noises(noise: Array, diagonal: Array) -> Iterator[Array]:
     """Yield the noise, and then the noise raised to ever higher floors.
 
     Rounding in a row of K is in proportion to that row's own K(x, x), so the first floors are too.

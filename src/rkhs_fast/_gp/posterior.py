@@ -133,6 +133,10 @@ class Posterior(ABC):
     def restored(cls, model: KernelModel, k: int, trend: Trend, read: FieldReader) -> Self:
         """Rebuild the posterior of k of the model's outputs from its saved fields."""
 
+    @property
+    def squares(self) -> Array:
+        return self.fit.squares
+
     def evidence(self, variances: Array) -> float:
         """The log likelihood at the best constant mean, or a lower bound on it."""
         squares = float((self.fit.squares / variances).sum())
@@ -229,17 +233,6 @@ class ExactPosterior(Posterior):
         explained = dense.matmul(features, self._whitened[self.y.shape[1] :].T)
         return self._whitened_trend.whitened(self.trend.basis(X) - explained)
 
-    def precision(self) -> tuple[Triangle, Array]:
-        """W and U such that W'W - U U' is the inverse of M among the weights with H'c = 0.
-
-        W takes the place of the factor, which is made again if it is needed later.
-        """
-        factor, U = self.whitening[1], np.empty((self.m, 0))
-        if self.trend:
-            U = self._whitened_trend.whitened(self._whitened[self.y.shape[1] :].T)
-            U = factor.solve_rows(clean(U.T), transposed=True).T
-        del self.factorization
-        return factor.invert(), U
 
     def complexity(self) -> float:
         return self.factorization.logdet()

@@ -145,11 +145,15 @@ class KernelModel:
         """
         if arrays.is_lazy(X):
             return by_chunks(self.kernel, self.predict, self._ordered(X))
-        X = self._queries(X)
+        f = self._values(self._queries(X))
+        return f if self.weights.ndim == 2 else f[:, 0]
+
+    def _values(self, X: Points) -> Array:
+        """The matrix of outputs at rows that have been validated."""
         columns, W = self._prepared(arrays.precision(X, self.weights))
         f = columns.product(X, W)
         f += self.intercept
-        return f if self.weights.ndim == 2 else f[:, 0]
+        return f
 
     def predict_gradient(self, X: Any) -> Array:
         """The function's gradient with respect to each row of X.
@@ -205,13 +209,7 @@ class KernelModel:
         >>> model.feature_importances([[0.0, 0.0, 0.0], [1.0, 1.0, 1.0]])
         array([0.75, 0.25, 0.  ])
         """
-        X = self._queries(X)
-        self.kernel._require_gradient("feature_importances", self.centers, X)
-        if not len(X):
-            raise ValueError("X has no rows")
-        return importances(
-            self.predict_gradient, X, np.full(len(X), 1 / len(X)), np.size(self.intercept)
-        )
+        return importances_among(self, X)
 
     def rkhs_norm(self) -> float:
         """The function's norm in the kernel's RKHS, without the intercept.
@@ -410,6 +408,15 @@ def as_intercept(intercept: Any, outputs: tuple[int, ...]) -> Array:
             f"intercept must be a number or one per output, shape {outputs}, got {values.shape}"
         )
     return np.full(outputs or 1, values, FLOAT64)
+
+
+def importances_among(model: Any, X: Any) -> Array:
+    """`feature_importances` of either kind of model, at the caller's rows."""
+    X = model._queries(X)
+    model.kernel._require_gradient("feature_importances", model.centers, X)
+    if not (m := len(X)):
+        raise ValueError("X has no rows")
+    return importances(model.predict_gradient, X, np.full(m, 1 / m), np.size(model.intercept))
 
 
 def importances(gradient: Callable[[Array], Array], X: Array, p: Array, k: int) -> Array:

@@ -1,11 +1,14 @@
 # Declarations of the vector core; simd/api.h says what each one does.
 
+from libc.stdint cimport int32_t
+
+
 cdef extern from "api.h" nogil:
     enum:
         RK_GAUSSIAN, RK_EXPONENTIAL, RK_MATERN32, RK_MATERN52
         RK_INVERSE_MULTIQUADRIC, RK_LAPLACIAN_L1, RK_POLYNOMIAL
         RK_LEAF, RK_CONSTANT, RK_AMPLIFY, RK_ADD, RK_MULTIPLY
-        RK_ALIGN, RK_PERIOD, RK_MAX_VARIANTS
+        RK_ALIGN, RK_PERIOD, RK_MAX_VARIANTS, RK_GROUP, RK_NEAREST
 
     ctypedef struct rk_profile:
         int kind
@@ -88,6 +91,25 @@ cdef extern from "api.h" nogil:
         double *f
         double *back
 
+    ctypedef struct rk_anchors:
+        ptrdiff_t groups, d
+        const double *points
+        const double *low
+        const double *high
+
+    ctypedef struct rk_cell:
+        ptrdiff_t n, kept, k, stride
+        const double *K
+        const double *noise
+        const double *y
+        double *weights
+        double *predictions
+        double *variances
+        double *whitened
+        double *pivots
+        double *diagonal
+        double *inverse
+
     ctypedef struct rk_table:
         int (*pack)(rk_centers *, const double *, const void *) noexcept nogil
         int (*prepare)(rk_centers *, const double *, const void *) noexcept nogil
@@ -107,6 +129,9 @@ cdef extern from "api.h" nogil:
                                const rk_node_gradients *) noexcept nogil
         int (*squares)(const rk_squares *) noexcept nogil
         void (*round_trip)(const rk_trip *) noexcept nogil
+        int (*nearest)(const rk_anchors *, const double *, ptrdiff_t, int32_t *,
+                       double *) noexcept nogil
+        int (*solve_cell)(const rk_cell *) noexcept nogil
 
     ctypedef struct rk_variant:
         const char *name

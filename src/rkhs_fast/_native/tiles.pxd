@@ -1,6 +1,10 @@
 from .core cimport rk_centers, rk_node, rk_table
 
 
+cdef const rk_table *current_table() noexcept
+cdef int allocated(int status) except -1
+
+
 cdef class Formula:
     cdef rk_node *nodes
     cdef const rk_table *table

@@ -47,6 +47,11 @@ def selected():
     return chosen.name.decode()
 
 
+cdef const core.rk_table *current_table() noexcept:
+    """The chosen variant's float64 functions."""
+    return chosen.f64
+
+
 def select(name):
     """Use the named variant for all centres packed from now on."""
     global chosen

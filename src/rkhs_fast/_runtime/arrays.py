@@ -22,6 +22,10 @@ FLOAT64: np.dtype[Any] = np.dtype(np.float64)
 _BLOCK_ENTRIES = 1 << 20
 #: Sorting up to this many rows is quick enough not to keep Ctrl-C waiting.
 _MAX_UNINTERRUPTED_SORT = 1 << 18
+#: More rows than this are told apart by their hashes.
+_MIN_HASHED_ROWS = 2048
+#: This odd number, 2^64 over the golden ratio, mixes the bits of a hash.
+_HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
 #: A sparse matrix with more features than this for each stored entry is worth narrowing.
 _MAX_FEATURES_PER_ENTRY = 4
 _LISTS = (list, tuple)
@@ -186,6 +190,10 @@ def distinct_rows(X: Points) -> tuple[Array, Array]:
     if is_dense(X) and not X.dtype.hasobject:
         rows = np.ascontiguousarray(X + 0 if X.dtype.kind == "f" else X)  # -0.0 + 0 is 0.0
         keys = rows.view(f"V{rows.itemsize * rows.shape[1]}").ravel()
+        if len(rows) > _MIN_HASHED_ROWS and rows.itemsize == 8:
+            first, group = _distinct_hashes(rows.view(np.uint64))
+            if len(first) == len(rows) or np.array_equal(rows, rows[first[group]]):
+                return first, group
     else:
         seen: dict[Any, int] = {}
         keys = np.array([seen.setdefault(key, len(seen)) for key in _row_keys(X)], dtype=np.intp)
@@ -195,6 +203,21 @@ def distinct_rows(X: Points) -> tuple[Array, Array]:
         return np.sort(first), np.argsort(np.argsort(first))[group]
 
     return threads.interruptibly(sort) if len(keys) > _MAX_UNINTERRUPTED_SORT else sort()
+
+
+def _distinct_hashes(words: Array) -> tuple[Array, Array]:
+    """`distinct_rows` by a hash of each row, which sorts much faster than the row itself."""
+    hashes = np.zeros(len(words), np.uint64)
+    for column in words.T:
+        hashes ^= column
+        hashes ^= hashes >> np.uint64(32)
+        hashes *= _HASH_FACTOR
+    order = np.argsort(hashes)
+    is_new = np.append(True, np.diff(hashes[order]) != 0)
+    firsts = np.empty(len(words), np.intp)
+    firsts[order] = np.minimum.reduceat(order, np.flatnonzero(is_new))[is_new.cumsum() - 1]
+    is_first = firsts == np.arange(len(words))
+    return np.flatnonzero(is_first), (is_first.cumsum() - 1)[firsts]
 
 
 def blocks(array: Array) -> Iterator[tuple[int, Array]]:

@@ -8,18 +8,14 @@ import numpy as np
 
 from .._linalg.dense import matmul
 from .._linalg.statistics import quantiles, winsorised
+from .._native.bisection import bisect
 from .._native.types import Array, Points
 from .._runtime.arrays import clean, is_dense
 from .._runtime.sampling import evenly_spaced
 from ..kernels import Kernel
 from .records import Records, with_every_class
 
-#: The power method takes few steps, since a cut needs a direction of wide spread, not the widest.
-_POWER_STEPS = 6
-#: Positions along that direction are rounded to this share of its extent, so that ties stay ties
-#: whatever the features' units.
-_RESOLUTION = 2.0**-20
-#: About this many rows show which entries are extreme, and in which direction to cut.
+#: About this many rows show which entries are extreme.
 _EXAMINED_ROWS = 256
 #: Rows without usable coordinates are placed by their kernel values against this many rows.
 _ANCHORS = 16
@@ -45,6 +41,14 @@ def some_blocks(sample: Records, kernel: Kernel, size: int, total: int) -> list[
     return chosen
 
 
+def patches(records: Records, kernel: Kernel, size: int, total: int) -> Records:
+    """The records of `some_blocks` of the points: a sample that keeps the data's real density."""
+    points = records.merged()
+    chosen = np.zeros(len(points.p), bool)
+    chosen[np.concatenate(some_blocks(points, kernel, size, total))] = True
+    return records.take(np.flatnonzero(chosen[records.point]))
+
+
 def images_of(kernel: Kernel, X: Points, p: Array) -> Array:
     """The rows, in coordinates whose Euclidean distance is about the kernel's distance."""
     if not (kernel._differentiable and is_dense(X)):
@@ -60,24 +64,5 @@ def images_of(kernel: Kernel, X: Points, p: Array) -> Array:
 
 def neighbours(images: Array, size: int) -> list[Array]:
     """Split the rows of `images` into equal blocks of at most `size` neighbours, as indices."""
-
-    def cut(rows: Array, count: int) -> list[Array]:
-        if count == 1:
-            return [rows]
-        ordered = rows[np.argsort(_positions(images[rows]), kind="stable")]
-        first = len(rows) * (count // 2) // count
-        return cut(ordered[:first], count // 2) + cut(ordered[first:], count - count // 2)
-
-    return cut(np.arange(len(images)), -(-len(images) // size))
-
-
-def _positions(images: Array) -> Array:
-    """Each row's position along a direction of wide spread, as a whole number."""
-    some = images[evenly_spaced(len(images), _EXAMINED_ROWS)]
-    some = some - (middle := some.mean(axis=0))
-    direction = np.sqrt(1.0 + np.arange(images.shape[1]))
-    for _ in range(_POWER_STEPS):
-        direction = np.einsum("i,ij", np.einsum("ij,j", some, direction), some)
-        direction /= np.abs(direction).max() or 1.0
-    along = np.einsum("ij,j", images - middle, direction)
-    return np.asarray(np.round(along / (np.abs(along).max() or 1.0) / _RESOLUTION))
+    order, sizes = bisect(clean(images), -(-len(images) // size))
+    return np.split(order, sizes.cumsum()[:-1])

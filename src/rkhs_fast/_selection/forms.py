@@ -43,6 +43,8 @@ FIRST_STAGE = Stage(128, 768)
 _COMPARISON_STAGE = Stage(128, 2048)
 #: The likeliest form is refined on these blocks. Labels and sparse rows use them from the start.
 _FINAL_STAGE = Stage(256, 3072)
+#: The kernel of a local model is chosen on these patches of neighbours.
+PATCHES = Stage(256, 3072)
 #: A search ends when two steps gain less log likelihood than this for each target. Such a gain
 #: would lower the error of a prediction by about this share.
 _MIN_GAIN_PER_TARGET = 0.01
@@ -119,12 +121,22 @@ class Forms:
     ) -> list[Hypothesis]:
         """The peaks of a scan of one shared scale, from the rows' radius down to their spacing."""
         # The rows may lie near a curve or a plane, so their spacing assumes at most two dimensions.
-        count = math.ceil(math.log(2 * self._m ** (1 / min(self._d, 2)), 3))
+        count = math.ceil(math.log(2 * (self._m / self._points.share) ** (1 / min(self._d, 2)), 3))
         kernels = [family(2 * self.radius / 3**step) for step in range(max(count, 2))]
         return peaks(learner.scanned(kernels, self._fixed_noise))
 
     def of_one_scale(self, family: Callable[[Array], Kernel]) -> Hypothesis:
         return self._scan_scales(self.learner(family(self.radius), _FINAL_STAGE), family)[0]
+
+    def first_matern(self) -> tuple[Hypothesis, KernelLearner]:
+        """A Matérn kernel with a scale for each feature, learned on a few rows, and its learner."""
+        learner, prior = self.learner(Matern(self.radius), FIRST_STAGE), self.prior
+        found = learner.from_starts(self._scan_scales(learner, Matern)[:2], prior)
+        if not learner.finds_signal(found, prior):
+            # In many features, few of the rows that are near each other share a small block.
+            learner = self.learner(found.kernel, Stage(FIRST_STAGE.rows, FIRST_STAGE.rows))
+            found = learner.retried(learner.likelihood(found), Matern(self.radius), prior)
+        return found, learner
 
     def learn_materns(self) -> tuple[list[Hypothesis], KernelLearner]:
         """Matérn kernels with a scale for each feature, and their learner.
@@ -134,12 +146,7 @@ class Forms:
         """
         if self._points.labels:
             return self._materns_for_labels()
-        learner, prior = self.learner(Matern(self.radius), FIRST_STAGE), self.prior
-        found = learner.from_starts(self._scan_scales(learner, Matern)[:2], prior)
-        if not learner.finds_signal(found, prior):
-            # In many features, few of the rows that are near each other share a small block.
-            learner = self.learner(found.kernel, Stage(FIRST_STAGE.rows, FIRST_STAGE.rows))
-            found = learner.retried(learner.likelihood(found), Matern(self.radius), prior)
+        (found, learner), prior = self.first_matern(), self.prior
         found = learner.at_best_width(learner.with_own_noises(found, prior), prior)
         if self._m > 2 * FIRST_STAGE.rows:
             learner = self.learner(found.kernel, _COMPARISON_STAGE)

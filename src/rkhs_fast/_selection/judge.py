@@ -216,17 +216,15 @@ class SquareJudge(Judge):
         units: Array,
         summed: bool = False,
         all_rows: bool = False,
+        block_rows: int = MAX_BLOCK_ROWS,
         recorded: bool = False,
     ) -> None:
         super().__init__(sample, (min_reg, MAX_REG), log)
         self._units, self._summed, self._recorded = units, summed, recorded
         self._calibration: Calibration | None = None
         self.rows, points = sample, sample.merged()
-        size = (
-            len(points.p)
-            if len(points.p) <= _MAX_SINGLE_BLOCK or sample.grouped
-            else MAX_BLOCK_ROWS
-        )
+        whole = len(points.p) <= _MAX_SINGLE_BLOCK or sample.grouped
+        size = len(points.p) if whole else block_rows
         blocks = some_blocks(points, near, size, len(points.p) if all_rows else _JUDGED_POINTS)
         if len(chosen := np.sort(np.concatenate(blocks))) < len(points.p):
             self.rows = sample.take(np.flatnonzero(np.isin(sample.point, chosen)))

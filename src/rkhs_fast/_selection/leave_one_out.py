@@ -18,12 +18,10 @@ from typing import NamedTuple
 import numpy as np
 
 from .._data import Problem, Trend
-from .._gp.factorization import factored
-from .._gp.posterior import ExactPosterior
+from .._gp.blocks import BlockPosterior, Blocks
 from .._linalg import dense
 from .._model import KernelModel
 from .._native.types import Array
-from .._runtime import threads
 from .._runtime.arrays import as_matrix
 from .._runtime.blas_limit import serial_blas
 from .._runtime.deferred import linalg
@@ -104,41 +102,16 @@ def mean_diagonal(sample: Records, kernel: Kernel) -> float:
     return dense.dot(sample.p, kernel._diagonal(sample.X)) or 1.0
 
 
-def _in_block(
-    rows: Array, block: Records, kernel: Kernel, noise: Array, trend: Trend, weights: Array | None
-) -> tuple[Array, Array]:
-    """The left-out residuals of one block's points, and the diagonal of V.
-
-    Let A be the inverse of K + diag(noise) among the weights that are orthogonal to the trend. Then
-    the residuals of a group g are A_gg^-1 w_g. `noise` and `weights` cover all the points, and
-    `rows` picks the block's. If `weights` is None, the weights of the block's own fit are used.
-    """
-    if block.n_groups == 1:  # nothing is left to learn from
-        return trend.on(block.X, block.p).residuals(block.y), kernel._diagonal(block.X)
-    y, noise = block.y if weights is None else block.y[:, :0], noise[rows]
-    posterior = ExactPosterior.of(factored(kernel, block.X, noise), y, trend)
-    weights = posterior.fit.weights if weights is None else weights[rows]
-    W, U = posterior.precision()
-    diagonal = -dense.row_dots(U, U)
-    for band in W.bands:
-        diagonal[: band.shape[1]] += dense.column_dots(band, band)
-    variances = 1 / np.maximum(diagonal, 1e-300)
-    residuals = weights * variances[:, None]
-    if (shared := np.flatnonzero(np.bincount(block.group) > 1)).size:
-        whole = W._copy_rows(np.zeros((W.n, W.n)))
-        for own in (np.flatnonzero(block.group == label) for label in shared):
-            A = dense.matmul(whole[:, own].T, whole[:, own])
-            C = linalg.pinvh(A - np.einsum("ia,ja->ij", U[own], U[own]), check_finite=False)
-            residuals[own], variances[own] = dense.matmul(C, weights[own]), C.diagonal()
-    return residuals, np.maximum(variances - noise, 0)
 
 
 class Neighbourhoods:
     """Left-out predictions within blocks of neighbours. Each point is in exactly one block."""
 
     def __init__(self, points: Records, blocks: list[Array], trend: Trend) -> None:
-        self._blocks, self._trend = [(rows, points.take(rows)) for rows in blocks], trend
-        self._order, self._y = np.argsort(np.concatenate(blocks)), points.y
+        self._blocks, self._points = Blocks(points.X, blocks, trend), points
+        #: The place of each point among the blocks.
+        self._places = self._blocks.used[np.argsort(np.concatenate(blocks))]
+        self._y = points.y
         # A search moves one output's reg at a time, so the results at the other regs are cached.
         self._at_reg = functools.lru_cache(2 * points.y.shape[1])(
             lambda kernel, reg: self.left_out(kernel, reg / points.mass)
@@ -147,14 +120,33 @@ class Neighbourhoods:
     def left_out(
         self, kernel: Kernel, noise: Array, weights: Array | None = None
     ) -> tuple[Array, Array]:
-        """Each point's left-out residuals, and the diagonal of V as a column."""
-        found = threads.run(
-            lambda each: _in_block(*each, kernel, noise, self._trend, weights),
-            self._blocks,
-            parallel=kernel._thread_safe,
-        )
-        residuals, variances = map(np.concatenate, zip(*found, strict=True))
-        return residuals[self._order], variances[self._order, None]
+        """Each point's left-out residuals, and the diagonal of V as a column.
+
+        Let A be the inverse of K + diag(noise) among the weights that are orthogonal to the trend.
+        The residuals of a group g are then A_gg^-1 w_g. If `weights` is None, the weights of each
+        block's own fit are used.
+        """
+        blocks, points = self._blocks, self._points
+        y, noise, group = (each[blocks.rows] for each in (self._y, noise, points.group))
+        shared = len(np.unique(points.group)) < len(points.group)
+        fits = BlockPosterior(kernel, blocks, y, noise, "inverse" if shared else "diagonal")
+        weights, U = fits.weights if weights is None else weights[blocks.rows], fits.correction
+        variances = 1 / np.maximum(fits.diagonal - dense.row_dots(U, U), 1e-300)
+        with np.errstate(over="ignore"):  # which a block of one group does, and is mended below
+            residuals = weights * variances[:, None]
+        for span, inverse in zip(blocks.spans, fits.inverses, strict=True):
+            labels, sizes = np.unique(group[span], return_counts=True)
+            if len(labels) == 1:  # nothing is left to learn from
+                X, p = blocks.X[span], points.p[blocks.rows[span]]
+                residuals[span] = blocks.trend.on(X, p / p.sum()).residuals(y[span])
+                variances[span] = kernel._diagonal(X) + noise[span]
+                continue
+            for own in (np.flatnonzero(group[span] == label) for label in labels[sizes > 1]):
+                assert inverse is not None
+                A, own = inverse[np.ix_(own, own)], own + span.start
+                C = linalg.pinvh(A - np.einsum("ia,ja->ij", U[own], U[own]), check_finite=False)
+                residuals[own], variances[own] = dense.matmul(C, weights[own]), C.diagonal()
+        return residuals[self._places], np.maximum(variances - noise, 0)[self._places, None]
 
     def predictions(self, kernel: Kernel, regs: Array) -> tuple[Array, Array]:
         """The left-out predictions of the blocks' own square-loss fits, and V, for each output."""

@@ -8,15 +8,18 @@ linear time.
 import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, Literal, NamedTuple, Protocol, cast
 
 import numpy as np
 
 from .._data import Trend
+from .._gp.blocks import BlockPosterior, Blocks
 from .._gp.factorization import factored
 from .._gp.posterior import ExactPosterior, Posterior
 from .._native.types import Array, Points
 from .._runtime import threads
+from .._runtime.arrays import stack
 from .._runtime.deferred import cached_property
 from ..kernels import Gaussian, Kernel
 from ..kernels._gram import diagonal_gradient
@@ -27,6 +30,8 @@ from .trials import SearchLog
 _GROUP_SCALE = 0.01
 #: Fisher's information is estimated from this many random draws, in all the blocks together.
 _DRAWS = 8
+#: A block of more rows than this is better factored by all the threads together.
+_MAX_BATCHED_ROWS = 640
 
 
 class Hypothesis(NamedTuple):
@@ -82,6 +87,24 @@ class ExactTerm:
 
     def posterior(self, kernel: Kernel, noise: Array, centers: Any, outputs: Array) -> Posterior:
         return ExactPosterior.of(factored(kernel, self.X, noise), self.y[:, outputs], self.trend)
+
+
+class _SmallTerms:
+    """Exact terms that are small enough to be evaluated together, as one term."""
+
+    def __init__(self, terms: Sequence[ExactTerm]) -> None:
+        ends = np.cumsum([len(term.y) for term in terms])
+        X, blocks = reduce(stack, (t.X for t in terms)), np.split(np.arange(ends[-1]), ends[:-1])
+        self._blocks = Blocks(X, blocks, terms[0].trend)
+        self._y = np.concatenate([term.y for term in terms])[self._blocks.rows]
+        self.weights = np.concatenate([term.weights for term in terms])
+
+    def posterior(
+        self, kernel: Kernel, noise: Array, outputs: Array, wrt: Container[str] | None
+    ) -> BlockPosterior:
+        keep: Any = "nothing" if wrt is None else "inverse" if "parameters" in wrt else "diagonal"
+        blocks = self._blocks
+        return BlockPosterior(kernel, blocks, self._y[:, outputs], noise[blocks.rows], keep)
 
 
 @dataclass(frozen=True)
@@ -149,6 +172,12 @@ class MarginalLikelihood:
         return self.m * self.n_outputs
 
     @cached_property
+    def _batched(self) -> Sequence[LikelihoodTerm | _SmallTerms]:
+        if all(isinstance(t, ExactTerm) and len(t.y) <= _MAX_BATCHED_ROWS for t in self.terms):
+            return [_SmallTerms(cast(Sequence[ExactTerm], self.terms))]
+        return self.terms
+
+    @cached_property
     def _spreads(self) -> Array:
         """The noise variance of each output that varies, if the output is nothing but noise."""
         squares = self.scatter
@@ -199,13 +228,16 @@ class MarginalLikelihood:
         kernel, noise, k = self._with_group_effect(hypothesis), hypothesis.noise, len(self.varies)
         floor, n = self._noise_floor(hypothesis), self.m + self.replicates
         levels = sorted(set(noise[self.varies].tolist()))
-        tasks = [(t, v, (noise == v) & self.varies) for v in levels for t in self.terms]
+        tasks = [(t, v, (noise == v) & self.varies) for v in levels for t in self._batched]
 
-        def condition(task: tuple[LikelihoodTerm, float, Array]) -> tuple[Posterior, Array, float]:
+        def condition(task: tuple[Any, float, Array]) -> tuple[Any, Array, float]:
             term, level, outputs = task
             each_row = level * term.weights + floor
-            found = term.posterior(kernel, each_row, hypothesis.centers, outputs)
-            return found, found.fit.squares, found.complexity()
+            if isinstance(term, _SmallTerms):
+                found = term.posterior(kernel, each_row, outputs, wrt)
+            else:
+                found = term.posterior(kernel, each_row, hypothesis.centers, outputs)
+            return found, found.squares, found.complexity()
 
         found = threads.run(condition, tasks, parallel=kernel._thread_safe)
         squares = self.scatter / (noise + floor)

@@ -22,7 +22,8 @@ from .._data.rows import moments
 from .._linalg.dense import dot
 from .._linalg.statistics import deviations, group_means, quantiles, robust_deviations
 from .._native.types import Array, Points
-from .._runtime.arrays import clean, distinct_rows, is_dense, narrowed
+from .._runtime import threads
+from .._runtime.arrays import clean, distinct_rows, is_dense, narrowed, taken
 from .._runtime.sampling import evenly_spaced
 from ..kernels import Kernel, Transformed
 from ..kernels._scaling import IGNORED_SCALE
@@ -34,6 +35,8 @@ _SCAN_FACTOR = 16
 _MAX_SCANNED_ENTRIES = 1 << 25
 #: Rows are near copies if they are within this share of the usual spacing, in both X and y.
 _NEAR_COPY_DISTANCE = 0.01
+#: Looking for a row's near copies costs about this many multiply-adds.
+_QUERY_COST = 1e4
 #: Every class keeps this many rows in any part of the sample, if it has them.
 _MIN_CLASS_ROWS = 8
 #: A sparse X that uses at most this many features is treated as a dense one.
@@ -289,8 +292,7 @@ def clusters(
     with np.errstate(over="ignore"):
         values = rounded((values - values[m // 2]) / np.where(spreads > 0, spreads, 1))
     while True:
-        m, tree = len(values), spatial.KDTree(values)
-        nearest = np.asarray(tree.query(values, 2, distance_upper_bound=reach)[1])
+        m, nearest = len(values), _nearest_two(values, reach)
         if not len(near := np.flatnonzero(nearest[:, 1] < m)):
             return found
         # Among equal rows, a row need not be one of its own two nearest.
@@ -298,6 +300,19 @@ def clusters(
         links = sparse.coo_array((np.ones(2 * len(near)), pairs), (m, m))
         joined = csgraph.connected_components(links, directed=False)[1]
         found, values = joined[found], values[np.unique(joined, return_index=True)[1]]
+
+
+def _nearest_two(values: Array, reach: float) -> Array:
+    """Each row's two nearest rows within this distance. The number of rows stands for none."""
+    tree = spatial.KDTree(values, balanced_tree=False, compact_nodes=False)
+    found = np.empty((len(values), 2), np.intp)
+
+    def query(part: slice) -> None:
+        rows = tree.indices[part]  # in this order, consecutive queries visit the same nodes
+        found[rows] = tree.query(values[rows], 2, distance_upper_bound=reach)[1]
+
+    threads.run(query, threads.split(len(values), _QUERY_COST))
+    return found
 
 
 def canonical_order(X: Array, y: Array, p: Array) -> tuple[Array, Array]:
@@ -361,16 +376,26 @@ class Standardiser:
         self._used: Array | None = None
         if (X := dense_numbers(sample.X)) is None:
             self._spread: Array = np.array(radius(sample))
-            self.sample = sample._replace(X=sample.X / float(self._spread))
-            return
-        if not is_dense(sample.X) and X.shape[1] < sample.X.shape[1]:
-            self._used = narrowed(sample.X)[0]
-        self._spread, self._median = robust_deviations(X, sample.p), quantiles(X, sample.p, 0.5)
-        columns = canonical_order(X, sample.y, sample.p)[1]
-        self._columns = columns[self._spread[columns] > 0]
+        else:
+            if X.shape[1] < sample.X.shape[1]:
+                self._used = narrowed(sample.X)[0]
+            self._spread, self._median = robust_deviations(X, sample.p), quantiles(X, sample.p, 0.5)
+            columns = canonical_order(X, sample.y, sample.p)[1]
+            self._columns = columns[self._spread[columns] > 0]
+        self.sample = self.applied(sample)
+
+    def _numbers(self, X: Points) -> Array:
+        X = X if self._used is None else taken(X, self._used)
+        return clean(X if is_dense(X) else X.toarray())
+
+    def applied(self, sample: Records) -> Records:
+        """These or other records of the same data, in standard units."""
+        if not self._spread.ndim:
+            return sample._replace(X=sample.X / float(self._spread))
         with np.errstate(over="ignore"):
-            X = rounded((X - self._median)[:, self._columns] / self._spread[self._columns])
-        self.sample = sample._replace(X=clean(X) if X.size else np.zeros((len(X), 1)))
+            X = (self._numbers(sample.X) - self._median)[:, self._columns]
+            X = rounded(X / self._spread[self._columns])
+        return sample._replace(X=clean(X) if X.size else np.zeros((len(X), 1)))
 
     def restored(self, kernel: Kernel) -> Kernel:
         """A kernel on standard units, as the same function of the caller's features."""

@@ -6,7 +6,7 @@ kernels, and the loss on left-out rows decides among them.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -29,6 +29,7 @@ from .._solvers.weights.path import Spectrum
 from ..kernels import Gaussian, Kernel, Matern
 from ..kernels._scaling import centred, stretched
 from ..losses import Quantile
+from .blocks import patches
 from .cross_validation import (
     MAX_FOLD_ROWS,
     MIN_NOISE_RATIO,
@@ -37,10 +38,10 @@ from .cross_validation import (
     ignores_outliers,
     reg_ratios,
 )
-from .forms import Forms
+from .forms import PATCHES, Forms
 from .judge import Candidate, Judge, SquareJudge
 from .learner import NOISE_RATIOS, KernelLearner
-from .leave_one_out import mean_diagonal
+from .leave_one_out import MAX_BLOCK_ROWS, mean_diagonal
 from .likelihood import Hypothesis
 from .records import Records, Standardiser, draw_records, has_labels, rounded
 from .replicates import without_false_replicates
@@ -80,15 +81,42 @@ def select_model(
 
     `groups` holds a whole number for each row. Rows with the same number are left out together.
     """
-    count = _MAX_GROUPED_ROWS
-    if groups is None:
-        count = max(_MAX_SAMPLE_ENTRIES // problem.rows.shape[1], count)
-    count = int(min(count, SAMPLE_ROWS, max(_ROWS_PER_SECOND * log.clock.left, _PATH_ORDER)))
-    given, labels = request.kernel, has_labels(problem)
-    sample = draw_records(problem.rows, count, rng, given, labels=labels, groups=groups)
-    if not log.clock.is_up():
+    count, labels = _sample_size(problem.rows.shape[1], groups is not None, log), has_labels(problem)
+    sample = draw_records(problem.rows, count, rng, request.kernel, labels=labels, groups=groups)
+    return _choose(sample, None, request, rng, log)
+
+
+@serial_blas()
+def select_for_cells(
+    records: Records, request: Request, rng: np.random.Generator, log: SearchLog
+) -> Choice:
+    """`select_model` for a local model of all these records.
+
+    A thinned sample takes fine detail for noise. So it only gives a first metric, and the search
+    then runs on patches of neighbours in that metric. Groups are predicted from other groups, and
+    not from their neighbours, so they keep the thinned sample.
+    """
+    count = _sample_size(records.X.shape[1], records.grouped, log)
+    dense = len(records.p) > PATCHES.rows and not records.grouped and count >= PATCHES.rows
+    return _choose(records.thinned(count, rng), records if dense else None, request, rng, log)
+
+
+def _sample_size(d: int, grouped: bool, log: SearchLog) -> int:
+    count = _MAX_GROUPED_ROWS if grouped else max(_MAX_SAMPLE_ENTRIES // d, _MAX_GROUPED_ROWS)
+    return int(min(count, SAMPLE_ROWS, max(_ROWS_PER_SECOND * log.clock.left, _PATH_ORDER)))
+
+
+def _choose(
+    sample: Records,
+    whole: Records | None,
+    request: Request,
+    rng: np.random.Generator,
+    log: SearchLog,
+) -> Choice:
+    """Search on the sample, or on patches of the `whole` that it was drawn from."""
+    if whole is None and not log.clock.is_up():
         sample = without_false_replicates(sample)
-    drawn = sample
+    drawn, given = sample, request.kernel
 
     # The search works on transformed features. `restored` maps its kernels back to the caller's.
     restored: Callable[[Kernel], Kernel]
@@ -100,6 +128,12 @@ def select_model(
         restored = lambda _: given  # noqa: E731
 
     search = _KernelSearch(sample, request, rng, log)
+    if whole is not None:
+        metric, needed = search.survey()
+        drawn = patches(whole, restored(metric), *PATCHES).thinned(SAMPLE_ROWS, rng)
+        drawn = without_false_replicates(drawn)
+        sample = standard.applied(drawn) if given is None else drawn
+        search = _KernelSearch(sample, request, rng, log, PATCHES.size, needed)
     with suppress(TimeUp):
         if request.kernel is None:
             finalists, judge = search.any_kernel()
@@ -116,12 +150,21 @@ class _KernelSearch:
 
     Kernels are learned and first judged under the square loss, whatever the caller's loss is. Every
     step keeps its best choice, so that a time limit can end the search anywhere.
+
+    The judge's blocks have at most `block_rows`. The `needed` features are never ignored.
     """
 
     def __init__(
-        self, sample: Records, request: Request, rng: np.random.Generator, log: SearchLog
+        self,
+        sample: Records,
+        request: Request,
+        rng: np.random.Generator,
+        log: SearchLog,
+        block_rows: int = MAX_BLOCK_ROWS,
+        needed: Sequence[int] = (),
     ) -> None:
         self._original, self._request, self._rng, self._log = sample, request, rng, log
+        self._block_rows, self._needed = block_rows, needed
         loss = request.loss
         self._robust = ignores_outliers(sample, loss)
         #: Whether the outputs' errors are summed in their own units, rather than counted equally.
@@ -137,6 +180,21 @@ class _KernelSearch:
             equivalent = float(np.median(request.reg / reg_ratios(sample, loss)))
             self._fixed_reg = max(equivalent, MIN_REG)
         self._set_targets(pulled_in(sample.y, sample.p) if self._robust else sample.y)
+
+    def survey(self) -> tuple[Kernel, list[int]]:
+        """The given kernel or a quick first one, and the features that this one needs.
+
+        A feature may matter over the whole range of the data, and yet hardly vary within a patch.
+        """
+        if self._request.kernel is not None:
+            return self._request.kernel, []
+        forms, sample = self._forms(), self._sample
+        if is_dense(sample.X) and sample.X.any() and sample.y.any():
+            with suppress(TimeUp):
+                found, learner = forms.first_matern()
+                idle = learner.idle_features(learner.informed(found, forms.prior))
+                return found.kernel, np.setdiff1d(range(sample.X.shape[1]), idle).tolist()
+        return Matern(forms.radius), []
 
     def any_kernel(self) -> tuple[list[Candidate], SquareJudge]:
         """Search all the forms of kernel. Returns the finalists, best first, and their judge."""
@@ -168,7 +226,12 @@ class _KernelSearch:
 
         best = comparison.refined(best)
         if dense:
-            best = judge.without_idle(functools.partial(learner.idle_features, materns[-1]), best)
+
+            def idle() -> Array:
+                found = learner.idle_features(materns[-1])
+                return np.asarray(found[~np.isin(found, self._needed)])
+
+            best = judge.without_idle(idle, best)
         return self._finalists(best, runner_up, default._replace(reg=MAX_REG), judge), judge
 
     def one_kernel(self, kernel: Kernel) -> tuple[list[Candidate], SquareJudge]:
@@ -350,6 +413,7 @@ class _KernelSearch:
             units=self._units,
             summed=self._summed,
             all_rows=all_rows,
+            block_rows=self._block_rows,
             recorded=self._request.loss._quadratic,
         )
 

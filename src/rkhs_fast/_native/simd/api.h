@@ -6,6 +6,7 @@
 #define RK_API_H
 
 #include <stddef.h>
+#include <stdint.h>
 
 /* A kernel is a profile phi(t) of one argument t, taken after dividing by the length scale:
  * |x - z|_1 for RK_LAPLACIAN_L1, x.z for RK_POLYNOMIAL and |x - z|^2 for the rest. */
@@ -127,6 +128,27 @@ typedef struct {
     double *f, *back;
 } rk_trip;
 
+/* The anchors of a local model's cells, in groups of RK_GROUP: [group][feature][lane]. `low` and
+ * `high` are the corners of each group's bounding box, and are laid out in groups alike. */
+typedef struct {
+    ptrdiff_t groups, d;
+    const double *points, *low, *high;
+} rk_anchors;
+
+#define RK_GROUP 32
+#define RK_NEAREST 4
+
+/* (K + diag(noise)) weights = y, for n rows and k outputs. Only K's upper triangle is read. The
+ * rows after the first `kept` also get their predictions and variances from those alone. With
+ * U'U = K + diag(noise), the last four are U'^-1 y, the 1 / U_ii, the diagonal of (U'U)^-1 and all
+ * of it. Each is left out if it or an earlier one is NULL. */
+typedef struct {
+    ptrdiff_t n, kept, k, stride;
+    const double *K, *noise, *y;
+    double *weights, *predictions, *variances;
+    double *whitened, *pivots, *diagonal, *inverse;
+} rk_cell;
+
 typedef struct {
     /* Packs the n rows of Z: `prepare`, and then `fill` for all of them. */
     int (*pack)(rk_centers *centers, const double *scale, const void *Z);
@@ -154,7 +176,12 @@ typedef struct {
     int (*block_gradients)(const rk_block *block, const rk_adjoint *adjoint,
                            const rk_node_gradients *out);
     int (*squares)(const rk_squares *task);
-    void (*round_trip)(const rk_trip *task); /* NULL in float tables */
+    /* The rest are NULL in float tables. */
+    void (*round_trip)(const rk_trip *task);
+    /* The RK_NEAREST nearest anchors of each of m rows, in order, and their squared distances. */
+    int (*nearest)(const rk_anchors *anchors, const double *X, ptrdiff_t m, int32_t *nearest,
+                   double *squares);
+    int (*solve_cell)(const rk_cell *cell);
 } rk_table;
 
 /* `start` above is a multiple of this, which every panel width divides. */

@@ -5,7 +5,7 @@ The core works in tiles, and uses each tile of K while it is in cache, so K is n
 """
 
 from abc import abstractmethod
-from collections.abc import Container
+from collections.abc import Callable, Container
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeAlias
@@ -45,6 +45,10 @@ class TiledColumns(Columns):
     """Columns that the native core computes from `packed`, a formula with any number of leaves."""
 
     packed: tiles.Formula
+
+    @property
+    @abstractmethod
+    def leaves(self) -> list["DenseColumns"]: ...
 
     @abstractmethod
     def _inputs(self, X: Points) -> list[Array]:
@@ -145,6 +149,27 @@ class TiledColumns(Columns):
         value, found = self.packed.contract(inputs, G, self._wanted(wrt), span.start, span.stop)
         return LossSums(value, np.zeros(0), None, *self._gradients(found, inputs, span, wrt))
 
+    def contract_diagonal(self, spans: list[slice], matrix: Callable[[int], Array]) -> Array:
+        """The gradient in the parameters of sum_b sum(matrix(b) * K(Z[spans[b]], Z[spans[b]]))."""
+        inputs, wanted = self._inputs(self.Z), self._wanted(wrt := ("parameters",))
+
+        def contract(b: int) -> NodeGradients:
+            rows = [each[spans[b]] for each in inputs]
+            return self.packed.contract(rows, matrix(b), wanted, spans[b].start, spans[b].stop)[1]
+
+        def joined(parts: tuple[Any, ...]) -> Any:
+            """The blocks' gradients in their points, or in what they share."""
+            if parts[0] is None or parts[0].ndim == 1:
+                return None if parts[0] is None else sum(parts)
+            whole = np.zeros((self.n, parts[0].shape[1]))
+            for span, part in zip(spans, parts, strict=True):
+                whole[span] = part
+            return whole
+
+        by_node = zip(*threads.run(contract, range(len(spans))), strict=True)
+        found: Any = [tuple(map(joined, zip(*node, strict=True))) for node in by_node]
+        return np.asarray(self._gradients(found, inputs, self.whole, wrt)[1])
+
 
 class DenseColumns(TiledColumns):
     """The columns of one profile. `scales` is repeated along the features as often as it fits."""
@@ -163,6 +188,10 @@ class DenseColumns(TiledColumns):
         if not serial:
             spans = threads.split(self.n, d * _PACKING_COST, multiple=tiles.ALIGN)
             threads.run(partial(packed.fill, Z), spans)
+
+    @property
+    def leaves(self) -> list["DenseColumns"]:
+        return [self]
 
     def d_parameters(self, d_log_scale: Array, d_log_shape: Array) -> Array:
         """The gradient in the kernel's parameters, from those that the core gives for this leaf."""
@@ -202,6 +231,10 @@ class NestedColumns(TiledColumns):
             self._has_parameters.append(self._has_parameters[source] or function.n_parameters > 0)
         nodes = [(s.operation, s.amplitude, s.leaf and s.leaf.packed) for s in self._nodes]
         self.packed = tiles.Formula(nodes, self.n, dtype.itemsize)
+
+    @property
+    def leaves(self) -> list[DenseColumns]:
+        return [step.leaf for step in self._steps if step.operation == "leaf"]
 
     def _inputs(self, X: Points) -> list[Array]:
         views = self._views.of(X if is_dense(X) else X.toarray())

@@ -1,0 +1,290 @@
+"""`solve_local`, which fits a coarse model and then cells to its residuals.
+
+The coarse model has fixed centres and sees all the rows. Each cell is an exact fit to the residuals
+at its own points, with the same kernel and the same noise, reg / p. The cells double in size for as
+long as that lowers the left-out error by much.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._centers.plan import UnitPlan
+from .._data import Problem, Rows, Settings
+from .._data.loss_floor import without_loss_floor
+from .._data.outliers import clipping_for
+from .._data.rows import moments
+from .._gp.posterior import NUGGET
+from .._model import FitInfo, KernelModel
+from .._model.cells import Cells, CellSolution, blended
+from .._model.local import LocalModel
+from .._native.cells import BLENDED
+from .._native.types import Array
+from .._runtime import memory, progress, threads
+from .._runtime.arrays import FLOAT64, frozen
+from .._runtime.clock import Clock
+from .._selection.cross_validation import best_constant_prediction
+from .._selection.leave_one_out import LeftOut
+from .._selection.records import Records
+from .._selection.time_limit import timed_units
+from ..losses import _short_form
+from .layout import Layout, Partitioner
+from .probes import HELD_SHARE, Probes, Verdict, held_out
+from .reweighting import working_targets
+
+#: The sizes of cell that are tried, in this order.
+_CELL_SIZES = 64, 128, 256
+#: The next size is tried if the last lowered the left-out loss by this share.
+_MIN_GAIN_TO_GROW = 0.08
+#: A cell of twice the size costs this many times as much for each row.
+_GROWTH_COST = 4
+#: Under the square loss the coarse model has at most this many units.
+_MAX_UNITS = 1000
+#: It also has at least this many observations for each unit.
+_ROWS_PER_UNIT = 16
+#: The coarse model's E is within this share of its minimum. The cells make up the rest.
+_COARSE_TOL = 1e-3
+#: The coarse model may take this share of the time left.
+_COARSE_TIME_SHARE = 0.5
+#: Reweighting ends when a round lowers the left-out loss by less than this share.
+_MIN_GAIN_PER_ROUND = 0.002
+_MAX_ROUNDS = 8
+#: A point with this noise has no effect on its cell.
+_NO_WEIGHT = 1e300
+
+#: It takes the arguments of `solve_in_threads`.
+CellSolver = Callable[[Cells, Array, Array, Array, Clock], CellSolution]
+
+
+def solve_in_threads(cells: Cells, noise: Array, y: Array, held: Array, clock: Clock) -> CellSolution:
+    """`Cells.solve` for all the cells. Those for which there is no time keep weights of 0."""
+    found = CellSolution.zeros(len(cells.members), held[-1], y.shape[1])
+
+    def solve(some: slice) -> None:
+        if not clock.is_up():
+            cells.solve(some, noise, y, held, found)
+
+    threads.run(solve, cells.tasks(), parallel=cells.kernel._thread_safe)
+    return found
+
+
+class LocalPlan(NamedTuple):
+    """What a local fit is asked to do. A size of None is left to the fit."""
+
+    n_units: int | None = None
+    cell_size: int | None = None
+    solver: CellSolver = solve_in_threads
+
+
+class _Attempt(NamedTuple):
+    """Solved cells of one size."""
+
+    size: int
+    layout: Layout
+    weights: Array
+    verdict: Verdict | None
+
+
+def solve_local(
+    problem: Problem, records: Records, reg: Any, plan: LocalPlan, settings: Settings
+) -> tuple[LocalModel, LeftOut]:
+    """The model of the records, and its left-out predictions. `reg` may have one for each output.
+
+    The problem supplies all but the rows and reg.
+    """
+    points, regs = records.merged(), np.full(problem.k, reg, FLOAT64)
+    _require_memory(len(points.p), problem.k, plan.cell_size or _CELL_SIZES[-1])
+    held = held_out(points, settings.rng)
+    fit = _LocalFit(problem, records, points, regs, plan, settings, held)
+    best = fit.best_attempt()
+    if best.verdict is None:  # there is a single point or group, which is its own judge
+        model = fit.model(best, np.ones(problem.k), reg)
+        f = model.predict(records.X).reshape(records.y.shape)
+        return model, LeftOut(records, f, np.zeros_like(f))
+    shares, left, _ = best.verdict
+    # The coarse model has not seen the probes. If they are many, the fit is repeated with them.
+    if points.p[held].sum() > 2 * HELD_SHARE and not settings.clock.is_up():
+        again = plan._replace(cell_size=best.size)
+        whole = _LocalFit(problem, records, points, regs, again, settings, np.zeros_like(held))
+        found = whole.best_attempt(fit.rounds)
+        fit, best = (fit, best) if settings.clock.is_up() else (whole, found)
+    return fit.model(best, shares, reg), left
+
+
+def _require_memory(m: int, k: int, size: int) -> None:
+    cell = min(2 * BLENDED * size, m)
+    memory.require(
+        8 * (m * (2 * BLENDED * k + 24) + 2 * cell**2),
+        f"a local model of {m} rows and {k} outputs, with cells of up to {cell} rows",
+        "Use a smaller cell_size, or n_units for a model whose memory does not grow with the rows.",
+    )
+
+
+class _LocalFit:
+    """A coarse model without the `held` points, and cells that may be tried at several sizes."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        records: Records,
+        points: Records,
+        regs: Array,
+        plan: LocalPlan,
+        settings: Settings,
+        held: Array,
+    ) -> None:
+        self._problem, self._records, self._points = problem, records, points
+        self._regs, self._plan, self._clock, self._held = regs, plan, settings.clock, held
+        self._probes = Probes(problem, records, held) if held.any() else None
+        kept = points if problem.loss._quadratic else records
+        kept = kept.take(np.flatnonzero(~held[kept.point]))
+        progress.current().stage("coarse model")
+        self._coarse = _coarse_model(problem, kept, regs, plan.n_units, settings)
+        X = problem.kernel._own(points.X, FLOAT64)
+        self._base, self._diagonal = self._coarse._values(X), problem.kernel._diagonal(X)
+        self._partitioner = Partitioner(problem.kernel, X, held, settings.rng)
+        #: The local part at each point, about which the loss is replaced by a parabola.
+        self._local = np.zeros_like(self._base)
+        #: The number of rounds of reweighting that have led there.
+        self.rounds = 0
+
+    def best_attempt(self, rounds: int = 0) -> _Attempt:
+        """Cells of the best size. Without probes to judge them, `rounds` of reweighting are run."""
+        first, *larger = [self._plan.cell_size] if self._plan.cell_size else _CELL_SIZES
+        probes, before = self._probes, self._clock.left
+        best = self._attempt(first, rounds)
+        if probes is None:
+            return best
+        old = probes.losses_at_points(self._base[probes.points])
+        for size in larger:
+            assert best.verdict is not None
+            gain = probes.gain(old, best.verdict.losses)
+            if gain < _MIN_GAIN_TO_GROW or len(best.layout.cells) == 1:
+                break
+            if _GROWTH_COST * (before - self._clock.left) > self._clock.left:
+                self._clock.cut_short = True
+                break
+            old, before, found = best.verdict.losses, self._clock.left, self._attempt(size, rounds)
+            assert found.verdict is not None
+            if self._clock.is_up() or probes.gain(found.verdict.losses, old) > 0:
+                break
+            best = found
+        return best
+
+    def _attempt(self, size: int, rounds: int) -> _Attempt:
+        progress.current().stage(f"cells of size {size}")
+        layout = self._partitioner.layout(size)
+        if not self._problem.loss._quadratic:
+            self._reweight(layout, _MAX_ROUNDS if self._probes else rounds)
+        weights, local, variances = self._solved(layout, with_probes=True)
+        if (probes := self._probes) is None:
+            return _Attempt(size, layout, weights, None)
+        verdict = probes.judged(self._base[probes.points], local, variances, self._regs)
+        return _Attempt(size, layout, weights, verdict)
+
+    def _reweight(self, layout: Layout, rounds: int) -> None:
+        """Move the local part by rounds of reweighting, which the probes do not take part in."""
+        blend, probes = layout.anchors.blend(self._partitioner.images), self._probes
+        for _ in range(rounds):
+            weights = self._solved(layout, with_probes=False)[0]
+            if self._clock.is_up():
+                return
+            local = blended(blend.shares, layout.cells.values(layout.cells.points, blend, weights))
+            if probes is not None:
+                old, new = (
+                    probes.losses_at_points((self._base + part)[probes.points])
+                    for part in (self._local, local)
+                )
+                if probes.gain(old, new) < _MIN_GAIN_PER_ROUND:
+                    return
+            self._local, self.rounds = local, self.rounds + 1
+
+    def _solved(self, layout: Layout, *, with_probes: bool) -> tuple[Array, Array, Array]:
+        """The cells' weights, and their blended predictions and variances at the probes."""
+        problem, points, cells, k = self._problem, self._points, layout.cells, self._problem.k
+        y, curvatures = points.y - self._base, np.ones((len(points.p), 1))
+        if not problem.loss._quadratic:
+            steps, curvatures = working_targets(problem, self._records, self._base + self._local)
+            y = self._local + steps
+        weights = np.empty((len(cells.members), k))
+        predictions, variances = np.empty((2, len(layout.held_points), k))
+        # Outputs that have the same noise share one factor.
+        column = np.resize(np.arange(curvatures.shape[1]), k)
+        for own, reg in dict.fromkeys(zip(column, self._regs, strict=True)):
+            outputs = (column == own) & (self._regs == reg)
+            noise = np.maximum(reg / points.mass / curvatures[:, own], NUGGET * self._diagonal)
+            noise = np.where(self._held > with_probes, _NO_WEIGHT, np.minimum(noise, _NO_WEIGHT))
+            targets = y.compress(outputs, axis=1)
+            found = self._plan.solver(cells, noise, targets, layout.held_starts, self._clock)
+            weights[:, outputs], predictions[:, outputs] = found.weights, found.predictions
+            variances[:, outputs] = found.variances[:, None]
+        return weights, *_at_probes(layout, self._held, predictions, variances)
+
+    def model(self, attempt: _Attempt, shares: Array, reg: Any) -> LocalModel:
+        problem, coarse, late = self._problem, self._coarse, self._clock.cut_short
+        info = FitInfo(
+            loss=_short_form(problem.loss),
+            reg=reg,
+            effective_reg=reg,
+            intercept=bool(problem.trend),
+            max_norm=None,
+            weighted=problem.weighted,
+            objective=math.nan,
+            converged=not late,
+            stop_reason="time" if late else "validation",
+            n_iter=0,
+            solver="local",
+            rank=coarse.n_units,
+        )
+        coarse = coarse._but(
+            weights=coarse.weights.reshape(coarse.n_units, *problem.outputs),
+            intercept=coarse.intercept.reshape(problem.outputs),
+            feature_names=problem.feature_names,
+            target_names=problem.target_names,
+        )
+        share = frozen(shares) if problem.outputs else float(shares[0])
+        anchors, cells, *_ = attempt.layout
+        arrays = frozen(attempt.weights * shares), frozen(self._points.mass)
+        return LocalModel(coarse, attempt.size, share, info, anchors, cells, *arrays)
+
+
+def _at_probes(layout: Layout, held: Array, *by_member: Array) -> tuple[Array, ...]:
+    """Blend values at each probe. One that a full cell has turned away blends its other cells."""
+    probe = np.flatnonzero(held).searchsorted(layout.held_points)
+    totals = np.bincount(probe, layout.held_shares, held.sum())
+    found = np.zeros((len(by_member), len(totals), by_member[0].shape[1]))
+    for own, values in zip(found, by_member, strict=True):
+        np.add.at(own, probe, (layout.held_shares / totals[probe])[:, None] * values)
+    return tuple(found)
+
+
+def _coarse_model(
+    problem: Problem, kept: Records, regs: Array, n_units: int | None, settings: Settings
+) -> KernelModel:
+    """A model of these rows, with a column for each output, on centres drawn from their points."""
+    loss, k = problem.loss._stated, problem.k
+    if n_units is None:
+        # Another loss forms K'K many times and for each output, so it gets fewer units.
+        most = _MAX_UNITS if loss._quadratic else _MAX_UNITS / 2 / math.sqrt(k)
+        n_units = math.ceil(min(most, kept.counts.sum() / _ROWS_PER_UNIT))
+    points = kept.merged()
+    chosen = np.sort(settings.rng.permutation(len(points.p))[:n_units])
+    centers = problem.kernel._own(points.X[chosen], FLOAT64)
+    weights, intercept = np.zeros((len(chosen), k)), np.zeros(k)
+    levels = np.unique(regs)
+    for done, reg in enumerate(levels):
+        outputs = np.flatnonzero(regs == reg)
+        rows = Rows.normalised(kept.X, kept.y.take(outputs, axis=1), kept.p if np.ptp(kept.p) else None)
+        part = problem.but(rows=rows, outputs=outputs.shape, moments=moments(rows), counted=None)
+        part = without_loss_floor(part.but(reg=float(reg / kept.share), loss=loss))
+        if (clipping := clipping_for(part)) is not None:
+            part = clipping.around(part)
+        start = part.constant(centers).but(centers=centers, weights=weights[:, outputs])
+        own = settings.with_time_share(_COARSE_TIME_SHARE / (len(levels) - done))
+        found = timed_units(part, UnitPlan(len(chosen)), own.inner(part, _COARSE_TOL), start)
+        settings.clock.cut_short |= own.clock.cut_short
+        weights[: len(found.weights), outputs], intercept[outputs] = found.weights, found.intercept
+    return KernelModel(problem.kernel, centers, weights, intercept)

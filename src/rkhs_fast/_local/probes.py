@@ -1,0 +1,105 @@
+"""Holding points out of a local fit, to judge it.
+
+The coarse model does not see these *probes*. A cell takes them as its last members, so that one
+Cholesky factor gives both its fit to all its members and its prediction of the probes from the
+others. Their left-out errors choose the size of the cells and the local part's share, and calibrate
+error bars and probabilities.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._data import Problem
+from .._linalg.statistics import quantiles, z_score
+from .._native.types import Array
+from .._selection.leave_one_out import LeftOut, of_records
+from .._selection.records import Records, with_every_class
+
+#: This share of the points is held out, within the next two bounds.
+HELD_SHARE = 1 / 16
+_MIN_PROBES = 512
+_MAX_PROBES = 4096
+#: The lower bound gives way where it would hold out more than this share.
+_MAX_HELD_SHARE = 1 / 4
+#: The local part's share is chosen among these.
+_SHARES = np.linspace(0, 1, 21)
+#: A gain is measured against the mean of the losses, with those above this quantile clipped.
+_ORDINARY_LEVEL = 0.99
+
+
+def held_out(points: Records, rng: np.random.Generator) -> Array:
+    """A mask of the points to hold out. Groups are held out whole, and never all of them."""
+    m, groups = len(points.p), points.n_groups
+    count = min(np.clip(HELD_SHARE * m, _MIN_PROBES, _MAX_PROBES), _MAX_HELD_SHARE * m)
+    # Groups differ more than rows do, so as many groups are wanted as would otherwise be rows.
+    chosen = rng.permutation(groups)[: int(np.ceil(min(count, _MAX_HELD_SHARE * groups)))]
+    held = np.isin(points.group, chosen[: groups - 1])
+    if points.labels:  # the coarse model needs every class
+        needed = np.setdiff1d(with_every_class(kept := np.flatnonzero(~held), points.y), kept)
+        held &= ~np.isin(points.group, points.group[needed[::2]])
+    return held
+
+
+class Verdict(NamedTuple):
+    """The best share of the local part for each output, and the probes' results at it."""
+
+    shares: Array
+    left: LeftOut
+    #: A column for each output, or one for all if they are classes.
+    losses: Array
+
+
+class Probes:
+    """Judges predictions of the held-out points by the problem's loss on their records."""
+
+    def __init__(self, problem: Problem, records: Records, held: Array) -> None:
+        self.points = np.flatnonzero(held)
+        self._records = records.take(np.flatnonzero(held[records.point]))
+        self._merged, self._loss = self._records.merged(), problem.loss._stated
+
+    def judged(self, coarse: Array, local: Array, variances: Array, regs: Array) -> Verdict:
+        """The verdict on predictions that leave out each probe whole. All have a row for each.
+
+        A share of 0 or 1 stands unless another wins by a standard error.
+        """
+        rows = self._records
+        # A prediction is linear in the share, even after a probe's other observations are put back.
+        none, whole = (self._left_out(f, variances, regs) for f in (coarse, coarse + local))
+        change = whole.f - none.f
+        means = np.array([rows.p @ self.losses(none.f + share * change) for share in _SHARES])
+        best = _SHARES[means.argmin(axis=0)]
+        ends = np.where(means[0] < means[-1], 0.0, 1.0)
+        gains = self.losses(none.f + ends * change) - self.losses(none.f + best * change)
+        shares = np.where([self._z_score(own) > 1 for own in gains.T], best, ends)
+        left = whole._replace(f=none.f + shares * change)
+        return Verdict(np.resize(shares, len(regs)), left, self.losses(left.f))
+
+    def gain(self, old: Array, new: Array) -> float:
+        """The share by which the loss fell, for the output that gained most; 0 if that is doubtful."""
+        p = self._records.p
+        sizes = np.abs(old) if self._loss._targets != "any" else np.abs(old - quantiles(old, p, 0))
+        usual = p @ np.minimum(sizes, quantiles(sizes, p, _ORDINARY_LEVEL))
+        sure = [self._z_score(own) > 1 for own in (old - new).T]
+        return float((sure * (p @ (old - new)) / np.maximum(usual, 1e-300)).max())
+
+    def losses(self, f: Array) -> Array:
+        """The loss of each record at the predictions f."""
+        y, evaluate = self._records.y, self._loss._pointwise().evaluate
+        if self._records.labels or self._loss._targets == "any":
+            return np.asarray(evaluate(f, y)[0][:, None])
+        pairs = zip(f.T[:, :, None].copy(), y.T[:, :, None].copy(), strict=True)
+        return np.column_stack([evaluate(*pair)[0] for pair in pairs])
+
+    def losses_at_points(self, f: Array) -> Array:
+        return self.losses(f[self._records.point])
+
+    def _left_out(self, f: Array, variances: Array, regs: Array) -> LeftOut:
+        rows, points = self._records, self._merged
+        if not self._loss._quadratic:
+            return LeftOut(rows, f[rows.point], variances[rows.point])
+        return of_records(rows, points, f, variances, regs / points.mass[:, None])
+
+    def _z_score(self, gains: Array) -> float:
+        rows = self._records
+        return z_score(gains, rows.p, rows.counts, rows.group if rows.grouped else None)

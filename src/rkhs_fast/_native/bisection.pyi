@@ -1,0 +1,3 @@
+from .types import Array
+
+def bisect(points: Array, count: int) -> tuple[Array, Array]: ...
