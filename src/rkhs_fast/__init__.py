@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import kernels, losses
 from ._load import load
-from ._model import FitInfo, KernelModel
+from ._model import FitInfo, KernelModel, LocalModel
 from ._runtime.alerts import AccuracyWarning, ConvergenceWarning
 from ._runtime.config import config_context
 from ._runtime.deferred import imported as _imported
@@ -65,6 +65,8 @@ __all__ = [
     "LaplacianL1",
     "Likelihood",
     "Linear",
+    "LocalModel",
+    "LocalProcess",
     "Matern",
     "Periodic",
     "Polynomial",
@@ -84,6 +86,7 @@ __all__ = [
     "factorize",
     "fit_exact",
     "fit_gp",
+    "fit_local",
     "fit_units",
     "gram",
     "gram_vjp",

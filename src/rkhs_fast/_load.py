@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ._model import KernelModel, archive
+from ._model import KernelModel, LocalModel, archive
 from ._runtime.deferred import imported
 
 
@@ -18,7 +18,7 @@ def load(path: archive.File) -> Any:
 
     Returns
     -------
-    KernelModel or GaussianProcess
+    KernelModel, LocalModel or GaussianProcess
         Whichever was saved.
 
     Raises
@@ -36,8 +36,13 @@ def load(path: archive.File) -> Any:
     ...     rf.load(path)
     KernelModel(Gaussian(length_scale=2.0), n_units=1)
     """
-    return archive.read(path, {"model": KernelModel._loaded, "gp": _load_process})
+    models = {"model": KernelModel._loaded, "local": LocalModel._loaded}
+    return archive.read(path, models | {"gp": _load_process, "local_gp": _load_local_process})
 
 
 def _load_process(file: archive.Fields) -> Any:
     return imported("rkhs_fast._gp.process").GaussianProcess._loaded(file)
+
+
+def _load_local_process(file: archive.Fields) -> Any:
+    return imported("rkhs_fast._local.process").LocalProcess._loaded(file)

@@ -10,10 +10,12 @@ from .._certificate.certificate import Certificate
 from .._data import State
 from .._gp.factorization import Factorization, Likelihood, factorize
 from .._gp.process import GaussianProcess
+from .._local.process import LocalProcess
 from .._selection.trials import Trial, Tuning
 from .certify import certify, compress
 from .exact import fit_exact
 from .gp import fit_gp
+from .local import fit_local
 from .objective import Evaluation, UnitObjective
 from .path import RegPath, reg_path
 from .report import show_config
@@ -28,6 +30,7 @@ __all__ = [
     "Factorization",
     "GaussianProcess",
     "Likelihood",
+    "LocalProcess",
     "RegPath",
     "State",
     "Trial",
@@ -39,6 +42,7 @@ __all__ = [
     "factorize",
     "fit_exact",
     "fit_gp",
+    "fit_local",
     "fit_units",
     "reg_path",
     "show_config",

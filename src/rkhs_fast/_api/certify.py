@@ -16,7 +16,7 @@ from .._data import Monitor, Problem, Rows, Settings, Solution
 from .._data.problem import UNCHOSEN_REG
 from .._data.validation import as_problem
 from .._linalg.dense import magnitudes
-from .._model import KernelModel, as_intercept, as_model
+from .._model import KernelModel, LocalModel, Model, as_intercept, as_model
 from .._runtime.arrays import FLOAT64, as_matrix, clean
 from .._runtime.blas_limit import serial_blas
 from .._runtime.frames import by_name
@@ -24,6 +24,11 @@ from .._runtime.scalars import as_choice, as_count
 from ..losses import Loss
 from .outputs import as_regs, parts, restricted
 from .running import as_start
+from .units import fit_units
+
+#: A local model is compressed on this many of its rows, or on the next number for each unit.
+_DISTILLED_ROWS = 20_000
+_DISTILLED_ROWS_PER_UNIT = 50
 
 
 def certify(
@@ -84,6 +89,11 @@ def certify(
     >>> rf.certify(small, X, y).excess < 1e-4
     True
     """
+    if isinstance(model, LocalModel):
+        raise TypeError(
+            "certify does not apply to a local model, because a blend of cells has no norm in the "
+            'kernel\'s RKHS. Fit with method="exact" or n_units, or compress it first.'
+        )
     info = as_model(model, "model").info
     effort = as_choice(effort, "effort", EFFORTS)
     if info is None and reg is None:
@@ -134,7 +144,7 @@ def certify(
     )
 
 
-def compress(model: KernelModel, n_units: int) -> KernelModel:
+def compress(model: Model, n_units: int) -> KernelModel:
     """The model of at most ``n_units`` units that is nearest in the RKHS norm. It needs no data.
 
     Forward selection among the model's centres meets the Maurey-Jones-Barron bound. The centres
@@ -143,9 +153,12 @@ def compress(model: KernelModel, n_units: int) -> KernelModel:
     The intercept is kept. So is the problem that ``info`` states, for :func:`certify`, but
     ``info.objective`` is NaN.
 
+    A local model has no such norm. It is replaced by the n units whose predictions are nearest to
+    its own on the rows that it holds.
+
     Parameters
     ----------
-    model : KernelModel
+    model : KernelModel or LocalModel
     n_units : int
         The largest number of units that the result may have.
 
@@ -162,23 +175,34 @@ def compress(model: KernelModel, n_units: int) -> KernelModel:
     True
     """
     n = as_count(n_units, "n_units")
-    if as_model(model, "model").n_units <= n:
+    if isinstance(model, LocalModel):
+        small = _distilled(model, n)
+    elif as_model(model, "model").n_units <= n:
         return model
-    kernel, info = model.kernel, model.info
-    W = clean(as_matrix(model.weights))
-    unit = magnitudes(W.ravel())  # squared distances must neither overflow nor vanish
-    with serial_blas():
-        found = nearest_function(kernel, kernel._own(model.centers, FLOAT64), W / unit, n)
-    weights = unit * found.weights.reshape(-1, *model.weights.shape[1:])
-    if info is not None:
+    else:
+        kernel, W = model.kernel, clean(as_matrix(model.weights))
+        unit = magnitudes(W.ravel())  # squared distances must neither overflow nor vanish
+        with serial_blas():
+            found = nearest_function(kernel, kernel._own(model.centers, FLOAT64), W / unit, n)
+        weights = unit * found.weights.reshape(-1, *model.weights.shape[1:])
+        small = model._but(centers=found.centers, weights=weights)
+    if (info := model.info) is not None:
         unknown = dict.fromkeys(("center_indices", "residual", "gap", "multipliers", "excess"))
         info = dataclasses.replace(
             info,
             objective=float("nan"),
             solver="compress",
-            rank=len(weights),
+            rank=small.n_units,
             n_iter=0,
             history=(),
             **unknown,  # type: ignore[arg-type]
         )
-    return model._but(centers=found.centers, weights=weights, info=info)
+    return small._but(info=info)
+
+
+def _distilled(model: LocalModel, n: int) -> KernelModel:
+    count = max(_DISTILLED_ROWS, _DISTILLED_ROWS_PER_UNIT * n)
+    X = model.centers[np.sort(np.random.default_rng(0).permutation(model.centers.shape[0])[:count])]
+    options: dict[str, Any] = {"reg": "auto", "n_units": n, "intercept": model.info.intercept}
+    small = fit_units(X, model.predict(X), model.kernel, **options)
+    return small._named(model.feature_names, model.target_names)

@@ -10,29 +10,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._data import Problem, Trend
+from .._data import Monitor, Problem, Settings, Trend
 from .._data.rows import fixed_sample
 from .._data.validation import as_problem
-from .._model import FitInfo, KernelModel
+from .._local.fit import solve_local
+from .._local.rows import all_records, is_local, plan_for
+from .._model import FitInfo, KernelModel, LocalModel, Model
 from .._model.model import importances
 from .._model.one_vs_one import pair_matrix, worst_margins
 from .._native.types import Array, Points
 from .._runtime.arrays import is_dense
 from .._runtime.clock import Clock
 from .._runtime.frames import Names
-from .._runtime.scalars import as_generator
+from .._runtime.scalars import as_count, as_generator
 from .._selection.error_bars import ErrorBars, fit_error_bars, warn_of_outliers
 from .._selection.judge import Candidate
 from .._selection.leave_one_out import LeftOut, left_out_of_model
 from .._selection.probabilities import calibrated
 from .._selection.records import Records, draw_records, has_labels
-from .._selection.search import TUNING_TIME_SHARE, select_model
+from .._selection.search import TUNING_TIME_SHARE, select_for_cells, select_model
 from .._selection.trials import Request, SearchLog
 from ..kernels import Gaussian, Kernel
 from ..losses import Logistic, Loss, Quantile, Softmax
 from .exact import exact_model
 from .outputs import OutputPart, as_regs, joined, one_reg, rescaled, shifted
-from .running import Controls
+from .running import Controls, check_penalised
 from .tune import as_groups
 from .units import UnitOptions, units_model
 
@@ -40,6 +42,8 @@ from .units import UnitOptions, units_model
 _FITTING_TIME_SHARE = 0.85
 #: Feature importances are computed from about this many kernel values.
 _IMPORTANCE_WORK = 1 << 23
+#: A local model's gradient at one row takes as long as this many of them.
+_LOCAL_GRADIENT_WORK = 1 << 15
 _MIN_IMPORTANCE_ROWS = 32
 _MAX_IMPORTANCE_ROWS = 1024
 #: An n-unit model is calibrated by the left-out predictions of this many rows.
@@ -57,8 +61,10 @@ class Recipe(NamedTuple):
     trend: Trend
     max_norm: Any
     solver: str
-    #: None for an exact model.
+    #: None for an exact model. A local model reads only its `n_units`.
     units: UnitOptions | None
+    #: "local", "exact", or "auto" if the number of rows is to decide between them.
+    method: str
     controls: Controls
     clock: Clock
     feature_names: Names
@@ -68,7 +74,7 @@ class Recipe(NamedTuple):
 class Fitted(NamedTuple):
     """A fitted model, with the other results that an estimator exposes as attributes."""
 
-    model: KernelModel
+    model: Model
     reg: Any
     n_iter: int
     #: None if the model has no gradient.
@@ -83,7 +89,10 @@ def fit_regression(
     problem, loss = fit.problem, recipe.loss
     kernel, reg, freedom = fit.choose(own_regs=True)
     shares_centers = recipe.units is not None and problem.k > 1 and recipe.kernel is None
-    if shares_centers and loss._quadratic and fit.is_unbounded:
+    model: Model
+    if fit.is_local:
+        model = fit.solve_locally(kernel, reg)
+    elif shares_centers and loss._quadratic and fit.is_unbounded:
         # The outputs are standardised, so that none counts for more because of its units.
         sizes = np.sqrt(np.where(problem.spread > 0, problem.spread, 1))
         model = fit.solve(fit.problem_of(X, y / sizes, weight), kernel, reg)
@@ -116,10 +125,14 @@ def fit_classes(
     fit = _EstimatorFit(recipe, X, y, weight, groups)
     kernel, reg, _ = fit.choose(own_regs=False)
     k, rows = fit.problem.k, None
+    assert not (pairwise and fit.is_local)
+    model: Model
     if pairwise:
         model, rows, infos = _fit_pairs(fit, X, y.argmax(axis=1), weight, kernel, reg)
     else:
-        model = fit.solve(fit.problem, kernel, reg)
+        model = (
+            fit.solve_locally(kernel, reg) if fit.is_local else fit.solve(fit.problem, kernel, reg)
+        )
         infos = [model.info]
     fitted = fit.described(model, reg, infos)
     if gives_log_odds(recipe.loss):
@@ -144,6 +157,15 @@ class _EstimatorFit:
         #: The rows from which the kernel was chosen, which calibration can use again.
         self._sample: Records | None = None
         units = recipe.units or UnitOptions()
+        self.is_local = is_local(recipe.method, self.problem.rows.shape[0])
+        self._rng = as_generator(recipe.controls.random_state)
+        #: For a local model, all the records, and then its left-out predictions.
+        self._records: Records | None = None
+        self._left: LeftOut | None = None
+        if self.is_local:
+            check_penalised(self.problem)
+            rest = recipe.kernel, recipe.clock, self._rng, self._groups
+            self._records = all_records(self.problem, *rest)
         #: Whether neither the norm nor the excess has a bound, which would tie outputs together.
         self.is_unbounded = recipe.max_norm is None and units.max_excess is None
 
@@ -169,15 +191,20 @@ class _EstimatorFit:
         if recipe.kernel is not None and (reg is not None or learns):
             return Candidate(recipe.kernel, "auto" if reg is None else reg)
         n_units = None if units is None else problem.rows.shape[0]
-        if units is not None and isinstance(units.n_units, numbers.Integral):
+        if self.is_local:
+            n_units = None
+        elif units is not None and isinstance(units.n_units, numbers.Integral):
             n_units = max(int(units.n_units), 1)
         own_regs = own_regs and self.is_unbounded and not learns
         request = Request.of(
             problem, recipe.kernel, reg, n_units=n_units, matrix=not learns, own_regs=own_regs
         )
         log = SearchLog(Clock(TUNING_TIME_SHARE * recipe.clock.left))
-        rng = recipe.controls.random_state
-        choice = select_model(problem, request, as_generator(rng), log, self._groups)
+        if self._records is None:
+            choice = select_model(problem, request, self._rng, log, self._groups)
+        else:
+            choice = select_for_cells(self._records, request, self._rng, log)
+            recipe.clock.cut_short |= log.clock.cut_short
         best, freedom, self._sample = choice
         # If the fit goes on to learn the kernel, it must choose reg again to suit that kernel.
         return Candidate(best.kernel, "auto" if learns and reg is None else best.reg, freedom)
@@ -192,16 +219,26 @@ class _EstimatorFit:
             return exact_model(problem, reg, recipe.controls, clock, recipe.solver)
         return units_model(problem, reg, recipe.controls, clock, recipe.units)
 
-    def described(self, model: KernelModel, reg: Any, infos: list[FitInfo | None]) -> Fitted:
+    def solve_locally(self, kernel: Kernel, reg: Any) -> LocalModel:
+        assert self._records is not None
+        recipe, problem = self.recipe, self.problem.but(kernel=kernel)
+        clock = Clock(_FITTING_TIME_SHARE * recipe.clock.left)
+        clock.cut_short = recipe.clock.cut_short
+        n_units = None if recipe.units is None else as_count(recipe.units.n_units, "n_units")
+        settings = Settings(self._rng, Monitor(problem), clock=clock)
+        plan = plan_for(problem, n_units)
+        model, self._left = solve_local(problem, self._records, reg, plan, settings)
+        return model
+
+    def described(self, model: Model, reg: Any, infos: list[FitInfo | None]) -> Fitted:
         """The model with its reported results. `infos` are the records of the solves behind it."""
         n_iter = max(1, *(info.n_iter for info in infos if info))
         found = None
         if model.kernel._differentiable and is_dense(model.centers):
             k = np.size(model.intercept)
+            work = _LOCAL_GRADIENT_WORK if isinstance(model, LocalModel) else model.n_units
             count = np.clip(
-                _IMPORTANCE_WORK // (k * model.n_units + 1),
-                _MIN_IMPORTANCE_ROWS,
-                _MAX_IMPORTANCE_ROWS,
+                _IMPORTANCE_WORK // (k * work + 1), _MIN_IMPORTANCE_ROWS, _MAX_IMPORTANCE_ROWS
             )
             if is_dense((rows := fixed_sample(self.problem.rows, int(count))).X):
                 found = importances(model.predict_gradient, rows.X, rows.p, k)
@@ -217,6 +254,9 @@ class _EstimatorFit:
         caller's X. `mixing` is the matrix that turned y into the model's targets, if there was one.
         """
         recipe, problem, sample, model = self.recipe, self.problem, self._sample, fitted.model
+        if isinstance(model, LocalModel):
+            assert self._left is not None
+            return self._left, None
         (m, d), info = problem.rows.shape, model.info
         late = info.stop_reason == "time" if info else recipe.clock.cut_short
         regs = np.full(np.size(model.intercept), info.effective_reg if info else fitted.reg)

@@ -38,7 +38,7 @@ def fit_exact(
     max_time: float | None = None,
     random_state: Any = 0,
     callback: Callable[[State], Any] | None = None,
-    progress: bool = False,
+    progress: bool | str = "auto",
 ) -> KernelModel:
     """Minimise ``E(f) = sum_i p_i V(f(x_i) + b, y_i) + reg |f|^2`` over the whole RKHS.
 
@@ -79,8 +79,8 @@ def fit_exact(
         Seeds the preconditioner of "cg", and the sample of ``reg="auto"``.
     callback : callable, optional
         Called with a :class:`State` after each iteration. A true result stops the fit.
-    progress : bool
-        Whether to show a progress bar.
+    progress : bool or "auto"
+        Whether to show a progress bar. "auto" shows one for a long fit in a terminal or a notebook.
 
     Returns
     -------

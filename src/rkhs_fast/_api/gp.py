@@ -16,10 +16,14 @@ from .._gp.factorization import as_noise
 from .._gp.process import GaussianProcess
 from .._gp.variational import require_noise
 from .._linalg.cholesky import Triangle
+from .._local.process import fit_local_process, weights_and_reg
+from .._local.rows import METHODS, is_local
 from .._native.types import Array
 from .._runtime import memory
 from .._runtime.alerts import ConvergenceWarning, warn
+from .._runtime.arrays import is_lazy
 from .._runtime.blas_limit import serial_blas
+from .._runtime.progress import Progress
 from .._runtime.scalars import as_choice, as_count, as_flag, as_generator, as_number
 from .._selection.process import ProcessOptions, fit_process
 from ..kernels import Kernel, Matern
@@ -35,6 +39,7 @@ def fit_gp(
     *,
     noise: Any = "auto",
     learn: bool = True,
+    method: str = "auto",
     n_units: int | None = None,
     intercept: bool = True,
     fixed: Any = (),
@@ -42,6 +47,7 @@ def fit_gp(
     tol: float | None = None,
     max_iter: int | None = None,
     random_state: Any = 0,
+    progress: bool | str = "auto",
 ) -> GaussianProcess:
     """Fit a Gaussian process, and learn its kernel and noise by the likelihood and a prior.
 
@@ -51,7 +57,7 @@ def fit_gp(
     Parameters
     ----------
     X : array-like of shape (m, d)
-        It may be sparse with ``learn=False``, and a Dask array with ``n_units``.
+        It may be sparse with ``learn=False``, and a Dask array unless the process is exact.
     y : array-like of shape (m,) or (m, k)
         Several outputs share the kernel, up to a learned factor for each.
     kernel : Kernel, optional
@@ -62,6 +68,9 @@ def fit_gp(
         for each output if the outputs' noises are far apart.
     learn : bool
         Whether to learn the kernel's parameters. A kernel that has no amplitude then gains one.
+    method : "auto", "exact" or "local"
+        "local" gives a :class:`LocalProcess`, in time and memory that are linear in the rows.
+        Without ``kernel`` and ``n_units``, "auto" is "local" from 10000 rows on, and for Dask.
     n_units : int, optional
         Approximate by this many centres, which move to maximise Titsias's bound on the likelihood.
         A step takes O(m n^2) time and O(n^2) memory, where an exact one takes O(m^3) and O(m^2).
@@ -81,6 +90,8 @@ def fit_gp(
         The cap on the search's iterations.
     random_state : int, numpy.random.Generator or None
         Seeds the samples of rows that give a start, and the initial centres.
+    progress : bool or "auto"
+        Whether to show a progress bar. "auto" shows one for a long fit in a terminal or a notebook.
 
     Returns
     -------
@@ -113,7 +124,13 @@ def fit_gp(
     tol = None if tol is None else as_number(tol, "tol", at_least=0)
     max_iter = None if max_iter is None else as_count(max_iter, "max_iter")
     rng = as_generator(random_state)
-    problem, known = _as_problem(X, y, kernel, noise, intercept, n_units)
+    method, bar = as_choice(method, "method", METHODS), Progress(progress)
+    if method == "local" and n_units:
+        raise ValueError('n_units and method="local" are two ways to approximate; pass only one')
+    if method == "auto":
+        method = "exact" if given or n_units else "local" if is_lazy(X) else "auto"
+    problem, known = _as_problem(X, y, kernel, noise, intercept, n_units, method)
+    local = is_local(method, problem.rows.shape[0])
     settings = Settings(rng, Monitor(problem), tol, max_iter)
     if learn:
         problem.kernel._require_gradient("learn=True", settings.sample(problem.rows, 1).X)
@@ -122,9 +139,11 @@ def fit_gp(
     options = ProcessOptions(
         known, learn, ~_as_fixed(fixed, problem.kernel) & learn, prior, given, n_units
     )
-    _require_memory(problem, n_units)
-    with serial_blas():
-        found = fit_process(problem, settings, options)
+    if not local:
+        _require_memory(problem, n_units)
+    with bar as shown, serial_blas():
+        shown.stage("learning the kernel")
+        found = (fit_local_process if local else fit_process)(problem, settings, options)
     if (info := found.model.info) and info.stop_reason == "max_iter":
         warn(
             f"the search reached max_iter after {info.n_iter} iterations, with the log likelihood "
@@ -154,18 +173,24 @@ def _require_memory(problem: Problem, n_units: int | None) -> None:
         memory.require(
             8 * Triangle.entries(m),
             f"an exact Gaussian process on {m} rows",
-            "Pass n_units, such as 512, for an approximation whose memory does not grow with m.",
+            'Pass method="local", which is about as accurate, in memory linear in the rows.',
         )
 
 
 def _as_problem(
-    X: Any, y: Any, kernel: Kernel | None, noise: Any, intercept: bool, n_units: int | None
+    X: Any,
+    y: Any,
+    kernel: Kernel | None,
+    noise: Any,
+    intercept: bool,
+    n_units: int | None,
+    method: str,
 ) -> tuple[Problem, Array | None]:
     """The validated problem, and the noise if it is fixed.
 
-    With `n_units`, the rows are weighted by the inverse of a fixed noise.
+    Unless the process is exact, the rows are weighted by the inverse of a fixed noise.
     """
-    needs_all = None if n_units else "fit_gp without n_units"
+    needs_all = None if n_units or method == "local" else "an exact fit_gp"
     options: dict[str, Any] = {"reg": 0.0, "intercept": intercept, "needs_all": needs_all}
     problem = as_problem(X, y, Matern() if kernel is None else kernel, **options)
     m, d = problem.rows.shape
@@ -176,4 +201,8 @@ def _as_problem(
         require_noise(fixed)
         if fixed.ndim:
             problem = as_problem(X, y, problem.kernel, sample_weight=fixed.min() / fixed, **options)
+    elif fixed is not None and fixed.ndim and is_local(method, m):
+        problem = as_problem(
+            X, y, problem.kernel, sample_weight=weights_and_reg(fixed)[0], **options
+        )
     return problem.but(kernel=Matern(np.ones(d), nu=2.5)) if kernel is None else problem, fixed

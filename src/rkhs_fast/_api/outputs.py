@@ -18,7 +18,7 @@ from .._data.loss_floor import without_loss_floor
 from .._data.objective import objective
 from .._data.problem import UNCHOSEN_REG
 from .._data.rows import moments
-from .._model import FitInfo, KernelModel
+from .._model import FitInfo, KernelModel, LocalModel, Model
 from .._native.types import Array, Points
 from .._runtime import arrays, memory
 from .._runtime.blas_limit import serial_blas
@@ -199,13 +199,16 @@ def rescaled(model: KernelModel, problem: Problem, units: Array) -> KernelModel:
     return _with_info(model, objective=_objective(model, problem), history=())
 
 
-def shifted(model: KernelModel, problem: Problem, shift: Array) -> KernelModel:
+def shifted(model: Model, problem: Problem, shift: Array) -> Model:
     """The model with `shift` added to its intercept, and its `info` brought up to date.
 
     The shift comes from left-out rows, and moves the model away from the minimum of E.
     """
     assert model.info is not None
     info, shift = model.info, shift.reshape(np.shape(model.intercept))
+    if isinstance(model, LocalModel):
+        coarse = model.coarse._but(intercept=model.intercept + shift)
+        return dataclasses.replace(model, coarse=coarse)
     value = _objective(model := model._but(intercept=model.intercept + shift), problem)
     gap = None if info.gap is None else max(info.gap + value - info.objective, 0.0)
     reason = "validation" if info.converged else info.stop_reason

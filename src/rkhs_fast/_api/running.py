@@ -20,7 +20,7 @@ from .._runtime.blas_limit import serial_blas
 from .._runtime.clock import Clock
 from .._runtime.frames import by_name, places
 from .._runtime.progress import Progress
-from .._runtime.scalars import as_count, as_flag, as_generator, as_number
+from .._runtime.scalars import as_count, as_generator, as_number
 from ..kernels._scaling import centred
 from ..losses import _short_form
 
@@ -32,7 +32,7 @@ class Controls(NamedTuple):
     max_iter: Any = None
     random_state: Any = 0
     callback: Any = None
-    progress: Any = False
+    progress: Any = "auto"
 
 
 _DEFAULTS = Controls()
@@ -58,7 +58,8 @@ def run_solver(
     rng = as_generator(random_state)
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be callable, got {callback!r}")
-    with Progress(as_flag(progress, "progress")) as bar, serial_blas():
+    with Progress(progress) as bar, serial_blas():
+        bar.stage("solving")
         monitor = Monitor(problem, callback, bar, clock := clock or Clock())
         settings = Settings(rng, monitor, tol, max_iter, clock)
         solved, solution, surplus = _solve_with_clipping(problem, solve, settings)

@@ -10,7 +10,7 @@ from .._data.validation import as_problem
 from .._native.types import Array
 from .._runtime.arrays import as_array
 from .._runtime.progress import Progress
-from .._runtime.scalars import as_count, as_flag, as_generator
+from .._runtime.scalars import as_count, as_generator
 from .._selection.search import select_model
 from .._selection.trials import Request, SearchLog, Tuning
 from ..kernels import Gaussian, Kernel
@@ -32,7 +32,7 @@ def tune(
     groups: Any = None,
     max_time: float | None = None,
     random_state: Any = 0,
-    progress: bool = False,
+    progress: bool | str = "auto",
 ) -> Tuning:
     """Choose a kernel and ``reg`` by the loss on left-out rows.
 
@@ -63,8 +63,8 @@ def tune(
         A time limit in seconds, after which the best choice so far is returned.
     random_state : int, numpy.random.Generator or None
         Seeds the sample of the rows.
-    progress : bool
-        Whether to show a progress bar.
+    progress : bool or "auto"
+        Whether to show a progress bar. "auto" shows one for a long fit in a terminal or a notebook.
 
     Returns
     -------
@@ -82,11 +82,7 @@ def tune(
     """
     clock = as_clock(max_time)
     n_units = None if n_units is None else as_count(n_units, "n_units")
-    rng, show_progress, single_reg = (
-        as_generator(random_state),
-        as_flag(progress, "progress"),
-        one_reg(reg),
-    )
+    rng, bar, single_reg = as_generator(random_state), Progress(progress), one_reg(reg)
     problem = as_problem(
         X,
         y,
@@ -101,8 +97,8 @@ def tune(
         fixed = problem.reg
     request = Request.of(problem, kernel, fixed, n_units=n_units)
     labels = as_groups(groups, problem)
-    with Progress(show_progress) as bar:
-        return select_model(problem, request, rng, SearchLog(clock, bar), labels).tuning
+    with bar:
+        return select_model(problem, request, rng, SearchLog(clock), labels).tuning
 
 
 def as_groups(groups: Any, problem: Problem) -> Array | None:

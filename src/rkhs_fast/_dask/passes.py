@@ -119,7 +119,7 @@ class Chunks:
             ]
         root = level[0]
         graph[root.key] = root
-        result: Result = Delayed(root.key, graph, layer=token).compute(**_pool_size())
+        result: Result = Delayed(root.key, graph, layer=token).compute(**pool_size())
         if isinstance(result, Exception):
             raise result
         return result
@@ -139,7 +139,7 @@ def _merge(merge: Callable[[Sequence[Any]], Any], *results: Any) -> Any:
     return errors[0] if errors else merge(results)
 
 
-def _pool_size() -> dict[str, Any]:
+def pool_size() -> dict[str, Any]:
     """The options of `compute` that limit Dask's threads.
 
     An executor gets none, because it has its own size. Dask wraps an executor in a `partial`.

@@ -26,12 +26,14 @@ from .posterior import EvidenceGradient
 
 
 class Blocks:
-    """Blocks of the rows of X, laid end to end with gaps, so that each starts as `Columns` needs."""
+    """Blocks of the rows of X, laid end to end, with gaps that align them for `Columns`."""
 
     def __init__(self, X: Points, blocks: Sequence[Array], trend: Trend) -> None:
         sizes = np.array([len(block) for block in blocks])
         ends = np.cumsum(padded := sizes + -sizes % ALIGN)
-        self.spans = [slice(start, start + n) for start, n in zip(ends - padded, sizes, strict=True)]
+        self.spans = [
+            slice(start, start + n) for start, n in zip(ends - padded, sizes, strict=True)
+        ]
         #: The row of X at each place. A gap repeats its block's rows.
         self.rows = np.concatenate(list(map(np.resize, blocks, padded)))[: self.spans[-1].stop]
         #: The places that are not gaps.

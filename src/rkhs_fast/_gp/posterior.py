@@ -233,7 +233,6 @@ class ExactPosterior(Posterior):
         explained = dense.matmul(features, self._whitened[self.y.shape[1] :].T)
         return self._whitened_trend.whitened(self.trend.basis(X) - explained)
 
-
     def complexity(self) -> float:
         return self.factorization.logdet()
 

@@ -35,7 +35,7 @@ _MAX_MISFIT = 1e-4
 _MIN_SAMPLED_VARIANCE = 1e-15
 
 
-class _Group(NamedTuple):
+class OutputGroup(NamedTuple):
     """Outputs that have the same noise, and their posterior.
 
     `noise` is as it was asked for, without jitter: a number, or one for each row.
@@ -43,7 +43,8 @@ class _Group(NamedTuple):
 
     outputs: Array
     noise: Array
-    posterior: Posterior
+    #: A `Posterior`, or in a local process a `CellPosterior`.
+    posterior: Any
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,7 +56,7 @@ class GaussianProcess:
     Attributes
     ----------
     model : KernelModel
-        The posterior mean.
+        The posterior mean. A :class:`LocalProcess` has a :class:`LocalModel`.
     noise : float or ndarray of shape (m,), (k,) or (m, k)
         The variance of the noise, as given or learned: a number, or one for each row. If the
         outputs have their own, it has a last axis for them.
@@ -77,7 +78,7 @@ class GaussianProcess:
     log_likelihood: float
     jitter: float
     #: The groups are independent, so the whole posterior is their product.
-    _posterior: tuple[_Group, ...]
+    _posterior: tuple[OutputGroup, ...]
 
     def __repr__(self) -> str:
         each = "row" if self._noise_by_row else "output"
@@ -86,7 +87,7 @@ class GaussianProcess:
 
     @property
     def _m(self) -> int:
-        return self._posterior[0].posterior.m
+        return int(self._posterior[0].posterior.m)
 
     @property
     def _noise_by_row(self) -> bool:
@@ -127,7 +128,7 @@ class GaussianProcess:
         with serial_blas():
             X = self.model._queries(X)
             variances = [group.posterior.variance(X) for group in self._posterior]
-        std = np.sqrt(_by_output(self._posterior, variances)) * self.output_scales
+        std = np.sqrt(by_output(self._posterior, variances)) * self.output_scales
         return np.asarray(std.reshape(len(std), *np.shape(self.output_scales)))
 
     def covariance(self, X: Any) -> Array:
@@ -144,7 +145,7 @@ class GaussianProcess:
         X, scales = self.model._queries(X), self.output_scales
         with serial_blas():
             if not np.ndim(scales):
-                return self._posterior[0].posterior.covariance(X)
+                return np.asarray(self._posterior[0].posterior.covariance(X))
             q, k = X.shape[0], len(scales)
             memory.require(8 * q * q * (k + 1), "the covariance", "Ask for fewer rows.")
             C = np.empty((q, q, k))
@@ -202,13 +203,8 @@ class GaussianProcess:
         GaussianProcess
             The posterior given the old rows and the new.
         """
-        X = self.kernel._points(self.model._ordered(X_more, "X_more"), "X_more")
-        arrays.check_features(X, "X_more", self.model.centers.shape[1], "the process")
-        y_more = by_name(y_more, self.model.target_names, "y_more")
-        y = arrays.as_columns(y_more, "y_more", count := X.shape[0], "X_more")
-        if y.shape[1:] != (outputs := np.shape(self.output_scales)):
-            raise ValueError(f"y_more must have shape {(count, *outputs)}, got {y.shape}")
-        y = arrays.clean(arrays.as_matrix(y))
+        X, y = self._more_rows(X_more, y_more)
+        count = len(y)
         with serial_blas():
             steps = list(self._regrouped(noise, count))
             if not count:
@@ -217,14 +213,24 @@ class GaussianProcess:
             for group, more in steps:
                 basis = group.posterior.widened(basis, X, more)
             groups = [
-                _Group(own, joint, posterior.extended(basis, X, y.take(own, axis=1), more))
+                OutputGroup(own, joint, posterior.extended(basis, X, y.take(own, axis=1), more))
                 for (own, joint, posterior), more in steps
             ]
             info = cast(FitInfo, self.model.info)
             found = _assembled(groups, self.output_scales, info.stop_reason, info.n_iter)
         return found._named(self.model.feature_names, self.model.target_names)
 
-    def _regrouped(self, noise: Any, count: int) -> Iterator[tuple[_Group, Array]]:
+    def _more_rows(self, X_more: Any, y_more: Any) -> tuple[Points, Array]:
+        """The validated arguments of `updated`, with y as a matrix."""
+        X = self.kernel._points(self.model._ordered(X_more, "X_more"), "X_more")
+        arrays.check_features(X, "X_more", self.model.centers.shape[1], "the process")
+        y_more = by_name(y_more, self.model.target_names, "y_more")
+        y = arrays.as_columns(y_more, "y_more", count := X.shape[0], "X_more")
+        if y.shape[1:] != (outputs := np.shape(self.output_scales)):
+            raise ValueError(f"y_more must have shape {(count, *outputs)}, got {y.shape}")
+        return X, arrays.clean(arrays.as_matrix(y))
+
+    def _regrouped(self, noise: Any, count: int) -> Iterator[tuple[OutputGroup, Array]]:
         """Yield each group with the noise of all its rows, old and new, and the new rows' noise.
 
         A group splits if its outputs are given different noise.
@@ -242,9 +248,9 @@ class GaussianProcess:
             )
         noise = np.broadcast_to(noise, (*noise.shape[:-1], k))
         for outputs, old, posterior in self._posterior:
-            for some in _equal_groups(noise[..., outputs]):
+            for some in equal_groups(noise[..., outputs]):
                 more, joint = more_noise(old, self._m, noise[..., outputs[some[0]]], count)
-                yield _Group(outputs[some], joint, posterior.picked(some)), more
+                yield OutputGroup(outputs[some], joint, posterior.picked(some)), more
 
     def _named(self, features: Names, targets: Names) -> "GaussianProcess":
         return replace(self, model=self.model._named(features, targets))
@@ -265,11 +271,11 @@ class GaussianProcess:
         names = "noise", "output_scales", "log_likelihood", "jitter"
         fields = {name: getattr(self, name) for name in names}
         if len(self._posterior) == 1:
-            return fields | self._posterior[0].posterior.saved()
+            return {**fields, **self._posterior[0].posterior.saved()}
         for outputs, _, posterior in self._posterior:
             fields |= {f"{outputs[0]}.{name}": value for name, value in posterior.saved().items()}
         return fields | {
-            "groups": _by_output(self._posterior, [g.outputs[0] for g in self._posterior])
+            "groups": by_output(self._posterior, [g.outputs[0] for g in self._posterior])
         }
 
     def __getstate__(self) -> dict[str, Any]:
@@ -289,24 +295,24 @@ class GaussianProcess:
             raise ValueError("it has no info")
         k, groups = arrays.as_matrix(model.weights).shape[1], []
         several = "groups" in fields
-        for outputs in _equal_groups(
-            np.asarray(_read(fields, "groups", (k,))) if several else np.ones(k)
+        for outputs in equal_groups(
+            np.asarray(read_field(fields, "groups", (k,))) if several else np.ones(k)
         ):
             own = fields.part(str(outputs[0])) if several else fields
             kind = ExactPosterior if "y" in own else VariationalPosterior
             posterior = kind.restored(
-                model, len(outputs), as_trend(info.intercept), partial(_read, own)
+                model, len(outputs), as_trend(info.intercept), partial(read_field, own)
             )
             noise = fields["noise"]
             if several:
-                noise = _read(fields, "noise", (k,), (posterior.m, k))[..., outputs[0]]
-            groups.append(_Group(outputs, as_noise(noise, posterior.m), posterior))
+                noise = read_field(fields, "noise", (k,), (posterior.m, k))[..., outputs[0]]
+            groups.append(OutputGroup(outputs, as_noise(noise, posterior.m), posterior))
         return cls(
             model,
-            _attribute(groups, [group.noise for group in groups]),
-            _read(fields, "output_scales", model.weights.shape[1:]),
-            _read(fields, "log_likelihood", ()),
-            _read(fields, "jitter", ()),
+            as_attribute(groups, [group.noise for group in groups]),
+            read_field(fields, "output_scales", model.weights.shape[1:]),
+            read_field(fields, "log_likelihood", ()),
+            read_field(fields, "jitter", ()),
             tuple(groups),
         )
 
@@ -326,7 +332,7 @@ def conditioned(
     which is a number or one for each row. With `centers` and a noise for each row, the problem must
     weight its rows by the inverse of the noise. `scales` has the shape of a row of y.
     """
-    kernel, noise, alike = problem.kernel, np.asarray(noise), _equal_groups(factors)
+    kernel, noise, alike = problem.kernel, np.asarray(noise), equal_groups(factors)
     whole: Posterior
     if centers is None:
         rows = problem.rows.in_memory("")
@@ -340,11 +346,15 @@ def conditioned(
     groups = []
     for outputs in alike:
         factor = float(factors[outputs[0]])
-        groups.append(_Group(outputs, np.asarray(factor * noise), whole.picked(outputs, factor)))
+        groups.append(
+            OutputGroup(outputs, np.asarray(factor * noise), whole.picked(outputs, factor))
+        )
     return _assembled(groups, scales, stop_reason, n_iter)
 
 
-def _assembled(groups: list[_Group], scales: Any, stop_reason: str, n_iter: int) -> GaussianProcess:
+def _assembled(
+    groups: list[OutputGroup], scales: Any, stop_reason: str, n_iter: int
+) -> GaussianProcess:
     """Check each group's posterior, and join their means in one model."""
     first, variances = groups[0].posterior, np.atleast_1d(scales) ** 2
     weights = np.empty((first.centers.shape[0], len(variances)))
@@ -352,7 +362,7 @@ def _assembled(groups: list[_Group], scales: Any, stop_reason: str, n_iter: int)
     objective = evidence = residual = jitter = added_reg = 0.0
     for place, (outputs, noise, posterior) in enumerate(groups):
         posterior, used, misfit = posterior.checked(noise, _MAX_MISFIT)
-        groups[place] = _Group(outputs, noise, posterior)
+        groups[place] = OutputGroup(outputs, noise, posterior)
         weights[:, outputs], intercept[outputs], squares = posterior.fit
         regs.append(reg := harmonic_mean(noise) / first.m)
         objective += reg * float(squares.sum())
@@ -370,8 +380,8 @@ def _assembled(groups: list[_Group], scales: Any, stop_reason: str, n_iter: int)
         )
     info = FitInfo(
         loss="square",
-        reg=_attribute(groups, regs),
-        effective_reg=_attribute(groups, regs),
+        reg=as_attribute(groups, regs),
+        effective_reg=as_attribute(groups, regs),
         intercept=bool(first.trend),
         max_norm=None,
         weighted=any(group.noise.min() < group.noise.max() for group in groups),
@@ -386,11 +396,11 @@ def _assembled(groups: list[_Group], scales: Any, stop_reason: str, n_iter: int)
     )
     weights, intercept = weights.reshape(-1, *np.shape(scales)), intercept.reshape(np.shape(scales))
     model = KernelModel(first.kernel, first.centers, weights, intercept, info=info)
-    noise = _attribute(groups, [group.noise for group in groups])
+    noise = as_attribute(groups, [group.noise for group in groups])
     return GaussianProcess(model, noise, _array_or_float(scales), evidence, jitter, tuple(groups))
 
 
-def _equal_groups(values: Array) -> list[Array]:
+def equal_groups(values: Array) -> list[Array]:
     """The indices along the last axis, in groups that hold equal values."""
     places: dict[bytes, list[int]] = {}
     for place in range(values.shape[-1]):
@@ -398,7 +408,7 @@ def _equal_groups(values: Array) -> list[Array]:
     return [np.array(group) for group in places.values()]
 
 
-def _by_output(groups: Sequence[_Group], values: Sequence[Any]) -> Array:
+def by_output(groups: Sequence[OutputGroup], values: Sequence[Any]) -> Array:
     """Each group's value for each of its outputs, along a new last axis."""
     owners = np.empty(sum(len(group.outputs) for group in groups), np.intp)
     for place, group in enumerate(groups):
@@ -406,12 +416,12 @@ def _by_output(groups: Sequence[_Group], values: Sequence[Any]) -> Array:
     return np.stack(np.broadcast_arrays(*values), axis=-1).take(owners, axis=-1)
 
 
-def _attribute(groups: Sequence[_Group], values: Sequence[Any]) -> Any:
+def as_attribute(groups: Sequence[OutputGroup], values: Sequence[Any]) -> Any:
     """The groups' values as a user sees them. With a single group there is no axis for outputs."""
-    return _array_or_float(_by_output(groups, values) if len(groups) > 1 else values[0])
+    return _array_or_float(by_output(groups, values) if len(groups) > 1 else values[0])
 
 
-def _read(fields: archive.Fields, name: str, *shapes: tuple[int, ...]) -> Any:
+def read_field(fields: archive.Fields, name: str, *shapes: tuple[int, ...]) -> Any:
     array = arrays.as_real(fields[name], name)
     if array.shape not in shapes:
         raise ValueError(f"its {name} has the shape {array.shape}")

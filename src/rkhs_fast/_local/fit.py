@@ -7,7 +7,6 @@ long as that lowers the left-out error by much.
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,19 +16,19 @@ from .._data import Problem, Rows, Settings
 from .._data.loss_floor import without_loss_floor
 from .._data.outliers import clipping_for
 from .._data.rows import moments
+from .._gp.cells import noise_groups
 from .._gp.posterior import NUGGET
-from .._model import FitInfo, KernelModel
+from .._model import FitInfo, KernelModel, LocalModel
 from .._model.cells import Cells, CellSolution, blended
-from .._model.local import LocalModel
 from .._native.cells import BLENDED
-from .._native.types import Array
+from .._native.types import Array, Points
 from .._runtime import memory, progress, threads
 from .._runtime.arrays import FLOAT64, frozen
 from .._runtime.clock import Clock
-from .._selection.cross_validation import best_constant_prediction
 from .._selection.leave_one_out import LeftOut
 from .._selection.records import Records
 from .._selection.time_limit import timed_units
+from ..kernels._scaling import centred
 from ..losses import _short_form
 from .layout import Layout, Partitioner
 from .probes import HELD_SHARE, Probes, Verdict, held_out
@@ -59,7 +58,9 @@ _NO_WEIGHT = 1e300
 CellSolver = Callable[[Cells, Array, Array, Array, Clock], CellSolution]
 
 
-def solve_in_threads(cells: Cells, noise: Array, y: Array, held: Array, clock: Clock) -> CellSolution:
+def solve_in_threads(
+    cells: Cells, noise: Array, y: Array, held: Array, clock: Clock
+) -> CellSolution:
     """`Cells.solve` for all the cells. Those for which there is no time keep weights of 0."""
     found = CellSolution.zeros(len(cells.members), held[-1], y.shape[1])
 
@@ -85,6 +86,7 @@ class _Attempt(NamedTuple):
     size: int
     layout: Layout
     weights: Array
+    noise: Array
     verdict: Verdict | None
 
 
@@ -96,6 +98,8 @@ def solve_local(
     The problem supplies all but the rows and reg.
     """
     points, regs = records.merged(), np.full(problem.k, reg, FLOAT64)
+    if problem.trend:  # linear terms of the kernel then no longer swamp the others
+        problem = problem.but(kernel=centred(problem.kernel, points.X))
     _require_memory(len(points.p), problem.k, plan.cell_size or _CELL_SIZES[-1])
     held = held_out(points, settings.rng)
     fit = _LocalFit(problem, records, points, regs, plan, settings, held)
@@ -139,13 +143,14 @@ class _LocalFit:
         self._problem, self._records, self._points = problem, records, points
         self._regs, self._plan, self._clock, self._held = regs, plan, settings.clock, held
         self._probes = Probes(problem, records, held) if held.any() else None
+        X = problem.kernel._own(points.X, FLOAT64)
+        self._partitioner = Partitioner(problem.kernel, X, held, settings.rng)
+        progress.current().stage("coarse model")
         kept = points if problem.loss._quadratic else records
         kept = kept.take(np.flatnonzero(~held[kept.point]))
-        progress.current().stage("coarse model")
-        self._coarse = _coarse_model(problem, kept, regs, plan.n_units, settings)
-        X = problem.kernel._own(points.X, FLOAT64)
-        self._base, self._diagonal = self._coarse._values(X), problem.kernel._diagonal(X)
-        self._partitioner = Partitioner(problem.kernel, X, held, settings.rng)
+        centers = X[self._partitioner.spread_points(plan.n_units or _unit_count(problem, kept))]
+        self._coarse = _coarse_model(problem, kept, centers, regs, settings)
+        self._base, self._diagonal = self._coarse._values(X), problem.kernel._diagonal(X)[:, None]
         #: The local part at each point, about which the loss is replaced by a parabola.
         self._local = np.zeros_like(self._base)
         #: The number of rounds of reweighting that have led there.
@@ -179,11 +184,11 @@ class _LocalFit:
         layout = self._partitioner.layout(size)
         if not self._problem.loss._quadratic:
             self._reweight(layout, _MAX_ROUNDS if self._probes else rounds)
-        weights, local, variances = self._solved(layout, with_probes=True)
+        weights, noise, local, variances = self._solved(layout, with_probes=True)
         if (probes := self._probes) is None:
-            return _Attempt(size, layout, weights, None)
+            return _Attempt(size, layout, weights, noise, None)
         verdict = probes.judged(self._base[probes.points], local, variances, self._regs)
-        return _Attempt(size, layout, weights, verdict)
+        return _Attempt(size, layout, weights, noise, verdict)
 
     def _reweight(self, layout: Layout, rounds: int) -> None:
         """Move the local part by rounds of reweighting, which the probes do not take part in."""
@@ -202,8 +207,8 @@ class _LocalFit:
                     return
             self._local, self.rounds = local, self.rounds + 1
 
-    def _solved(self, layout: Layout, *, with_probes: bool) -> tuple[Array, Array, Array]:
-        """The cells' weights, and their blended predictions and variances at the probes."""
+    def _solved(self, layout: Layout, *, with_probes: bool) -> tuple[Array, ...]:
+        """The cells' weights and noise, and their predictions and variances at the probes."""
         problem, points, cells, k = self._problem, self._points, layout.cells, self._problem.k
         y, curvatures = points.y - self._base, np.ones((len(points.p), 1))
         if not problem.loss._quadratic:
@@ -211,17 +216,15 @@ class _LocalFit:
             y = self._local + steps
         weights = np.empty((len(cells.members), k))
         predictions, variances = np.empty((2, len(layout.held_points), k))
-        # Outputs that have the same noise share one factor.
-        column = np.resize(np.arange(curvatures.shape[1]), k)
-        for own, reg in dict.fromkeys(zip(column, self._regs, strict=True)):
-            outputs = (column == own) & (self._regs == reg)
-            noise = np.maximum(reg / points.mass / curvatures[:, own], NUGGET * self._diagonal)
-            noise = np.where(self._held > with_probes, _NO_WEIGHT, np.minimum(noise, _NO_WEIGHT))
-            targets = y.compress(outputs, axis=1)
-            found = self._plan.solver(cells, noise, targets, layout.held_starts, self._clock)
+        noise = np.unique(self._regs) if np.ptp(self._regs) == 0 else self._regs
+        noise = np.maximum(noise / points.mass[:, None] / curvatures, NUGGET * self._diagonal)
+        noise = np.where(self._held[:, None] > with_probes, _NO_WEIGHT, noise.clip(max=_NO_WEIGHT))
+        for outputs, own in noise_groups(noise, k):  # such outputs share one factor
+            targets = y.take(outputs, axis=1)
+            found = self._plan.solver(cells, own, targets, layout.held_starts, self._clock)
             weights[:, outputs], predictions[:, outputs] = found.weights, found.predictions
             variances[:, outputs] = found.variances[:, None]
-        return weights, *_at_probes(layout, self._held, predictions, variances)
+        return weights, noise, *_at_probes(layout, self._held, predictions, variances)
 
     def model(self, attempt: _Attempt, shares: Array, reg: Any) -> LocalModel:
         problem, coarse, late = self._problem, self._coarse, self._clock.cut_short
@@ -247,7 +250,7 @@ class _LocalFit:
         )
         share = frozen(shares) if problem.outputs else float(shares[0])
         anchors, cells, *_ = attempt.layout
-        arrays = frozen(attempt.weights * shares), frozen(self._points.mass)
+        arrays = frozen(attempt.weights * shares), frozen(attempt.noise)
         return LocalModel(coarse, attempt.size, share, info, anchors, cells, *arrays)
 
 
@@ -261,30 +264,31 @@ def _at_probes(layout: Layout, held: Array, *by_member: Array) -> tuple[Array, .
     return tuple(found)
 
 
+def _unit_count(problem: Problem, kept: Records) -> int:
+    # A loss other than the square forms K'K many times and for each output, so it gets fewer units.
+    most = _MAX_UNITS if problem.loss._quadratic else _MAX_UNITS / 2 / math.sqrt(problem.k)
+    return math.ceil(min(most, kept.counts.sum() / _ROWS_PER_UNIT))
+
+
 def _coarse_model(
-    problem: Problem, kept: Records, regs: Array, n_units: int | None, settings: Settings
+    problem: Problem, kept: Records, centers: Points, regs: Array, settings: Settings
 ) -> KernelModel:
-    """A model of these rows, with a column for each output, on centres drawn from their points."""
-    loss, k = problem.loss._stated, problem.k
-    if n_units is None:
-        # Another loss forms K'K many times and for each output, so it gets fewer units.
-        most = _MAX_UNITS if loss._quadratic else _MAX_UNITS / 2 / math.sqrt(k)
-        n_units = math.ceil(min(most, kept.counts.sum() / _ROWS_PER_UNIT))
-    points = kept.merged()
-    chosen = np.sort(settings.rng.permutation(len(points.p))[:n_units])
-    centers = problem.kernel._own(points.X[chosen], FLOAT64)
-    weights, intercept = np.zeros((len(chosen), k)), np.zeros(k)
+    """The model of these rows on these centres, with a column for each output."""
+    loss, n, k = problem.loss._stated, centers.shape[0], problem.k
+    weights, intercept = np.zeros((n, k)), np.zeros(k)
     levels = np.unique(regs)
     for done, reg in enumerate(levels):
         outputs = np.flatnonzero(regs == reg)
-        rows = Rows.normalised(kept.X, kept.y.take(outputs, axis=1), kept.p if np.ptp(kept.p) else None)
+        rows = Rows.normalised(
+            kept.X, kept.y.take(outputs, axis=1), kept.p if np.ptp(kept.p) else None
+        )
         part = problem.but(rows=rows, outputs=outputs.shape, moments=moments(rows), counted=None)
         part = without_loss_floor(part.but(reg=float(reg / kept.share), loss=loss))
         if (clipping := clipping_for(part)) is not None:
             part = clipping.around(part)
         start = part.constant(centers).but(centers=centers, weights=weights[:, outputs])
         own = settings.with_time_share(_COARSE_TIME_SHARE / (len(levels) - done))
-        found = timed_units(part, UnitPlan(len(chosen)), own.inner(part, _COARSE_TOL), start)
+        found = timed_units(part, UnitPlan(n), own.inner(part, _COARSE_TOL), start)
         settings.clock.cut_short |= own.clock.cut_short
         weights[: len(found.weights), outputs], intercept[outputs] = found.weights, found.intercept
     return KernelModel(problem.kernel, centers, weights, intercept)

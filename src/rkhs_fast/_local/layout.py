@@ -5,7 +5,7 @@ point then joins the cells that it blends. No cell grows past a fixed multiple o
 however uneven the points are, so the work stays linear in their number.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -19,7 +19,7 @@ from .._native.bisection import bisect
 from .._native.cells import BLENDED
 from .._native.types import Array, Points
 from .._runtime.arrays import clean, distinct_rows, frozen, is_dense, narrowed
-from .._runtime.sampling import evenly_spaced
+from .._runtime.sampling import evenly_spaced, random_keys
 from ..kernels import Kernel, Linear
 
 #: An image has at most this many coordinates.
@@ -57,6 +57,7 @@ def embedding_of(kernel: Kernel, X: Points) -> KernelModel:
         return KernelModel(kernel, some, _principal_axes(K - K.mean(axis=0)))
     (n, d), (inner, matrix) = some.shape, kernel._unmapped()
     used, some = (np.arange(d), clean(some)) if is_dense(some) else narrowed(some)
+    metric: Any
     if matrix is None:
         metric = sparse.diags_array(1 / inner._lengths(d)[used])
     else:
@@ -64,7 +65,7 @@ def embedding_of(kernel: Kernel, X: Points) -> KernelModel:
     origin, p = np.zeros(len(used)), np.full(n, 1 / n)
     if is_dense(some):
         origin, some = quantiles(some, p, 0.5), winsorised(some, p)
-    axes = (metric @ _principal_axes(some @ metric)).T
+    axes: Any = (metric @ _principal_axes(some @ metric)).T
     intercept = -np.einsum("rd,d", axes, origin)
     if not is_dense(X):
         axes = sparse.csr_array(axes)
@@ -96,6 +97,21 @@ class Partitioner:
         self.images = np.nan_to_num(self._embedding._values(X)).clip(-1e100, 1e100)
         self._box = frozen(np.stack([self.images.min(axis=0), self.images.max(axis=0)]))
 
+    def spread_points(self, count: int) -> Array:
+        """The indices of up to `count` points that are not held out, for a coarse model's centres.
+
+        Half are drawn evenly. The rest are drawn by their squared distance from those, as in
+        k-means++, so that a region of few points gets centres too.
+        """
+        kept = self._rng.permutation(np.flatnonzero(~self._held))
+        if len(kept) <= count:
+            return kept
+        first, rest = np.split(kept, [(count + 1) // 2])
+        near = self.images[first]
+        anchors = Anchors(self._embedding, self._box, near[bisect(near, len(near))[0]])
+        keys = random_keys(anchors.blend(self.images).squares[rest, 0] + 1e-300, self._rng)
+        return self._rng.permutation(np.append(first, rest[np.argsort(keys)[: count // 2]]))
+
     def layout(self, size: int) -> Layout:
         """Cells with an anchor for about every `size` points."""
         anchors = Anchors(self._embedding, self._box, frozen(self._anchors(size)))
@@ -104,7 +120,9 @@ class Partitioner:
         cells = blend.cells.ravel()
         entries = _within_cap(entries, cells, shares, _MAX_SIZE_RATIO * BLENDED * size)
         # One sort orders the members by cell, then with the held-out ones last, then by point.
-        keys = (2 * cells[entries].astype(np.int64) + self._held[entries // BLENDED]) * (BLENDED * m)
+        keys = (2 * cells[entries].astype(np.int64) + self._held[entries // BLENDED]) * (
+            BLENDED * m
+        )
         halves, entries = np.divmod(np.sort(keys + entries), BLENDED * m)
         sizes = np.bincount(halves, minlength=2 * count).reshape(count, 2)
         starts, held_starts = (np.append(0, n.cumsum()) for n in (sizes.sum(axis=1), sizes[:, 1]))

@@ -22,6 +22,7 @@ _MIN_PROBES = 512
 _MAX_PROBES = 4096
 #: The lower bound gives way where it would hold out more than this share.
 _MAX_HELD_SHARE = 1 / 4
+_MAX_RECORDS = 2 * _MAX_PROBES
 #: The local part's share is chosen among these.
 _SHARES = np.linspace(0, 1, 21)
 #: A gain is measured against the mean of the losses, with those above this quantile clipped.
@@ -72,11 +73,14 @@ class Probes:
         ends = np.where(means[0] < means[-1], 0.0, 1.0)
         gains = self.losses(none.f + ends * change) - self.losses(none.f + best * change)
         shares = np.where([self._z_score(own) > 1 for own in gains.T], best, ends)
-        left = whole._replace(f=none.f + shares * change)
-        return Verdict(np.resize(shares, len(regs)), left, self.losses(left.f))
+        f = none.f + shares * change
+        # Points of many records would make calibration slow, so it gets a sample of them.
+        few = rows._replace(X=np.arange(len(f))).thinned(_MAX_RECORDS, np.random.default_rng(0))
+        left = LeftOut(few._replace(X=rows.X[few.X]), f[few.X], whole.variances[few.X])
+        return Verdict(np.resize(shares, len(regs)), left, self.losses(f))
 
     def gain(self, old: Array, new: Array) -> float:
-        """The share by which the loss fell, for the output that gained most; 0 if that is doubtful."""
+        """The largest share by which an output's loss fell, or 0 if none fell significantly."""
         p = self._records.p
         sizes = np.abs(old) if self._loss._targets != "any" else np.abs(old - quantiles(old, p, 0))
         usual = p @ np.minimum(sizes, quantiles(sizes, p, _ORDINARY_LEVEL))

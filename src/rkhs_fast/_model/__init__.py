@@ -1,6 +1,9 @@
-"""The fitted model, the record of its fit, and the file formats in which it is saved."""
+"""The fitted models, the record of a fit, and the file formats in which they are saved."""
 
 from .info import FitInfo
+from .local import LocalModel
 from .model import KernelModel, as_intercept, as_model
 
-__all__ = ["FitInfo", "KernelModel", "as_intercept", "as_model"]
+Model = KernelModel | LocalModel
+
+__all__ = ["FitInfo", "KernelModel", "LocalModel", "Model", "as_intercept", "as_model"]

@@ -20,7 +20,7 @@ from .._runtime.deferred import cached_property
 from .model import KernelModel
 
 #: The lanes that only pad a group lie here, so far away that they are never among the nearest.
-_PADDING = 1e150
+PADDING = 1e150
 #: Finding a point's anchors costs about this many multiply-adds.
 _SEARCH_COST = 5000
 
@@ -93,5 +93,5 @@ class Anchors:
 
 def _in_groups(points: Array) -> Array:
     """The points as [group][coordinate][lane]."""
-    padded = np.pad(points, ((0, -len(points) % GROUP), (0, 0)), constant_values=_PADDING)
+    padded = np.pad(points, ((0, -len(points) % GROUP), (0, 0)), constant_values=PADDING)
     return clean(padded.reshape(-1, GROUP, points.shape[1]).transpose(0, 2, 1))

@@ -27,7 +27,7 @@ from .._runtime.deferred import is_sparse, sparse
 from .migrations import upgraded_members
 
 FORMAT = "rkhs_fast.KernelModel"
-VERSION = 3
+VERSION = 4
 #: Kernels may be nested at most this deep. A member's name holds the path to it, so the names grow
 #: with the square of the depth, and reading takes a frame of Python's stack for each level.
 MAX_NESTING = 256
@@ -145,7 +145,7 @@ def read(path: File, builders: Mapping[str, Callable[[Fields], Result]]) -> Resu
             return builders[kind](fields)
     raise ValueError(
         f"{name} is of the kind {kind!r}, but this function opens only "
-        f"{' and '.join(map(repr, builders))}. rkhs_fast.load opens models and Gaussian processes, "
+        f"{', '.join(map(repr, builders))}. rkhs_fast.load opens models and Gaussian processes, "
         "and rkhs_fast.sklearn.load opens estimators."
     )
 

@@ -65,7 +65,9 @@ class Cells:
         """These cells with only their own points, and the indices of those points."""
         starts = self.starts[cells.start : cells.stop + 1]
         used, members = np.unique(self.members[starts[0] : starts[-1]], return_inverse=True)
-        return Cells(self.kernel, self.points[used], starts - starts[0], np.int32(members)), used
+        return Cells(
+            self.kernel, self.points[used], starts - starts[0], members.astype(np.int32)
+        ), used
 
     def solve(self, cells: slice, noise: Array, y: Array, held: Array, out: CellSolution) -> None:
         """Solve (K + diag(noise)) weights = y in these cells. `noise` and y are by point.
@@ -108,7 +110,7 @@ class Cells:
         return f.reshape(q, BLENDED, k)
 
     def queried(self, blend: Blend) -> Iterator[tuple[int, Array]]:
-        """Each cell that has members and a share in some rows, with its entries in `shares.flat`."""
+        """Each cell that has members and a share in some rows, with its entries in the shares."""
         cells, entries = blend.cells.ravel(), np.flatnonzero(blend.shares)
         entries = entries[np.argsort(cells[entries], kind="stable")]
         found, firsts = np.unique(cells[entries], return_index=True)
@@ -122,7 +124,9 @@ class Cells:
 
     @cached_property
     def _columns(self) -> Columns:
-        return self.kernel._columns(self.points[evenly_spaced(self.points.shape[0], _ORIGIN_POINTS)])
+        return self.kernel._columns(
+            self.points[evenly_spaced(self.points.shape[0], _ORIGIN_POINTS)]
+        )
 
     @cached_property
     def _native(self) -> CellKernel | None:

@@ -52,8 +52,8 @@ class LocalModel:
     _cells: Cells
     #: A row for each member of each cell. The share is included.
     _weights: Array
-    #: Each point's weight in the loss. A reg over this is the point's noise.
-    _mass: Array
+    #: The noise with which the cells fitted each point: one column, or one for each output.
+    _noise: Array
 
     def __repr__(self) -> str:
         return f"LocalModel({self.kernel}, n_units={self.n_units}, n_cells={self.n_cells})"
@@ -146,7 +146,9 @@ class LocalModel:
             columns = self.kernel._columns(cells.points[cells.members[span]])
             rows, ones = X[entries // BLENDED], np.ones((len(entries), 1))
             for o, weights in enumerate(self._weights[span].T):
-                own[entries, o] = columns.pairing(rows, ones, clean(weights[:, None]), ["rows"]).d_rows
+                own[entries, o] = columns.pairing(
+                    rows, ones, clean(weights[:, None]), ["rows"]
+                ).d_rows
 
         threads.run(differentiate, list(cells.queried(blend)))
         values, slopes = cells.values(X, blend, self._weights), self._anchors.slopes(images, blend)
@@ -203,7 +205,7 @@ class LocalModel:
             "starts": self._cells.starts,
             "members": self._cells.members,
             "weights": self._weights,
-            "mass": self._mass,
+            "noise": self._noise,
         }
 
     def __getstate__(self) -> dict[str, Any]:
@@ -215,7 +217,7 @@ class LocalModel:
 
     @classmethod
     def _loaded(cls, file: archive.Fields) -> "LocalModel":
-        names = "local_share", "box", "anchors", "starts", "members", "weights", "mass"
+        names = "local_share", "box", "anchors", "starts", "members", "weights", "noise"
         return _checked(
             KernelModel._loaded(file.part("coarse")),
             KernelModel._loaded(file.part("embedding")),
@@ -247,7 +249,7 @@ def _checked(
     kernel, outputs = coarse.kernel, coarse.weights.shape[1:]
     centers = kernel._own(coarse._queries(centers), FLOAT64)
     arrays.check_features(embedding.centers, "its embedding", centers.shape[1], "the model")
-    (m, _), r = centers.shape, np.size(embedding.intercept)
+    m, k, r = centers.shape[0], np.size(coarse.intercept), np.size(embedding.intercept)
     count, n = len(fields["anchors"]), len(fields["members"])
     shapes = {
         "local_share": outputs,
@@ -255,17 +257,22 @@ def _checked(
         "anchors": (max(count, 1), r),
         "starts": (count + 1,),
         "members": (n,),
-        "weights": (n, np.size(coarse.intercept)),
-        "mass": (m,),
+        "weights": (n, k),
+        "noise": (m, 1 if fields["noise"].shape[1:] == (1,) else k),
     }
     dtypes = {"starts": np.int64, "members": np.int32}
     for name, shape in shapes.items():
         if (array := arrays.as_real(fields[name], name)).shape != shape:
             raise ValueError(f"its {name} has the shape {array.shape}")
         fields[name] = arrays.frozen(array, dtypes.get(name, np.float64))
-    share, box, anchors, starts, members, weights, mass = (fields[name] for name in shapes)
+    share, box, anchors, starts, members, weights, noise = (fields[name] for name in shapes)
     in_order = starts[0] == 0 and starts[-1] == n and (np.diff(starts) >= 0).all()
     if not (in_order and m and ((members >= 0) & (members < m)).all()):
         raise ValueError("its cells name rows that it does not have")
-    parts = Anchors(embedding, box, anchors), Cells(kernel, centers, starts, members), weights, mass
+    parts = (
+        Anchors(embedding, box, anchors),
+        Cells(kernel, centers, starts, members),
+        weights,
+        noise,
+    )
     return LocalModel(coarse, cell_size, share if outputs else float(share), info, *parts)

@@ -64,7 +64,7 @@ def upgraded_estimator(cls: type, state: Attributes) -> Attributes:
     kinds = {base.__name__ for base in cls.__mro__}
     later = Attributes()
     if "KernelEstimator" in kinds:
-        later["max_time"] = None
+        later |= {"max_time": None, "method": "auto", "progress": "auto"}
     if "KernelRegressor" in kinds and "model_" in state:
         later["_bars"] = None
     if "KernelClassifier" in kinds and "model_" in state:

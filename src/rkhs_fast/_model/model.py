@@ -309,7 +309,7 @@ class KernelModel:
         TypeError
             If the kernel has a ``CustomKernel`` among its parts.
         """
-        return imported("rkhs_fast._model.onnx_graph").exported(self)
+        return imported("rkhs_fast._model.onnx_export").exported(self)
 
     def save(self, path: archive.File) -> None:
         """Write the model and its ``info`` to a file that :func:`load` reads.

@@ -1,8 +1,8 @@
-"""Exports a model as a graph of ONNX's standard operators."""
+"""Builds the graph of ONNX's standard operators that evaluates a `KernelModel`."""
 
 import itertools
-import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,15 +15,11 @@ from .._runtime import arrays, memory
 from .._runtime.arrays import FLOAT32, FLOAT64
 from .._runtime.sampling import evenly_spaced
 from ..kernels._columns import DenseColumns
-from ..kernels._columns.formula import OPERANDS, pop
+from ..kernels._columns.formula import OPERANDS, Step, Views, pop
 from ..kernels._columns.maps import Circle, Map, Projection, Selection, Shift, origin_of
 from ..kernels._tree import formula
 from .model import KernelModel
 
-#: This operator set is old enough for the runtimes in use.
-OPSET = 17
-#: This version of the file format came with that operator set.
-_IR_VERSION = 8
 #: A squared distance is expanded as |x|^2 - 2 x'z + |z|^2, which is quicker, if the rounding error
 #: of that can change the outputs by no more than this share.
 _EXPANSION_TOLERANCE = {FLOAT64: 1e-11, FLOAT32: 1e-5}
@@ -57,7 +53,7 @@ class Graph:
         """
         array = np.asarray(value, dtype or self.dtype)
         self.size += array.nbytes
-        _require_room(self.size)
+        require_room(self.size)
         name = self.name()
         self.constants.append(
             numpy_helper.from_array(array if array.ndim else array[None, None], name)
@@ -86,24 +82,6 @@ class Graph:
         return helper.make_tensor_value_info(name, kind, shape)
 
 
-def exported(model: KernelModel) -> onnx.ModelProto:
-    graph = Graph(model.weights.dtype)
-    f = predictions(graph, model, "X")
-    f = f if model.weights.ndim == 2 else graph.reshaped(f, -1)
-    graph.nodes.append(helper.make_node("Identity", [f], ["f"]))
-    inputs = [graph.port("X", ["batch", model.centers.shape[1]])]
-    outputs = [graph.port("f", ["batch", *model.weights.shape[1:]])]
-    proto = helper.make_model(
-        helper.make_graph(graph.nodes, "KernelModel", inputs, outputs, graph.constants),
-        producer_name="rkhs_fast",
-        ir_version=_IR_VERSION,
-        opset_imports=[helper.make_opsetid("", OPSET)],
-    )
-    if model.feature_names is not None:
-        helper.set_model_props(proto, {"feature_names": json.dumps(model.feature_names)})
-    return proto
-
-
 def predictions(graph: Graph, model: KernelModel, X: str) -> str:
     """Add the nodes that evaluate the model, and return the name of its matrix of outputs.
 
@@ -114,32 +92,49 @@ def predictions(graph: Graph, model: KernelModel, X: str) -> str:
             "a model with a CustomKernel cannot be exported, because ONNX cannot hold the "
             "function's code"
         )
-    _require_room(graph.size + _constant_entries(model) * graph.dtype.itemsize)
+    require_room(graph.size + _constant_entries(model) * graph.dtype.itemsize)
     Z, W = _units(model)
-    steps, views = formula(model.kernel, Z, FLOAT64)
     allowed_ulps = _allowed_ulps(model, Z, W, graph.dtype)
+    steps, views = formula(model.kernel, Z, FLOAT64)
+    rows = mapped_views(graph, views, X)
+
+    def constant(value: float) -> str:
+        return graph("Add", graph("MatMul", X, np.zeros((Z.shape[1], 1))), np.full(len(Z), value))
+
+    K = combined(graph, steps, lambda s: _leaf(graph, s.leaf, rows[s.view], allowed_ulps), constant)
+    return graph("Add", graph("MatMul", K, W), np.full(W.shape[1], model.intercept))
+
+
+def mapped_views(graph: Graph, views: Views, X: str) -> list[str]:
+    """The names of the rows X in each of a kernel's views."""
     rows = [X]
     for source, function in views.maps.values():
         rows.append(_mapped(graph, function, rows[source]))
+    return rows
+
+
+def combined(
+    graph: Graph, steps: list[Step], leaf: Callable[[Step], str], constant: Callable[[float], str]
+) -> str:
+    """The kernel's values, from those of its formula's leaves and constants."""
     stack: list[str] = []
     for step in steps:
         parts = pop(stack, OPERANDS[step.operation])
         match step.operation:
             case "leaf":
-                stack.append(_leaf(graph, step.leaf, rows[step.view], allowed_ulps))
+                stack.append(leaf(step))
             case "constant":
-                zeros = graph("MatMul", X, np.zeros((Z.shape[1], 1)))
-                stack.append(graph("Add", zeros, np.full(len(Z), step.amplitude)))
+                stack.append(constant(step.amplitude))
             case "amplify":
                 stack.append(graph("Mul", *parts, step.amplitude))
             case "add" | "multiply":
                 stack.append(graph(step.operation[:3].title(), *parts))
             case _:
                 stack += parts
-    return graph("Add", graph("MatMul", stack[0], W), np.full(W.shape[1], model.intercept))
+    return stack[0]
 
 
-def _require_room(size: int) -> None:
+def require_room(size: int) -> None:
     if size > MAX_BYTES:
         raise ValueError(
             f"the ONNX graph would take at least {size / 2**30:.2f} GiB, but its format, protobuf, "
@@ -218,11 +213,13 @@ def _leaf(graph: Graph, leaf: DenseColumns, X: str, allowed_ulps: float) -> str:
     # stand in for a row's, because a row matters only when it is near a centre.
     slope = {"exponential": math.inf, "inverse_multiquadric": power / (offset or 1) ** 2}
     if not 4 * slope.get(kind, 1.5) * (float(norms.max()) + 1) <= allowed_ulps:
-        return _profile(graph, leaf.profile, _direct_distances(graph, X, Z, inverse, square=True))
+        return profile_values(
+            graph, leaf.profile, _direct_distances(graph, X, Z, inverse, square=True)
+        )
     U = graph("Mul", graph("Sub", X, origin), inverse)
     own = graph("MatMul", graph("Mul", U, U), np.ones((len(inverse), 1)))
     t = graph("Add", graph("Add", graph("MatMul", U, -2 * centred.T), norms), own)
-    return _profile(graph, leaf.profile, graph("Abs", t))
+    return profile_values(graph, leaf.profile, graph("Abs", t))
 
 
 def _direct_distances(graph: Graph, X: str, Z: Array, inverse: Array, *, square: bool) -> str:
@@ -238,7 +235,7 @@ def _direct_distances(graph: Graph, X: str, Z: Array, inverse: Array, *, square:
     return graph("Scan", zeros, columns, Z.T, inverse[:, None], body=loop, num_scan_inputs=3)
 
 
-def _profile(graph: Graph, profile: Profile, t: str) -> str:
+def profile_values(graph: Graph, profile: Profile, t: str) -> str:
     """The kernel's value as a function of the squared distance t."""
     kind, offset, power = profile
     if kind == "gaussian":

@@ -17,7 +17,6 @@ def solve_gram(
     predictions: Array,
     variances: Array,
 ) -> None: ...
-
 def invert_gram(
     K: Array,
     noise: Array,
@@ -31,7 +30,12 @@ def invert_gram(
 
 class CellKernel:
     def __init__(
-        self, formula: Formula, points: list[Array], scales: list[Array], starts: Array, members: Array
+        self,
+        formula: Formula,
+        points: list[Array],
+        scales: list[Array],
+        starts: Array,
+        members: Array,
     ) -> None: ...
     def solve(
         self,

@@ -5,15 +5,20 @@ another thread drew a bar would inherit the lock of ``sys.stderr`` with no threa
 bars are drawn under one lock, for which a fork waits.
 """
 
+import itertools
 import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextvars import ContextVar, Token
-from typing import Any
+from typing import Any, TypeVar
 
 from .deferred import imported
 from .scalars import as_choice, as_flag
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
 
 #: With progress="auto", a bar appears once a call has taken this many seconds.
 _DELAY = 2.0
@@ -46,7 +51,7 @@ class Progress:
     def stage(self, name: str) -> None:
         """Name the part of the work that begins now."""
         self._stage, self._figures = name, ""
-        self._draw()
+        self.draw()
 
     def step(self, **figures: float) -> None:
         """Count a step, and show any figures beside the bar."""
@@ -54,9 +59,10 @@ class Progress:
         if self._shown:
             if figures:
                 self._figures = ", ".join(f"{name}={value:.6g}" for name, value in figures.items())
-            self._draw()
+            self.draw()
 
-    def _draw(self, share: float | None = None) -> None:
+    def draw(self, share: float | None = None) -> None:
+        """Bring the bar up to date. `share` is the part of the present pass that is done."""
         if not self._shown or (self._shown == "auto" and time.time() < self._start + _DELAY):
             return
         with _drawing:
@@ -72,10 +78,12 @@ class Progress:
             self._bar.update(self._steps - self._bar.n)
 
     def __enter__(self) -> "Progress":
-        if (outer := _current.get()) is not None and (outer._shown is True or self._shown is not True):
+        if (outer := _current.get()) is not None and (
+            outer._shown is True or self._shown is not True
+        ):
             return outer
         self._token = _current.set(self)
-        self._draw()
+        self.draw()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -91,10 +99,18 @@ def current() -> Progress:
     return _current.get() or Progress()
 
 
-def pass_done(share: float) -> None:
-    """Keep the bar moving during a long step, of whose present pass this share is done."""
-    if (progress := _current.get()) is not None:
-        progress._draw(share)
+def counted(function: Callable[[Task], Result], total: int) -> Callable[[Task], Result]:
+    """The function, made to show what share of a pass of `total` calls is done."""
+    if (progress := _current.get()) is None or not progress._shown:
+        return function
+    done = itertools.count(1)
+
+    def reporting(task: Task) -> Result:
+        result = function(task)
+        progress.draw(next(done) / total)
+        return result
+
+    return reporting
 
 
 def _is_watched() -> bool:

@@ -15,7 +15,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
-from . import config
+from . import config, progress
 from .blas_limit import limit_this_thread, threaded_blas
 
 Task = TypeVar("Task")
@@ -27,6 +27,8 @@ MIN_TASK = 1e7
 _MAX_TASK = 2e9
 #: Work is split into this many tasks, where the bounds on a task's cost allow it.
 _USUAL_TASKS = 32
+#: A loop of this many tasks may be long, so it moves the progress bar.
+_MIN_REPORTED_TASKS = _USUAL_TASKS
 #: This is only a ceiling, because the pool starts threads as they are needed.
 _MAX_POOL_SIZE = 1024
 #: A waiting thread checks this often whether a task has failed, because a failure does not wake it.
@@ -65,6 +67,8 @@ def run(
     """
     alone = len(tasks) < 2 or not parallel or getattr(_thread_state, "busy", False)
     helpers = 0 if alone else min(config.n_threads(), len(tasks)) - 1
+    if len(tasks) >= _MIN_REPORTED_TASKS and not getattr(_thread_state, "busy", False):
+        function = progress.counted(function, len(tasks))
     if not helpers:
         return [function(task) for task in tasks]
     job = _Job(function, tasks, needs)

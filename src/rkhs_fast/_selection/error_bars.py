@@ -22,10 +22,11 @@ from .._data import Monitor, Problem, Settings
 from .._data.outliers import spoiling_rows
 from .._data.trend import as_trend
 from .._data.validation import as_problem
+from .._gp.cells import cell_variances
 from .._gp.posterior import ExactPosterior
 from .._linalg.dense import dot, magnitudes
 from .._linalg.statistics import quantiles, robust_deviations
-from .._model import KernelModel
+from .._model import KernelModel, LocalModel, Model
 from .._native.types import Array, Points
 from .._runtime.alerts import AccuracyWarning, warn
 from .._runtime.arrays import distinct_rows
@@ -43,7 +44,8 @@ from .likelihood import Hypothesis
 from .records import Records, Standardiser, dense_numbers, rounded
 from .trials import SearchLog
 
-#: The error bars that an estimator keeps beside its model. Files and pickles hold these keys:
+#: The error bars that an estimator keeps beside its model. Files and pickles hold these keys.
+#: The first five are absent for a local model, whose cells give v.
 #:
 #: - "units": the indices of some centres, one block of neighbours after another.
 #: - "ends": where each block ends in "units".
@@ -66,7 +68,7 @@ _MAX_KEPT_RESIDUALS = 1000
 
 @serial_blas()
 def fit_error_bars(
-    model: KernelModel, left: LeftOut, problem: Problem, freedom: float, rows: Array | None
+    model: Model, left: LeftOut, problem: Problem, freedom: float, rows: Array | None
 ) -> ErrorBars:
     """Calibrate a model's error bars on its left-out predictions.
 
@@ -74,36 +76,18 @@ def fit_error_bars(
     For an exact model, `rows` are the rows of the problem that are its centres. Otherwise `rows` is
     None.
     """
-    assert model.info is not None
-    sample, m, k = left.sample, problem.rows.shape[0], problem.k
-
-    # Describe the process whose posterior variance is v.
-    if rows is None:
-        units = distinct_rows(model.centers)[0]
-        mass = np.full(len(units), 1 / max(len(units), 1))
+    sample, v = left.sample, left.variances
+    if isinstance(model, LocalModel):
+        bars, noise = ErrorBars(), np.resize(np.median(model._noise, axis=0), problem.k)
     else:
-        points, units = np.unique(sample.point[sample.records_of(rows)], return_index=True)
-        mass = np.bincount(sample.point, sample.mass)[points]
-    blocks = [np.arange(len(units))]
-    if len(units) > MAX_BLOCK_ROWS:
-        blocks = neighbours(images_of(model.kernel, model.centers[units], mass), MAX_BLOCK_ROWS)
-    reg, order = np.full(k, model.info.effective_reg), np.concatenate(blocks)
-    if not problem.loss._quadratic:
-        reg = reg / reg_ratios(sample, problem.loss, robust_deviations(sample.y - left.f, sample.p))
-    bars: ErrorBars = {
-        "units": units[order],
-        "ends": np.cumsum([len(block) for block in blocks]),
-        "mass": mass[order],
-        "reg": np.maximum(reg, MIN_REG * mean_diagonal(sample, model.kernel) / m),
-        "intercept": np.array(bool(problem.trend)),
-    }
+        bars = _process_of(model, left, problem, rows)
+        noise = bars["reg"] * sample.counts.sum() / sample.share
+        v = _variances(model, bars, sample.X) if rows is None else v
 
     # Fit floor, gain and s to the left-out residuals.
-    v = _variances(model, bars, sample.X) if rows is None else left.variances
     residuals = sample.y - left.f
     unit = magnitudes(residuals)
     residuals = residuals / unit
-    noise = bars["reg"] * sample.counts.sum() / sample.share
     floor, gain = _floor_and_gain(residuals, v, sample, noise)
     # Patterns are sought only in many rows without groups: a group's residuals would pass for one.
     many = sample.n_independent > FIRST_STAGE.size and not sample.grouped
@@ -127,11 +111,38 @@ def fit_error_bars(
     return bars
 
 
+def _process_of(
+    model: KernelModel, left: LeftOut, problem: Problem, rows: Array | None
+) -> ErrorBars:
+    """The part of the bars that describes the process whose posterior variance is v."""
+    assert model.info is not None
+    sample, m, k = left.sample, problem.rows.shape[0], problem.k
+    if rows is None:
+        units = distinct_rows(model.centers)[0]
+        mass = np.full(len(units), 1 / max(len(units), 1))
+    else:
+        points, units = np.unique(sample.point[sample.records_of(rows)], return_index=True)
+        mass = np.bincount(sample.point, sample.mass)[points]
+    blocks = [np.arange(len(units))]
+    if len(units) > MAX_BLOCK_ROWS:
+        blocks = neighbours(images_of(model.kernel, model.centers[units], mass), MAX_BLOCK_ROWS)
+    reg, order = np.full(k, model.info.effective_reg), np.concatenate(blocks)
+    if not problem.loss._quadratic:
+        reg = reg / reg_ratios(sample, problem.loss, robust_deviations(sample.y - left.f, sample.p))
+    return {
+        "units": units[order],
+        "ends": np.cumsum([len(block) for block in blocks]),
+        "mass": mass[order],
+        "reg": np.maximum(reg, MIN_REG * mean_diagonal(sample, model.kernel) / m),
+        "intercept": np.array(bool(problem.trend)),
+    }
+
+
 @serial_blas()
-def deviations_at(model: KernelModel, bars: ErrorBars, X: Points) -> Array:
+def deviations_at(model: Model, bars: ErrorBars, X: Points) -> Array:
     """The standard deviation of a new y at each row of X, shaped like the model's predictions."""
     found = _deviations(bars, X := model._queries(X), _variances(model, bars, X))
-    return np.asarray(found if model.weights.ndim == 2 else found[:, 0])
+    return np.asarray(found if np.ndim(model.intercept) else found[:, 0])
 
 
 def residual_quantiles(bars: ErrorBars, level: float) -> Array:
@@ -158,7 +169,7 @@ def warn_of_outliers(sample: Records, f: Array, problem: Problem) -> None:
         )
 
 
-def _across_gaps(model: KernelModel, bars: ErrorBars, sample: Records, v: Array) -> ErrorBars:
+def _across_gaps(model: Model, bars: ErrorBars, sample: Records, v: Array) -> ErrorBars:
     """How much wider the bars must be where a whole cluster of neighbours is left out.
 
     Rows along lines or in bursts predict each other well, and say little of the space between them.
@@ -258,8 +269,10 @@ def _likeliest_power(z: Array, logs: Array, p: Array) -> float:
     return float(minimize_scalar(cost, bounds=(0.5, 2), options={"xatol": 0.05}).x)
 
 
-def _variances(model: KernelModel, bars: ErrorBars, X: Points) -> Array:
+def _variances(model: Model, bars: ErrorBars, X: Points) -> Array:
     """v at each row of X. Each block gives an upper bound on v, and the smallest is taken."""
+    if isinstance(model, LocalModel):
+        return cell_variances(model, X)
     found = np.full((X.shape[0], len(bars["reg"])), np.inf)
     if not len(bars["units"]):
         return np.zeros_like(found)

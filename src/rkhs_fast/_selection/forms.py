@@ -22,8 +22,8 @@ from .._runtime.arrays import distinct_rows, is_dense
 from ..kernels import Exponential, Gaussian, Kernel, LaplacianL1, Matern, Transformed
 from ..kernels._scaling import suited
 from .blocks import some_blocks
-from .judge import Candidate
-from .learner import NOISE_RATIOS, KernelLearner, StoppingRule, peaks
+from .judge import Candidate, Judge
+from .learner import NOISE_RATIOS, KernelLearner, StoppingRule, likeliest, peaks
 from .likelihood import Hypothesis, MarginalLikelihood
 from .prior import WIDTHS, Prior
 from .records import Records
@@ -43,8 +43,10 @@ FIRST_STAGE = Stage(128, 768)
 _COMPARISON_STAGE = Stage(128, 2048)
 #: The likeliest form is refined on these blocks. Labels and sparse rows use them from the start.
 _FINAL_STAGE = Stage(256, 3072)
+#: A block at the real density covers little of the data, so a local model takes more blocks.
+FINAL_STAGE_FOR_CELLS = Stage(128, 6144)
 #: The kernel of a local model is chosen on these patches of neighbours.
-PATCHES = Stage(256, 3072)
+PATCHES = Stage(2048, 32768)
 #: A search ends when two steps gain less log likelihood than this for each target. Such a gain
 #: would lower the error of a prediction by about this share.
 _MIN_GAIN_PER_TARGET = 0.01
@@ -66,11 +68,18 @@ class Forms:
     """Learns kernels on points, which are merged records in standard units.
 
     `reg` is the reg under the square loss, or None if it is to be learned. `min_reg` is its lower
-    bound.
+    bound. `start` is a Matérn kernel that was learned on other rows.
     """
 
-    def __init__(self, points: Records, reg: float | None, min_reg: float, log: SearchLog) -> None:
-        self._points, self._log = points, log
+    def __init__(
+        self,
+        points: Records,
+        reg: float | None,
+        min_reg: float,
+        log: SearchLog,
+        start: Hypothesis | None = None,
+    ) -> None:
+        self._points, self._log, self._start = points, log, start
         self._m, self._d = points.X.shape
         self._mean_mass = points.share / points.counts.sum()  # the mean weight of an observation
         self._fixed_noise = (
@@ -128,16 +137,6 @@ class Forms:
     def of_one_scale(self, family: Callable[[Array], Kernel]) -> Hypothesis:
         return self._scan_scales(self.learner(family(self.radius), _FINAL_STAGE), family)[0]
 
-    def first_matern(self) -> tuple[Hypothesis, KernelLearner]:
-        """A Matérn kernel with a scale for each feature, learned on a few rows, and its learner."""
-        learner, prior = self.learner(Matern(self.radius), FIRST_STAGE), self.prior
-        found = learner.from_starts(self._scan_scales(learner, Matern)[:2], prior)
-        if not learner.finds_signal(found, prior):
-            # In many features, few of the rows that are near each other share a small block.
-            learner = self.learner(found.kernel, Stage(FIRST_STAGE.rows, FIRST_STAGE.rows))
-            found = learner.retried(learner.likelihood(found), Matern(self.radius), prior)
-        return found, learner
-
     def learn_materns(self) -> tuple[list[Hypothesis], KernelLearner]:
         """Matérn kernels with a scale for each feature, and their learner.
 
@@ -146,12 +145,27 @@ class Forms:
         """
         if self._points.labels:
             return self._materns_for_labels()
-        (found, learner), prior = self.first_matern(), self.prior
+        found, learner = self.learn_one_matern()
+        return [found], learner
+
+    def learn_one_matern(self) -> tuple[Hypothesis, KernelLearner]:
+        prior = self.prior
+        if (found := self._start) is not None:
+            # Denser rows may show a finer pattern, to which no ascent would lead from the start.
+            learner = self.learner(found.kernel, _COMPARISON_STAGE)
+            found = likeliest([learner.likelihood(found), *self._scan_scales(learner, Matern)])
+            return learner.informed(learner.learn(found, prior), prior), learner
+        learner = self.learner(Matern(self.radius), FIRST_STAGE)
+        found = learner.from_starts(self._scan_scales(learner, Matern)[:2], prior)
+        if not learner.finds_signal(found, prior):
+            # In many features, few of the rows that are near each other share a small block.
+            learner = self.learner(found.kernel, Stage(FIRST_STAGE.rows, FIRST_STAGE.rows))
+            found = learner.retried(learner.likelihood(found), Matern(self.radius), prior)
         found = learner.at_best_width(learner.with_own_noises(found, prior), prior)
         if self._m > 2 * FIRST_STAGE.rows:
             learner = self.learner(found.kernel, _COMPARISON_STAGE)
             found = learner.learn(found, prior)
-        return [learner.informed(found, prior)], learner
+        return learner.informed(found, prior), learner
 
     def _materns_for_labels(self) -> tuple[list[Hypothesis], KernelLearner]:
         """Several Matérn kernels for the judge to choose from, and their learner.
@@ -168,7 +182,9 @@ class Forms:
         found.insert(1, self._by_relevance(found[0])._replace(freedom=found[1].freedom))
         return found, learner
 
-    def other_forms(self, start: Hypothesis, *, smooth: bool, matrix: bool) -> list[Hypothesis]:
+    def other_forms(
+        self, start: Hypothesis, judge: Judge, *, smooth: bool, matrix: bool
+    ) -> list[Hypothesis]:
         """The forms that are worth judging, learned from a Matérn kernel's scales, likeliest first.
 
         `smooth` allows only kernels of one term without a cusp, whose centres move well. `matrix`
@@ -176,12 +192,13 @@ class Forms:
         """
         if not self._dense:
             return [self.of_one_scale(family) for family in (Gaussian, Exponential)[: 2 - smooth]]
-        best, *others = self._compare_forms(start, smooth, matrix)
+        best, *others = self._compare_forms(start, judge, smooth, matrix)
         if self._points.labels:  # their likelihood favours non-smooth kernels; their loss may not
             return [best, *(each for each in others if isinstance(each.kernel, Gaussian))]
         if self._m > 2 * _FINAL_STAGE.size:
-            best = self.learner(best.kernel, _FINAL_STAGE).learn(best, self._prior_of(best.kernel))
-        return [best, others[0]]
+            stage = _FINAL_STAGE if self._start is None else FINAL_STAGE_FOR_CELLS
+            best = self.learner(best.kernel, stage).learn(best, self._prior_of(best.kernel))
+        return [best, *others[:1]]
 
     def _prior_of(self, kernel: Kernel) -> Prior:
         if not kernel._parts:
@@ -189,7 +206,9 @@ class Forms:
         is_sum = kernel._unmapped()[1] is None
         return Prior(suited(kernel, self._typical) if is_sum else kernel, self._typical)
 
-    def _compare_forms(self, start: Hypothesis, smooth: bool, matrix: bool) -> list[Hypothesis]:
+    def _compare_forms(
+        self, start: Hypothesis, judge: Judge, smooth: bool, matrix: bool
+    ) -> list[Hypothesis]:
         """Learn each form on the same rows, and rank them by Akaike's criterion, best first."""
         learner = self.learner(start.kernel, _COMPARISON_STAGE)
         likelihood, lengths = learner.likelihood, start.kernel._scale
@@ -219,7 +238,12 @@ class Forms:
             found.append(with_freedom(learned))
 
         try_form(Gaussian(lengths / 2))
+        # The richer forms build on one of the two. Flat regions reward a Gaussian kernel's
+        # likelihood without end, so the judge has a veto.
         single = max(found, key=criterion)
+        doubted = single is not start and not self._points.labels
+        if doubted and judge.beats(self.candidate(start), self.candidate(single), 0):
+            single, found = start, [start]
         may_be_nonsmooth = (
             criterion(single) < criterion(start) + 5 * _MIN_GAIN_PER_TARGET * likelihood.n_targets
         )

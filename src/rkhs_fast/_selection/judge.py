@@ -30,7 +30,7 @@ from .trials import SearchLog, Trial
 PARAMETER_COST = 2.0
 #: Up to this many points form a single block, whose left-out errors are exact.
 _MAX_SINGLE_BLOCK = 700
-#: About this many points of a larger sample are judged.
+#: About this many points of a larger sample are judged, or a third of them if that is more.
 _JUDGED_POINTS = 4000
 #: A kernel's length scales are adjusted by powers of this factor.
 _STRETCH_STEP = 1.5
@@ -225,7 +225,8 @@ class SquareJudge(Judge):
         self.rows, points = sample, sample.merged()
         whole = len(points.p) <= _MAX_SINGLE_BLOCK or sample.grouped
         size = len(points.p) if whole else block_rows
-        blocks = some_blocks(points, near, size, len(points.p) if all_rows else _JUDGED_POINTS)
+        count = max(_JUDGED_POINTS, len(points.p) // 3)
+        blocks = some_blocks(points, near, size, len(points.p) if all_rows else count)
         if len(chosen := np.sort(np.concatenate(blocks))) < len(points.p):
             self.rows = sample.take(np.flatnonzero(np.isin(sample.point, chosen)))
             points, blocks = self.rows.merged(), [chosen.searchsorted(block) for block in blocks]

@@ -102,8 +102,6 @@ def mean_diagonal(sample: Records, kernel: Kernel) -> float:
     return dense.dot(sample.p, kernel._diagonal(sample.X)) or 1.0
 
 
-
-
 class Neighbourhoods:
     """Left-out predictions within blocks of neighbours. Each point is in exactly one block."""
 

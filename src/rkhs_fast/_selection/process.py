@@ -18,6 +18,7 @@ from .._centers.loop import MAX_STEPS
 from .._centers.selection import select_centers
 from .._data import Problem, Rows, Settings
 from .._data.objective import diagonal_mean
+from .._data.trend import NO_TREND
 from .._gp.posterior import NUGGET, harmonic_mean
 from .._gp.process import GaussianProcess, conditioned
 from .._linalg.statistics import winsorised
@@ -27,8 +28,10 @@ from .._runtime.clock import Clock
 from .._solvers.reg_grid import MAX_REG
 from ..kernels import Kernel
 from ..kernels._scaling import amplified, centred, of_constant_features, suited, with_periods
+from .blocks import patches, some_blocks
 from .bound import VariationalBound, minibatch_start
 from .error_bars import coverage_factor, overfitting_factor, warn_of_outliers
+from .forms import FINAL_STAGE_FOR_CELLS, PATCHES
 from .judge import Candidate, SquareJudge
 from .learner import (
     NEGLIGIBLE_GAIN,
@@ -78,6 +81,23 @@ def fit_process(problem: Problem, settings: Settings, options: ProcessOptions) -
     with np.errstate(all="ignore"):  # a trial that overflows is detected by its result
         sample, problem = _prepared(problem, settings.rng, options)
         return _ProcessSearch(problem, sample, settings, options).process()
+
+
+def select_for_local_process(
+    problem: Problem, records: Records, settings: Settings, options: ProcessOptions
+) -> tuple[Kernel, Array, Array, int]:
+    """`_ProcessSearch.parameters`, learned on patches of neighbours among all these records.
+
+    A noise that is given must have an entry for each of their points.
+    """
+    with np.errstate(all="ignore"):
+        if options.noise is not None:
+            points = records.merged()
+            records = Records.of(
+                Rows.normalised(points.X, points.y, None), np.arange(len(points.p))
+            )
+        found, steps = (search := _PatchSearch(problem, records, settings, options)).best()
+        return *search.parameters(found), steps
 
 
 def _prepared(
@@ -148,14 +168,19 @@ class _ProcessSearch:
             form.with_parameters(np.where(self._open, values, self._kernel.parameters))
         )
 
-    def _likelihood(self, points: Records) -> MarginalLikelihood:
+    def _likelihood(self, points: Records, blocks: list[Array] | None = None) -> MarginalLikelihood:
         options = {"typical": self._typical, "amplitude": self._amplitude, "log": self._log}
-        trend, rows = self._problem.trend, np.arange(len(points.p))
-        found = MarginalLikelihood.of(points, [rows], trend, nugget=NUGGET, **options)
+        trend = self._problem.trend
+        if blocks is None:
+            blocks = [np.arange(len(points.p))]
+        else:  # a mean for each block would hide how much the blocks differ
+            points, trend = points._replace(y=points.y - self._problem.offset), NO_TREND
+        found = MarginalLikelihood.of(points, blocks, trend, nugget=NUGGET, **options)
         if (noise := self._options.noise) is None:
             return found
-        weights = noise[points.indices] if noise.ndim else np.full(len(rows), noise)
-        return replace(found, terms=[ExactTerm(points.X, points.y, weights, trend)])
+        weights = noise[points.indices] if noise.ndim else np.full(len(points.p), noise)
+        terms = [ExactTerm(points.X[b], points.y[b], weights[b], trend) for b in blocks]
+        return replace(found, terms=terms)
 
     def _prior(self, like: Kernel | None = None) -> Prior:
         """The prior for the initial kernel's form, or for `like`, a sum of kernels of that form."""
@@ -175,12 +200,14 @@ class _ProcessSearch:
         noise = ratio * diagonal_mean(kernel, self._typical) if self._learn_noise else 1.0
         return Hypothesis(kernel, noise * ones, variances=ones)
 
-    def process(self) -> GaussianProcess:
-        problem, options, varies = self._problem, self._options, self._varies
-        if varies.any() and (self._adapts or self._learn_noise or options.n_units):
-            found, steps = self._learned()
-        else:  # a constant y says nothing of the kernel
-            found, steps = self._guess(1e-6), 0
+    def best(self) -> tuple[Hypothesis, int]:
+        if self._varies.any() and (self._adapts or self._learn_noise or self._options.n_units):
+            return self._learned()
+        return self._guess(1e-6), 0  # a constant y says nothing of the kernel
+
+    def parameters(self, found: Hypothesis) -> tuple[Kernel, Array, Array]:
+        """The kernel, and each output's noise and variance. A noise that is given counts as 1."""
+        problem, varies = self._problem, self._varies
         kernel, noise, variances = found.kernel, found.noise, found.variances
         diagonal = diagonal_mean(kernel, self._typical)
         if self._learn_noise:
@@ -189,7 +216,12 @@ class _ProcessSearch:
             variances = np.where(varies, variances, self._y_variances / diagonal)
             common = _geometric_mean(variances) if problem.k > 1 else float(variances[0])
             kernel, noise, variances = amplified(kernel, common), noise * common, variances / common
-        problem, centers = problem.but(kernel=kernel), found.centers
+        return kernel, noise, variances
+
+    def process(self) -> GaussianProcess:
+        (found, steps), options = self.best(), self._options
+        kernel, noise, variances = self.parameters(found)
+        problem, centers = self._problem.but(kernel=kernel), found.centers
         if options.n_units and centers is None:
             centers = select_centers(problem, "pivoted", options.n_units, self._settings).X
         level = np.asarray(noise[0]) if options.noise is None else options.noise
@@ -212,6 +244,16 @@ class _ProcessSearch:
         default = judged and not options.given and options.free.all()
         if default:
             found = self._with_own_terms(learner, first)
+        idle = partial(learner.idle_features, first) if default else lambda: np.zeros(0, np.intp)
+        return self._on_all_rows(
+            points, found, idle if judged and self._amplitude == "each" else None
+        )
+
+    def _on_all_rows(
+        self, points: Records, found: Hypothesis, idle: Callable[[], Array] | None
+    ) -> tuple[Hypothesis, int]:
+        """Go on from a sample's hypothesis. With `idle`, the result is judged and calibrated."""
+        options, settings = self._options, self._settings
         if options.n_units:
             space, curvatures = self._space_for_bound(found)
         else:
@@ -223,10 +265,7 @@ class _ProcessSearch:
         gradient_tol = n * (min(tol, _TOL) if options.n_units else tol)
         stop = StoppingRule(n * tol, settings.cap(MAX_STEPS), window=10, gradient_tol=gradient_tol)
         found, steps = run_ascent(ascent(space, curvatures), stop)
-        if judged and self._amplitude == "each" and not options.n_units:
-            idle = (
-                partial(learner.idle_features, first) if default else lambda: np.zeros(0, np.intp)
-            )
+        if idle is not None and not options.n_units:
             found = self._calibrated(found, space.likelihood, idle)
         return found, steps
 
@@ -317,6 +356,42 @@ class _ProcessSearch:
             found.freedom, rows
         )
         return found._replace(variances=found.variances * factors**2)
+
+
+class _PatchSearch(_ProcessSearch):
+    """Takes blocks of neighbours in place of all the rows, and leaves calibration to the caller."""
+
+    def _on_all_rows(
+        self, points: Records, found: Hypothesis, idle: Callable[[], Array] | None
+    ) -> tuple[Hypothesis, int]:
+        settings, prior, first = self._settings, self._prior(found.kernel), found
+        points = patches(points, found.kernel, *PATCHES)
+        # Each round cuts the blocks in the metric that the last has learned.
+        for scan in (True, False):
+            blocks = some_blocks(points, found.kernel, *FINAL_STAGE_FOR_CELLS)
+            likelihood = self._likelihood(points, blocks)
+            if not likelihood.varies.any():
+                return first, 0
+            gain = settings.tolerance(_LOOSE_TOL) * likelihood.n_targets
+            stop = StoppingRule(gain, settings.cap(MAX_STEPS), window=3)
+            if scan and self._adapts and len(found.kernel.parameters) == len(self._free):
+                # Denser rows may show a finer pattern, to which no ascent would lead.
+                steps = range(2, math.ceil(math.log(len(self._sample.p), 3)))
+                finer = [self._start(self._kernel, 3.0**-step) for step in steps]
+                learner = KernelLearner(likelihood, stop, self._learn_noise)
+                starts = learner.scanned(finer, None if self._learn_noise else found.noise)
+                found = likeliest([likelihood(found), *starts])
+            space = ParameterSpace(likelihood, prior, found, self._learn_noise)
+            found, count = run_ascent(ascent(space), stop)
+        if idle is not None:
+            units, n = np.sqrt(self._y_variances), points.counts.sum() / points.share
+            sample = points._replace(y=(points.y - self._problem.offset) / units)
+            judge = SquareJudge(sample, found.kernel, NO_TREND, 0.0, self._log, units=units)
+            reg = (found.noise + NUGGET * likelihood.mean_diagonal(found.kernel)) / n
+            found = found._replace(
+                kernel=judge.without_idle(idle, Candidate(found.kernel, reg)).kernel
+            )
+        return found, count
 
 
 def _typical_rows(problem: Problem, settings: Settings, *, clip: bool) -> Points:

@@ -29,7 +29,7 @@ from ..kernels import Kernel, Transformed
 from ..kernels._scaling import IGNORED_SCALE
 from ..kernels._tree import fold, walk
 
-#: Copies are looked for among this many times the rows that are kept.
+#: By default, copies are looked for among this many times the rows that are kept.
 _SCAN_FACTOR = 16
 #: Copies are looked for in at most this many entries of X.
 _MAX_SCANNED_ENTRIES = 1 << 25
@@ -153,12 +153,14 @@ def draw_records(
     *,
     labels: bool = False,
     groups: Array | None = None,
+    scan: int = _SCAN_FACTOR,
 ) -> Records:
     """Draw about `count` records. `groups` holds a whole number for each row of the source.
 
-    Rows that a given `kernel` can tell apart are not near copies.
+    Copies are looked for among `scan` times as many rows. Rows that a given `kernel` can tell apart
+    are not near copies.
     """
-    rows, index, share = _scanned(source, count, rng, labels)
+    rows, index, share = _scanned(source, count, scan, rng, labels)
     X, y = rows.X.astype(np.float64) if rows.X.dtype.kind == "f" else rows.X, clean(rows.y)
     # Number the points, and then the records. Rows in different groups never share a point.
     point = distinct_rows(X)[1]
@@ -204,7 +206,7 @@ def has_labels(problem: Problem) -> bool:
 
 
 def _scanned(
-    source: Source, count: int, rng: np.random.Generator, labels: bool
+    source: Source, count: int, scan: int, rng: np.random.Generator, labels: bool
 ) -> tuple[Rows, Array, float]:
     """The rows to scan for copies, their indices, and their share of the rows that have weight."""
     if not isinstance(source, Rows):
@@ -212,7 +214,7 @@ def _scanned(
         return rows, index, len(index) / source.shape[0]
     m, d = source.shape
     width = d if is_dense(source.X) else max(1, source.X.nnz // m)
-    count = max(count, min(_SCAN_FACTOR * count, _MAX_SCANNED_ENTRIES // width))
+    count = max(count, min(scan * count, _MAX_SCANNED_ENTRIES // width))
     if (m := m if source.weight is None else int(np.count_nonzero(source.weight))) <= count:
         return *source.positive(), 1.0
     rows, index = source.sample(count, rng)

@@ -57,6 +57,8 @@ _MAX_SAMPLE_ENTRIES = 1 << 22
 _MAX_GROUPED_ROWS = 1500
 #: Drawing the sample cannot be interrupted, so it takes at most this many rows per second left.
 _ROWS_PER_SECOND = 10_000
+#: A kernel for a local model is judged in blocks of this many rows, which are like its cells.
+_CELL_ROWS = 256
 #: Up to this many rows or units, one matrix decomposition is used to try every reg.
 _PATH_ORDER = 400
 
@@ -81,7 +83,10 @@ def select_model(
 
     `groups` holds a whole number for each row. Rows with the same number are left out together.
     """
-    count, labels = _sample_size(problem.rows.shape[1], groups is not None, log), has_labels(problem)
+    count, labels = (
+        _sample_size(problem.rows.shape[1], groups is not None, log),
+        has_labels(problem),
+    )
     sample = draw_records(problem.rows, count, rng, request.kernel, labels=labels, groups=groups)
     return _choose(sample, None, request, rng, log)
 
@@ -97,7 +102,7 @@ def select_for_cells(
     not from their neighbours, so they keep the thinned sample.
     """
     count = _sample_size(records.X.shape[1], records.grouped, log)
-    dense = len(records.p) > PATCHES.rows and not records.grouped and count >= PATCHES.rows
+    dense = len(records.p) > count and not records.grouped
     return _choose(records.thinned(count, rng), records if dense else None, request, rng, log)
 
 
@@ -114,6 +119,7 @@ def _choose(
     log: SearchLog,
 ) -> Choice:
     """Search on the sample, or on patches of the `whole` that it was drawn from."""
+    log.progress.stage("choosing the kernel" if request.kernel is None else "choosing reg")
     if whole is None and not log.clock.is_up():
         sample = without_false_replicates(sample)
     drawn, given = sample, request.kernel
@@ -129,11 +135,10 @@ def _choose(
 
     search = _KernelSearch(sample, request, rng, log)
     if whole is not None:
-        metric, needed = search.survey()
-        drawn = patches(whole, restored(metric), *PATCHES).thinned(SAMPLE_ROWS, rng)
-        drawn = without_false_replicates(drawn)
+        survey = search.survey()
+        drawn = patches(whole, restored(survey.metric), *PATCHES).thinned(2 * PATCHES.rows, rng)
         sample = standard.applied(drawn) if given is None else drawn
-        search = _KernelSearch(sample, request, rng, log, PATCHES.size, needed)
+        search = _KernelSearch(sample, request, rng, log, survey)
     with suppress(TimeUp):
         if request.kernel is None:
             finalists, judge = search.any_kernel()
@@ -145,13 +150,23 @@ def _choose(
     return Choice(Tuning(restored(best.kernel), best.reg, score, trials), best.freedom, drawn)
 
 
+class _Survey(NamedTuple):
+    """What a quick look at a thinned sample has found."""
+
+    #: Patches of neighbours are cut in this kernel's metric.
+    metric: Kernel
+    start: Hypothesis | None = None
+    #: These features matter over the whole range of the data, though a patch may not show that.
+    needed: Sequence[int] = ()
+
+
 class _KernelSearch:
     """One search: `any_kernel` or `one_kernel`, then `finish_under_loss`, then `result`.
 
     Kernels are learned and first judged under the square loss, whatever the caller's loss is. Every
     step keeps its best choice, so that a time limit can end the search anywhere.
 
-    The judge's blocks have at most `block_rows`. The `needed` features are never ignored.
+    A search for a local model goes on from the `survey` of a thinner sample.
     """
 
     def __init__(
@@ -160,11 +175,10 @@ class _KernelSearch:
         request: Request,
         rng: np.random.Generator,
         log: SearchLog,
-        block_rows: int = MAX_BLOCK_ROWS,
-        needed: Sequence[int] = (),
+        survey: _Survey | None = None,
     ) -> None:
         self._original, self._request, self._rng, self._log = sample, request, rng, log
-        self._block_rows, self._needed = block_rows, needed
+        self._survey = survey
         loss = request.loss
         self._robust = ignores_outliers(sample, loss)
         #: Whether the outputs' errors are summed in their own units, rather than counted equally.
@@ -181,20 +195,16 @@ class _KernelSearch:
             self._fixed_reg = max(equivalent, MIN_REG)
         self._set_targets(pulled_in(sample.y, sample.p) if self._robust else sample.y)
 
-    def survey(self) -> tuple[Kernel, list[int]]:
-        """The given kernel or a quick first one, and the features that this one needs.
-
-        A feature may matter over the whole range of the data, and yet hardly vary within a patch.
-        """
+    def survey(self) -> _Survey:
         if self._request.kernel is not None:
-            return self._request.kernel, []
+            return _Survey(self._request.kernel)
         forms, sample = self._forms(), self._sample
         if is_dense(sample.X) and sample.X.any() and sample.y.any():
             with suppress(TimeUp):
-                found, learner = forms.first_matern()
-                idle = learner.idle_features(learner.informed(found, forms.prior))
-                return found.kernel, np.setdiff1d(range(sample.X.shape[1]), idle).tolist()
-        return Matern(forms.radius), []
+                found, learner = forms.learn_one_matern()
+                needed = np.setdiff1d(range(sample.X.shape[1]), learner.idle_features(found))
+                return _Survey(found.kernel, found, needed.tolist())
+        return _Survey(Matern(forms.radius))
 
     def any_kernel(self) -> tuple[list[Candidate], SquareJudge]:
         """Search all the forms of kernel. Returns the finalists, best first, and their judge."""
@@ -219,7 +229,7 @@ class _KernelSearch:
         self._propose(best, judge)
 
         others = forms.other_forms(
-            matern, smooth=request.n_units is not None, matrix=request.matrix
+            matern, judge, smooth=request.n_units is not None, matrix=request.matrix
         )
         best, runner_up = comparison.best_two(matern, best, others)
         self._propose(best, judge)
@@ -229,7 +239,9 @@ class _KernelSearch:
 
             def idle() -> Array:
                 found = learner.idle_features(materns[-1])
-                return np.asarray(found[~np.isin(found, self._needed)])
+                return np.asarray(
+                    found[~np.isin(found, self._survey.needed if self._survey else [])]
+                )
 
             best = judge.without_idle(idle, best)
         return self._finalists(best, runner_up, default._replace(reg=MAX_REG), judge), judge
@@ -401,7 +413,13 @@ class _KernelSearch:
         else:
             min_ratio = 0.0
         min_reg = max(self._min_reg, min_ratio * self._mean_mass)
-        return Forms(self._sample.merged(), self._fixed_reg, min_reg, self._log)
+        return Forms(
+            self._sample.merged(),
+            self._fixed_reg,
+            min_reg,
+            self._log,
+            self._survey and self._survey.start,
+        )
 
     def _square_judge(self, near: Kernel, *, all_rows: bool = False) -> SquareJudge:
         return SquareJudge(
@@ -413,7 +431,7 @@ class _KernelSearch:
             units=self._units,
             summed=self._summed,
             all_rows=all_rows,
-            block_rows=self._block_rows,
+            block_rows=_CELL_ROWS if self._survey else MAX_BLOCK_ROWS,
             recorded=self._request.loss._quadratic,
         )
 

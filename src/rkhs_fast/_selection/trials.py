@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._data import Problem, Trend
+from .._runtime import progress
 from .._runtime.clock import Clock
-from .._runtime.progress import Progress
 from ..kernels import Kernel
 from ..losses import Loss
 
@@ -71,8 +71,8 @@ class Request:
 class SearchLog:
     """Holds the trials and the clock of a search, and moves its progress bar."""
 
-    def __init__(self, clock: Clock, progress: Progress | None = None) -> None:
-        self.clock, self.progress = clock, progress or Progress()
+    def __init__(self, clock: Clock) -> None:
+        self.clock, self.progress = clock, progress.current()
         self.trials: list[Trial] = []
 
     def add(self, trial: Trial) -> None:

@@ -14,10 +14,12 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from .._api.estimators import fit_classes, gives_log_odds
 from .._api.running import as_clock
+from .._local.rows import is_local
 from .._model.one_vs_one import scores_from_pairs, worst_margins
 from .._native.types import Array, Points
 from .._runtime import threads
 from .._runtime.arrays import is_lazy
+from .._runtime.progress import Progress
 from .._runtime.scalars import as_choice
 from ..kernels import Kernel
 from ..losses import Hinge, Logistic, Loss, _as_loss
@@ -45,11 +47,11 @@ def _gives_probabilities(classifier: "KernelClassifier") -> bool:
 
 
 class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
-    """Kernel classification with any loss, exact or with a few units.
+    """Kernel classification with any loss, exact, local or with a few units.
 
     Parameters
     ----------
-    kernel, reg, n_units, fit_intercept
+    kernel, reg, method, n_units, fit_intercept
         As in :class:`KernelRegressor`.
     loss : str or Loss
         "square" (a least-squares SVM), "hinge" (an SVM), "logistic" or "softmax". Any other
@@ -61,14 +63,14 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
         Multiplies ``sample_weight``. "balanced" gives every class the same total weight.
     centers, move_centers, learn_scale, search, max_norm, max_excess
         As in :class:`KernelRegressor`.
-    solver, tol, max_iter, max_time, random_state
+    solver, tol, max_iter, max_time, random_state, progress
         As in :class:`KernelRegressor`.
 
     Attributes
     ----------
     classes_ : ndarray
         All the labels in y. One whose rows have no weight is never predicted.
-    model_ : KernelModel
+    model_ : KernelModel or LocalModel
         It covers the classes that have weight. For two classes it has one output, which is
         positive for the second class. For more, or for "softmax", it has one output per class.
         With "ovo" it has one output per pair (0, 1), (0, 2), ..., which is positive for the second
@@ -91,6 +93,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
         *,
         reg: Any = "auto",
         loss: str | Loss = "square",
+        method: str = "auto",
         n_units: int | None = None,
         multi_class: str = "auto",
         class_weight: Any = None,
@@ -106,11 +109,13 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
         max_iter: int | None = None,
         max_time: float | None = None,
         random_state: Any = 0,
+        progress: bool | str = "auto",
     ) -> None:
         super().__init__(
             kernel,
             reg=reg,
             loss=loss,
+            method=method,
             n_units=n_units,
             fit_intercept=fit_intercept,
             centers=centers,
@@ -124,6 +129,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
             max_iter=max_iter,
             max_time=max_time,
             random_state=random_state,
+            progress=progress,
         )
         self.multi_class = multi_class
         self.class_weight = class_weight
@@ -135,7 +141,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
         Parameters
         ----------
         X : array-like or sparse matrix of shape (m, d)
-            With ``n_units``, X may be a Dask collection.
+            It may be a Dask collection, unless the fit is exact.
         y : array-like of shape (m,)
             Labels of any type. At least two classes must have positive weight.
         sample_weight : float or array-like of shape (m,), optional
@@ -155,9 +161,9 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
                 f'"softmax" fits all classes at once, so multi_class={scheme!r} has no meaning'
             )
         units = self._unit_options()
-        if scheme == "ovo" and units is not None:
-            raise ValueError('multi_class="ovo" needs an exact fit; n units are shared by "ovr"')
-        X, y, weight = self._data(X, y, sample_weight, units)
+        if scheme == "ovo" and (units is not None or self.method == "local"):
+            raise ValueError('multi_class="ovo" needs an exact fit; other models take "ovr"')
+        X, y, weight = self._data(X, y, sample_weight)
         labels = labels_of(y, weight)
         factors = self._class_factors(labels.classes, labels.totals)
         if self.class_weight is not None:
@@ -170,21 +176,27 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
             )
         # A row of an absent class has no weight, so any label will do for it.
         places = np.minimum(np.searchsorted(present, np.arange(len(factors))), len(present) - 1)
-        like_svc = scheme == "auto" and loss == Hinge() and units is None
+        m = X.shape[0] if weight is None or is_lazy(X) else int(np.count_nonzero(weight))
+        exact = units is None and not is_local(self._method(X), m)
+        like_svc = scheme == "auto" and loss == Hinge() and exact
         pairwise = len(present) > 2 and (scheme == "ovo" or like_svc)
         if np.ndim(self.reg) and pairwise:
             raise ValueError("reg must be one number for a fit of one class against one")
 
         targets = labels.each_row(_targets(places, len(present), loss))
         # The probabilities are the softmax of the slope times the scores, plus each class's bias.
-        fitted, self._slope, self._bias = fit_classes(
-            self._recipe(clock), X, targets, weight, groups, pairwise=pairwise
-        )
+        with Progress(self.progress):
+            fitted, self._slope, self._bias = fit_classes(
+                self._recipe(X, clock), X, targets, weight, groups, pairwise=pairwise
+            )
         self.classes_, self._present = labels.classes, present
         # The outputs for pairs of classes are combined as log odds or as votes.
         self._pairs = None if not pairwise else "odds" if loss == Logistic() else "votes"
         self._keep(fitted)
         return self
+
+    def _exact_only(self) -> dict[str, Any]:
+        return super()._exact_only() | ({"multi_class": "ovo"} if self.multi_class == "ovo" else {})
 
     def _class_factors(self, classes: Array, totals: Array) -> Array:
         """What `class_weight` multiplies each class's weights by."""
@@ -207,7 +219,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
         Parameters
         ----------
         X : array-like or sparse matrix of shape (q, d)
-            With ``n_units``, X may be a Dask collection, and the result is then a lazy Dask array.
+            Unless the model is exact, X may be a Dask collection, which gives a lazy Dask array.
 
         Returns
         -------
@@ -223,7 +235,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
         Parameters
         ----------
         X : array-like or sparse matrix of shape (q, d)
-            With ``n_units``, X may be a Dask collection, and the result is then a lazy Dask array.
+            Unless the model is exact, X may be a Dask collection, which gives a lazy Dask array.
 
         Returns
         -------
@@ -260,7 +272,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
         Parameters
         ----------
         X : array-like or sparse matrix of shape (q, d)
-            With ``n_units``, X may be a Dask collection, and the result is then a lazy Dask array.
+            Unless the model is exact, X may be a Dask collection, which gives a lazy Dask array.
 
         Returns
         -------
@@ -276,7 +288,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
         Parameters
         ----------
         X : array-like or sparse matrix of shape (q, d)
-            With ``n_units``, X may be a Dask collection, and the result is then a lazy Dask array.
+            Unless the model is exact, X may be a Dask collection, which gives a lazy Dask array.
 
         Returns
         -------

@@ -11,11 +11,13 @@ from .._api.estimators import Fitted, Recipe
 from .._api.running import Controls
 from .._api.units import UnitOptions
 from .._data.trend import as_trend
+from .._local.rows import METHODS
+from .._model import LocalModel
 from .._native.types import Array
 from .._runtime.arrays import is_lazy
 from .._runtime.clock import Clock
 from .._runtime.frames import is_frame
-from .._runtime.scalars import as_flag, as_number
+from .._runtime.scalars import as_choice, as_flag, as_number
 from ..kernels import Gaussian, Kernel
 from ..kernels._gram import by_chunks
 from ..losses import Loss, _as_loss
@@ -31,6 +33,7 @@ class KernelEstimator(Estimator):
         *,
         reg: Any = "auto",
         loss: str | Loss = "square",
+        method: str = "auto",
         n_units: int | None = None,
         fit_intercept: bool = True,
         centers: Any = "auto",
@@ -44,10 +47,12 @@ class KernelEstimator(Estimator):
         max_iter: int | None = None,
         max_time: float | None = None,
         random_state: Any = 0,
+        progress: bool | str = "auto",
     ) -> None:
         self.kernel = kernel
         self.reg = reg
         self.loss = loss
+        self.method = method
         self.n_units = n_units
         self.fit_intercept = fit_intercept
         self.centers = centers
@@ -61,6 +66,7 @@ class KernelEstimator(Estimator):
         self.max_iter = max_iter
         self.max_time = max_time
         self.random_state = random_state
+        self.progress = progress
 
     def _unit_options(self) -> UnitOptions | None:
         """The options of an n-unit fit, or None for an exact fit."""
@@ -74,7 +80,22 @@ class KernelEstimator(Estimator):
             raise ValueError(f"solver={self.solver!r} is for exact fits; leave it as 'auto'")
         return options
 
-    def _recipe(self, clock: Clock) -> Recipe:
+    def _exact_only(self) -> dict[str, Any]:
+        """The parameters that are set, of those that a local fit has no use for."""
+        usual = {"solver": "auto", "max_norm": None, "tol": None, "max_iter": None}
+        usual |= {k: v for k, v in UnitOptions._field_defaults.items() if k != "n_units"}
+        return {k: value for k, v in usual.items() if not _is(value := getattr(self, k), v)}
+
+    def _method(self, X: Any) -> str:
+        """The method, which stays "auto" only if the number of rows is to decide."""
+        method, given = as_choice(self.method, "method", METHODS), self._exact_only()
+        if method == "local" and given:
+            raise ValueError(f'method="local" does not take {", ".join(given)}')
+        if method != "auto" or given or self.kernel is not None or self.n_units is not None:
+            return "local" if method == "local" else "exact"
+        return "local" if is_lazy(X) else "auto"
+
+    def _recipe(self, X: Any, clock: Clock) -> Recipe:
         """The parameters as a recipe. Call it after `_data`, which records the columns' names."""
         if isinstance(self.reg, str) and self.reg != "auto":
             as_number(self.reg, 'reg, if not "auto",')
@@ -86,25 +107,26 @@ class KernelEstimator(Estimator):
             self.max_norm,
             self.solver,
             self._unit_options(),
+            self._method(X),
             Controls(self.tol, self.max_iter, self.random_state),
             clock,
             self._feature_names,
             self._target_names,
         )
 
-    def _data(
-        self, X: Any, y: Any, weight: Any, units: Any, **options: Any
-    ) -> tuple[Any, Any, Any]:
+    def _data(self, X: Any, y: Any, weight: Any, **options: Any) -> tuple[Any, Any, Any]:
         """X, y and the weights, as validated arrays or as Dask arrays with the same chunks."""
+        method, units = self._method(X), self._unit_options()
         if not is_lazy(X):
             X, y = self._validated(X, y, **options)
             return X, y, as_weights(weight, X.shape[0])
         from .._data.dask_rows import aligned  # Dask is optional
 
-        if units is None:
+        if units is None and method == "exact":
             raise TypeError(
                 "X is a Dask collection, but an exact fit needs all the rows in memory. Set "
-                "n_units, so that fit_units reads a chunk at a time, or pass X.compute()."
+                'n_units, so that fit_units reads a chunk at a time, or method="local", or pass '
+                "X.compute()."
             )
         weight = None if isinstance(weight, numbers.Real) and as_weights(weight, 1) else weight
         columns = aligned(
@@ -121,8 +143,9 @@ class KernelEstimator(Estimator):
         )
 
     def _by_chunks(self, function: Callable[[Any], Array], X: Any) -> Array:
-        """Validate X and apply a function to it. With n units, a Dask X gives a lazy Dask array."""
-        if not is_lazy(X) or self._unit_options() is None:
+        """Validate X and apply a function to it. Unless the fit is exact, a Dask X stays lazy."""
+        local = isinstance(getattr(self, "model_", None), LocalModel)
+        if not is_lazy(X) or not (local or self._unit_options()):
             return function(self._queries(X))
         check_is_fitted(self)
         self._check_columns(X, reset=False)

@@ -13,8 +13,9 @@ from skl2onnx._parse import _parse_sklearn_classifier, _parse_sklearn_simple_mod
 from skl2onnx.common.data_types import DoubleTensorType, guess_tensor_type
 from skl2onnx.common.shape_calculator import calculate_linear_classifier_output_shapes
 
-from .._model import KernelModel
-from .._model.onnx_graph import Graph, predictions
+from .._model import KernelModel, Model
+from .._model.onnx_export import outputs_of
+from .._model.onnx_graph import Graph
 from .._runtime.arrays import FLOAT32, FLOAT64, as_matrix
 from ..losses import Poisson, _short_form
 from ._classifier import _ABSENT_CLASS_GAP, _PREDICTED_CLASS_LEAD, KernelClassifier
@@ -31,7 +32,7 @@ _MIN_OPSET = 13
 _AXES_INPUT_OPSET = 18
 
 
-def _model_of(estimator: Any) -> KernelModel:
+def _model_of(estimator: Any) -> Model:
     if not isinstance(estimator, GaussianProcessRegressor):
         model = estimator.model_
     elif (ours := translate(estimator.kernel_, estimator.X_train_)) is None:
@@ -40,7 +41,7 @@ def _model_of(estimator: Any) -> KernelModel:
         W = as_matrix(estimator.alpha_) * np.ravel(estimator._y_train_std)
         level = np.broadcast_to(np.ravel(estimator._y_train_mean), W.shape[1])
         model = KernelModel(ours.kernel, estimator.X_train_, W, level)
-    if not isinstance(model, KernelModel):
+    if not isinstance(model, Model):
         raise TypeError(f"the kernel {estimator.kernel!r} cannot be exported: it is not built in")
     return model
 
@@ -71,7 +72,7 @@ def _convert(scope: Any, operator: Any, container: Any) -> None:
     size = sum(map(_bytes_of, container.initializers))
     estimator, graph = operator.raw_operator, Graph(FLOAT64, f"{operator.full_name}_", size)
     model, raw = _model_of(estimator), needs_raw_scores(scope, container, estimator)
-    f = predictions(graph, model, graph.cast(operator.inputs[0].full_name, FLOAT64))
+    f = outputs_of(graph, model, graph.cast(operator.inputs[0].full_name, FLOAT64))
     if isinstance(estimator, KernelClassifier):
         *results, f = _classified(graph, estimator, f, container.target_opset, raw=raw)
     else:
@@ -108,7 +109,9 @@ def _classified(graph: Graph, classifier: Any, f: str, opset: int, *, raw: bool)
             return graph(operator, values, axes=[-1], keepdims=keepdims)
         return graph(operator, values, graph.constant([-1], np.int64), keepdims=keepdims)
 
-    scores = margins = graph("MatMul", f, [[0, 1]]) if classifier.model_.weights.ndim == 1 else f
+    scores = margins = (
+        graph("MatMul", f, [[0, 1]]) if not np.ndim(classifier.model_.intercept) else f
+    )
     if classifier._pairs:
         pair = np.zeros((k, k), np.int64)
         pair[np.triu_indices(k, 1)] = np.arange(k * (k - 1) // 2)

@@ -11,6 +11,7 @@ from .._api.running import as_clock
 from .._native.types import Array
 from .._runtime.arrays import as_real, is_lazy
 from .._runtime.frames import by_name
+from .._runtime.progress import Progress
 from .._runtime.scalars import as_flag, as_number
 from .._selection.error_bars import deviations_at, residual_quantiles
 from ..losses import _UNSAVED, _as_loss
@@ -19,7 +20,7 @@ from ._estimator import KernelEstimator, in_memory
 
 
 class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # type: ignore[misc]
-    """Kernel regression with any loss, exact or with a few units.
+    """Kernel regression with any loss, exact, local or with a few units.
 
     Parameters
     ----------
@@ -30,9 +31,13 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
     loss : str or Loss
         Any loss of :mod:`rkhs_fast.losses` that is not for classes. Under "poisson", ``predict``
         gives the mean, whose logarithm is ``model_``.
+    method : "auto", "exact" or "local"
+        "local" fits as :func:`rkhs_fast.fit_local` does, in time that is linear in the rows. "auto"
+        is "local" from 10000 rows on, and for a Dask collection. It is "exact" whenever ``kernel``,
+        ``solver``, ``max_norm``, ``tol`` or ``max_iter`` is given.
     n_units : int, optional
-        By default the model is exact. With a number, time is linear in the rows, and X may be a
-        Dask collection.
+        With a number, the model has only so many units, or with "local" its coarse model does. Time
+        is then linear in the rows, and memory does not grow with them.
     fit_intercept : bool
         Whether the model has a constant term, which is not penalised.
     centers, move_centers, learn_scale, search, max_excess
@@ -44,10 +49,12 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
         As in :func:`rkhs_fast.fit_exact` and :func:`rkhs_fast.fit_units`.
     max_time : float, optional
         Seconds for the whole of ``fit``, which keeps the best model that it has by then.
+    progress : bool or "auto"
+        Whether to show a progress bar. "auto" shows one for a long fit in a terminal or a notebook.
 
     Attributes
     ----------
-    model_ : KernelModel
+    model_ : KernelModel or LocalModel
         The fitted function.
     kernel_ : Kernel
         The model's kernel, whether given, chosen or learned.
@@ -78,7 +85,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
         Parameters
         ----------
         X : array-like or sparse matrix of shape (m, d)
-            With ``n_units``, X may be a Dask collection.
+            It may be a Dask collection, unless the fit is exact.
         y : array-like of shape (m,) or (m, k)
         sample_weight : float or array-like of shape (m,), optional
             Only the ratios of the weights matter.
@@ -93,10 +100,10 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
         clock, loss = as_clock(self.max_time), _as_loss(self.loss)
         if loss._targets in ("signs", "probabilities"):
             raise ValueError(f"the loss {self.loss!r} is for classes; use KernelClassifier")
-        units = self._unit_options()
-        X, y, weight = self._data(X, y, sample_weight, units, multi_output=True, y_numeric=True)
+        X, y, weight = self._data(X, y, sample_weight, multi_output=True, y_numeric=True)
         y = y if is_lazy(y) else as_real(y, "y")
-        fitted, self._bars = fit_regression(self._recipe(clock), X, y, weight, groups)
+        with Progress(self.progress):
+            fitted, self._bars = fit_regression(self._recipe(X, clock), X, y, weight, groups)
         self._keep(fitted)
         return self
 
@@ -106,7 +113,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
         Parameters
         ----------
         X : array-like or sparse matrix of shape (q, d)
-            With ``n_units``, X may be a Dask collection, and the result is then a lazy Dask array.
+            Unless the model is exact, X may be a Dask collection, which gives a lazy Dask array.
         return_std : bool
             Whether to return ``std`` too. It needs a fit under the square loss.
 

@@ -12,7 +12,7 @@ import numpy as np
 from sklearn.gaussian_process import kernels as gp_kernels
 from sklearn.utils.validation import check_is_fitted
 
-from .._model import KernelModel, archive
+from .._model import KernelModel, LocalModel, archive
 from .._model.migrations import upgraded_estimator
 from .._runtime.deferred import is_sparse, sparse
 from .._runtime.frames import by_name
@@ -130,8 +130,8 @@ def _encoded(value: Any, name: str, members: dict[str, Any]) -> Any:
             return ["list" if isinstance(value, list) else "tuple", *each(value)]
         case dict():
             return ["dict", *each(value.items())]
-        case KernelModel():
-            return member("model", value._saved())
+        case KernelModel() | LocalModel():
+            return member("local" if isinstance(value, LocalModel) else "model", value._saved())
         case Kernel():
             return member("kernel", value)
         case Loss():
@@ -166,8 +166,8 @@ def _decoded(value: Any, members: archive.Fields) -> Any:
             return members[key][()] if kind == "scalar" else members[key]
         case ["list" | "tuple" | "dict" as kind, *entries]:
             return {"list": list, "tuple": tuple, "dict": dict}[kind](each(entries))
-        case ["model", key]:
-            return KernelModel._loaded(members.part(key))
+        case ["model" | "local" as kind, key]:
+            return (LocalModel if kind == "local" else KernelModel)._loaded(members.part(key))
         case ["kernel" | "loss" as kind, key]:
             return members.kernel(key) if kind == "kernel" else members.loss(key)
         case ["sparse", key]:
