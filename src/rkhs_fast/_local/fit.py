@@ -6,7 +6,7 @@ long as that lowers the left-out error by much.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,12 +37,16 @@ from .reweighting import working_targets
 #: The sizes of cell that are tried, in this order.
 _CELL_SIZES = 64, 128, 256
 #: The next size is tried if the last lowered the left-out loss by this share.
-_MIN_GAIN_TO_GROW = 0.08
+_MIN_GAIN_TO_GROW = 0.015
+#: It is always tried for up to this many points, whose cells cost less than choosing a kernel does.
+_FEW_POINTS = 1 << 15
 #: A cell of twice the size costs this many times as much for each row.
 _GROWTH_COST = 4
-#: Under the square loss the coarse model has at most this many units.
-_MAX_UNITS = 1000
-#: It also has at least this many observations for each unit.
+#: The coarse model first has the first of these numbers of units. Where the cells lower its loss by
+#: less than the share below, it carries the fit, and the second number is tried too.
+_UNIT_COUNTS = 256, 1024
+_MIN_GAIN_OF_CELLS = 0.08
+#: A coarse model has at least this many observations for each unit.
 _ROWS_PER_UNIT = 16
 #: The coarse model's E is within this share of its minimum. The cells make up the rest.
 _COARSE_TOL = 1e-3
@@ -83,6 +87,7 @@ class LocalPlan(NamedTuple):
 class _Attempt(NamedTuple):
     """Solved cells of one size."""
 
+    fit: "_LocalFit"
     size: int
     layout: Layout
     weights: Array
@@ -101,21 +106,30 @@ def solve_local(
     if problem.trend:  # linear terms of the kernel then no longer swamp the others
         problem = problem.but(kernel=centred(problem.kernel, points.X))
     _require_memory(len(points.p), problem.k, plan.cell_size or _CELL_SIZES[-1])
-    held = held_out(points, settings.rng)
-    fit = _LocalFit(problem, records, points, regs, plan, settings, held)
-    best = fit.best_attempt()
+    held, clock = held_out(points, settings.rng), settings.clock
+    cells = Partitioner(problem.kernel, problem.kernel._own(points.X, FLOAT64), settings.rng)
+
+    def fitted(n_units: int, size: int | None, held: Array, rounds: int = 0) -> _Attempt:
+        fit = _LocalFit(problem, records, points, regs, cells, n_units, plan.solver, settings, held)
+        return fit.best_attempt([size] if size else _CELL_SIZES, rounds)
+
+    n_units, more = (plan.n_units or _unit_count(problem, records, most) for most in _UNIT_COUNTS)
+    best = fitted(n_units, plan.cell_size, held)
     if best.verdict is None:  # there is a single point or group, which is its own judge
-        model = fit.model(best, np.ones(problem.k), reg)
+        model = best.fit.model(best, np.ones(problem.k), reg)
         f = model.predict(records.X).reshape(records.y.shape)
         return model, LeftOut(records, f, np.zeros_like(f))
+    if more > n_units and best.fit.gain_of(best) < _MIN_GAIN_OF_CELLS and not clock.is_up():
+        found = fitted(more, best.size, held)
+        if not (clock.is_up() or best.fit.gain_of(best, over=found)):
+            best, n_units = found, more
+    assert best.verdict is not None
     shares, left, _ = best.verdict
     # The coarse model has not seen the probes. If they are many, the fit is repeated with them.
-    if points.p[held].sum() > 2 * HELD_SHARE and not settings.clock.is_up():
-        again = plan._replace(cell_size=best.size)
-        whole = _LocalFit(problem, records, points, regs, again, settings, np.zeros_like(held))
-        found = whole.best_attempt(fit.rounds)
-        fit, best = (fit, best) if settings.clock.is_up() else (whole, found)
-    return fit.model(best, shares, reg), left
+    if points.p[held].sum() > 2 * HELD_SHARE and not clock.is_up():
+        found = fitted(n_units, best.size, np.zeros_like(held), best.fit.rounds)
+        best = best if clock.is_up() else found
+    return best.fit.model(best, shares, reg), left
 
 
 def _require_memory(m: int, k: int, size: int) -> None:
@@ -136,19 +150,20 @@ class _LocalFit:
         records: Records,
         points: Records,
         regs: Array,
-        plan: LocalPlan,
+        partitioner: Partitioner,
+        n_units: int,
+        solver: CellSolver,
         settings: Settings,
         held: Array,
     ) -> None:
         self._problem, self._records, self._points = problem, records, points
-        self._regs, self._plan, self._clock, self._held = regs, plan, settings.clock, held
+        self._regs, self._solver, self._clock, self._held = regs, solver, settings.clock, held
         self._probes = Probes(problem, records, held) if held.any() else None
-        X = problem.kernel._own(points.X, FLOAT64)
-        self._partitioner = Partitioner(problem.kernel, X, held, settings.rng)
+        self._partitioner, X = partitioner, partitioner.X
         progress.current().stage("coarse model")
         kept = points if problem.loss._quadratic else records
         kept = kept.take(np.flatnonzero(~held[kept.point]))
-        centers = X[self._partitioner.spread_points(plan.n_units or _unit_count(problem, kept))]
+        centers = X[partitioner.spread_points(n_units, held)]
         self._coarse = _coarse_model(problem, kept, centers, regs, settings)
         self._base, self._diagonal = self._coarse._values(X), problem.kernel._diagonal(X)[:, None]
         #: The local part at each point, about which the loss is replaced by a parabola.
@@ -156,39 +171,45 @@ class _LocalFit:
         #: The number of rounds of reweighting that have led there.
         self.rounds = 0
 
-    def best_attempt(self, rounds: int = 0) -> _Attempt:
+    def best_attempt(self, sizes: Sequence[int], rounds: int) -> _Attempt:
         """Cells of the best size. Without probes to judge them, `rounds` of reweighting are run."""
-        first, *larger = [self._plan.cell_size] if self._plan.cell_size else _CELL_SIZES
-        probes, before = self._probes, self._clock.left
-        best = self._attempt(first, rounds)
-        if probes is None:
-            return best
-        old = probes.losses_at_points(self._base[probes.points])
-        for size in larger:
-            assert best.verdict is not None
-            gain = probes.gain(old, best.verdict.losses)
-            if gain < _MIN_GAIN_TO_GROW or len(best.layout.cells) == 1:
+        before, last = self._clock.left, None
+        best = self._attempt(sizes[0], rounds)
+        for size in sizes[1:] if self._probes else ():
+            costly = len(self._points.p) > _FEW_POINTS
+            if len(best.layout.cells) == 1 or (
+                costly and self.gain_of(best, last) < _MIN_GAIN_TO_GROW
+            ):
                 break
             if _GROWTH_COST * (before - self._clock.left) > self._clock.left:
                 self._clock.cut_short = True
                 break
-            old, before, found = best.verdict.losses, self._clock.left, self._attempt(size, rounds)
-            assert found.verdict is not None
-            if self._clock.is_up() or probes.gain(found.verdict.losses, old) > 0:
+            before, found = self._clock.left, self._attempt(size, rounds)
+            if self._clock.is_up() or self.gain_of(best, over=found):
                 break
-            best = found
+            last, best = best, found
         return best
+
+    def gain_of(self, attempt: _Attempt, over: _Attempt | None = None) -> float:
+        """`Probes.gain` of an attempt over another, or by default over the coarse model."""
+        probes = self._probes
+        assert probes is not None and attempt.verdict is not None
+        if over is not None and over.verdict is not None:
+            return probes.gain(over.verdict.losses, attempt.verdict.losses)
+        return probes.gain(
+            probes.losses_at_points(self._base[probes.points]), attempt.verdict.losses
+        )
 
     def _attempt(self, size: int, rounds: int) -> _Attempt:
         progress.current().stage(f"cells of size {size}")
-        layout = self._partitioner.layout(size)
+        layout = self._partitioner.layout(size, self._held)
         if not self._problem.loss._quadratic:
             self._reweight(layout, _MAX_ROUNDS if self._probes else rounds)
         weights, noise, local, variances = self._solved(layout, with_probes=True)
         if (probes := self._probes) is None:
-            return _Attempt(size, layout, weights, noise, None)
+            return _Attempt(self, size, layout, weights, noise, None)
         verdict = probes.judged(self._base[probes.points], local, variances, self._regs)
-        return _Attempt(size, layout, weights, noise, verdict)
+        return _Attempt(self, size, layout, weights, noise, verdict)
 
     def _reweight(self, layout: Layout, rounds: int) -> None:
         """Move the local part by rounds of reweighting, which the probes do not take part in."""
@@ -221,7 +242,7 @@ class _LocalFit:
         noise = np.where(self._held[:, None] > with_probes, _NO_WEIGHT, noise.clip(max=_NO_WEIGHT))
         for outputs, own in noise_groups(noise, k):  # such outputs share one factor
             targets = y.take(outputs, axis=1)
-            found = self._plan.solver(cells, own, targets, layout.held_starts, self._clock)
+            found = self._solver(cells, own, targets, layout.held_starts, self._clock)
             weights[:, outputs], predictions[:, outputs] = found.weights, found.predictions
             variances[:, outputs] = found.variances[:, None]
         return weights, noise, *_at_probes(layout, self._held, predictions, variances)
@@ -264,10 +285,10 @@ def _at_probes(layout: Layout, held: Array, *by_member: Array) -> tuple[Array, .
     return tuple(found)
 
 
-def _unit_count(problem: Problem, kept: Records) -> int:
+def _unit_count(problem: Problem, records: Records, most: float) -> int:
     # A loss other than the square forms K'K many times and for each output, so it gets fewer units.
-    most = _MAX_UNITS if problem.loss._quadratic else _MAX_UNITS / 2 / math.sqrt(problem.k)
-    return math.ceil(min(most, kept.counts.sum() / _ROWS_PER_UNIT))
+    most = most if problem.loss._quadratic else most / 2 / math.sqrt(problem.k)
+    return math.ceil(min(most, records.counts.sum() / _ROWS_PER_UNIT))
 
 
 def _coarse_model(

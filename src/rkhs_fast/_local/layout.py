@@ -89,21 +89,21 @@ def _principal_axes(A: Points) -> Array:
 
 
 class Partitioner:
-    """Lays out cells of any size on one set of points. `held` marks those that are held out."""
+    """Lays out cells of any size on one set of points. A mask `held` marks those held out."""
 
-    def __init__(self, kernel: Kernel, X: Points, held: Array, rng: np.random.Generator) -> None:
-        self._kernel, self._X, self._held, self._rng = kernel, X, held, rng
+    def __init__(self, kernel: Kernel, X: Points, rng: np.random.Generator) -> None:
+        self._kernel, self.X, self._rng = kernel, X, rng
         self._embedding = embedding_of(kernel, X)
         self.images = np.nan_to_num(self._embedding._values(X)).clip(-1e100, 1e100)
         self._box = frozen(np.stack([self.images.min(axis=0), self.images.max(axis=0)]))
 
-    def spread_points(self, count: int) -> Array:
+    def spread_points(self, count: int, held: Array) -> Array:
         """The indices of up to `count` points that are not held out, for a coarse model's centres.
 
         Half are drawn evenly. The rest are drawn by their squared distance from those, as in
         k-means++, so that a region of few points gets centres too.
         """
-        kept = self._rng.permutation(np.flatnonzero(~self._held))
+        kept = self._rng.permutation(np.flatnonzero(~held))
         if len(kept) <= count:
             return kept
         first, rest = np.split(kept, [(count + 1) // 2])
@@ -112,7 +112,7 @@ class Partitioner:
         keys = random_keys(anchors.blend(self.images).squares[rest, 0] + 1e-300, self._rng)
         return self._rng.permutation(np.append(first, rest[np.argsort(keys)[: count // 2]]))
 
-    def layout(self, size: int) -> Layout:
+    def layout(self, size: int, held: Array) -> Layout:
         """Cells with an anchor for about every `size` points."""
         anchors = Anchors(self._embedding, self._box, frozen(self._anchors(size)))
         blend, m, count = anchors.blend(self.images), len(self.images), len(anchors.points)
@@ -120,15 +120,13 @@ class Partitioner:
         cells = blend.cells.ravel()
         entries = _within_cap(entries, cells, shares, _MAX_SIZE_RATIO * BLENDED * size)
         # One sort orders the members by cell, then with the held-out ones last, then by point.
-        keys = (2 * cells[entries].astype(np.int64) + self._held[entries // BLENDED]) * (
-            BLENDED * m
-        )
+        keys = (2 * cells[entries].astype(np.int64) + held[entries // BLENDED]) * (BLENDED * m)
         halves, entries = np.divmod(np.sort(keys + entries), BLENDED * m)
         sizes = np.bincount(halves, minlength=2 * count).reshape(count, 2)
         starts, held_starts = (np.append(0, n.cumsum()) for n in (sizes.sum(axis=1), sizes[:, 1]))
-        found = Cells(self._kernel, self._X, frozen(starts), frozen(entries // BLENDED, np.int32))
-        held = entries[halves % 2 == 1]
-        return Layout(anchors, found, held_starts, held // BLENDED, shares[held])
+        found = Cells(self._kernel, self.X, frozen(starts), frozen(entries // BLENDED, np.int32))
+        last = entries[halves % 2 == 1]
+        return Layout(anchors, found, held_starts, last // BLENDED, shares[last])
 
     def _anchors(self, size: int) -> Array:
         m, each = len(self.images), min(size, _POINTS_PER_ANCHOR)

@@ -17,16 +17,6 @@ def solve_gram(
     predictions: Array,
     variances: Array,
 ) -> None: ...
-def invert_gram(
-    K: Array,
-    noise: Array,
-    y: Array,
-    weights: Array,
-    whitened: Array,
-    pivots: Array,
-    diagonal: Array | None,
-    inverse: Array | None,
-) -> bool: ...
 
 class CellKernel:
     def __init__(

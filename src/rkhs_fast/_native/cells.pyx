@@ -67,32 +67,6 @@ def solve_gram(const double[:, ::1] K, const double[::1] noise, const double[:, 
     allocated(status)
 
 
-def invert_gram(const double[:, ::1] K, const double[::1] noise, const double[:, ::1] y,
-                double[:, ::1] weights, double[:, ::1] whitened, double[::1] pivots,
-                double[::1] diagonal, double[:, ::1] inverse):
-    """Solve and invert K + diag(noise), as `rk_cell` says. The last two may be None.
-
-    Returns whether the matrix is positive definite to working precision.
-    """
-    cdef const core.rk_table *table = current_table()
-    cdef Py_ssize_t i, n = K.shape[0]
-    cdef core.rk_cell cell = core.rk_cell(
-        n, n, y.shape[1], n, &K[0, 0], &noise[0], &y[0, 0], &weights[0, 0], NULL, NULL,
-        &whitened[0, 0], &pivots[0], NULL, NULL)
-    cdef int status
-    if diagonal is not None:
-        cell.diagonal = &diagonal[0]
-    if inverse is not None:
-        cell.inverse = &inverse[0, 0]
-    with nogil:
-        status = table.solve_cell(&cell)
-    allocated(status)
-    for i in range(n):
-        if not pivots[i]:
-            return False
-    return True
-
-
 cdef struct Leaf:
     const double *points
     const double *scale

@@ -7,7 +7,7 @@ larger blocks.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -64,11 +64,19 @@ _MAX_MATRIX_FEATURES = 1000
 _TARGETS_PER_ENTRY = 5
 
 
+class Survey(NamedTuple):
+    """What a search for a local model knows from a thinned sample, if it has looked at one."""
+
+    start: Hypothesis | None = None
+    #: These features matter over the whole range of the data, though a patch may not show that.
+    needed: Sequence[int] = ()
+
+
 class Forms:
     """Learns kernels on points, which are merged records in standard units.
 
     `reg` is the reg under the square loss, or None if it is to be learned. `min_reg` is its lower
-    bound. `start` is a Matérn kernel that was learned on other rows.
+    bound. `survey` is None unless the kernel is for a local model.
     """
 
     def __init__(
@@ -77,9 +85,9 @@ class Forms:
         reg: float | None,
         min_reg: float,
         log: SearchLog,
-        start: Hypothesis | None = None,
+        survey: Survey | None = None,
     ) -> None:
-        self._points, self._log, self._start = points, log, start
+        self._points, self._log, self._survey = points, log, survey
         self._m, self._d = points.X.shape
         self._mean_mass = points.share / points.counts.sum()  # the mean weight of an observation
         self._fixed_noise = (
@@ -150,7 +158,7 @@ class Forms:
 
     def learn_one_matern(self) -> tuple[Hypothesis, KernelLearner]:
         prior = self.prior
-        if (found := self._start) is not None:
+        if self._survey and (found := self._survey.start) is not None:
             # Denser rows may show a finer pattern, to which no ascent would lead from the start.
             learner = self.learner(found.kernel, _COMPARISON_STAGE)
             found = likeliest([learner.likelihood(found), *self._scan_scales(learner, Matern)])
@@ -196,7 +204,7 @@ class Forms:
         if self._points.labels:  # their likelihood favours non-smooth kernels; their loss may not
             return [best, *(each for each in others if isinstance(each.kernel, Gaussian))]
         if self._m > 2 * _FINAL_STAGE.size:
-            stage = _FINAL_STAGE if self._start is None else FINAL_STAGE_FOR_CELLS
+            stage = FINAL_STAGE_FOR_CELLS if self._survey else _FINAL_STAGE
             best = self.learner(best.kernel, stage).learn(best, self._prior_of(best.kernel))
         return [best, *others[:1]]
 

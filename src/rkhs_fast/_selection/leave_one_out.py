@@ -126,13 +126,15 @@ class Neighbourhoods:
         """
         blocks, points = self._blocks, self._points
         y, noise, group = (each[blocks.rows] for each in (self._y, noise, points.group))
-        shared = len(np.unique(points.group)) < len(points.group)
+        shared = np.bincount(points.group).max() > 1
         fits = BlockPosterior(kernel, blocks, y, noise, "inverse" if shared else "diagonal")
         weights, U = fits.weights if weights is None else weights[blocks.rows], fits.correction
         variances = 1 / np.maximum(fits.diagonal - dense.row_dots(U, U), 1e-300)
         with np.errstate(over="ignore"):  # which a block of one group does, and is mended below
             residuals = weights * variances[:, None]
-        for span, inverse in zip(blocks.spans, fits.inverses, strict=True):
+        for block, span in enumerate(blocks.spans):
+            if not shared and span.stop - span.start > 1:
+                continue
             labels, sizes = np.unique(group[span], return_counts=True)
             if len(labels) == 1:  # nothing is left to learn from
                 X, p = blocks.X[span], points.p[blocks.rows[span]]
@@ -140,8 +142,7 @@ class Neighbourhoods:
                 variances[span] = kernel._diagonal(X) + noise[span]
                 continue
             for own in (np.flatnonzero(group[span] == label) for label in labels[sizes > 1]):
-                assert inverse is not None
-                A, own = inverse[np.ix_(own, own)], own + span.start
+                A, own = fits.inverse(block)[np.ix_(own, own)], own + span.start
                 C = linalg.pinvh(A - np.einsum("ia,ja->ij", U[own], U[own]), check_finite=False)
                 residuals[own], variances[own] = dense.matmul(C, weights[own]), C.diagonal()
         return residuals[self._places], np.maximum(variances - noise, 0)[self._places, None]

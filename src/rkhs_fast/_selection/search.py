@@ -6,7 +6,7 @@ kernels, and the loss on left-out rows decides among them.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from .._centers.selection import select_centers
 from .._data import Monitor, Problem, Settings
 from .._data.outliers import discounted, pulled_in
 from .._data.problem import UNCHOSEN_REG
+from .._data.trend import NO_TREND
 from .._data.validation import as_problem
 from .._linalg.statistics import deviations
 from .._native.types import Array
@@ -38,7 +39,7 @@ from .cross_validation import (
     ignores_outliers,
     reg_ratios,
 )
-from .forms import PATCHES, Forms
+from .forms import PATCHES, Forms, Survey
 from .judge import Candidate, Judge, SquareJudge
 from .learner import NOISE_RATIOS, KernelLearner
 from .leave_one_out import MAX_BLOCK_ROWS, mean_diagonal
@@ -135,8 +136,10 @@ def _choose(
 
     search = _KernelSearch(sample, request, rng, log)
     if whole is not None:
-        survey = search.survey()
-        drawn = patches(whole, restored(survey.metric), *PATCHES).thinned(2 * PATCHES.rows, rng)
+        survey, drawn = Survey(), whole
+        if len(whole.p) > PATCHES.rows:
+            metric, survey = search.survey()
+            drawn = patches(whole, restored(metric), *PATCHES).thinned(2 * PATCHES.rows, rng)
         sample = standard.applied(drawn) if given is None else drawn
         search = _KernelSearch(sample, request, rng, log, survey)
     with suppress(TimeUp):
@@ -148,16 +151,6 @@ def _choose(
     best, score = search.result()
     trials = tuple(Trial(restored(each.kernel), each.reg, each.score) for each in log.trials)
     return Choice(Tuning(restored(best.kernel), best.reg, score, trials), best.freedom, drawn)
-
-
-class _Survey(NamedTuple):
-    """What a quick look at a thinned sample has found."""
-
-    #: Patches of neighbours are cut in this kernel's metric.
-    metric: Kernel
-    start: Hypothesis | None = None
-    #: These features matter over the whole range of the data, though a patch may not show that.
-    needed: Sequence[int] = ()
 
 
 class _KernelSearch:
@@ -175,7 +168,7 @@ class _KernelSearch:
         request: Request,
         rng: np.random.Generator,
         log: SearchLog,
-        survey: _Survey | None = None,
+        survey: Survey | None = None,
     ) -> None:
         self._original, self._request, self._rng, self._log = sample, request, rng, log
         self._survey = survey
@@ -195,16 +188,17 @@ class _KernelSearch:
             self._fixed_reg = max(equivalent, MIN_REG)
         self._set_targets(pulled_in(sample.y, sample.p) if self._robust else sample.y)
 
-    def survey(self) -> _Survey:
+    def survey(self) -> tuple[Kernel, Survey]:
+        """A kernel in whose metric to cut patches, and what a search on them should know."""
         if self._request.kernel is not None:
-            return _Survey(self._request.kernel)
+            return self._request.kernel, Survey()
         forms, sample = self._forms(), self._sample
         if is_dense(sample.X) and sample.X.any() and sample.y.any():
             with suppress(TimeUp):
                 found, learner = forms.learn_one_matern()
                 needed = np.setdiff1d(range(sample.X.shape[1]), learner.idle_features(found))
-                return _Survey(found.kernel, found, needed.tolist())
-        return _Survey(Matern(forms.radius))
+                return found.kernel, Survey(found, needed.tolist())
+        return Matern(forms.radius), Survey()
 
     def any_kernel(self) -> tuple[list[Candidate], SquareJudge]:
         """Search all the forms of kernel. Returns the finalists, best first, and their judge."""
@@ -418,14 +412,14 @@ class _KernelSearch:
             self._fixed_reg,
             min_reg,
             self._log,
-            self._survey and self._survey.start,
+            self._survey,
         )
 
     def _square_judge(self, near: Kernel, *, all_rows: bool = False) -> SquareJudge:
         return SquareJudge(
             self._sample,
             near,
-            self._request.trend,
+            NO_TREND if self._survey else self._request.trend,  # a cell has no trend of its own
             self._min_reg,
             self._log,
             units=self._units,

@@ -149,26 +149,16 @@ class TiledColumns(Columns):
         value, found = self.packed.contract(inputs, G, self._wanted(wrt), span.start, span.stop)
         return LossSums(value, np.zeros(0), None, *self._gradients(found, inputs, span, wrt))
 
-    def contract_diagonal(self, spans: list[slice], matrix: Callable[[int], Array]) -> Array:
-        """The gradient in the parameters of sum_b sum(matrix(b) * K(Z[spans[b]], Z[spans[b]]))."""
-        inputs, wanted = self._inputs(self.Z), self._wanted(wrt := ("parameters",))
+    @abstractmethod
+    def own_inputs(self) -> list[Array]:
+        """The centres as each leaf sees them."""
 
-        def contract(b: int) -> NodeGradients:
-            rows = [each[spans[b]] for each in inputs]
-            return self.packed.contract(rows, matrix(b), wanted, spans[b].start, spans[b].stop)[1]
+    @abstractmethod
+    def symmetric_gradient(self, count: int, contract: Callable[[list[Any]], object]) -> Array:
+        """The gradient in the parameters of sum(G * K(Z, Z)), for a symmetric G of `count` blocks.
 
-        def joined(parts: tuple[Any, ...]) -> Any:
-            """The blocks' gradients in their points, or in what they share."""
-            if parts[0] is None or parts[0].ndim == 1:
-                return None if parts[0] is None else sum(parts)
-            whole = np.zeros((self.n, parts[0].shape[1]))
-            for span, part in zip(spans, parts, strict=True):
-                whole[span] = part
-            return whole
-
-        by_node = zip(*threads.run(contract, range(len(spans))), strict=True)
-        found: Any = [tuple(map(joined, zip(*node, strict=True))) for node in by_node]
-        return np.asarray(self._gradients(found, inputs, self.whole, wrt)[1])
+        `contract` fills three arrays for each node, as `DiagonalBlocks.contract` does.
+        """
 
 
 class DenseColumns(TiledColumns):
@@ -192,6 +182,14 @@ class DenseColumns(TiledColumns):
     @property
     def leaves(self) -> list["DenseColumns"]:
         return [self]
+
+    def own_inputs(self) -> list[Array]:
+        return [self.Z]
+
+    def symmetric_gradient(self, count: int, contract: Callable[[list[Any]], object]) -> Array:
+        d_scale, d_shape = np.empty((count, self.Z.shape[1])), np.zeros((count, 2))
+        contract([(None, d_scale, d_shape)])
+        return self.d_parameters(d_scale.sum(axis=0), d_shape.sum(axis=0))
 
     def d_parameters(self, d_log_scale: Array, d_log_shape: Array) -> Array:
         """The gradient in the kernel's parameters, from those that the core gives for this leaf."""
@@ -236,6 +234,28 @@ class NestedColumns(TiledColumns):
     def leaves(self) -> list[DenseColumns]:
         return [step.leaf for step in self._steps if step.operation == "leaf"]
 
+    def own_inputs(self) -> list[Array]:
+        return [leaf.Z for leaf in self.leaves]
+
+    def symmetric_gradient(self, count: int, contract: Callable[[list[Any]], object]) -> Array:
+        found = [
+            (
+                np.zeros(node.leaf.Z.shape)
+                if node.leaf and self._has_parameters[node.view]
+                else None,
+                np.empty((count, node.leaf.Z.shape[1])) if node.leaf else None,
+                np.zeros((count, 2)),
+            )
+            for node in self._nodes
+        ]
+        contract(found)
+        # The rows are the centres, so the gradient in them is the same.
+        by_map = {view: np.zeros(f.n_parameters) for view, (_, f) in self._views.maps.items()}
+        with serial_blas():
+            self._pull(self._views.centers, [own[0] for own in found], False, by_map)
+        sums = [[None if part is None else part.sum(axis=0) for part in own[1:]] for own in found]
+        return self._in_order({view: 2 * own for view, own in by_map.items()}, sums)
+
     def _inputs(self, X: Points) -> list[Array]:
         views = self._views.of(X if is_dense(X) else X.toarray())
         cleaned = {view: clean(views[view], self.dtype) for view in set(self._leaf_views)}
@@ -258,17 +278,21 @@ class NestedColumns(TiledColumns):
             d_centers = self._pull(centers, [own[1] for own in found], "centers" in wrt, d_maps)
         if d_maps is None:
             return d_centers, None, d_rows
+        return d_centers, self._in_order(by_map, [own[2:] for own in found]), d_rows
+
+    def _in_order(self, by_map: dict[int, Array], found: list[Any]) -> Array:
+        """The gradient in the parameters, from the maps' and from each node's scales and shape."""
         pieces, by_node = [], iter(found)
         for step in self._steps:
             if step.operation == "map":
                 pieces.append(by_map[step.view])
                 continue
-            _, _, d_log_scale, d_log_shape = next(by_node)
+            d_log_scale, d_log_shape = next(by_node)
             if step.operation == "leaf":
                 pieces.append(step.leaf.d_parameters(d_log_scale, d_log_shape))
             elif step.operation in ("constant", "amplify"):
                 pieces.append(d_log_shape[:1])
-        return d_centers, np.concatenate(pieces), d_rows
+        return np.concatenate(pieces)
 
     def _pull(
         self,
