@@ -16,20 +16,22 @@ from .._data import Problem, Rows, Settings
 from .._data.loss_floor import without_loss_floor
 from .._data.outliers import clipping_for
 from .._data.rows import moments
-from .._gp.cells import noise_groups
+from .._gp.cells import cell_variances, noise_groups
 from .._gp.posterior import NUGGET
 from .._model import FitInfo, KernelModel, LocalModel
 from .._model.cells import Cells, CellSolution, blended
 from .._native.cells import BLENDED
 from .._native.types import Array, Points
 from .._runtime import memory, progress, threads
-from .._runtime.arrays import FLOAT64, frozen
+from .._runtime.arrays import FLOAT64, frozen, stack
 from .._runtime.clock import Clock
 from .._selection.leave_one_out import LeftOut
 from .._selection.records import Records
+from .._selection.search import SAMPLE_ROWS
 from .._selection.time_limit import timed_units
 from ..kernels._scaling import centred
 from ..losses import _short_form
+from .directions import trend_centers
 from .layout import Layout, Partitioner
 from .probes import HELD_SHARE, Probes, Verdict, held_out
 from .reweighting import working_targets
@@ -37,7 +39,7 @@ from .reweighting import working_targets
 #: The sizes of cell that are tried, in this order.
 _CELL_SIZES = 64, 128, 256
 #: The next size is tried if the last lowered the left-out loss by this share.
-_MIN_GAIN_TO_GROW = 0.015
+_MIN_GAIN_TO_GROW = 0.01
 #: It is always tried for up to this many points, whose cells cost less than choosing a kernel does.
 _FEW_POINTS = 1 << 15
 #: A cell of twice the size costs this many times as much for each row.
@@ -45,7 +47,7 @@ _GROWTH_COST = 4
 #: The coarse model first has the first of these numbers of units. Where the cells lower its loss by
 #: less than the share below, it carries the fit, and the second number is tried too.
 _UNIT_COUNTS = 256, 1024
-_MIN_GAIN_OF_CELLS = 0.08
+_MIN_GAIN_OF_CELLS = 0.05
 #: A coarse model has at least this many observations for each unit.
 _ROWS_PER_UNIT = 16
 #: The coarse model's E is within this share of its minimum. The cells make up the rest.
@@ -53,7 +55,7 @@ _COARSE_TOL = 1e-3
 #: The coarse model may take this share of the time left.
 _COARSE_TIME_SHARE = 0.5
 #: Reweighting ends when a round lowers the left-out loss by less than this share.
-_MIN_GAIN_PER_ROUND = 0.002
+_MIN_GAIN_PER_ROUND = 0.001
 _MAX_ROUNDS = 8
 #: A point with this noise has no effect on its cell.
 _NO_WEIGHT = 1e300
@@ -117,8 +119,9 @@ def solve_local(
     best = fitted(n_units, plan.cell_size, held)
     if best.verdict is None:  # there is a single point or group, which is its own judge
         model = best.fit.model(best, np.ones(problem.k), reg)
-        f = model.predict(records.X).reshape(records.y.shape)
-        return model, LeftOut(records, f, np.zeros_like(f))
+        few = records.thinned(SAMPLE_ROWS, settings.rng)
+        f = model.predict(few.X).reshape(few.y.shape)
+        return model, LeftOut(few, f, cell_variances(model, few.X))
     if more > n_units and best.fit.gain_of(best) < _MIN_GAIN_OF_CELLS and not clock.is_up():
         found = fitted(more, best.size, held)
         if not (clock.is_up() or best.fit.gain_of(best, over=found)):
@@ -164,6 +167,8 @@ class _LocalFit:
         kept = points if problem.loss._quadratic else records
         kept = kept.take(np.flatnonzero(~held[kept.point]))
         centers = X[partitioner.spread_points(n_units, held)]
+        if (more := trend_centers(problem.kernel, kept, regs, n_units)).shape[0]:
+            centers = stack(more, centers)[: max(n_units, more.shape[0])]
         self._coarse = _coarse_model(problem, kept, centers, regs, settings)
         self._base, self._diagonal = self._coarse._values(X), problem.kernel._diagonal(X)[:, None]
         #: The local part at each point, about which the loss is replaced by a parabola.

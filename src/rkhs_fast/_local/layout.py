@@ -18,7 +18,7 @@ from .._model.cells import Cells
 from .._native.bisection import bisect
 from .._native.cells import BLENDED
 from .._native.types import Array, Points
-from .._runtime.arrays import clean, distinct_rows, frozen, is_dense, narrowed
+from .._runtime.arrays import clean, distinct_rows, frozen, is_dense, narrowed, widened
 from .._runtime.sampling import evenly_spaced, random_keys
 from ..kernels import Kernel, Linear
 
@@ -67,9 +67,7 @@ def embedding_of(kernel: Kernel, X: Points) -> KernelModel:
         origin, some = quantiles(some, p, 0.5), winsorised(some, p)
     axes: Any = (metric @ _principal_axes(some @ metric)).T
     intercept = -np.einsum("rd,d", axes, origin)
-    if not is_dense(X):
-        axes = sparse.csr_array(axes)
-        axes = sparse.csr_array((axes.data, used[axes.indices], axes.indptr), (axes.shape[0], d))
+    axes = axes if is_dense(X) else widened(axes, used, d)
     return KernelModel(Linear(), axes, np.eye(axes.shape[0]), intercept)
 
 

@@ -15,6 +15,7 @@ from .._linalg.statistics import quantiles, z_score
 from .._native.types import Array
 from .._selection.leave_one_out import LeftOut, of_records
 from .._selection.records import Records, with_every_class
+from .._selection.search import SAMPLE_ROWS
 
 #: This share of the points is held out, within the next two bounds.
 HELD_SHARE = 1 / 16
@@ -22,10 +23,9 @@ _MIN_PROBES = 512
 _MAX_PROBES = 4096
 #: The lower bound gives way where it would hold out more than this share.
 _MAX_HELD_SHARE = 1 / 4
-_MAX_RECORDS = 2 * _MAX_PROBES
 #: The local part's share is chosen among these.
 _SHARES = np.linspace(0, 1, 21)
-#: A gain is measured against the mean of the losses, with those above this quantile clipped.
+#: Losses above this quantile may be those of outliers.
 _ORDINARY_LEVEL = 0.99
 
 
@@ -75,17 +75,18 @@ class Probes:
         shares = np.where([self._z_score(own) > 1 for own in gains.T], best, ends)
         f = none.f + shares * change
         # Points of many records would make calibration slow, so it gets a sample of them.
-        few = rows._replace(X=np.arange(len(f))).thinned(_MAX_RECORDS, np.random.default_rng(0))
+        few = rows._replace(X=np.arange(len(f))).thinned(SAMPLE_ROWS, np.random.default_rng(0))
         left = LeftOut(few._replace(X=rows.X[few.X]), f[few.X], whole.variances[few.X])
         return Verdict(np.resize(shares, len(regs)), left, self.losses(f))
 
     def gain(self, old: Array, new: Array) -> float:
-        """The largest share by which an output's loss fell, or 0 if none fell significantly."""
-        p = self._records.p
-        sizes = np.abs(old) if self._loss._targets != "any" else np.abs(old - quantiles(old, p, 0))
-        usual = p @ np.minimum(sizes, quantiles(sizes, p, _ORDINARY_LEVEL))
-        sure = [self._z_score(own) > 1 for own in (old - new).T]
-        return float((sure * (p @ (old - new)) / np.maximum(usual, 1e-300)).max())
+        """The largest share by which an output's loss fell beyond a standard error, or else 0."""
+        p, sizes = self._records.p, old
+        if self._loss._robust or self._loss._targets in ("any", "counts"):
+            # Such a loss may include large constants, as for an outlier.
+            sizes = np.minimum(old, quantiles(old, p, _ORDINARY_LEVEL)) - old.min(axis=0)
+        sure = [1 - 1 / max(self._z_score(own), 1) for own in (old - new).T]
+        return abs(float((sure * (p @ (old - new)) / np.maximum(p @ sizes, 1e-300)).max()))
 
     def losses(self, f: Array) -> Array:
         """The loss of each record at the predictions f."""

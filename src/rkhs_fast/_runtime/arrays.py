@@ -173,6 +173,12 @@ def narrowed(X: Points) -> tuple[Array, Points]:
     return features, sparse.csr_array((X.data, places, X.indptr), (X.shape[0], len(features)))
 
 
+def widened(A: Array, used: Array, d: int) -> Points:
+    """The inverse of `narrowed`: a CSR matrix of d features, with A's columns at those `used`."""
+    packed = sparse.csr_array(A)
+    return sparse.csr_array((packed.data, used[packed.indices], packed.indptr), (len(A), d))
+
+
 def taken(X: Points, features: Any) -> Points:
     """X[:, features]. SciPy's indexing would take memory for every feature of a wide sparse X."""
     if is_dense(X):

@@ -7,7 +7,7 @@ larger blocks.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -68,8 +68,6 @@ class Survey(NamedTuple):
     """What a search for a local model knows from a thinned sample, if it has looked at one."""
 
     start: Hypothesis | None = None
-    #: These features matter over the whole range of the data, though a patch may not show that.
-    needed: Sequence[int] = ()
 
 
 class Forms:

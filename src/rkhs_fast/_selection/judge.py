@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._data import Trend
+from .._data.trend import NO_TREND
 from .._linalg.dense import dot
 from .._linalg.statistics import z_score
 from .._native.types import Array
@@ -199,7 +200,7 @@ def optimism(freedom: float, n: int, k: int = 1) -> float:
 class SquareJudge(Judge):
     """Judges square-loss fits in closed form, in blocks of neighbours under the kernel `near`.
 
-    The sample's y has been divided by `units`. The outputs count equally, or if `summed`, their
+    The sample's y has been centred, and divided by `units`. The outputs count equally, or if `summed`, their
     square errors are added as in the objective. Classes are judged by their log loss after
     calibration. With `all_rows`, every row of a large sample is judged. The trials go to the log if
     `recorded`.
@@ -230,6 +231,8 @@ class SquareJudge(Judge):
         if len(chosen := np.sort(np.concatenate(blocks))) < len(points.p):
             self.rows = sample.take(np.flatnonzero(np.isin(sample.point, chosen)))
             points, blocks = self.rows.merged(), [chosen.searchsorted(block) for block in blocks]
+        # A constant for each block would itself follow a smooth signal, and pass for one constant.
+        trend = trend if whole else NO_TREND
         self._points, self._blocks = points, Neighbourhoods(points, blocks, trend)
 
     def explains_little(self, candidate: Candidate) -> bool:

@@ -112,6 +112,11 @@ class KernelLearner(NamedTuple):
         gain = found.log_likelihood - self.likelihood.of_constant
         return bool(gain > 2 * NEGLIGIBLE_GAIN + min(prior.free.sum(), self.likelihood.m / 8))
 
+    def improves(self, found: Hypothesis, start: Hypothesis) -> bool:
+        """Whether learning has gained more than its parameters could gain from noise."""
+        gain = found.log_likelihood - self.likelihood(start).log_likelihood
+        return gain > 2 * NEGLIGIBLE_GAIN + len(found.kernel.parameters)
+
     def retried(self, found: Hypothesis, widest: Kernel, prior: Prior) -> Hypothesis:
         """While no signal is found, learn again with as much noise as signal, at two scales.
 

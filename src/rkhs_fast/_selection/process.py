@@ -359,38 +359,36 @@ class _ProcessSearch:
 
 
 class _PatchSearch(_ProcessSearch):
-    """Takes blocks of neighbours in place of all the rows, and leaves calibration to the caller."""
+    """Takes blocks of neighbours in place of all the rows, and leaves calibration to the caller.
+
+    No feature is ignored, because one that is idle in those blocks may matter in all the rows.
+    """
 
     def _on_all_rows(
         self, points: Records, found: Hypothesis, idle: Callable[[], Array] | None
     ) -> tuple[Hypothesis, int]:
         settings, prior, first = self._settings, self._prior(found.kernel), found
-        points = patches(points, found.kernel, *PATCHES)
-        # Each round cuts the blocks in the metric that the last has learned.
-        for scan in (True, False):
-            blocks = some_blocks(points, found.kernel, *FINAL_STAGE_FOR_CELLS)
-            likelihood = self._likelihood(points, blocks)
+        everywhere, points = points, patches(points, found.kernel, *PATCHES)
+        # The second round cuts its blocks in the metric that the first has learned.
+        for is_first in (True, False):
+            likelihood = self._likelihood(
+                points, some_blocks(points, found.kernel, *FINAL_STAGE_FOR_CELLS)
+            )
             if not likelihood.varies.any():
                 return first, 0
             gain = settings.tolerance(_LOOSE_TOL) * likelihood.n_targets
             stop = StoppingRule(gain, settings.cap(MAX_STEPS), window=3)
-            if scan and self._adapts and len(found.kernel.parameters) == len(self._free):
+            learner = KernelLearner(likelihood, stop, self._learn_noise)
+            if is_first and self._adapts and len(found.kernel.parameters) == len(self._free):
                 # Denser rows may show a finer pattern, to which no ascent would lead.
-                steps = range(2, math.ceil(math.log(len(self._sample.p), 3)))
+                steps = range(2, math.ceil(math.log(len(everywhere.p), 3)))
                 finer = [self._start(self._kernel, 3.0**-step) for step in steps]
-                learner = KernelLearner(likelihood, stop, self._learn_noise)
                 starts = learner.scanned(finer, None if self._learn_noise else found.noise)
                 found = likeliest([likelihood(found), *starts])
             space = ParameterSpace(likelihood, prior, found, self._learn_noise)
             found, count = run_ascent(ascent(space), stop)
-        if idle is not None:
-            units, n = np.sqrt(self._y_variances), points.counts.sum() / points.share
-            sample = points._replace(y=(points.y - self._problem.offset) / units)
-            judge = SquareJudge(sample, found.kernel, NO_TREND, 0.0, self._log, units=units)
-            reg = (found.noise + NUGGET * likelihood.mean_diagonal(found.kernel)) / n
-            found = found._replace(
-                kernel=judge.without_idle(idle, Candidate(found.kernel, reg)).kernel
-            )
+            if is_first and not learner.improves(found, first):  # such small blocks say little
+                found, points = first, everywhere.thinned(FINAL_STAGE_FOR_CELLS.rows, settings.rng)
         return found, count
 
 

@@ -17,7 +17,6 @@ from .._centers.selection import select_centers
 from .._data import Monitor, Problem, Settings
 from .._data.outliers import discounted, pulled_in
 from .._data.problem import UNCHOSEN_REG
-from .._data.trend import NO_TREND
 from .._data.validation import as_problem
 from .._linalg.statistics import deviations
 from .._native.types import Array
@@ -136,12 +135,15 @@ def _choose(
 
     search = _KernelSearch(sample, request, rng, log)
     if whole is not None:
-        survey, drawn = Survey(), whole
+        survey, dense = Survey(), whole
         if len(whole.p) > PATCHES.rows:
             metric, survey = search.survey()
-            drawn = patches(whole, restored(metric), *PATCHES).thinned(2 * PATCHES.rows, rng)
-        sample = standard.applied(drawn) if given is None else drawn
-        search = _KernelSearch(sample, request, rng, log, survey)
+            dense = patches(whole, restored(metric), *PATCHES).thinned(2 * PATCHES.rows, rng)
+        denser = standard.applied(dense) if given is None else dense
+        if (search := _KernelSearch(denser, request, rng, log, survey)).adds_to_survey():
+            drawn = dense
+        else:
+            search = _KernelSearch(sample, request, rng, log, survey)
     with suppress(TimeUp):
         if request.kernel is None:
             finalists, judge = search.any_kernel()
@@ -195,15 +197,28 @@ class _KernelSearch:
         forms, sample = self._forms(), self._sample
         if is_dense(sample.X) and sample.X.any() and sample.y.any():
             with suppress(TimeUp):
-                found, learner = forms.learn_one_matern()
-                needed = np.setdiff1d(range(sample.X.shape[1]), learner.idle_features(found))
-                return found.kernel, Survey(found, needed.tolist())
+                found = forms.learn_one_matern()[0]
+                return found.kernel, Survey(found._replace(information=None))
         return Matern(forms.radius), Survey()
+
+    def adds_to_survey(self) -> bool:
+        """Whether these denser rows show anything that the survey's kernel misses.
+
+        If they do not, their blocks are too small to say much, and the thinned sample is better.
+        """
+        if self._survey is None or (start := self._survey.start) is None:
+            return True
+        with suppress(TimeUp):
+            if self._sample.y.any():
+                found, learner = self._forms().learn_one_matern()
+                self._survey = self._survey._replace(start=found._replace(information=None))
+                return learner.improves(found, start)
+        return False
 
     def any_kernel(self) -> tuple[list[Candidate], SquareJudge]:
         """Search all the forms of kernel. Returns the finalists, best first, and their judge."""
         forms, request, sample = self._forms(), self._request, self._sample
-        dense = is_dense(sample.X)
+        dense, surveyed = is_dense(sample.X), bool(self._survey and self._survey.start)
         default = Candidate(
             Matern(2 * forms.radius), self._fixed_reg or NOISE_RATIOS[0] * self._mean_mass
         )
@@ -225,19 +240,13 @@ class _KernelSearch:
         others = forms.other_forms(
             matern, judge, smooth=request.n_units is not None, matrix=request.matrix
         )
-        best, runner_up = comparison.best_two(matern, best, others)
+        best, runner_up = comparison.best_two(matern, best, others, proof=surveyed)
         self._propose(best, judge)
 
         best = comparison.refined(best)
-        if dense:
-
-            def idle() -> Array:
-                found = learner.idle_features(materns[-1])
-                return np.asarray(
-                    found[~np.isin(found, self._survey.needed if self._survey else [])]
-                )
-
-            best = judge.without_idle(idle, best)
+        # A feature that is idle in a small part of the rows may well matter in all of them.
+        if dense and not surveyed:
+            best = judge.without_idle(functools.partial(learner.idle_features, materns[-1]), best)
         return self._finalists(best, runner_up, default._replace(reg=MAX_REG), judge), judge
 
     def one_kernel(self, kernel: Kernel) -> tuple[list[Candidate], SquareJudge]:
@@ -419,7 +428,7 @@ class _KernelSearch:
         return SquareJudge(
             self._sample,
             near,
-            NO_TREND if self._survey else self._request.trend,  # a cell has no trend of its own
+            self._request.trend,
             self._min_reg,
             self._log,
             units=self._units,
@@ -492,17 +501,18 @@ class _FormComparison:
         return matern, best
 
     def best_two(
-        self, matern: Hypothesis, judged: Candidate, others: list[Hypothesis]
+        self, matern: Hypothesis, judged: Candidate, others: list[Hypothesis], *, proof: bool
     ) -> tuple[Candidate, Candidate]:
         """The winner and the runner-up among the results of `best_matern` and the other forms.
 
-        `others` has the likeliest form first, and may include the Matérn kernel itself.
+        `others` has the likeliest form first, and may include the Matérn kernel itself. With
+        `proof`, the judge has so many more rows than the likelihood had that any other must win.
         """
         judge = self._judge
         candidates = [
             judged if each.kernel is matern.kernel else self._candidate(each) for each in others
         ]
-        incumbent = candidates[0] if self._trusted else judged
+        incumbent = candidates[0] if self._trusted and not proof else judged
         ranked = sorted([judged, *candidates], key=judge.loss)
         best = next((c for c in ranked if judge.beats(c, incumbent, self._margin)), incumbent)
         runner_up = next((c for c in ranked if c.kernel != best.kernel), best)
