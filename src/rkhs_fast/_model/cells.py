@@ -93,10 +93,12 @@ class Cells:
             assert isinstance(self._columns, TiledColumns)
             queries, cost = self._columns._inputs(X), self._mean_size * (self._columns.cost + k)
             if len(order) * cost < threads.MIN_TASK:
-                native.product(queries, blend.nearest, order, weights, f)
+                native.product(queries, blend.nearest, order, weights, f, True)
             else:
                 threads.run(
-                    lambda some: native.product(queries, blend.nearest, order[some], weights, f),
+                    lambda some: native.product(
+                        queries, blend.nearest, order[some], weights, f, False
+                    ),
                     threads.split(len(order), cost),
                 )
             return f.reshape(q, BLENDED, k)

@@ -39,5 +39,11 @@ class CellKernel:
         variances: Array,
     ) -> None: ...
     def product(
-        self, queries: list[Array], cells: Array, order: Array, weights: Array, out: Array
+        self,
+        queries: list[Array],
+        cells: Array,
+        order: Array,
+        weights: Array,
+        out: Array,
+        keep: bool,
     ) -> None: ...

@@ -10,6 +10,8 @@ from .tiles cimport Formula, allocated, current_table
 import numpy as np
 
 GROUP, BLENDED = core.RK_GROUP, core.RK_NEAREST - 1
+# A model keeps about this many bytes of packed cells, for calls with few queries.
+cdef Py_ssize_t KEPT_BYTES = 1 << 27
 
 
 cdef class AnchorIndex:
@@ -85,51 +87,43 @@ cdef class Workspace:
     cdef core.rk_node *nodes
     cdef Leaf *leaves
     cdef const void **X
-    cdef list arrays
 
-    def __init__(self, CellKernel kernel, list queries, Py_ssize_t most):
-        cdef Py_ssize_t s, d, leaf = 0
-        cdef const double[:, ::1] rows
-        cdef const double[::1] scale
-        cdef double[:, :, ::1] space
-        self.table, self.size, self.arrays = kernel.formula.table, kernel.formula.size, []
+    def __cinit__(self, CellKernel kernel, Py_ssize_t queries):
+        cdef Py_ssize_t s, d
+        self.table, self.size = kernel.formula.table, kernel.formula.size
         self.nodes = <core.rk_node *>calloc(self.size, sizeof(core.rk_node))
         self.leaves = <Leaf *>calloc(self.size, sizeof(Leaf))
         self.X = <const void **>calloc(self.size, sizeof(void *))
         allocated(not (self.nodes and self.leaves and self.X))
         for s in range(self.size):
-            self.nodes[s] = kernel.formula.nodes[s]
-            if self.nodes[s].operation != core.RK_LEAF:
-                continue
-            d, rows, scale = self.nodes[s].centers.d, kernel.points[leaf], kernel.scales[leaf]
-            space = np.empty((2, most + 1, d))
-            self.leaves[s].points, self.leaves[s].scale = &rows[0, 0], &scale[0]
-            self.leaves[s].own, self.leaves[s].asked = &space[0, 0, 0], &space[1, 0, 0]
-            self.leaves[s].packed.profile, self.leaves[s].packed.d = self.nodes[s].centers.profile, d
-            self.nodes[s].centers = &self.leaves[s].packed
-            if queries is not None:
-                rows = queries[leaf]
-                self.leaves[s].queries = &rows[0, 0]
-            self.arrays.append(space)
-            leaf += 1
+            self.nodes[s], self.leaves[s] = kernel.formula.nodes[s], kernel.leaves[s]
+            if d := self.leaves[s].packed.d:
+                self.nodes[s].centers = &self.leaves[s].packed
+                self.leaves[s].own = <double *>malloc((kernel.most + queries) * d * sizeof(double))
+                allocated(self.leaves[s].own == NULL)
+                self.leaves[s].asked = self.leaves[s].own + kernel.most * d
 
     def __dealloc__(self):
         cdef Py_ssize_t s
         for s in range(self.size if self.leaves else 0):
             free(self.leaves[s].packed.memory)
+            free(self.leaves[s].own)
         free(self.nodes)
         free(self.leaves)
         free(self.X)
 
     cdef int gather(self, const int32_t *members, Py_ssize_t n) noexcept nogil:
         """Make these points the centres."""
-        cdef Py_ssize_t s, i, d
+        cdef Py_ssize_t s, i, j, d
+        cdef const double *row
         cdef Leaf *leaf
         for s in range(self.size):
             leaf, d = &self.leaves[s], self.leaves[s].packed.d
             if self.nodes[s].operation == core.RK_LEAF:
                 for i in range(n):
-                    memcpy(leaf.own + i * d, leaf.points + members[i] * d, d * sizeof(double))
+                    row = leaf.points + members[i] * d
+                    for j in range(d):  # a call of memcpy would take longer than a short row does
+                        leaf.own[i * d + j] = row[j]
                 free(leaf.packed.memory)
                 leaf.packed.n, leaf.packed.memory = n, NULL
                 if self.table.pack(&leaf.packed, leaf.scale, leaf.own):
@@ -156,14 +150,52 @@ cdef class CellKernel:
     """
 
     cdef Formula formula
-    cdef list points, scales
+    cdef object arrays  # keeps alive what the leaves point to
+    cdef Leaf *leaves  # for each node
     cdef const int64_t[::1] starts
     cdef const int32_t[::1] members
     cdef Py_ssize_t most
+    # For each cell and node, the packed centres if they are kept. An entry never changes again.
+    cdef core.rk_centers *kept
+    cdef Py_ssize_t n_kept, room
 
     def __init__(self, Formula formula, list points, list scales, starts, members):
-        self.formula, self.points, self.scales = formula, points, scales
-        self.starts, self.members, self.most = starts, members, np.diff(starts).max()
+        cdef const double[:, ::1] rows
+        cdef const double[::1] scale
+        cdef Py_ssize_t s
+        self.formula, self.arrays = formula, (points, scales)
+        self.starts, self.members, self.most = starts, members, max(np.diff(starts).max(), 1)
+        self.leaves = <Leaf *>calloc(formula.size, sizeof(Leaf))
+        self.kept = <core.rk_centers *>calloc(len(starts) * formula.size, sizeof(core.rk_centers))
+        allocated(self.leaves == NULL or self.kept == NULL)
+        self.n_kept, self.room = len(starts) * formula.size, KEPT_BYTES
+        pairs = zip(points, scales)
+        for s in range(formula.size):
+            if formula.nodes[s].centers:
+                rows, scale = next(pairs)
+                self.leaves[s].points, self.leaves[s].scale = &rows[0, 0], &scale[0]
+                self.leaves[s].packed.profile = formula.nodes[s].centers.profile
+                self.leaves[s].packed.d = formula.nodes[s].centers.d
+
+    def __dealloc__(self):
+        cdef Py_ssize_t at
+        for at in range(self.n_kept):
+            free(self.kept[at].memory)
+        free(self.kept)
+        free(self.leaves)
+
+    cdef int keep(self, Workspace space, Py_ssize_t c) except -1:
+        """Keep a cell's packed centres, if there is room. The GIL keeps other threads out."""
+        cdef Py_ssize_t s, n = self.starts[c + 1] - self.starts[c]
+        cdef core.rk_centers *own = self.kept + c * space.size
+        if own[0].n or not n or self.room <= 0:
+            return 0
+        allocated(space.gather(&self.members[self.starts[c]], n))
+        for s in range(space.size):
+            own[s], space.leaves[s].packed.memory = space.leaves[s].packed, NULL
+            self.room -= 2 * n * (own[s].d + 1) * sizeof(double)
+        own[0].n = n
+        return 0
 
     def solve(self, Py_ssize_t first, Py_ssize_t last, const double[::1] noise,
               const double[:, ::1] y, const int64_t[::1] held_starts, double[:, ::1] weights,
@@ -173,7 +205,7 @@ cdef class CellKernel:
         `noise` and y have a row for each point, and `weights` for each member. The last members of
         cell c are also predicted from its others, into the rows from `held_starts[c]` on.
         """
-        cdef Workspace space = Workspace(self, None, self.most)
+        cdef Workspace space = Workspace(self, 0)
         cdef Py_ssize_t c, i, n, k = y.shape[1], most = self.most + 1
         cdef double[::1] K = np.empty(most * most), own_noise = np.empty(most)
         cdef double[:, ::1] own_y = np.empty((most, k))
@@ -196,16 +228,27 @@ cdef class CellKernel:
         allocated(status)
 
     def product(self, list queries, const int32_t[:, ::1] cells, const Py_ssize_t[::1] order,
-                const double[:, ::1] weights, double[:, ::1] out):
+                const double[:, ::1] weights, double[:, ::1] out, bint keep):
         """For each e in `order`, set out[e] to the function of cell `cells[divmod(e, BLENDED)]` at
         the query e // BLENDED. Entries of one cell should follow each other in `order`.
+
+        Packing a cell takes longer than a few queries do, so with `keep` it is done only once.
         """
-        cdef Workspace space = Workspace(self, queries, self.most)
+        cdef Workspace space = Workspace(self, min(order.shape[0], self.most))
+        cdef const double[:, ::1] rows
         cdef Py_ssize_t at = 0, c, i, s, d, n, count, k = weights.shape[1], gathered = -1
         cdef Py_ssize_t each = core.RK_NEAREST - 1
-        cdef double *f = <double *>malloc((self.most + 1) * k * sizeof(double))
+        leaves = iter(queries)
+        for s in range(space.size):
+            if space.leaves[s].packed.d:
+                rows = next(leaves)
+                space.leaves[s].queries = &rows[0, 0] if rows.shape[0] else NULL
+        for i in range(order.shape[0] if keep else 0):
+            self.keep(space, cells[order[i] // each, order[i] % each])
+        cdef double *f = <double *>malloc((min(order.shape[0], self.most) + 1) * k * sizeof(double))
         cdef core.rk_block block
         cdef core.rk_products wanted
+        cdef bint is_kept
         cdef int status = f == NULL
         with nogil:
             while at < order.shape[0] and not status:
@@ -214,10 +257,14 @@ cdef class CellKernel:
                        and cells[order[at + count] // each, order[at + count] % each] == c):
                     count += 1
                 n = self.starts[c + 1] - self.starts[c]
-                if n and c != gathered:
+                is_kept = keep and self.kept[c * space.size].n
+                if n and c != gathered and not is_kept:
                     status, gathered = space.gather(&self.members[self.starts[c]], n), c
                 for s in range(space.size):
                     d, space.X[s] = space.leaves[s].packed.d, space.leaves[s].asked
+                    if d:
+                        space.nodes[s].centers = (
+                            self.kept + c * space.size + s if is_kept else &space.leaves[s].packed)
                     for i in range(count if d else 0):
                         memcpy(space.leaves[s].asked + i * d,
                                space.leaves[s].queries + order[at + i] // each * d,
