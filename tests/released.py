@@ -38,6 +38,7 @@ MODULES += [suffix for suffix in (".torch", ".jax") if suffix not in ABSENT]
 UNLISTED = {"": ["__version__"], ".sklearn": ["PairwiseKernel"], ".cython_api": ["get_include"]}
 #: Only the library makes these, from its private objects.
 NO_CONSTRUCTOR = (rf.Factorization, rf.GaussianProcess, rf.RegPath, rf.State, theory.MercerSpectrum)
+NO_CONSTRUCTOR += (rf.LocalModel, rf.LocalProcess)
 
 
 def public(value):

@@ -62,6 +62,14 @@ def process(t, **options):
     return rf.fit_gp(t(X), t(Y), KERNEL, noise=0.1, learn=False, **options)
 
 
+def local(t):
+    return rf.fit_local(t(X), t(Y), KERNEL, cell_size=2, **REG)
+
+
+def local_process(t):
+    return process(t, method="local")
+
+
 def factor(t):
     return pickle.loads(pickle.dumps(rf.factorize(t(X), KERNEL, noise=0.1).extended(Z)))
 
@@ -145,6 +153,11 @@ CASES = {
     ],
     "fit_gp": [lambda a, b: process(a, n_units=3).updated(b(Z), b(W)).predict(b(X))],
     **queried(process, "GaussianProcess", "predict", "std", "covariance"),
+    "fit_local": [lambda a, b: rf.certify(rf.compress(local(a), 1), b(X), b(Y)).objective],
+    **queried(local, "LocalModel", "predict", "predict_gradient", "feature_importances"),
+    **queried(local_process, "LocalProcess", "predict", "std", "covariance"),
+    "LocalProcess.sample": [lambda a, b: local_process(a).sample(b(Z), 2)],
+    "LocalProcess.updated": [lambda a, b: local_process(a).updated(b(Z), b(W)).predict(b(X))],
     "GaussianProcess.sample": [lambda a, b: process(a).sample(b(Z), 2)],
     "GaussianProcess.updated": [
         lambda a, b: process(a).updated(b(Z), W).model,
@@ -206,6 +219,7 @@ ALONE = {
     "theory.lipschitz_bound",
     # Only the library calls these constructors.
     "GaussianProcess.__init__",
+    "LocalProcess.__init__",
     "theory.MercerSpectrum.__init__",
 }
 #: Parameters that hold columns, or a model that has names for them.

@@ -437,7 +437,7 @@ def test_dask_rows(rng):
     options = {"n_units": 8, "tol": 0.05, "noise": rng.uniform(0.01, 0.02, 200)}
     found, expected = rf.fit_gp(*lazy, **options), rf.fit_gp(X, y, **options)
     assert_allclose(found.std(X), expected.std(X), rtol=1e-4)
-    with pytest.raises(TypeError, match="fit_gp without n_units"):
+    with pytest.raises(TypeError, match="an exact fit_gp"):
         rf.fit_gp(*lazy)
 
 
@@ -482,5 +482,5 @@ def test_bad_updates_and_too_many_rows(rng):
         gp.updated([[4]], [[1, 2]], noise=1)
     with pytest.raises(ValueError, match="X_more has 2 features"):
         gp.updated([[4, 5]], [1], noise=1)
-    with rf.config_context(max_memory=1e7), pytest.raises(MemoryError, match="Pass n_units"):
+    with rf.config_context(max_memory=1e7), pytest.raises(MemoryError, match='Pass method="local"'):
         rf.fit_gp(*wave(rng, 3000))

@@ -14,7 +14,7 @@ from .._data import Monitor, Problem, Settings, Trend
 from .._data.rows import fixed_sample
 from .._data.validation import as_problem
 from .._local.fit import solve_local
-from .._local.rows import all_records, is_local, plan_for
+from .._local.planning import all_records, is_local, plan_for, select_locally
 from .._model import FitInfo, KernelModel, LocalModel, Model
 from .._model.model import importances
 from .._model.one_vs_one import pair_matrix, worst_margins
@@ -28,7 +28,7 @@ from .._selection.judge import Candidate
 from .._selection.leave_one_out import LeftOut, left_out_of_model
 from .._selection.probabilities import calibrated
 from .._selection.records import Records, draw_records, has_labels
-from .._selection.search import TUNING_TIME_SHARE, select_for_cells, select_model
+from .._selection.search import TUNING_TIME_SHARE, select_model
 from .._selection.trials import Request, SearchLog
 from ..kernels import Gaussian, Kernel
 from ..losses import Logistic, Loss, Quantile, Softmax
@@ -199,12 +199,11 @@ class _EstimatorFit:
         request = Request.of(
             problem, recipe.kernel, reg, n_units=n_units, matrix=not learns, own_regs=own_regs
         )
-        log = SearchLog(Clock(TUNING_TIME_SHARE * recipe.clock.left))
         if self._records is None:
+            log = SearchLog(Clock(TUNING_TIME_SHARE * recipe.clock.left))
             choice = select_model(problem, request, self._rng, log, self._groups)
         else:
-            choice = select_for_cells(self._records, request, self._rng, log)
-            recipe.clock.cut_short |= log.clock.cut_short
+            choice = select_locally(self._records, request, self._rng, recipe.clock)
         best, freedom, self._sample = choice
         # If the fit goes on to learn the kernel, it must choose reg again to suit that kernel.
         return Candidate(best.kernel, "auto" if learns and reg is None else best.reg, freedom)

@@ -38,7 +38,7 @@ def fit_exact(
     max_time: float | None = None,
     random_state: Any = 0,
     callback: Callable[[State], Any] | None = None,
-    progress: bool | str = "auto",
+    progress: bool | str = False,
 ) -> KernelModel:
     """Minimise ``E(f) = sum_i p_i V(f(x_i) + b, y_i) + reg |f|^2`` over the whole RKHS.
 

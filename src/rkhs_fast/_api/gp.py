@@ -16,12 +16,11 @@ from .._gp.factorization import as_noise
 from .._gp.process import GaussianProcess
 from .._gp.variational import require_noise
 from .._linalg.cholesky import Triangle
+from .._local.planning import METHODS, default_method, is_local
 from .._local.process import fit_local_process, weights_and_reg
-from .._local.rows import METHODS, is_local
 from .._native.types import Array
 from .._runtime import memory
 from .._runtime.alerts import ConvergenceWarning, warn
-from .._runtime.arrays import is_lazy
 from .._runtime.blas_limit import serial_blas
 from .._runtime.progress import Progress
 from .._runtime.scalars import as_choice, as_count, as_flag, as_generator, as_number
@@ -70,7 +69,7 @@ def fit_gp(
         Whether to learn the kernel's parameters. A kernel that has no amplitude then gains one.
     method : "auto", "exact" or "local"
         "local" gives a :class:`LocalProcess`, in time and memory that are linear in the rows.
-        Without ``kernel`` and ``n_units``, "auto" is "local" from 10000 rows on, and for Dask.
+        Without ``kernel`` and ``n_units``, "auto" is "local" from 10000 rows on.
     n_units : int, optional
         Approximate by this many centres, which move to maximise Titsias's bound on the likelihood.
         A step takes O(m n^2) time and O(n^2) memory, where an exact one takes O(m^3) and O(m^2).
@@ -128,7 +127,7 @@ def fit_gp(
     if method == "local" and n_units:
         raise ValueError('n_units and method="local" are two ways to approximate; pass only one')
     if method == "auto":
-        method = "exact" if given or n_units else "local" if is_lazy(X) else "auto"
+        method = "exact" if given or n_units else default_method(X)
     problem, known = _as_problem(X, y, kernel, noise, intercept, n_units, method)
     local = is_local(method, problem.rows.shape[0])
     settings = Settings(rng, Monitor(problem), tol, max_iter)

@@ -5,14 +5,12 @@ from typing import Any
 from .._data import Monitor, Settings
 from .._data.validation import as_problem
 from .._local.fit import solve_local
-from .._local.rows import all_records, plan_for
+from .._local.planning import all_records, plan_for, select_locally
 from .._model import LocalModel
 from .._runtime.blas_limit import serial_blas
-from .._runtime.clock import Clock
 from .._runtime.progress import Progress
 from .._runtime.scalars import as_choice, as_count, as_generator
-from .._selection.search import TUNING_TIME_SHARE, select_for_cells
-from .._selection.trials import Request, SearchLog
+from .._selection.trials import Request
 from ..kernels import Kernel
 from ..losses import Loss
 from .outputs import as_regs, one_reg
@@ -79,6 +77,7 @@ def fit_local(
 
     Examples
     --------
+    >>> import numpy as np
     >>> import rkhs_fast as rf
     >>> X = np.random.default_rng(0).uniform(0, 100, (20000, 2))
     >>> y = np.sin(X[:, 0]) * np.cos(X[:, 1])
@@ -96,9 +95,7 @@ def fit_local(
         records = all_records(problem, kernel, clock, rng)
         if chosen is None:
             request = Request.of(problem, kernel, None, own_regs=False)
-            log = SearchLog(Clock(TUNING_TIME_SHARE * clock.left))
-            chosen = select_for_cells(records, request, rng, log).tuning.reg
-            clock.cut_short |= log.clock.cut_short
+            chosen = select_locally(records, request, rng, clock).tuning.reg
         settings = Settings(rng, Monitor(problem), clock=clock)
         return solve_local(problem, records, chosen, plan_for(problem, *sizes), settings)[0]
 

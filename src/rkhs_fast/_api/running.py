@@ -32,7 +32,7 @@ class Controls(NamedTuple):
     max_iter: Any = None
     random_state: Any = 0
     callback: Any = None
-    progress: Any = "auto"
+    progress: Any = False
 
 
 _DEFAULTS = Controls()

@@ -32,7 +32,7 @@ def tune(
     groups: Any = None,
     max_time: float | None = None,
     random_state: Any = 0,
-    progress: bool | str = "auto",
+    progress: bool | str = False,
 ) -> Tuning:
     """Choose a kernel and ``reg`` by the loss on left-out rows.
 

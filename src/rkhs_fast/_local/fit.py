@@ -84,6 +84,11 @@ class LocalPlan(NamedTuple):
     n_units: int | None = None
     cell_size: int | None = None
     solver: CellSolver = solve_in_threads
+    #: Whether the model is only a trial, which is not fitted again at a larger size.
+    trial: bool = False
+
+
+QUICK_PLAN = LocalPlan(cell_size=_CELL_SIZES[0], trial=True)
 
 
 class _Attempt(NamedTuple):
@@ -111,9 +116,11 @@ def solve_local(
     held, clock = held_out(points, settings.rng), settings.clock
     cells = Partitioner(problem.kernel, problem.kernel._own(points.X, FLOAT64), settings.rng)
 
-    def fitted(n_units: int, size: int | None, held: Array, rounds: int = 0) -> _Attempt:
+    def fitted(
+        n_units: int, size: int | None, held: Array, steps: Sequence[float] = ()
+    ) -> _Attempt:
         fit = _LocalFit(problem, records, points, regs, cells, n_units, plan.solver, settings, held)
-        return fit.best_attempt([size] if size else _CELL_SIZES, rounds)
+        return fit.best_attempt([size] if size else _CELL_SIZES, steps)
 
     n_units, more = (plan.n_units or _unit_count(problem, records, most) for most in _UNIT_COUNTS)
     best = fitted(n_units, plan.cell_size, held)
@@ -122,6 +129,8 @@ def solve_local(
         few = records.thinned(SAMPLE_ROWS, settings.rng)
         f = model.predict(few.X).reshape(few.y.shape)
         return model, LeftOut(few, f, cell_variances(model, few.X))
+    if plan.trial:
+        return best.fit.model(best, best.verdict.shares, reg), best.verdict.left
     if more > n_units and best.fit.gain_of(best) < _MIN_GAIN_OF_CELLS and not clock.is_up():
         found = fitted(more, best.size, held)
         if not (clock.is_up() or best.fit.gain_of(best, over=found)):
@@ -130,7 +139,7 @@ def solve_local(
     shares, left, _ = best.verdict
     # The coarse model has not seen the probes. If they are many, the fit is repeated with them.
     if points.p[held].sum() > 2 * HELD_SHARE and not clock.is_up():
-        found = fitted(n_units, best.size, np.zeros_like(held), best.fit.rounds)
+        found = fitted(n_units, best.size, np.zeros_like(held), best.fit.steps)
         best = best if clock.is_up() else found
     return best.fit.model(best, shares, reg), left
 
@@ -173,13 +182,13 @@ class _LocalFit:
         self._base, self._diagonal = self._coarse._values(X), problem.kernel._diagonal(X)[:, None]
         #: The local part at each point, about which the loss is replaced by a parabola.
         self._local = np.zeros_like(self._base)
-        #: The number of rounds of reweighting that have led there.
-        self.rounds = 0
+        #: The length of the step in each round of reweighting that has led there.
+        self.steps: list[float] = []
 
-    def best_attempt(self, sizes: Sequence[int], rounds: int) -> _Attempt:
-        """Cells of the best size. Without probes to judge them, `rounds` of reweighting are run."""
+    def best_attempt(self, sizes: Sequence[int], steps: Sequence[float]) -> _Attempt:
+        """Cells of the best size. Without probes to judge them, reweighting takes these steps."""
         before, last = self._clock.left, None
-        best = self._attempt(sizes[0], rounds)
+        best = self._attempt(sizes[0], steps)
         for size in sizes[1:] if self._probes else ():
             costly = len(self._points.p) > _FEW_POINTS
             if len(best.layout.cells) == 1 or (
@@ -189,7 +198,7 @@ class _LocalFit:
             if _GROWTH_COST * (before - self._clock.left) > self._clock.left:
                 self._clock.cut_short = True
                 break
-            before, found = self._clock.left, self._attempt(size, rounds)
+            before, found = self._clock.left, self._attempt(size, steps)
             if self._clock.is_up() or self.gain_of(best, over=found):
                 break
             last, best = best, found
@@ -205,33 +214,35 @@ class _LocalFit:
             probes.losses_at_points(self._base[probes.points]), attempt.verdict.losses
         )
 
-    def _attempt(self, size: int, rounds: int) -> _Attempt:
+    def _attempt(self, size: int, steps: Sequence[float]) -> _Attempt:
         progress.current().stage(f"cells of size {size}")
         layout = self._partitioner.layout(size, self._held)
         if not self._problem.loss._quadratic:
-            self._reweight(layout, _MAX_ROUNDS if self._probes else rounds)
+            self._reweight(layout, steps)
         weights, noise, local, variances = self._solved(layout, with_probes=True)
         if (probes := self._probes) is None:
             return _Attempt(self, size, layout, weights, noise, None)
         verdict = probes.judged(self._base[probes.points], local, variances, self._regs)
         return _Attempt(self, size, layout, weights, noise, verdict)
 
-    def _reweight(self, layout: Layout, rounds: int) -> None:
+    def _reweight(self, layout: Layout, steps: Sequence[float]) -> None:
         """Move the local part by rounds of reweighting, which the probes do not take part in."""
         blend, probes = layout.anchors.blend(self._partitioner.images), self._probes
-        for _ in range(rounds):
+        for turn in range(len(steps) if probes is None else _MAX_ROUNDS):
             weights = self._solved(layout, with_probes=False)[0]
             if self._clock.is_up():
                 return
-            local = blended(blend.shares, layout.cells.values(layout.cells.points, blend, weights))
-            if probes is not None:
-                old, new = (
-                    probes.losses_at_points((self._base + part)[probes.points])
-                    for part in (self._local, local)
-                )
-                if probes.gain(old, new) < _MIN_GAIN_PER_ROUND:
+            values = layout.cells.values(layout.cells.points, blend, weights)
+            change = blended(blend.shares, values) - self._local
+            if probes is None:
+                step = steps[turn]
+            else:
+                at = probes.points
+                step, gain = probes.best_step(self._base[at] + self._local[at], change[at])
+                if gain < _MIN_GAIN_PER_ROUND:
                     return
-            self._local, self.rounds = local, self.rounds + 1
+            self._local = self._local + step * change
+            self.steps.append(step)
 
     def _solved(self, layout: Layout, *, with_probes: bool) -> tuple[Array, ...]:
         """The cells' weights and noise, and their predictions and variances at the probes."""

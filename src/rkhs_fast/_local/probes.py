@@ -25,6 +25,8 @@ _MAX_PROBES = 4096
 _MAX_HELD_SHARE = 1 / 4
 #: The local part's share is chosen among these.
 _SHARES = np.linspace(0, 1, 21)
+#: A parabola that lies above the loss gives too short a step, so these multiples are tried.
+_STEP_LENGTHS = 1.0, 2.0, 4.0
 #: Losses above this quantile may be those of outliers.
 _ORDINARY_LEVEL = 0.99
 
@@ -87,6 +89,12 @@ class Probes:
             sizes = np.minimum(old, quantiles(old, p, _ORDINARY_LEVEL)) - old.min(axis=0)
         sure = [1 - 1 / max(self._z_score(own), 1) for own in (old - new).T]
         return abs(float((sure * (p @ (old - new)) / np.maximum(p @ sizes, 1e-300)).max()))
+
+    def best_step(self, f: Array, change: Array) -> tuple[float, float]:
+        """The best multiple of a change in the probes' predictions f, and its `gain`."""
+        losses = {step: self.losses_at_points(f + step * change) for step in _STEP_LENGTHS}
+        best = min(losses, key=lambda step: (self._records.p @ losses[step]).sum())
+        return best, self.gain(self.losses_at_points(f), losses[best])
 
     def losses(self, f: Array) -> Array:
         """The loss of each record at the predictions f."""

@@ -35,7 +35,7 @@ from .._selection.process import ProcessOptions, select_for_local_process
 from .._selection.records import Records
 from ..kernels._scaling import amplified
 from .fit import LocalPlan, solve_local
-from .rows import all_records, plan_for
+from .planning import all_records, plan_for
 
 #: The log likelihood is summed over blocks of this many neighbours.
 _BLOCK_ROWS = 128

@@ -4,17 +4,19 @@
 which kernels are learned.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .._data import Monitor, Settings, Trend
+from .._data import Monitor, Problem, Settings, Trend
 from .._data.loss_floor import best_shift
 from .._data.outliers import clipping_for
 from .._data.validation import as_problem
 from .._linalg.statistics import quantiles, robust_deviations
-from .._model import KernelModel
+from .._model import KernelModel, Model
 from .._native.types import Array
+from .._runtime.clock import Clock
 from .._solvers.exact.solve import solve_exact
 from .._solvers.reg_grid import MAX_REG
 from ..kernels import Kernel
@@ -33,22 +35,29 @@ _TOLERANCE = 1e-3
 #: Below this ratio of noise to signal (an SVM's C = 5000), these losses' solvers are very slow.
 MIN_NOISE_RATIO = 1e-4
 
+QuickFit = Callable[[Problem, Clock], Model]
+
 
 class FoldJudge(Judge):
-    """Judges candidates by fitting them to each fold. Their regs are those for all the data."""
+    """Judges candidates by fitting them to each fold. Their regs are those for all the data.
 
-    def __init__(self, sample: Records, loss: Loss, trend: Trend, log: SearchLog) -> None:
+    The fits are exact. A quicker `fit` allows a sample so large that one fold is enough.
+    """
+
+    def __init__(
+        self, sample: Records, loss: Loss, trend: Trend, log: SearchLog, fit: QuickFit | None = None
+    ) -> None:
         ratios = reg_ratios(sample, loss)
         min_reg = MIN_NOISE_RATIO * sample.share / sample.counts.sum()
         super().__init__(sample, (min_reg * ratios, MAX_REG * ratios), log)
-        self._loss, self._trend = loss, trend
+        self._loss, self._trend, self._fit = loss, trend, fit
         #: The last model of each fold and set of outputs, from which the next fit starts.
         self._previous: dict[tuple[int, bytes], KernelModel] = {}
         self._found: dict[tuple[Kernel, float, bytes], Array] = {}
         # Each output's loss is divided by its usual size, so that all the outputs count equally.
         spreads = robust_deviations(sample.y, sample.p) if loss._robust else 1.0
         self._sizes = np.where(spreads > 0, ratios * spreads * spreads, 1.0)
-        self._sample, self._held = sample, _held_shares(sample, loss)
+        self._sample, self._held = sample, _held_shares(sample, loss)[:, : 1 if fit else None]
         # There is one judged row for each record and each fold that holds some of it out.
         self._records, self._fold = np.nonzero(self._held)
         self.rows = sample.take(self._records if len(self._records) else np.arange(1))
@@ -66,16 +75,22 @@ class FoldJudge(Judge):
             problem = as_problem(sample.X, y, kernel, reg=own, sample_weight=mass, **options)
             if (clipping := clipping_for(problem)) is not None:
                 problem = clipping.around(problem)
-            # The public fits would warn if they stopped short. Here such a fit is judged as it is.
-            monitor = Monitor(problem, clock=self._log.clock)
-            settings = Settings(np.random.default_rng(0), monitor, tol=_TOLERANCE)
-            previous = self._previous.get(key := (fold, outputs.tobytes()))
-            start = None if previous is None else problem.start_from(previous)
-            self._previous[key] = model = problem.model(solve_exact(problem, settings, start=start))
+            if self._fit is None:
+                model: Model = self._exact_fit(problem, (fold, outputs.tobytes()))
+            else:
+                model = self._fit(problem, self._log.clock)
             self._log.clock.check()
             rows = np.flatnonzero(self._fold == fold)
             f[rows] = model.predict(self.rows.X[rows])
         return f
+
+    def _exact_fit(self, problem: Problem, key: tuple[int, bytes]) -> KernelModel:
+        """The public fits would warn if they stopped short. Here such a fit is judged as it is."""
+        monitor = Monitor(problem, clock=self._log.clock)
+        settings = Settings(np.random.default_rng(0), monitor, tol=_TOLERANCE)
+        start = problem.start_from(self._previous[key]) if key in self._previous else None
+        self._previous[key] = problem.model(solve_exact(problem, settings, start=start))
+        return self._previous[key]
 
     def _score(self, kernel: Kernel, reg: Any) -> Score:
         (_, y, p, *_), regs = self.rows, np.broadcast_to(reg, self.rows.y.shape[1])

@@ -248,7 +248,7 @@ class Forms:
         # likelihood without end, so the judge has a veto.
         single = max(found, key=criterion)
         doubted = single is not start and not self._points.labels
-        if doubted and judge.beats(self.candidate(start), self.candidate(single), 0):
+        if doubted and judge.beats(self.candidate(start), self.candidate(single)):
             single, found = start, [start]
         may_be_nonsmooth = (
             criterion(single) < criterion(start) + 5 * _MIN_GAIN_PER_TARGET * likelihood.n_targets

@@ -30,7 +30,7 @@ from .trials import SearchLog, Trial
 #: best of several kernels is taken.
 PARAMETER_COST = 2.0
 #: Up to this many points form a single block, whose left-out errors are exact.
-_MAX_SINGLE_BLOCK = 700
+MAX_SINGLE_BLOCK = 700
 #: About this many points of a larger sample are judged, or a third of them if that is more.
 _JUDGED_POINTS = 4000
 #: A kernel's length scales are adjusted by powers of this factor.
@@ -203,7 +203,7 @@ class SquareJudge(Judge):
     The sample's y has been centred, and divided by `units`. The outputs count equally, or if `summed`, their
     square errors are added as in the objective. Classes are judged by their log loss after
     calibration. With `all_rows`, every row of a large sample is judged. The trials go to the log if
-    `recorded`.
+    `recorded`. With `own_trends`, each of several blocks fits the trend by itself.
     """
 
     def __init__(
@@ -218,21 +218,21 @@ class SquareJudge(Judge):
         summed: bool = False,
         all_rows: bool = False,
         block_rows: int = MAX_BLOCK_ROWS,
+        own_trends: bool = True,
         recorded: bool = False,
     ) -> None:
         super().__init__(sample, (min_reg, MAX_REG), log)
         self._units, self._summed, self._recorded = units, summed, recorded
         self._calibration: Calibration | None = None
         self.rows, points = sample, sample.merged()
-        whole = len(points.p) <= _MAX_SINGLE_BLOCK or sample.grouped
+        whole = len(points.p) <= MAX_SINGLE_BLOCK or sample.grouped
         size = len(points.p) if whole else block_rows
         count = max(_JUDGED_POINTS, len(points.p) // 3)
         blocks = some_blocks(points, near, size, len(points.p) if all_rows else count)
         if len(chosen := np.sort(np.concatenate(blocks))) < len(points.p):
             self.rows = sample.take(np.flatnonzero(np.isin(sample.point, chosen)))
             points, blocks = self.rows.merged(), [chosen.searchsorted(block) for block in blocks]
-        # A constant for each block would itself follow a smooth signal, and pass for one constant.
-        trend = trend if whole else NO_TREND
+        trend = trend if whole or own_trends else NO_TREND
         self._points, self._blocks = points, Neighbourhoods(points, blocks, trend)
 
     def explains_little(self, candidate: Candidate) -> bool:

@@ -38,8 +38,8 @@ from .cross_validation import (
     ignores_outliers,
     reg_ratios,
 )
-from .forms import PATCHES, Forms, Survey
-from .judge import Candidate, Judge, SquareJudge
+from .forms import PATCHES, Forms, Stage, Survey
+from .judge import MAX_SINGLE_BLOCK, Candidate, Judge, SquareJudge
 from .learner import NOISE_RATIOS, KernelLearner
 from .leave_one_out import MAX_BLOCK_ROWS, mean_diagonal
 from .likelihood import Hypothesis
@@ -59,6 +59,8 @@ _MAX_GROUPED_ROWS = 1500
 _ROWS_PER_SECOND = 10_000
 #: A kernel for a local model is judged in blocks of this many rows, which are like its cells.
 _CELL_ROWS = 256
+#: Under a loss other than the square, its reg is judged on these patches.
+_FOLD_PATCHES = Stage(1024, 6144)
 #: Up to this many rows or units, one matrix decomposition is used to try every reg.
 _PATH_ORDER = 400
 
@@ -174,6 +176,9 @@ class _KernelSearch:
     ) -> None:
         self._original, self._request, self._rng, self._log = sample, request, rng, log
         self._survey = survey
+        #: Whether the sample is so small a part of the rows that a signal or a feature which it
+        #: cannot prove may well matter in all of them.
+        self._surveyed = bool(survey and survey.start)
         loss = request.loss
         self._robust = ignores_outliers(sample, loss)
         #: Whether the outputs' errors are summed in their own units, rather than counted equally.
@@ -218,7 +223,7 @@ class _KernelSearch:
     def any_kernel(self) -> tuple[list[Candidate], SquareJudge]:
         """Search all the forms of kernel. Returns the finalists, best first, and their judge."""
         forms, request, sample = self._forms(), self._request, self._sample
-        dense, surveyed = is_dense(sample.X), bool(self._survey and self._survey.start)
+        dense = is_dense(sample.X)
         default = Candidate(
             Matern(2 * forms.radius), self._fixed_reg or NOISE_RATIOS[0] * self._mean_mass
         )
@@ -240,12 +245,11 @@ class _KernelSearch:
         others = forms.other_forms(
             matern, judge, smooth=request.n_units is not None, matrix=request.matrix
         )
-        best, runner_up = comparison.best_two(matern, best, others, proof=surveyed)
+        best, runner_up = comparison.best_two(matern, best, others, proof=self._surveyed)
         self._propose(best, judge)
 
         best = comparison.refined(best)
-        # A feature that is idle in a small part of the rows may well matter in all of them.
-        if dense and not surveyed:
+        if dense and not self._surveyed:
             best = judge.without_idle(functools.partial(learner.idle_features, materns[-1]), best)
         return self._finalists(best, runner_up, default._replace(reg=MAX_REG), judge), judge
 
@@ -283,8 +287,12 @@ class _KernelSearch:
             elif own_regs:
                 self._keep(judge.with_own_regs(best), judge)
         elif request.reg is None or np.all(request.reg):
-            few = sample.thinned(MAX_FOLD_ROWS, self._rng)
-            folds = FoldJudge(few, request.loss, request.trend, self._log)
+            if fit := request.quick_fit if self._survey else None:
+                few = patches(sample, best.kernel, *_FOLD_PATCHES).thinned(SAMPLE_ROWS, self._rng)
+                finalists = finalists[-1:] if np.max(best.reg) >= MAX_REG else finalists[:1]
+            else:
+                few = sample.thinned(MAX_FOLD_ROWS, self._rng)
+            folds = FoldJudge(few, request.loss, request.trend, self._log, fit)
             starts = [self._with_reg_for_loss(each, judge) for each in finalists]
             if isinstance(request.loss, Quantile) and request.kernel is None and is_dense(sample.X):
                 starts[1:] = [starts[-1]._replace(kernel=self._kernel_for_slopes())]
@@ -294,7 +302,8 @@ class _KernelSearch:
                 judged.append(folds.with_own_regs(found) if own_regs else found)
                 best = min(judged, key=folds.loss)
                 self._keep(best, folds)
-            if request.reg is None and not folds.beats(best, constant := folds.constant(best)):
+            doubted = request.reg is None and not self._surveyed
+            if doubted and not folds.beats(best, constant := folds.constant(best)):
                 self._keep(constant, folds)
 
     def result(self) -> tuple[Candidate, float]:
@@ -322,12 +331,12 @@ class _KernelSearch:
         self, best: Candidate, runner_up: Candidate, constant: Candidate, judge: SquareJudge
     ) -> list[Candidate]:
         """The best two, unless a constant does as well, or a few units need a wider kernel."""
-        if (
-            self._fixed_reg is None
-            and judge.explains_little(best)
-            and not judge.beats(best, constant)
-        ):
-            return [constant, best]
+        if self._fixed_reg is None and not self._surveyed and judge.explains_little(best):
+            # A constant for each block would follow a smooth signal, which one constant cannot.
+            if len(self._sample.p) > MAX_SINGLE_BLOCK:
+                judge = self._square_judge(best.kernel, own_trends=False)
+            if not judge.beats(best, constant):
+                return [constant, best]
         n_units = self._request.n_units
         if n_units is not None and n_units < min(len(self._sample.p), _PATH_ORDER):
             return [self._widened(best, n_units)]
@@ -424,7 +433,9 @@ class _KernelSearch:
             self._survey,
         )
 
-    def _square_judge(self, near: Kernel, *, all_rows: bool = False) -> SquareJudge:
+    def _square_judge(
+        self, near: Kernel, *, all_rows: bool = False, own_trends: bool = True
+    ) -> SquareJudge:
         return SquareJudge(
             self._sample,
             near,
@@ -434,6 +445,7 @@ class _KernelSearch:
             units=self._units,
             summed=self._summed,
             all_rows=all_rows,
+            own_trends=own_trends and not self._survey,  # a cell has no trend of its own
             block_rows=_CELL_ROWS if self._survey else MAX_BLOCK_ROWS,
             recorded=self._request.loss._quadratic,
         )

@@ -62,6 +62,8 @@ class Request:
     matrix: bool = True
     #: Whether each output may have its own reg.
     own_regs: bool = True
+    #: For a local model, a `QuickFit` that stands for it under a loss other than the square.
+    quick_fit: Any = None
 
     @classmethod
     def of(cls, problem: Problem, kernel: Kernel | None, reg: Any, **options: Any) -> "Request":

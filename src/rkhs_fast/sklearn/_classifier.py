@@ -14,7 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from .._api.estimators import fit_classes, gives_log_odds
 from .._api.running import as_clock
-from .._local.rows import is_local
+from .._local.planning import is_local
 from .._model.one_vs_one import scores_from_pairs, worst_margins
 from .._native.types import Array, Points
 from .._runtime import threads

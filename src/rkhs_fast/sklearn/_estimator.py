@@ -11,7 +11,7 @@ from .._api.estimators import Fitted, Recipe
 from .._api.running import Controls
 from .._api.units import UnitOptions
 from .._data.trend import as_trend
-from .._local.rows import METHODS
+from .._local.planning import METHODS, default_method
 from .._model import LocalModel
 from .._native.types import Array
 from .._runtime.arrays import is_lazy
@@ -93,7 +93,7 @@ class KernelEstimator(Estimator):
             raise ValueError(f'method="local" does not take {", ".join(given)}')
         if method != "auto" or given or self.kernel is not None or self.n_units is not None:
             return "local" if method == "local" else "exact"
-        return "local" if is_lazy(X) else "auto"
+        return default_method(X)
 
     def _recipe(self, X: Any, clock: Clock) -> Recipe:
         """The parameters as a recipe. Call it after `_data`, which records the columns' names."""

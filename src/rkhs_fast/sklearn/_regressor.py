@@ -33,8 +33,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
         gives the mean, whose logarithm is ``model_``.
     method : "auto", "exact" or "local"
         "local" fits as :func:`rkhs_fast.fit_local` does, in time that is linear in the rows. "auto"
-        is "local" from 10000 rows on, and for a Dask collection. It is "exact" whenever ``kernel``,
-        ``solver``, ``max_norm``, ``tol`` or ``max_iter`` is given.
+        is "local" from 10000 rows on, unless ``kernel``, ``n_units``, ``solver``, ``max_norm``,
+        ``tol`` or ``max_iter`` is given.
     n_units : int, optional
         With a number, the model has only so many units, or with "local" its coarse model does. Time
         is then linear in the rows, and memory does not grow with them.

@@ -1,16 +1,22 @@
-"""Gathering the records and the plan of a local fit from a problem, in memory or on Dask."""
+"""What comes before a local fit: whether to make one, its records, its kernel and its plan."""
+
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from .._data import Problem, Rows
+from .._data import Monitor, Problem, Rows, Settings
+from .._model import LocalModel
 from .._native.types import Array
 from .._runtime import memory, progress
-from .._runtime.arrays import is_dense
+from .._runtime.arrays import is_dense, is_lazy
 from .._runtime.clock import Clock
 from .._runtime.deferred import imported
 from .._selection.records import Records, draw_records, has_labels
+from .._selection.search import TUNING_TIME_SHARE, Choice, select_for_cells
+from .._selection.trials import Request, SearchLog
 from ..kernels import Kernel
-from .fit import LocalPlan
+from .fit import QUICK_PLAN, LocalPlan, solve_local
 
 METHODS = "auto", "exact", "local"
 #: By default a fit that chooses its own kernel is local from this many rows on.
@@ -28,6 +34,16 @@ _COPIES = 6
 def is_local(method: str, m: int) -> bool:
     """Whether a fit of m rows is local. "auto" is only for a fit that chooses its own kernel."""
     return method == "local" or (method == "auto" and m >= _MIN_LOCAL_ROWS)
+
+
+def default_method(X: Any) -> str:
+    """What "auto" means for a fit that chooses its kernel. It stays "auto" for rows in memory.
+
+    Counting a Dask frame's rows would take a pass over them, so they are taken to be many.
+    """
+    if not is_lazy(X):
+        return "auto"
+    return "exact" if isinstance(m := X.shape[0], int) and m < _MIN_LOCAL_ROWS else "local"
 
 
 def all_records(
@@ -61,3 +77,19 @@ def plan_for(
     if isinstance(problem.rows, Rows):
         return plan
     return plan._replace(solver=imported("rkhs_fast._local.workers").solve_on_workers)
+
+
+def select_locally(
+    records: Records, request: Request, rng: np.random.Generator, clock: Clock
+) -> Choice:
+    """`select_for_cells`, in its share of the time left."""
+    log = SearchLog(Clock(TUNING_TIME_SHARE * clock.left))
+    choice = select_for_cells(records, replace(request, quick_fit=_quick_fit), rng, log)
+    clock.cut_short |= log.clock.cut_short
+    return choice
+
+
+def _quick_fit(problem: Problem, clock: Clock) -> LocalModel:
+    settings = Settings(np.random.default_rng(0), Monitor(problem), clock=clock)
+    records = all_records(problem, problem.kernel, Clock(), settings.rng)
+    return solve_local(problem, records, problem.reg, QUICK_PLAN, settings)[0]
