@@ -34,7 +34,7 @@ from ..losses import _short_form
 from .directions import trend_centers
 from .layout import Layout, Partitioner
 from .probes import HELD_SHARE, Probes, Verdict, held_out
-from .reweighting import working_targets
+from .reweighting import coarse_loss, working_targets
 
 #: The sizes of cell that are tried, in this order.
 _CELL_SIZES = 64, 128, 256
@@ -311,7 +311,7 @@ def _coarse_model(
     problem: Problem, kept: Records, centers: Points, regs: Array, settings: Settings
 ) -> KernelModel:
     """The model of these rows on these centres, with a column for each output."""
-    loss, n, k = problem.loss._stated, centers.shape[0], problem.k
+    loss, n, k = coarse_loss(problem.loss._stated), centers.shape[0], problem.k
     weights, intercept = np.zeros((n, k)), np.zeros(k)
     levels = np.unique(regs)
     for done, reg in enumerate(levels):

@@ -28,7 +28,7 @@ _SHARES = np.linspace(0, 1, 21)
 #: A parabola that lies above the loss gives too short a step, so these multiples are tried.
 _STEP_LENGTHS = 1.0, 2.0, 4.0
 #: Losses above this quantile may be those of outliers.
-_ORDINARY_LEVEL = 0.99
+_ORDINARY_LEVEL = 0.75
 
 
 def held_out(points: Records, rng: np.random.Generator) -> Array:

@@ -11,6 +11,7 @@ from .._data import Problem
 from .._linalg.statistics import group_means, quantiles
 from .._native.types import Array
 from .._selection.records import Records
+from ..losses import Loss
 
 #: A kink is rounded off over this share of the median residual.
 _KINK_WIDTH = 0.25
@@ -46,3 +47,8 @@ def working_targets(problem: Problem, records: Records, f: Array) -> tuple[Array
     slopes, curvatures = (group_means(records.point, records.p, a)[1] for a in (slopes, curvatures))
     curvatures = np.maximum(curvatures, _MIN_WEIGHT * curvatures.mean(axis=0) + 1e-100)
     return -slopes / curvatures, curvatures / 2
+
+
+def coarse_loss(loss: Loss) -> Loss:
+    """The loss of the coarse model. A hinge is rounded as in the cells, which saves many steps."""
+    return loss._smoothed(_KINK_WIDTH) if loss._kinked and loss._targets == "signs" else loss

@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 
 #: With progress="auto", a bar appears once a call has taken this many seconds.
 _DELAY = 2.0
+_FORMAT = "{desc}: {n} steps in {elapsed}{postfix}"
 
 _drawing = threading.RLock()
 _current: ContextVar["Progress | None"] = ContextVar("progress", default=None)
@@ -44,14 +45,14 @@ class Progress:
             as_choice(shown, "progress, if not True or False,", ["auto"])
         self._shown = shown if isinstance(shown, str) else as_flag(shown, "progress")
         self._start, self._steps = time.time(), 0
-        self._stage = self._figures = ""
+        self._stage, self._figures = "fitting", ""
         self._bar: Any = None
         self._token: Token[Progress | None] | None = None
 
     def stage(self, name: str) -> None:
         """Name the part of the work that begins now."""
         self._stage, self._figures = name, ""
-        self.draw()
+        self.draw(at_once=True)
 
     def step(self, **figures: float) -> None:
         """Count a step, and show any figures beside the bar."""
@@ -61,7 +62,7 @@ class Progress:
                 self._figures = ", ".join(f"{name}={value:.6g}" for name, value in figures.items())
             self.draw()
 
-    def draw(self, share: float | None = None) -> None:
+    def draw(self, share: float | None = None, *, at_once: bool = False) -> None:
         """Bring the bar up to date. `share` is the part of the present pass that is done."""
         if not self._shown or (self._shown == "auto" and time.time() < self._start + _DELAY):
             return
@@ -70,10 +71,10 @@ class Progress:
                 if self._shown == "auto" and not _is_watched():
                     self._shown = False
                     return
-                self._bar = _new_bar(lasting=self._shown is True)
+                self._bar = _new_bar(self._stage, lasting=self._shown is True)
                 self._bar.start_t = self._start
             parts = self._figures, "" if share is None else f"{share:.0%} of this pass"
-            self._bar.set_description_str(self._stage, refresh=False)
+            self._bar.set_description_str(self._stage, refresh=at_once)
             self._bar.set_postfix_str(", ".join(filter(None, parts)), refresh=False)
             self._bar.update(self._steps - self._bar.n)
 
@@ -118,8 +119,8 @@ def _is_watched() -> bool:
     return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
 
 
-def _new_bar(*, lasting: bool) -> Any:
+def _new_bar(stage: str, *, lasting: bool) -> Any:
     # Without a monitor, tqdm starts no thread of its own.
     kind: Any = type("Bar", (imported("tqdm.auto").tqdm,), {"monitor_interval": 0})
     kind.set_lock(_drawing)
-    return kind(leave=lasting, miniters=0)
+    return kind(desc=stage, leave=lasting, miniters=0, bar_format=_FORMAT)

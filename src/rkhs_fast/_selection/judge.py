@@ -200,10 +200,10 @@ def optimism(freedom: float, n: int, k: int = 1) -> float:
 class SquareJudge(Judge):
     """Judges square-loss fits in closed form, in blocks of neighbours under the kernel `near`.
 
-    The sample's y has been centred, and divided by `units`. The outputs count equally, or if `summed`, their
-    square errors are added as in the objective. Classes are judged by their log loss after
-    calibration. With `all_rows`, every row of a large sample is judged. The trials go to the log if
-    `recorded`. With `own_trends`, each of several blocks fits the trend by itself.
+    The sample's y has been centred, and divided by `units`. The outputs count equally, or if
+    `summed`, their square errors are added as in the objective. Classes are judged by their log
+    loss after calibration. With `all_rows`, every row of a large sample is judged. The trials go to
+    the log if `recorded`. With `own_trends`, each of several blocks fits the trend by itself.
     """
 
     def __init__(
