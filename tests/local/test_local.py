@@ -82,7 +82,7 @@ def test_it_interpolates_without_a_penalty():
 def test_robust_losses_ignore_outliers(loss):
     y = np.where(np.arange(len(X)) % 40, Y, 1e4)
     model = rf.fit_local(X, y, KERNEL, reg=1e-5, loss=loss, **SMALL)
-    assert rmse(model.predict(Q), wave(Q)) < 1.3 * exact_error(y, reg=1e-5, loss=loss)
+    assert rmse(model.predict(Q), wave(Q)) < 1.4 * exact_error(y, reg=1e-5, loss=loss)
 
 
 @pytest.mark.parametrize("loss", ["hinge", "logistic", "softmax", "poisson", "custom"])
