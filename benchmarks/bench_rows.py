@@ -57,6 +57,10 @@ class Units(_Cost):
     params = _tracked(GROUPS["units"])
 
 
+class Local(_Cost):
+    params = _tracked(GROUPS["local"])
+
+
 class Learned(_Cost):
     params = _tracked(GROUPS["learned"])
 
@@ -94,6 +98,10 @@ class Rmse(_Score):
 
 class Accuracy(_Score):
     params = _scored(unit := "accuracy")
+
+
+class LogLoss(_Score):
+    params = _scored(unit := "log loss")
 
 
 class Tightness(_Score):

@@ -51,3 +51,14 @@ def load(name, seed=0, raw=False):
 def _standardised(values, train):
     values = values.astype(np.float64)
     return (values - values[train].mean(axis=0)) / values[train].std(axis=0)
+
+
+def elevations(m):
+    """X, y, X_test, y_test: m and 5000 points of matplotlib's Jacksboro fault grid, in metres."""
+    from matplotlib import cbook
+
+    heights = cbook.get_sample_data("jacksboro_fault_dem.npz")["elevation"].astype(np.float64)
+    X = np.indices(heights.shape).reshape(2, -1).T[:, ::-1] * [74.5, 92.6]
+    order = np.random.default_rng(0).permutation(heights.size)
+    train, test, y = order[:m], order[-5000:], heights.ravel()
+    return X[train], y[train], X[test], y[test]

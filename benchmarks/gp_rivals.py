@@ -1,4 +1,4 @@
-"""Other libraries' Gaussian processes, in float64, with a Matérn 5/2 and a scale per feature.
+"""Other libraries' Gaussian processes, in float64, by default a Matérn 5/2 with ARD.
 
 Parameters and gradients are in the logarithms of the scales, the amplitude and the noise.
 """
@@ -101,3 +101,14 @@ def sgpr(X, y, start, centers, steps):
     evaluate, parameters = _sgpr(X, y, start, centers)
     adam = torch.optim.Adam(parameters, lr=0.1)
     return max(adam.step(evaluate) for _ in range(steps))
+
+
+def vecchia(X, y):
+    """The predict of GPBoost's Vecchia model, with its default neighbours and a Matérn 3/2."""
+    import gpboost
+
+    model = gpboost.GPModel(
+        gp_coords=X, cov_function="matern", cov_fct_shape=1.5, gp_approx="vecchia"
+    )
+    model.fit(y - y.mean())
+    return lambda rows: model.predict(gp_coords_pred=rows, predict_var=False)["mu"] + y.mean()

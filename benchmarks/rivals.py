@@ -122,3 +122,10 @@ def warm_up_sgpr():
     """Keeps PyTorch's imports and first calls out of a timing."""
     X, y, centers, _ = synthetic(50, 4, 2)
     sgpr(X, y, centers, steps=1)
+
+
+def boosted_trees(X, y, count=400):
+    """LightGBM with this many trees, and otherwise its defaults."""
+    import lightgbm
+
+    return lightgbm.LGBMRegressor(n_estimators=count, verbose=-1).fit(X, y)

@@ -15,7 +15,7 @@ from matplotlib.colors import Normalize
 
 from . import bounds, certify
 from ._gp.process import GaussianProcess
-from ._model import FitInfo, KernelModel, as_model
+from ._model import FitInfo, KernelModel, LocalModel, Model, as_model
 from ._model.model import check_same_names
 from ._native.types import Array
 from ._runtime import arrays, frames
@@ -204,7 +204,7 @@ def feature_importances(
 
 
 def fit(
-    model: KernelModel | GaussianProcess,
+    model: Model | GaussianProcess,
     X: Any = None,
     y: Any = None,
     *,
@@ -218,7 +218,7 @@ def fit(
 
     Parameters
     ----------
-    model : KernelModel or GaussianProcess
+    model : KernelModel, LocalModel or GaussianProcess
     X : array-like or sparse matrix of shape (m, 1) or (m, 2), optional
         Points to show. The plot covers them and the centres.
     y : array-like of shape (m,) or (m, k), optional
@@ -239,10 +239,11 @@ def fit(
     'f(x)'
     """
     gp, model = (model, model.model) if isinstance(model, GaussianProcess) else (None, model)
-    centers = _coordinates(as_model(model, "model").centers, "the model's centres")
+    plain = model.coarse if isinstance(model, LocalModel) else as_model(model, "model")
+    centers = _coordinates(model.centers, "the model's centres")
     if (d := centers.shape[1]) > 2:
         raise ValueError(f"only models of one or two features can be drawn, but this one has {d}")
-    if as_count(output, "output", at_least=0) >= (k := arrays.as_matrix(model.weights).shape[1]):
+    if as_count(output, "output", at_least=0) >= (k := np.size(plain.intercept)):
         raise ValueError(f"output must be below {k}, the model's number of outputs, got {output}")
     if X is None and y is not None:
         raise ValueError("y needs its X")
@@ -254,7 +255,7 @@ def fit(
             raise ValueError(f"y has {y.shape[1]} outputs, but the model has {k}")
         y = y[:, output].astype(np.float64)
     ticks = _ticks(np.vstack([centers, points]), _CURVE_POINTS if d == 1 else _MAP_POINTS)
-    ax = _axes(ax)
+    ax, centers = _axes(ax), centers if plain is model else centers[:0]  # cells have too many
     if d == 2:
         _draw_map(ax, model, output, ticks, centers, points, y)
     else:
@@ -323,7 +324,7 @@ def _rates(
 
 
 def _draw_curve(
-    ax: Axes, model: KernelModel, output: int, ticks: Array, centers: Array, X: Array, y: Any
+    ax: Axes, model: Model, output: int, ticks: Array, centers: Array, X: Array, y: Any
 ) -> Any:
     """Draw a model of one feature with its data and centres, and return the curve's colour."""
     if y is not None:
@@ -350,7 +351,7 @@ def _draw_bands(ax: Axes, gp: GaussianProcess, output: int, ticks: Array, color:
 
 
 def _draw_map(
-    ax: Axes, model: KernelModel, output: int, ticks: Array, centers: Array, X: Array, y: Any
+    ax: Axes, model: Model, output: int, ticks: Array, centers: Array, X: Array, y: Any
 ) -> None:
     grid = np.stack(np.meshgrid(*ticks.T), axis=-1)
     f = _values(model, grid.reshape(-1, 2), output).reshape(grid.shape[:2])
@@ -385,7 +386,7 @@ def _ticks(points: Array, count: int) -> Array:
     return np.linspace(low - margin, high + margin, count)
 
 
-def _values(model: KernelModel, X: Array, output: int) -> Array:
+def _values(model: Model, X: Array, output: int) -> Array:
     return arrays.as_matrix(model.predict(X))[:, output]
 
 
