@@ -65,8 +65,30 @@ def test_the_cells_carry_what_the_coarse_model_misses():
 
 
 def test_cells_that_would_only_fit_noise_get_no_share(rng):
-    model = rf.fit_local(X, X[:, 0] + rng.normal(size=len(X)), rf.Exponential(), reg=1e-7, **SMALL)
+    model = rf.fit_local(X, X[:, 0] + rng.normal(size=len(X)), rf.Gaussian(), reg=1e-7, cell_size=8)
     assert model.local_share < 0.3
+
+
+def test_peaks_that_no_probe_sees_are_kept(rng):
+    y = 0.1 * rng.normal(size=len(X)) + 5 * (np.arange(len(X)) < 3)
+    gp = rf.fit_gp(X, y, rf.Gaussian(0.005), noise=0.01, learn=False, method="local")
+    assert_allclose(gp.predict(X[:3]), 5, atol=0.4)
+
+
+def test_a_far_quantile_comes_near_the_exact_one():
+    options = {"reg": 1e-5, "loss": losses.Quantile(0.9), "intercept": True}
+    exact, local = (
+        rf.fit_exact(X, Y, KERNEL, **options),
+        rf.fit_local(X, Y, KERNEL, **options | SMALL),
+    )
+    assert rmse(local.predict(Q), wave(Q) + 0.064) < 1.5 * rmse(exact.predict(Q), wave(Q) + 0.064)
+
+
+def test_a_linear_term_does_not_shape_the_cells(rng):
+    rows, new = (np.c_[A, 100 * rng.normal(size=(len(A), 3))] for A in (X, Q))
+    kernel = KERNEL.on([0, 1]) + 1e-4 * rf.Linear().on([2, 3, 4])
+    model = rf.fit_local(rows, Y, kernel, reg=REG, **SMALL)
+    assert rmse(model.predict(new), wave(Q)) < 1.3 * exact_error()
 
 
 def test_it_interpolates_without_a_penalty():

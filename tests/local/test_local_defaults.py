@@ -120,6 +120,14 @@ class TestEstimators:
         assert fitted.score(Q, truth) > 0.96
         assert log_loss(truth, fitted.predict_proba(Q), labels=range(4)) < 0.15
 
+    @pytest.mark.parametrize("seed", [0, 1])
+    def test_a_rare_class_in_tight_clusters_is_found(self, seed):
+        rng, rows = np.random.default_rng(seed), X.copy()
+        rows[:50], new = (
+            Q[:10].repeat(n, 0) + 0.002 * rng.normal(size=(10 * n, 2)) for n in (5, 20)
+        )
+        assert KernelClassifier().fit(rows, np.arange(len(X)) < 50).predict(new).mean() > 0.8
+
     def test_fine_detail_is_not_taken_for_noise(self, rng):
         t = rng.random((40_000, 1))
         f = np.sin(3 * t[:, 0]) + 0.3 * np.sin(30_000 * t[:, 0])

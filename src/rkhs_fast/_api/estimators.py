@@ -26,7 +26,7 @@ from .._runtime.scalars import as_count, as_generator
 from .._selection.error_bars import ErrorBars, fit_error_bars, warn_of_outliers
 from .._selection.judge import Candidate
 from .._selection.leave_one_out import LeftOut, left_out_of_model
-from .._selection.probabilities import calibrated
+from .._selection.probabilities import biases_help, calibrated
 from .._selection.records import Records, draw_records, has_labels
 from .._selection.search import TUNING_TIME_SHARE, select_model
 from .._selection.trials import Request, SearchLog
@@ -140,6 +140,10 @@ def fit_classes(
     (sample, f, _), _ = fit.left_out(fitted, rows, pair_matrix(k) if pairwise else None)
     margins = worst_margins(f, k) if pairwise else f
     slope, bias, *_ = calibrated(margins, sample.y > 0, sample.p, sample.counts.sum())
+    if fit.is_local and recipe.trend and biases_help(f, sample, slope, bias):
+        # Scores that are shrunk toward the common class would never predict a rare one.
+        shift = (bias if k > 1 else bias[1:] - bias[0]) / slope
+        return fitted._replace(model=shifted(model, fit.problem, shift)), slope, 0.0
     return fitted, slope, bias
 
 

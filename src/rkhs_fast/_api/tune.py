@@ -2,13 +2,10 @@
 
 from typing import Any
 
-import numpy as np
-
 from .._data import Problem
 from .._data.problem import UNCHOSEN_REG
-from .._data.validation import as_problem
+from .._data.validation import as_group_numbers, as_problem
 from .._native.types import Array
-from .._runtime.arrays import as_array
 from .._runtime.progress import Progress
 from .._runtime.scalars import as_count, as_generator
 from .._selection.search import select_model
@@ -105,18 +102,5 @@ def as_groups(groups: Any, problem: Problem) -> Array | None:
     """Validate the group labels, and number them: one integer for each of the problem's rows."""
     if groups is None:
         return None
-    labels = as_array(groups, "groups")
     m = problem.rows.shape[0] if problem.counted is None else len(problem.counted)
-    if labels.shape != (m,):
-        raise ValueError(f"groups must have shape ({m},), got {labels.shape}")
-    if labels.dtype.kind == "f" and np.isnan(labels).any():
-        raise ValueError(f"groups must not be missing, but groups[{np.isnan(labels).argmax()}] is")
-    try:
-        names, numbers = np.unique(
-            labels if problem.counted is None else labels[problem.counted], return_inverse=True
-        )
-    except TypeError as error:
-        raise TypeError(f"groups must be labels of one type, with none missing: {error}") from None
-    if len(names) < 2:
-        raise ValueError("groups has a single label, so no rows could be left out")
-    return numbers
+    return as_group_numbers(groups, m, problem.counted)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._native.types import Array
-from .._runtime.arrays import FLOAT64, as_columns, as_matrix, is_lazy
+from .._runtime.arrays import FLOAT64, as_array, as_columns, as_matrix, is_lazy
 from .._runtime.frames import names_of
 from .._runtime.scalars import as_number
 from ..kernels import Kernel
@@ -96,6 +96,23 @@ def as_source(
         weight = None if weight is None else owned(weight, FLOAT64)
         rows = Rows(X, owned(rows.y, FLOAT64), weight, rows.unit)
     return rows, y.shape[1:]
+
+
+def as_group_numbers(groups: Any, m: int, counted: Array | None = None) -> Array:
+    """Validate m group labels, and number those of the rows that are `counted`."""
+    if (labels := as_array(groups, "groups")).shape != (m,):
+        raise ValueError(f"groups must have shape ({m},), got {labels.shape}")
+    if labels.dtype.kind == "f" and np.isnan(labels).any():
+        raise ValueError(f"groups must not be missing, but groups[{np.isnan(labels).argmax()}] is")
+    try:
+        names, numbers = np.unique(
+            labels if counted is None else labels[counted], return_inverse=True
+        )
+    except TypeError as error:
+        raise TypeError(f"groups must be labels of one type, with none missing: {error}") from None
+    if len(names) < 2:
+        raise ValueError("groups has a single label, so no rows could be left out")
+    return numbers
 
 
 def check_labels(source: Source, loss: Loss, outputs: tuple[int, ...], *, fitting: bool) -> None:

@@ -16,8 +16,9 @@ from .._data import Problem, Rows, Settings
 from .._data.loss_floor import without_loss_floor
 from .._data.outliers import clipping_for
 from .._data.rows import moments
+from .._data.trend import NO_TREND
 from .._gp.cells import cell_variances, noise_groups
-from .._gp.posterior import NUGGET
+from .._gp.posterior import NUGGET, ExactPosterior
 from .._model import FitInfo, KernelModel, LocalModel
 from .._model.cells import Cells, CellSolution, blended
 from .._native.cells import BLENDED
@@ -25,10 +26,12 @@ from .._native.types import Array, Points
 from .._runtime import memory, progress, threads
 from .._runtime.arrays import FLOAT64, frozen, stack
 from .._runtime.clock import Clock
+from .._runtime.sampling import evenly_spaced
 from .._selection.leave_one_out import LeftOut
 from .._selection.records import Records
 from .._selection.search import SAMPLE_ROWS
 from .._selection.time_limit import timed_units
+from ..kernels import Kernel
 from ..kernels._scaling import centred
 from ..losses import _short_form
 from .directions import trend_centers
@@ -54,9 +57,11 @@ _ROWS_PER_UNIT = 16
 _COARSE_TOL = 1e-3
 #: The coarse model may take this share of the time left.
 _COARSE_TIME_SHARE = 0.5
-#: Reweighting ends when a round lowers the left-out loss by less than this share.
+#: Reweighting ends when two rounds have lowered the left-out loss by less than this share.
 _MIN_GAIN_PER_ROUND = 0.001
-_MAX_ROUNDS = 8
+_MAX_ROUNDS = 10
+#: This many probes show how much of the kernel the coarse model spans.
+_SPAN_ROWS = 64
 #: A point with this noise has no effect on its cell.
 _NO_WEIGHT = 1e300
 
@@ -180,6 +185,8 @@ class _LocalFit:
             centers = stack(more, centers)[: max(n_units, more.shape[0])]
         self._coarse = _coarse_model(problem, kept, centers, regs, settings)
         self._base, self._diagonal = self._coarse._values(X), problem.kernel._diagonal(X)[:, None]
+        #: The mean variance of the part of the kernel that the centres cannot represent.
+        self._unspanned = _unspanned(problem.kernel, centers, X[np.flatnonzero(held)])
         #: The local part at each point, about which the loss is replaced by a parabola.
         self._local = np.zeros_like(self._base)
         #: The length of the step in each round of reweighting that has led there.
@@ -222,34 +229,43 @@ class _LocalFit:
         weights, noise, local, variances = self._solved(layout, with_probes=True)
         if (probes := self._probes) is None:
             return _Attempt(self, size, layout, weights, noise, None)
-        verdict = probes.judged(self._base[probes.points], local, variances, self._regs)
+        # The exact model follows a row's own residual by at least this share.
+        least = self._unspanned / (self._unspanned + np.median(noise[probes.points], axis=0))
+        least = np.resize(least, len(self._regs))
+        verdict = probes.judged(self._base[probes.points], local, variances, self._regs, least)
         return _Attempt(self, size, layout, weights, noise, verdict)
 
     def _reweight(self, layout: Layout, steps: Sequence[float]) -> None:
         """Move the local part by rounds of reweighting, which the probes do not take part in."""
         blend, probes = layout.anchors.blend(self._partitioner.images), self._probes
+        best, count = self._local, len(self.steps)
+        at = np.flatnonzero(self._held)
+        least = probes.losses_at_points((self._base + best)[at]) if probes else best
         for turn in range(len(steps) if probes is None else _MAX_ROUNDS):
             weights = self._solved(layout, with_probes=False)[0]
             if self._clock.is_up():
-                return
+                break
             values = layout.cells.values(layout.cells.points, blend, weights)
             change = blended(blend.shares, values) - self._local
             if probes is None:
-                step = steps[turn]
+                step, losses = steps[turn], least
             else:
-                at = probes.points
-                step, gain = probes.best_step(self._base[at] + self._local[at], change[at])
-                if gain < _MIN_GAIN_PER_ROUND:
-                    return
+                step, losses = probes.best_step(self._base[at] + self._local[at], change[at])
             self._local = self._local + step * change
             self.steps.append(step)
+            if probes is None or probes.gain(least, losses, 0) > _MIN_GAIN_PER_ROUND:
+                best, count, least = self._local, len(self.steps), losses
+            elif len(self.steps) > count + 1:
+                break
+        self._local, self.steps = best, self.steps[:count]
 
     def _solved(self, layout: Layout, *, with_probes: bool) -> tuple[Array, ...]:
         """The cells' weights and noise, and their predictions and variances at the probes."""
         problem, points, cells, k = self._problem, self._points, layout.cells, self._problem.k
         y, curvatures = points.y - self._base, np.ones((len(points.p), 1))
         if not problem.loss._quadratic:
-            steps, curvatures = working_targets(problem, self._records, self._base + self._local)
+            f, is_first = self._base + self._local, not (self.steps or with_probes)
+            steps, curvatures = working_targets(problem, self._records, f, is_first=is_first)
             y = self._local + steps
         weights = np.empty((len(cells.members), k))
         predictions, variances = np.empty((2, len(layout.held_points), k))
@@ -289,6 +305,14 @@ class _LocalFit:
         anchors, cells, *_ = attempt.layout
         arrays = frozen(attempt.weights * shares), frozen(attempt.noise)
         return LocalModel(coarse, attempt.size, share, info, anchors, cells, *arrays)
+
+
+def _unspanned(kernel: Kernel, centers: Points, X: Points) -> float:
+    if not X.shape[0]:
+        return 0.0
+    y, noise = np.zeros((centers.shape[0], 1)), NUGGET * kernel._diagonal(centers)
+    posterior = ExactPosterior(kernel, centers, y, noise, NO_TREND)
+    return float(posterior.variance(X[evenly_spaced(X.shape[0], _SPAN_ROWS)]).mean())
 
 
 def _at_probes(layout: Layout, held: Array, *by_member: Array) -> tuple[Array, ...]:

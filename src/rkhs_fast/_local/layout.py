@@ -21,6 +21,7 @@ from .._native.types import Array, Points
 from .._runtime.arrays import clean, distinct_rows, frozen, is_dense, narrowed, widened
 from .._runtime.sampling import evenly_spaced, random_keys
 from ..kernels import Kernel, Linear
+from ..kernels._scaling import local_lengths
 
 #: An image has at most this many coordinates.
 _MAX_AXES = 16
@@ -59,9 +60,9 @@ def embedding_of(kernel: Kernel, X: Points) -> KernelModel:
     used, some = (np.arange(d), clean(some)) if is_dense(some) else narrowed(some)
     metric: Any
     if matrix is None:
-        metric = sparse.diags_array(1 / inner._lengths(d)[used])
+        metric = sparse.diags_array(1 / local_lengths(inner, d)[used])
     else:
-        metric = matrix[used] / inner._lengths(matrix.shape[1])
+        metric = matrix[used] / local_lengths(inner, matrix.shape[1])
     origin, p = np.zeros(len(used)), np.full(n, 1 / n)
     if is_dense(some):
         origin, some = quantiles(some, p, 0.5), winsorised(some, p)

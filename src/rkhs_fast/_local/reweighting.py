@@ -22,10 +22,14 @@ _MAX_STEP = 2.0
 _MIN_WEIGHT = 1e-9
 
 
-def working_targets(problem: Problem, records: Records, f: Array) -> tuple[Array, Array]:
+def working_targets(
+    problem: Problem, records: Records, f: Array, *, is_first: bool
+) -> tuple[Array, Array]:
     """For predictions f at the points, each point's step to its working target, and its weight.
 
     A weight is 1 under the square loss. Classes share one column of weights, and so one factor.
+    A loss that leans to one side creeps toward the rows from the other. So for a loss of the
+    residual, the first round goes straight toward y.
     """
     loss, y, f = problem.loss._stated, records.y, f[records.point]
     if loss._kinked or loss._robust:
@@ -36,6 +40,7 @@ def working_targets(problem: Problem, records: Records, f: Array) -> tuple[Array
         smoothed = loss._smoothed(float(np.min(width))) if loss._kinked else loss
         slopes = smoothed._pointwise().evaluate(f, y)[1]
         curvatures = np.minimum((high - low) / (2 * np.maximum(distances, width)), loss._curvature)
+        slopes = curvatures * (f - y) if is_first and not records.labels else slopes
     else:
         _, slopes, curvatures = loss._pointwise().evaluate(f, y)
         unit = problem.scale if loss._targets == "any" else 1.0

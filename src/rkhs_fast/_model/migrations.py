@@ -65,6 +65,8 @@ def upgraded_estimator(cls: type, state: Attributes) -> Attributes:
     later = Attributes()
     if "KernelEstimator" in kinds:
         later |= {"max_time": None, "method": "auto", "progress": "auto"}
+    if "KernelEstimator" in kinds and "model_" in state:
+        later |= {"encoder_": None, "ignored_columns_": []}
     if "KernelRegressor" in kinds and "model_" in state:
         later["_bars"] = None
     if "KernelClassifier" in kinds and "model_" in state:

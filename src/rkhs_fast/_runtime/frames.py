@@ -9,12 +9,9 @@ first frame arrives.
 import math
 import numbers
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from .._native.types import Array
 from .arrays import is_lazy
 from .deferred import imported
 
@@ -65,7 +62,7 @@ def by_name(X: Any, names: Names, name: str) -> Any:
         return X
     if (order := places(labels, names, name)) is None:
         return X
-    return X.iloc[:, order] if is_lazy(X) else _read(X, name)[:, order].to_native()
+    return X.iloc[:, order] if is_lazy(X) else as_narwhals(X, name)[:, order].to_native()
 
 
 def like(Z: Any, X: Any, name: str) -> Any:
@@ -89,12 +86,6 @@ def places(labels: Names, names: Names, name: str) -> list[int] | None:
     return [place[label] for label in names]
 
 
-def columns_of(X: Any) -> Iterator[tuple[Any, Array]]:
-    """The label and the values of each column of a frame in memory."""
-    for column in _read(X, "X").iter_columns():
-        yield column.name, np.asarray(column.to_native())
-
-
 def unbatched(X: Any) -> Any:
     """An Arrow record batch as a table, since narwhals and scikit-learn read only those."""
     arrow = sys.modules.get("pyarrow")
@@ -107,7 +98,7 @@ def _header(X: Any) -> Any:
     return X._meta if is_lazy(X) else X
 
 
-def _read(X: Any, name: str) -> Any:
+def as_narwhals(X: Any, name: str) -> Any:
     narwhals = imported("narwhals")
     try:
         return narwhals.from_native(unbatched(_header(X)), eager_only=True)
@@ -123,7 +114,7 @@ def _read(X: Any, name: str) -> Any:
 
 
 def _labels(X: Any, name: str) -> tuple[Name, ...]:
-    labels = tuple(map(_plain, _read(X, name).columns))
+    labels = tuple(map(_plain, as_narwhals(X, name).columns))
     if len(set(labels)) < len(labels):
         raise ValueError(f"{name} has columns whose names print alike: {_listed(labels)}")
     return labels

@@ -13,6 +13,7 @@ from .._native.types import Array, Points
 from .._runtime.arrays import clean, is_dense
 from .._runtime.sampling import evenly_spaced
 from ..kernels import Kernel
+from ..kernels._scaling import local_lengths
 from .records import Records, with_every_class
 
 #: About this many rows show which entries are extreme.
@@ -59,7 +60,7 @@ def images_of(kernel: Kernel, X: Points, p: Array) -> Array:
         clipped.min(0), clipped.max(0)
     )
     images = images if matrix is None else matmul(images, matrix)
-    return clean(images / inner._lengths(images.shape[1]))
+    return clean(images / local_lengths(inner, images.shape[1]))
 
 
 def neighbours(images: Array, size: int) -> list[Array]:

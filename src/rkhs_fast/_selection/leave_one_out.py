@@ -24,7 +24,6 @@ from .._model import KernelModel
 from .._native.types import Array
 from .._runtime.arrays import as_matrix
 from .._runtime.blas_limit import serial_blas
-from .._runtime.deferred import linalg
 from .._solvers.reg_grid import MIN_REG
 from ..kernels import Kernel
 from .blocks import some_blocks
@@ -143,7 +142,7 @@ class Neighbourhoods:
                 continue
             for own in (np.flatnonzero(group[span] == label) for label in labels[sizes > 1]):
                 A, own = fits.inverse(block)[np.ix_(own, own)], own + span.start
-                C = linalg.pinvh(A - np.einsum("ia,ja->ij", U[own], U[own]), check_finite=False)
+                C = np.linalg.inv(A - np.einsum("ia,ja->ij", U[own], U[own]))
                 residuals[own], variances[own] = dense.matmul(C, weights[own]), C.diagonal()
         return residuals[self._places], np.maximum(variances - noise, 0)[self._places, None]
 

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .._linalg.dense import dot, matmul, row_dots
+from .._linalg.statistics import z_score
 from .._native.types import Array
+from .records import Records
 
 #: A bias has this prior deviation.
 _BIAS_DEVIATION = 1.0
@@ -84,3 +86,13 @@ def calibrated(
         x, (value, probabilities, logs) = x - step, found
     losses = logs - row_dots(x[-1] * scores + x[:-1], chosen.astype(float))
     return Calibration(float(x[-1] / spread), x[:-1], float(x[-1]), losses)
+
+
+def biases_help(scores: Array, sample: Records, slope: float, bias: Array) -> bool:
+    """Whether the biases put significantly more left-out rows in their right class."""
+    chosen = sample.y > 0
+    if scores.shape[1] == 1:
+        scores, chosen = np.hstack([0 * scores, scores]), np.hstack([~chosen, chosen])
+    rows = np.arange(len(scores))
+    plain, biased = (chosen[rows, (slope * scores + b).argmax(axis=1)] for b in (0, bias))
+    return z_score(1.0 * biased - plain, sample.p, sample.counts) > 1

@@ -226,11 +226,16 @@ def _scanned(
 
 def with_every_class(rows: Array, y: Array) -> Array:
     """These rows, and enough others for every class to be present."""
-    members = y > 0 if y.shape[1] > 1 else np.hstack([y > 0, y <= 0])
+    members = class_members(y)
     rare = np.flatnonzero(members[rows].sum(axis=0) < _MIN_CLASS_ROWS)
     others = [np.flatnonzero(members[:, label]) for label in rare]
     spaced = [each[:: len(each) // _MIN_CLASS_ROWS or 1] for each in others]
     return np.unique(np.concatenate([rows, *spaced]))
+
+
+def class_members(y: Array) -> Array:
+    """For labels, whether each row is in each class."""
+    return y > 0 if y.shape[1] > 1 else np.hstack([y > 0, y <= 0])
 
 
 def dense_numbers(X: Points) -> Array | None:

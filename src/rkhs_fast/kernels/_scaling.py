@@ -177,6 +177,18 @@ def stretched(kernel: Kernel, factor: float) -> Kernel:
     return kernel.with_parameters(kernel.parameters + math.log(factor) * kernel._is_scale)
 
 
+def local_lengths(kernel: Kernel, d: int) -> Array:
+    """The lengths by which rows are neighbours. A polynomial term is global, and does not count."""
+
+    def visit(k: Any, _: None, parts: list[Kernel]) -> Kernel:
+        if parts:
+            return cast(Kernel, type(k)(*parts, **k._own_fields()))
+        return cast(Kernel, k if math.isfinite(k._diagonal_bound) else Constant())
+
+    lengths = fold(walk(kernel), visit)._lengths(d)
+    return lengths if np.isfinite(lengths).any() else kernel._lengths(d)
+
+
 def ignoring(kernel: Kernel, features: Array) -> Kernel:
     """The kernel changed so that it ignores these features.
 

@@ -11,6 +11,7 @@ except ImportError as error:
 
 from ._classifier import KernelClassifier
 from ._convert import from_estimator
+from ._encoder import TableEncoder
 from ._features import KernelFeatures
 from ._gp import GaussianProcessRegressor
 from ._regressor import KernelRegressor
@@ -27,6 +28,7 @@ __all__ = [
     "KernelFeatures",
     "KernelRegressor",
     "KernelRidge",
+    "TableEncoder",
     "from_estimator",
     "load",
 ]

@@ -16,44 +16,12 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from .._data.rows import as_sample_weight
 from .._native.types import Array
 from .._runtime import frames
-from .._runtime.arrays import as_array, as_points, as_real, check_unmasked, is_lazy
+from .._runtime.arrays import as_array, as_matrix, as_points, as_real, check_unmasked, is_lazy
 from .._runtime.frames import Names, is_frame
+from .._tables.reading import holds_numbers, missing_cells, read_table
 from ..kernels import Gaussian, Kernel
 from ..losses import Loss
 from ._saving import Saved
-
-#: Strings are text, and not categories, only if they average at least this many words.
-_MIN_TEXT_WORDS = 3
-#: To be text, more than this share of the strings must also be distinct.
-_MIN_TEXT_DISTINCT = 0.5
-#: The kind of a column is decided from this many rows.
-_EXAMINED_ROWS = 1000
-#: An error message describes at most this many faulty columns.
-_MAX_NAMED_COLUMNS = 5
-
-#: The error for a frame that is not all numbers suggests `_PIPELINE`, filled in with these steps.
-_PIPELINE_STEPS = {
-    "categories": "make_pipeline(cast(str), "
-    'OneHotEncoder(handle_unknown="ignore", max_categories=32))',
-    "text": "make_pipeline(cast(str), TfidfVectorizer(max_features=64))",
-    "dates": 'make_pipeline(cast("datetime64[s]"), cast(float))',
-}
-_PIPELINE = """
-import numpy as np
-from sklearn.compose import make_column_transformer
-from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.impute import SimpleImputer
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
-
-def cast(dtype):
-    return FunctionTransformer(np.asarray, kw_args={{"dtype": dtype}})
-
-columns = make_column_transformer({steps}
-    remainder=SimpleImputer(add_indicator=True),
-    sparse_threshold=0,
-)
-pipeline = make_pipeline(columns, {estimator}())"""
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -145,31 +113,17 @@ class Estimator(Named, Saved, BaseEstimator):  # type: ignore[misc]
 
     def _validated(self, X: Any, y: Any = "no_validation", **options: Any) -> Any:
         """X, or X and y, after scikit-learn's validation. A custom kernel's X keeps its dtype."""
-        for name, value in {"X": X, "y": y}.items():
-            # scikit-learn would drop a mask, and load a Dask array whole.
-            if is_lazy(value):
-                as_array(value, name)
-            check_unmasked(value, name)
         targets = y if options.get("multi_output") else None
-        X, y = self._matched(X, targets, reset=options.get("reset", True)), as_labels(y)
-        dtype = "numeric" if getattr(self.kernel, "_trusted", True) else None
-        try:
-            with config_context(assume_finite=False):  # the native code would make numbers of NaN
-                return validate_data(
-                    self, X, y, accept_sparse=("csr", "csc"), dtype=dtype, **options
-                )
-        except (TypeError, ValueError) as error:
-            if dtype and is_frame(X) and (message := frame_error_message(X, type(self).__name__)):
-                raise ValueError(message) from None
-            if isinstance(error, TypeError):
-                raise
-            # If NaN or infinity is the cause, our own checks give its place.
-            if sparse.issparse(X):
-                as_points(X, "X")
-            for name, value in {"X": X, "y": y}.items():
-                if np.asarray(value).dtype.kind == "f":
-                    as_real(value, name)
-            raise
+        X = X if is_lazy(X) else self._matched(X, targets, reset=options.get("reset", True))
+        if not getattr(self.kernel, "_trusted", True):
+            options["dtype"] = None
+        elif is_frame(X) and not is_lazy(X) and not holds_numbers(X):
+            for column in read_table(X).columns:
+                if column.kind not in ("number", "empty"):
+                    raise column.error(
+                        "does not hold numbers. Put a TableEncoder before this step."
+                    )
+        return validated_numbers(self, X, y, **options)
 
     def _queries(self, X: Any) -> Any:
         """Validate rows to predict at. A plain float array is left to the model's faster checks."""
@@ -179,6 +133,51 @@ class Estimator(Named, Saved, BaseEstimator):  # type: ignore[misc]
         if plain and X.shape[1] == self.n_features_in_ and "feature_names_in_" not in vars(self):
             return X
         return self._validated(X, reset=False, ensure_min_samples=0)
+
+
+def validated_numbers(
+    estimator: Any, X: Any, y: Any = "no_validation", *, gaps: bool = False, **options: Any
+) -> Any:
+    """scikit-learn's validation, with errors that give the place of a fault.
+
+    With `gaps`, a dense X may hold NaN and infinity.
+    """
+    for name, value in {"X": X, "y": y}.items():
+        # scikit-learn would drop a mask, and load a Dask array whole.
+        if is_lazy(value):
+            as_array(value, name)
+        check_unmasked(value, name)
+    options |= {
+        "accept_sparse": ("csr", "csc"),
+        "ensure_all_finite": not gaps or sparse.issparse(X),
+    }
+    try:
+        with config_context(assume_finite=False):  # the native code would make numbers of NaN
+            return validate_data(estimator, X, y := as_labels(y), **options)
+    except ValueError:
+        if sparse.issparse(X):
+            as_points(X, "X")
+        for name, value in ({"y": y} if gaps else {"X": X, "y": y}).items():
+            if np.asarray(value).dtype.kind == "f":
+                as_real(value, name)
+        raise
+
+
+def check_targets(y: Any) -> None:
+    """Refuse a missing or infinite target, by the name of its column."""
+    if y is None or sparse.issparse(y):
+        return
+    values = as_array(y, "y")
+    if values.dtype.kind not in "fO" or values.ndim not in (1, 2):
+        return
+    names = frames.names_of(y, "y") or [getattr(y, "name", None) or None] * values[:1].size
+    for place, (name, column) in enumerate(zip(names, as_matrix(values).T, strict=False)):
+        bad = missing_cells(column) if column.dtype.hasobject else ~np.isfinite(column)
+        if bad.any():
+            at = [int(bad.argmax()), place][: values.ndim]
+            state = "infinity" if "inf" in str(column[at[0]]) else "NaN"
+            called = "" if name is None else f", in the column {name!r},"
+            raise ValueError(f"y must be finite and not missing, but y{at}{called} is {state}")
 
 
 def all_or_nothing(fit: Method) -> Method:
@@ -202,49 +201,6 @@ def fitted_names(estimator: Any) -> Names:
     """The feature names that an estimator was fitted with, whether it is ours or scikit-learn's."""
     names = getattr(estimator, "feature_names_in_", None)
     return getattr(estimator, "_feature_names", None) if names is None else tuple(names)
-
-
-def frame_error_message(frame: Any, estimator: str) -> str | None:
-    """A message that names a frame's non-numeric columns and suggests a pipeline for them.
-
-    It is None if every column holds numbers, with none missing.
-    """
-    named = frames.are_strings(frames.names_of(frame))
-    faults, keys = [], defaultdict[str, list[Any]](list)
-    for place, (name, column) in enumerate(frames.columns_of(frame)):
-        if (found := _column_fault(column)) is not None:
-            kind, row = found
-            keys[kind].append(name if named else place)
-            where = f" (X[{row}, {place}] is NaN)" if kind == "missing cells" else ""
-            faults.append(f"column {name!r} has {kind}{where}")
-    if not faults:
-        return None
-    steps = [(kind, keys[kind]) for kind in ("categories", "dates") if keys[kind]]
-    steps += [("text", key) for key in keys["text"]]
-    more = f", and {len(faults) - _MAX_NAMED_COLUMNS} more" * (len(faults) > _MAX_NAMED_COLUMNS)
-    lines = "".join(f"\n    ({_PIPELINE_STEPS[kind]}, {key!r})," for kind, key in steps)
-    listed = ", ".join(faults[:_MAX_NAMED_COLUMNS])
-    return (
-        f"X must hold finite numbers, but {listed}{more}. Fit this pipeline "
-        f"to the frame instead:\n{_PIPELINE.format(steps=lines, estimator=estimator)}"
-    )
-
-
-def _column_fault(values: Any) -> tuple[str, int] | None:
-    """What keeps a column from being numbers, and the first row of any missing cell, or None."""
-    if values.dtype.kind == "M" or any(hasattr(v, "year") for v in values[:_EXAMINED_ROWS]):
-        return "dates", 0
-    if strings := [v for v in values if isinstance(v, str)] if values.dtype.kind in "OUT" else []:
-        some = strings[:_EXAMINED_ROWS]
-        wordy = sum(len(s.split()) for s in some) >= _MIN_TEXT_WORDS * len(some)
-        return "text" if wordy and len(set(some)) > _MIN_TEXT_DISTINCT * len(
-            some
-        ) else "categories", 0
-    if values.dtype.kind == "O":
-        missing = np.array([not hasattr(v, "__float__") or v != v for v in values], bool)
-    else:
-        missing = values != values
-    return ("missing cells", int(missing.argmax())) if missing.any() else None
 
 
 def as_labels(y: Any) -> Any:

@@ -186,6 +186,8 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
         targets = labels.each_row(_targets(places, len(present), loss))
         # The probabilities are the softmax of the slope times the scores, plus each class's bias.
         with Progress(self.progress):
+            two = loss._coupled and len(present) == 2  # whose columns say the same
+            X = self._encoded(X, targets[:, 1] if two else targets, weight, groups)
             fitted, self._slope, self._bias = fit_classes(
                 self._recipe(X, clock), X, targets, weight, groups, pairwise=pairwise
             )

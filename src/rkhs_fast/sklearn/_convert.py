@@ -53,6 +53,11 @@ def from_estimator(estimator: Any, *, sample_weight: Any = None) -> KernelModel:
     check_is_fitted(estimator)
     if estimator.kernel == "precomputed":
         raise ValueError('with kernel="precomputed" the estimator knows no kernel function')
+    if getattr(estimator, "_encodes", False):
+        raise ValueError(
+            "the estimator encodes its table, so its function is not one of the caller's columns. "
+            "Use its model_ on what its encoder_ makes of the rows."
+        )
     ridge = isinstance(estimator, kernel_ridge.KernelRidge)
     if isinstance(estimator, Estimator) and (estimator.model_.info or not ridge):
         model: KernelModel = estimator.model_

@@ -103,6 +103,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
         X, y, weight = self._data(X, y, sample_weight, multi_output=True, y_numeric=True)
         y = y if is_lazy(y) else as_real(y, "y")
         with Progress(self.progress):
+            X = self._encoded(X, y, weight, groups)
             fitted, self._bars = fit_regression(self._recipe(X, clock), X, y, weight, groups)
         self._keep(fitted)
         return self

@@ -49,13 +49,18 @@ class Saved:
             raise TypeError(
                 f"a {name} cannot be saved, because it is a subclass; pickle it instead"
             )
-        # Requests for metadata belong to the pipeline that the estimator was fitted in.
-        state = {key: value for key, value in vars(self).items() if key != "_metadata_request"}
-        if "centers" in state:  # a frame is saved as an array, which goes by position
-            state["centers"] = by_name(state["centers"], state.get("_feature_names"), "centers")
         members: dict[str, Any] = {}
-        text = json.dumps({key: _encoded(value, key, members) for key, value in state.items()})
+        text = json.dumps(_state_of(self, members))
         archive.write(path, "estimator", {"estimator": name, "state": text, "members": members})
+
+
+def _state_of(estimator: Any, members: dict[str, Any]) -> dict[str, Any]:
+    # Requests for metadata belong to the pipeline that the estimator was fitted in.
+    passing = "_metadata_request", "_coders"
+    state = {key: value for key, value in vars(estimator).items() if key not in passing}
+    if "centers" in state:  # a frame is saved as an array, which goes by position
+        state["centers"] = by_name(state["centers"], state.get("_feature_names"), "centers")
+    return {key: _encoded(value, key, members) for key, value in state.items()}
 
 
 def load(path: archive.File) -> Any:
@@ -94,10 +99,15 @@ def _public(name: str) -> Any:
 
 
 def _loaded(file: archive.Fields) -> Any:
-    if (cls := _public(name := file.value("estimator", np.str_))) is None:
+    state = json.loads(file.value("state", np.str_))
+    return _restored(file.value("estimator", np.str_), state, file.part("members"))
+
+
+def _restored(name: str, state: dict[str, Any], members: archive.Fields) -> Any:
+    if (cls := _public(name)) is None:
         raise ValueError(f"its estimator is the unknown {name!r}")
-    estimator, members = cls(), file.part("members")
-    for key, value in json.loads(file.value("state", np.str_)).items():
+    estimator = cls()
+    for key, value in state.items():
         if key.startswith("__") or callable(getattr(cls, key, None)):
             raise ValueError(f"its state has the unknown entry {key!r}")
         vars(estimator)[key] = _decoded(value, members)
@@ -132,6 +142,8 @@ def _encoded(value: Any, name: str, members: dict[str, Any]) -> Any:
             return ["dict", *each(value.items())]
         case KernelModel() | LocalModel():
             return member("local" if isinstance(value, LocalModel) else "model", value._saved())
+        case Saved():
+            return ["estimator", type(value).__name__, _state_of(value, members)]
         case Kernel():
             return member("kernel", value)
         case Loss():
@@ -170,6 +182,8 @@ def _decoded(value: Any, members: archive.Fields) -> Any:
             return (LocalModel if kind == "local" else KernelModel)._loaded(members.part(key))
         case ["kernel" | "loss" as kind, key]:
             return members.kernel(key) if kind == "kernel" else members.loss(key)
+        case ["estimator", name, state]:
+            return _restored(name, state, members)
         case ["sparse", key]:
             return members.points(key)
         case ["RandomState", *state]:

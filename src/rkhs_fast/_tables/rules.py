@@ -1,0 +1,204 @@
+"""The rule by which each column of a table becomes features, and how the rules are learned.
+
+A rule is a dict, because files and pickles hold it. It has some of these keys:
+
+- "kind": "number", "date", "duration" or "category"; "digits" for text that may be a number or a
+  code, and so is read as both; or "ignored".
+- "labels": what each of the column's features is. The column's own value has "".
+- "median": what stands in for a missing value. "gaps": whether a feature marks such cells.
+- "zone", "range": for dates, the zone whose clocks are read, and the days to which they are clipped.
+- "levels", "table": a category's levels, and a row of features for each. A last row serves any other.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import numpy as np
+from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
+
+from .._linalg.statistics import quantiles
+from .._native.types import Array
+from .._runtime.arrays import distinct_rows
+from .reading import Column, Table, as_text
+from .target_means import TargetMeans
+
+Rule: TypeAlias = dict[str, Any]
+
+DAY = 86400
+#: Day 0 was a Thursday, and the week starts on a Monday.
+WEEKDAY_SHIFT = 3
+#: Up to this many levels get a feature each.
+_MAX_ONE_HOT = 6
+#: Without targets, this many of the most common levels do.
+_MAX_UNSUPERVISED = 32
+#: A column names its rows if it has a level of its own for more than this share of them.
+_MIN_ID_SHARE = 0.9
+#: It is free text if it has one for more than this share, and they average so many words.
+_MIN_TEXT_SHARE = 0.5
+_MIN_TEXT_WORDS = 3
+
+
+def learn_rules(
+    table: Table, y: Array | None, weight: Array | None, groups: Array | None
+) -> tuple[list[Rule], Array]:
+    """Each column's rule, and the features to train on. y is a matrix."""
+    m = table.shape[0]
+    p = np.full(m, 1 / m) if weight is None else weight / weight.sum()
+    levels, coded = zip(*(_coded(column, p) for column in table.columns), strict=True)
+    X, means = np.column_stack(coded), None
+    if y is not None and any(column.is_text for column in table.columns):
+        means = TargetMeans(X, y, weight, groups)
+    # A copy of a row repeats its id, so ids are counted among distinct rows.
+    distinct = X[p > 0][distinct_rows((X if y is None else np.column_stack([X, y]))[p > 0])[0]]
+    rules, features = [], []
+    for column, names, codes, once in zip(table.columns, levels, coded, distinct.T, strict=True):
+        rule, parts = _rule_for_values(column, p), []
+        if "median" in rule:
+            parts.append(_from_values(rule, column))
+        if column.is_text and not _names_rows(column, names, once.astype(np.intp)):
+            own, trained = _rule_for_levels(column, names, codes.astype(np.intp), p, means)
+            if own["labels"]:
+                kind = "digits" if parts else "category"
+                rule = rule | own | {"kind": kind, "labels": rule["labels"] + own["labels"]}
+                parts.append(trained)
+        rules.append(rule)
+        features += parts
+    return rules, np.hstack(features) if features else np.zeros((m, 0))
+
+
+def apply_rules(rules: list[Rule], table: Table, coder: Callable[[int, Array], Array]) -> Array:
+    """The features of new rows. `coder` gives the codes of one column's texts."""
+    features = [np.zeros((table.shape[0], 0))]
+    for place, (rule, column) in enumerate(zip(rules, table.columns, strict=True)):
+        if "median" in rule:
+            features.append(_from_values(rule, column))
+        if "levels" in rule:
+            features.append(rule["table"][coder(place, _level_names(rule, column))])
+    return np.hstack(features)
+
+
+def level_coder(levels: list[str]) -> Callable[[Array], Array]:
+    """A function that gives each text's place among the levels, or -1."""
+    encoder = OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1, dtype=np.intp)
+    encoder.set_output(transform="default").fit(np.array(levels, object)[:, None])
+    return lambda texts: encoder.transform(texts[:, None])[:, 0] if len(texts) else np.zeros(0, int)
+
+
+def _level_names(rule: Rule, column: Column) -> Array:
+    """The column's texts. A code that has become a number, and lost its zeros, gets them back."""
+    texts = column.texts()
+    if column.kind != "number":
+        return texts
+    spelt = {}
+    for level in set(rule["levels"]):
+        with suppress(ValueError):
+            spelt[as_text(float(level))] = level
+    spelt |= {level: level for level in rule["levels"]}
+    return np.array([spelt.get(text, text) for text in texts], object)
+
+
+def _coded(column: Column, p: Array) -> tuple[list[str], Array]:
+    """The sorted levels that have weight or a place in an order, and the column as finite numbers."""
+    if not column.is_text:
+        return [], np.nan_to_num(column.values, nan=-np.pi)
+    levels = sorted({*column.values[p > 0], *column.order})
+    return levels, level_coder(levels)(column.values)
+
+
+def _names_rows(column: Column, levels: list[str], codes: Array) -> bool:
+    """Whether the column holds ids or free text, whose levels seldom come again."""
+    if column.order:
+        return False
+    codes = codes[codes > 0] if levels[0] == "" else codes
+    share = len(np.unique(codes)) / max(len(codes), 1)
+    if share <= _MIN_TEXT_SHARE:
+        return False
+    return (
+        share > _MIN_ID_SHARE or np.mean([len(each.split()) for each in levels]) >= _MIN_TEXT_WORDS
+    )
+
+
+def _rule_for_values(column: Column, p: Array) -> Rule:
+    rule: Rule = {"kind": "ignored", "labels": []}
+    if column.kind in ("date", "duration"):
+        values = column.seconds(column.kind, column.zone)
+    elif column.kind == "category":
+        return rule
+    else:
+        try:
+            values = column.numbers()
+        except ValueError:
+            return rule
+    if not (known := ~np.isnan(values) & (p > 0)).any():
+        return rule
+    rule = {"kind": column.kind if column.kind in ("date", "duration") else "number"}
+    rule["median"] = float(quantiles(values[known, None], p[known], 0.5)[0])
+    rule["gaps"] = bool((p[~known] > 0).any())
+    rule["labels"] = [{"number": "", "text": "number", "date": "days"}.get(column.kind, "seconds")]
+    if column.kind == "date":
+        days = values[known] / DAY
+        rule |= {"zone": column.zone, "range": [float(days.min()), float(days.max())]}
+        rule["labels"] += ["weekday"] + ["time of day"] * bool(np.ptp(values[known] % DAY))
+    rule["labels"] += ["missing"] * rule["gaps"]
+    return rule
+
+
+def _from_values(rule: Rule, column: Column) -> Array:
+    if rule["kind"] in ("date", "duration"):
+        values = column.seconds(rule["kind"], rule.get("zone"))
+    else:
+        values = column.numbers()
+    missing = np.isnan(values)
+    features = [values := np.where(missing, rule["median"], values)]
+    if rule["kind"] == "date":
+        # Far from every training row a kernel predicts a constant. So a later date is taken as the
+        # last one, and the other columns keep their effects.
+        features = [np.clip(values / DAY, *rule["range"]), (values // DAY + WEEKDAY_SHIFT) % 7]
+        features += [values % DAY / DAY] * ("time of day" in rule["labels"])
+    return np.column_stack(features + [missing] * rule["gaps"])
+
+
+def _rule_for_levels(
+    column: Column, levels: list[str], codes: Array, p: Array, means: TargetMeans | None
+) -> tuple[Rule, Array]:
+    """The rule, and the features of the training rows. A code of -1 is a row without weight."""
+    count, labels = len(levels), list[str]()
+    shares, parts = np.bincount(codes[p > 0], p[p > 0], count), [np.zeros((count, 0))]
+    if column.order:
+        ranks = {level: float(rank) for rank, level in enumerate(column.order)}
+        rank = np.array([ranks.get(level, np.nan) for level in levels])
+        usual = np.nansum(shares * rank) / max(shares[rank == rank].sum(), 1e-300)
+        parts.append(np.nan_to_num(rank, nan=usual)[:, None])
+        labels.append("rank")
+    seen, marked = int(np.count_nonzero(shares)), list[int]()
+    if column.order:
+        marked = [0] if levels[0] == "" else []
+    elif seen <= _MAX_ONE_HOT or means is None:
+        marked = sorted(np.argsort(-shares, kind="stable")[:_MAX_UNSUPERVISED].tolist())[
+            seen == 2 :
+        ]
+    if marked:
+        encoder = OneHotEncoder(categories=[marked], handle_unknown="ignore", sparse_output=False)
+        parts.append(
+            encoder.set_output(transform="default").fit_transform(np.arange(count)[:, None])
+        )
+        labels += [f"is {levels[at]}" if levels[at] else "missing" for at in marked]
+    table = np.hstack(parts)
+    table = np.vstack([table, shares @ table])  # a new level is like the mean of the old
+    trained = table[codes]
+    if (
+        means is not None
+        and seen > 2
+        and ((column.order and ORD) or (not column.order and (BOTH or not marked)))
+    ):
+        effects, own = means.of(codes.clip(0), count)
+        table, trained = (
+            np.hstack([table, np.pad(effects, ((0, 1), (0, 0)))]),
+            np.hstack([trained, own]),
+        )
+        labels += [f"target mean {at + 1}" for at in range(effects.shape[1])]
+    return {"levels": levels, "table": table, "labels": labels}, trained
+
+
+ORD = BOTH = 0

@@ -1,0 +1,118 @@
+"""The mean target of each level of a category, shrunk by empirical Bayes and kept from leaking.
+
+A level's effect is taken to be normal about 0, with a variance that a one-way analysis of variance
+estimates (Micci-Barreca, 2001). A mean of few rows would give a row's own target away, so in the fit
+such a level's rows get the mean of the other folds. The rows of a common level keep the plain mean.
+Folds would add nothing there but a difference that is opposite to their own targets.
+
+scikit-learn's TargetEncoder takes no weights, no groups and only one output, so it is not used.
+"""
+
+import numpy as np
+
+from .._data import Rows
+from .._data.outliers import pulled_in
+from .._linalg.statistics import deviations, group_means
+from .._native.types import Array
+from .._selection.records import draw_records
+
+_FOLDS = 10
+#: A level is common if it has this many independent observations.
+_COMMON_COUNT = 50
+#: Many outputs are reduced to this many means, along their principal components.
+_MAX_MEANS = 4
+#: A category's effect counts only if it is this many standard errors above what chance gives.
+_MIN_LEAD = 2.0
+
+
+class TargetMeans:
+    """The targets of a fit, as observations that each belong to a fold.
+
+    X holds all the columns as numbers, which shows the rows that are copies. A row's copies, and
+    the rows of a group, share a fold.
+    """
+
+    def __init__(self, X: Array, y: Array, weight: Array | None, groups: Array | None) -> None:
+        m, rng = len(y), np.random.default_rng(0)
+        records = draw_records(Rows.normalised(X, y, weight), m, rng, groups=groups)
+        rows = records.members[0]  # those that have weight
+        record = records.records_of(rows)
+        # Each row of a record that stands for several observations is one of them.
+        order, sizes = np.argsort(record, kind="stable"), np.bincount(record)
+        turn = np.empty(len(rows), np.intp)
+        turn[order] = np.arange(len(rows)) - np.repeat(sizes.cumsum() - sizes, sizes)
+        turn *= records.counts[record] > 1
+        _, self._rows, observation = np.unique(
+            record * m + turn, return_index=True, return_inverse=True
+        )
+        record, turn, self._rows = record[self._rows], turn[self._rows], rows[self._rows]
+        #: The observations that are independent of each other have different units.
+        self._unit = records.group[record] if groups is not None else np.arange(len(record))
+        shuffled = rng.permutation(len(records.p))
+        self._fold = (
+            shuffled[self._unit] if groups is not None else shuffled[record] + turn
+        ) % _FOLDS
+        #: Each of the caller's rows has a fold. A row without weight has one of its own.
+        self._fold_of_row = np.full(m, _FOLDS)
+        self._fold_of_row[rows] = self._fold[observation]
+        self._p = records.p[record] / np.bincount(record)[record]
+        y = pulled_in(records.y[record], self._p) if _is_real(records.y) else records.y[record]
+        y = y - self._p @ y
+        self._y = y / np.where((sizes := deviations(y, self._p)) > 0, sizes, 1)
+
+    def of(self, codes: Array, count: int) -> tuple[Array, Array]:
+        """The means of each of `count` levels, and those to train on at each of the rows.
+
+        They have no columns if the levels do not differ.
+        """
+        # The observations of one unit at one level count as one.
+        pairs, first, place = np.unique(
+            self._unit * count + codes[self._rows], return_index=True, return_inverse=True
+        )
+        level, fold, (p, y) = pairs % count, self._fold[first], group_means(place, self._p, self._y)
+        if y.shape[1] > _MAX_MEANS:
+            totals = (
+                _sums(level, count, p[:, None] * y)
+                / np.sqrt(np.bincount(level, p, count) + 1e-300)[:, None]
+            )
+            axes = np.linalg.svd(totals, full_matrices=False)[2][:_MAX_MEANS].T
+            y = y @ (axes * np.where(axes[0] < 0, -1, 1))
+        ratios = _noise_ratios(level, count, p, y)
+        y, ratios = y[:, np.isfinite(ratios)], ratios[np.isfinite(ratios)]
+        terms = np.column_stack([p, p**2, p[:, None] * y])
+        by_fold = _sums(fold * count + level, (_FOLDS + 1) * count, terms).reshape(
+            _FOLDS + 1, count, -1
+        )
+        whole = by_fold.sum(axis=0)
+        common = whole[:, :1] ** 2 >= (_COMMON_COUNT - 0.5) * whole[:, 1:2]
+        others = np.where(common, whole, (whole - by_fold) * (by_fold[..., :1] < whole[:, :1]))
+        return _shrunk(whole, ratios), _shrunk(others, ratios)[self._fold_of_row, codes]
+
+
+def _is_real(y: Array) -> bool:
+    return len(np.unique(y)) > 2
+
+
+def _sums(place: Array, count: int, values: Array) -> Array:
+    return np.column_stack([np.bincount(place, column, count) for column in values.T])
+
+
+def _shrunk(sums: Array, ratios: Array) -> Array:
+    """The posterior mean of each level's effect, from its sums of p, p^2 and p y."""
+    total, squares, targets = sums[..., :1], np.abs(sums[..., 1:2]), sums[..., 2:]
+    return np.asarray(total * targets / (total**2 + ratios * squares + 1e-300))
+
+
+def _noise_ratios(level: Array, count: int, p: Array, y: Array) -> Array:
+    """Each output's variance within the levels over that between them, or inf if none is shown."""
+    totals, squares = (np.bincount(level, each, count) for each in (p, p**2))
+    seen, y = totals > 0, y - p @ y / p.sum()
+    means = _sums(level, count, p[:, None] * y) / np.where(seen, totals, 1)[:, None]
+    # `chance` is the share of the noise's variance that the levels' means hold.
+    chance, levels = (squares[seen] / totals[seen]).sum(), int(seen.sum())
+    within = p @ (y - means[level]) ** 2 / max(1 - chance, 1e-12)
+    excess = totals @ means**2 - within * (chance - p @ p)
+    error = (p @ y**2) * (chance - p @ p) * np.sqrt(2 / max(levels - 1, 1))
+    shown = (excess > _MIN_LEAD * error) & (1 < levels < len(p))
+    between = excess / max(1 - totals @ totals, 1e-12)
+    return np.where(shown, within / np.where(shown, between, 1), np.inf)
