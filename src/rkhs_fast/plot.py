@@ -6,6 +6,7 @@ Each function draws on `ax`, or on a new figure if there is none, and returns th
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -20,8 +21,10 @@ from ._model.model import check_same_names
 from ._native.types import Array
 from ._runtime import arrays, frames
 from ._runtime.scalars import as_count
+from ._tables.effects import responses, tried_values
+from ._tables.reading import Table, read_table
 
-__all__ = ["excess", "feature_importances", "fit", "leave_one_out"]
+__all__ = ["effect", "excess", "feature_importances", "fit", "leave_one_out"]
 
 _BOUND_STYLES: dict[str, Any] = {
     "outputs": {"color": "0.65", "linestyle": ":"},
@@ -30,6 +33,8 @@ _BOUND_STYLES: dict[str, Any] = {
     "solution": {"color": "0.3", "linestyle": "--"},
     "sharp": {"color": "0.15", "linestyle": "-"},
 }
+#: With these options, matplotlib does not take the dollar signs in a name for mathematics.
+_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 #: A bound looks smooth when it is drawn through this many points.
 _BOUND_POINTS = 60
 #: A model's curve looks smooth when it is drawn through this many points.
@@ -167,14 +172,13 @@ def leave_one_out(path: Any, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def feature_importances(
-    model: KernelModel, X: Any, *, most: int = 20, ax: Axes | None = None
-) -> Axes:
+def feature_importances(model: Any, X: Any, *, most: int = 20, ax: Axes | None = None) -> Axes:
     """Plot ``model.feature_importances(X)`` as bars, with the largest at the top.
 
     Parameters
     ----------
-    model : KernelModel
+    model : KernelModel, LocalModel, KernelRegressor or KernelClassifier
+        An estimator's bars are for the columns of its raw table.
     X : array-like of shape (m, d)
         The bars bear the model's ``feature_names``, or else the names of a data frame's columns.
     most : int
@@ -194,12 +198,79 @@ def feature_importances(
     ['x0', 'x1']
     """
     most = as_count(most, "most")
-    shares = as_model(model, "model").feature_importances(X)
-    names = model.feature_names or frames.names_of(X) or [f"x{j}" for j in range(len(shares))]
+    if _is_estimator(model):
+        rows = model._queries(X)
+        shares, names = (
+            model._importances(model.model_.feature_importances(rows)),
+            model._feature_names,
+        )
+    else:
+        shares, names = _any_model(model).feature_importances(X), model.feature_names
+    names = names or frames.names_of(X) or [f"x{j}" for j in range(len(shares))]
     shown = np.argsort(-shares, kind="stable")[:most][::-1]
     ax = _axes(ax)
-    ax.barh(range(len(shown)), shares[shown], tick_label=[str(names[j]) for j in shown])
+    ax.barh(range(len(shown)), shares[shown])
+    ax.set_yticks(range(len(shown)), [str(names[j]) for j in shown], **_AS_TEXT)
     ax.set(xlabel="share of the function's changes")
+    return ax
+
+
+def effect(model: Any, X: Any, feature: Any, *, output: int = 0, ax: Axes | None = None) -> Axes:
+    """Plot how the prediction depends on one column, as a mean over the rows of X, with its band.
+
+    This is the column's partial dependence. For a regressor or a process, the band is the mean of
+    the rows' 95% intervals for a new y. Otherwise it holds the middle 95% of the rows' predictions.
+
+    Parameters
+    ----------
+    model : KernelRegressor, KernelClassifier, KernelModel, LocalModel or a Gaussian process
+        A classifier's plot is of a probability.
+    X : data frame or array-like of shape (m, d)
+        For an estimator, a raw table.
+    feature : str or int
+        The column's name, or else its place.
+    output : int
+        Which of several outputs or classes to show. Of two classes, the second is shown.
+    ax : matplotlib.axes.Axes, optional
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf, rkhs_fast.plot
+    >>> model = rf.KernelModel(rf.Linear(), [[1.0, 3.0]], [1.0])
+    >>> rf.plot.effect(model, [[0.0, 0.0], [1.0, 2.0]], 0).lines[0].get_ydata()
+    array([3., 4.])
+    """
+    output = as_count(output, "output", at_least=0)
+    if _is_estimator(model):
+        table = model._table(X)
+    else:
+        plain = _any_model(model.model if isinstance(model, GaussianProcess) else model)
+        table = read_table(plain._queries(X), plain.feature_names or frames.names_of(X))
+    names = [column.name for column in table.columns]
+    if feature not in names and feature not in range(len(names)):
+        raise ValueError(f"feature must be one of {names} or a column's place, got {feature!r}")
+    column = table.columns[place := names.index(feature) if feature in names else int(feature)]
+    found = responses(partial(_with_ends, model), table, place, values := tried_values(column))
+    if output >= found.shape[2]:
+        raise ValueError(f"output must be below {found.shape[2]}, got {output}")
+    f, *ends = np.moveaxis(found[:, :, output], -1, 0)
+    low, high = np.mean(ends, axis=2) if ends else np.quantile(f, [0.025, 0.975], axis=1)
+    ax, label = _axes(ax), "95% of y" if ends else "95% of the rows"
+    if column.is_text:
+        (dots,) = ax.plot(f.mean(axis=1), "o", label="mean prediction")
+        ax.vlines(range(len(f)), low, high, dots.get_color(), alpha=0.3, lw=6, label=label)
+        ax.set_xticks(range(len(f)), [v or "(missing)" for v in values], rotation=90, **_AS_TEXT)
+    else:
+        x = (1e3 * values).astype("datetime64[ms]") if column.kind == "date" else values
+        (line,) = ax.plot(x, f.mean(axis=1), label="mean prediction")
+        ax.fill_between(x, low, high, fc=line.get_color(), alpha=0.2, label=label)
+    ax.set_xlabel(f"{column.name}{' (seconds)' * (column.kind == 'duration')}", **_AS_TEXT)
+    ax.set_ylabel("probability" if hasattr(model, "classes_") else "prediction")
+    ax.legend(fontsize="small")
     return ax
 
 
@@ -266,6 +337,31 @@ def fit(
             _draw_bands(ax, gp, output, ticks, color)
     ax.legend(fontsize="small", loc="lower left", bbox_to_anchor=(0, 1), ncols=5, frameon=False)
     return ax
+
+
+def _is_estimator(model: Any) -> bool:
+    """Whether it is a KernelRegressor or a KernelClassifier, which this module does not import."""
+    return hasattr(model, "_table")
+
+
+def _any_model(model: Any) -> Model:
+    return model if isinstance(model, LocalModel) else as_model(model, "model")
+
+
+def _with_ends(model: Any, table: Table) -> Array:
+    """For each row and output, the prediction and then the ends of its 95% interval, if any."""
+    X = table if _is_estimator(model) else np.column_stack([c.values for c in table.columns])
+    if hasattr(model, "classes_"):
+        found = [model.predict_proba(X)[:, int(len(model.classes_) == 2) :]]
+    else:
+        found = [f := model.predict(X)]
+    if isinstance(model, GaussianProcess):
+        noise = 0 if model._noise_by_row else model.output_scales**2 * model.noise
+        width = _BAND_DEVIATIONS * np.sqrt(model.std(X) ** 2 + noise)
+        found += [f - width, f + width]
+    elif "residuals" in (getattr(model, "_bars", None) or ()):
+        found += model.predict_interval(X, 0.95)
+    return np.stack([arrays.as_matrix(each) for each in found], axis=-1)
 
 
 def _info(model: KernelModel) -> FitInfo:

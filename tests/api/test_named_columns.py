@@ -189,6 +189,10 @@ CASES = {
         lambda a, b: drawn(rf.plot.excess([units(a, centers=Z)], b(X), b(Y), methods="sharp"))
     ],
     "plot.feature_importances": [lambda a, b: drawn(rf.plot.feature_importances(exact(a), b(X)))],
+    "plot.effect": [lambda a, b: drawn(rf.plot.effect(exact(a), b(X), 1))],
+    "sklearn.TableEncoder.fit": [],
+    "sklearn.TableEncoder.fit_transform": [],
+    "sklearn.TableEncoder.transform": [lambda a, b: sk.TableEncoder().fit(a(X)).transform(b(Z))],
     "plot.fit": [lambda a, b: drawn(rf.plot.fit(exact(a), b(X), b(Y)))],
     "sklearn.from_estimator": [
         lambda a, b: sk.from_estimator(sk.KernelRidge([1, 2]).fit(a(X), Y)).predict(b(Z))

@@ -3,7 +3,13 @@
 import pytest
 from sklearn.utils.estimator_checks import check_estimator
 
-from rkhs_fast.sklearn import KernelClassifier, KernelFeatures, KernelRegressor, KernelRidge
+from rkhs_fast.sklearn import (
+    KernelClassifier,
+    KernelFeatures,
+    KernelRegressor,
+    KernelRidge,
+    TableEncoder,
+)
 
 WEIGHT_CHECKS = {
     "check_sample_weight_equivalence_on_dense_data",
@@ -25,6 +31,7 @@ def failures(estimator):
         KernelRegressor(),
         KernelClassifier(),
         KernelFeatures(),
+        TableEncoder(),
     ],
     ids=repr,
 )

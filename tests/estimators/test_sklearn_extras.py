@@ -4,7 +4,6 @@ import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
@@ -240,27 +239,3 @@ def test_a_matrix_is_learned_with_the_centres(learn_scale):
     assert isinstance(regressor.kernel_, rf.Transformed)
     assert regressor.reg_ == regressor.model_.info.reg
     assert regressor.score(A[400:], y[400:]) > 0.95
-
-
-@pytest.mark.parametrize("library", ["pandas", "nullable", "polars"])
-def test_the_pipeline_in_a_frames_error_works(library):
-    m, kinds = 120, np.array(["red", "green", "blue"])[np.arange(120) % 3]
-    columns = {
-        "size": X[:m, 0].tolist(),
-        "colour": [None, *kinds[1:].tolist()],
-        "age": [None if i % 9 == 4 else i % 7 for i in range(m)],
-        "note": [None, *(f"{'very good' if i % 2 else 'quite bad'} item {i}" for i in range(1, m))],
-        "day": np.arange(m).astype("datetime64[D]").astype("datetime64[us]"),
-    }
-    frame = pl.DataFrame(columns) if library == "polars" else pd.DataFrame(columns)
-    frame = (
-        frame.convert_dtypes().astype({"colour": "category"}) if library == "nullable" else frame
-    )
-    y = X[:m, 0] + 2 * (kinds == "blue") + 3 * (np.arange(m) % 2)
-    with pytest.raises(ValueError, match="column 'colour' has categories") as caught:
-        KernelRegressor().fit(frame, y)
-    complaint, code = str(caught.value).split("\n", 1)
-    assert "'age' has missing cells (X[4, 2] is NaN)" in complaint
-    assert "'note' has text" in complaint and "'day' has dates" in complaint
-    exec(code, space := {"KernelRegressor": KernelRegressor})
-    assert space["pipeline"].fit(frame[:90], y[:90]).score(frame[90:], y[90:]) > 0.8

@@ -9,6 +9,7 @@ from scipy import sparse
 from sklearn import config_context
 from sklearn.base import clone
 from sklearn.gaussian_process import kernels as gp_kernels
+from sklearn.utils import get_tags
 
 import rkhs_fast as rf
 from rkhs_fast.sklearn import (
@@ -102,6 +103,8 @@ def test_bad_values_are_placed(estimator):
         "Complex": X + 1j,
     }
     cases[r"X\[3, 1\] is infinity"] = sparse.csr_array(np.where(spoiled, np.inf, X))
+    if get_tags(estimator).input_tags.allow_nan:
+        del cases[r"X\[3, 1\] is NaN"]
     fitted = clone(estimator).fit(X, Y)
     for message, A in cases.items():
         with pytest.raises(ValueError, match=message):
@@ -224,7 +227,9 @@ def test_assume_finite_does_not_let_nan_become_a_number(estimator, bad):
     fitted = clone(estimator).fit(X, y)
     methods = "predict", "predict_proba", "decision_function", "transform", "sample_y"
     calls = [(getattr(fitted, name), bad_X) for name in methods if hasattr(fitted, name)]
+    calls.append((fitted.fit, bad_X, y))
+    takes_gaps = np.isnan(bad) and get_tags(estimator).input_tags.allow_nan
     with config_context(assume_finite=True):
-        for method, *arguments in (*calls, (fitted.fit, bad_X, y), (fitted.fit, X, bad_y)):
+        for method, *arguments in (*([] if takes_gaps else calls), (fitted.fit, X, bad_y)):
             with pytest.raises(ValueError, match=r"NaN|infinity"):
                 method(*arguments)

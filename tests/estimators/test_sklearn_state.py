@@ -108,8 +108,8 @@ def test_blocks_of_queries_change_no_result(labels, count, form, rng):
     assert_array_equal(fitted.predict(form(queries)), fitted.predict(few)[picks], strict=True)
     for method in fitted.decision_function, fitted.predict_proba, fitted.predict_log_proba:
         assert_allclose(method(form(queries))[some], method(few)[picks[some]], atol=1e-12)
-    queries[-1, 1] = np.nan
-    with pytest.raises(ValueError, match=rf"X\[{count - 1}, 1\] is NaN"):
+    queries[-1, 1] = np.inf
+    with pytest.raises(ValueError, match=rf"X\[{count - 1}, 1\] is infinity"):
         fitted.predict(form(queries))
 
 

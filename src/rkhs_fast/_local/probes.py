@@ -98,7 +98,7 @@ class Probes:
         return Verdict(np.resize(shares, len(regs)), left, self.losses(f))
 
     def gain(self, old: Array, new: Array, margin: float = 1.0) -> float:
-        """The largest share by which an output's loss fell beyond `margin` standard errors, or 0."""
+        """The largest share by which an output's loss fell beyond `margin` standard errors."""
         p, sizes = self._records.p, old
         if self._loss._robust or self._loss._targets in ("any", "counts"):
             # Such a loss may include large constants, as for an outlier.

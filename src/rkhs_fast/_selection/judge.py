@@ -21,7 +21,7 @@ from .._solvers.reg_grid import MAX_REG, REG_STEP, descend_grid
 from ..kernels import Kernel
 from ..kernels._scaling import ignoring, stretched
 from .blocks import some_blocks
-from .leave_one_out import MAX_BLOCK_ROWS, LeftOut, Neighbourhoods, mean_diagonal, of_records
+from .leave_one_out import MAX_BLOCK_ROWS, LeftOut, Neighbourhoods, Pool, mean_diagonal, of_records
 from .probabilities import Calibration, calibrated
 from .records import Records
 from .trials import SearchLog, Trial
@@ -203,13 +203,14 @@ class SquareJudge(Judge):
     The sample's y has been centred, and divided by `units`. The outputs count equally, or if
     `summed`, their square errors are added as in the objective. Classes are judged by their log
     loss after calibration. With `all_rows`, every row of a large sample is judged. The trials go to
-    the log if `recorded`. With `own_trends`, each of several blocks fits the trend by itself.
+    the log if `recorded`. With `own_trends`, each of several blocks fits the trend by itself. If
+    `near` is None, a `Pool` of all the rows takes the place of the blocks.
     """
 
     def __init__(
         self,
         sample: Records,
-        near: Kernel,
+        near: Kernel | None,
         trend: Trend,
         min_reg: float,
         log: SearchLog,
@@ -225,6 +226,10 @@ class SquareJudge(Judge):
         self._units, self._summed, self._recorded = units, summed, recorded
         self._calibration: Calibration | None = None
         self.rows, points = sample, sample.merged()
+        self._fits: Neighbourhoods | Pool
+        if near is None:
+            self._points, self._fits = points, Pool(points, trend)
+            return
         whole = len(points.p) <= MAX_SINGLE_BLOCK or sample.grouped
         size = len(points.p) if whole else block_rows
         count = max(_JUDGED_POINTS, len(points.p) // 3)
@@ -233,7 +238,7 @@ class SquareJudge(Judge):
             self.rows = sample.take(np.flatnonzero(np.isin(sample.point, chosen)))
             points, blocks = self.rows.merged(), [chosen.searchsorted(block) for block in blocks]
         trend = trend if whole or own_trends else NO_TREND
-        self._points, self._blocks = points, Neighbourhoods(points, blocks, trend)
+        self._points, self._fits = points, Neighbourhoods(points, blocks, trend)
 
     def explains_little(self, candidate: Candidate) -> bool:
         """Whether over half of y's mean square is left, so that a constant might compete."""
@@ -243,7 +248,7 @@ class SquareJudge(Judge):
 
     def left_out(self, kernel: Kernel, reg: Any) -> LeftOut:
         points, regs = self._points, np.full(len(self._units), reg)
-        f, variances = self._blocks.predictions(kernel, regs)
+        f, variances = self._fits.predictions(kernel, regs)
         return of_records(self.rows, points, f, variances, regs / points.mass[:, None])
 
     def _score(self, kernel: Kernel, reg: Any) -> Score:

@@ -8,8 +8,8 @@ residual.
 
 Where a point was observed several times, one observation is left out and the others stay.
 
-`left_out_of_model` serves a fitted model. `Neighbourhoods` serves the judge, which fits each block
-by itself.
+`left_out_of_model` serves a fitted model. The judge has `Neighbourhoods`, which fits each block by
+itself, and `Pool`, which fits a few units to all the rows.
 """
 
 import functools
@@ -24,13 +24,17 @@ from .._model import KernelModel
 from .._native.types import Array
 from .._runtime.arrays import as_matrix
 from .._runtime.blas_limit import serial_blas
+from .._runtime.sampling import evenly_spaced
 from .._solvers.reg_grid import MIN_REG
+from .._solvers.weights.basis import Basis
 from ..kernels import Kernel
 from .blocks import some_blocks
 from .records import Records
 
 #: A block of neighbours has at most this many rows.
 MAX_BLOCK_ROWS = 512
+#: A `Pool` has this many centres.
+_POOL_UNITS = 192
 #: Units that move may be far from the exact model, so the estimate of a row's leverage is capped.
 _MAX_LEVERAGE = 0.5
 
@@ -153,6 +157,36 @@ class Neighbourhoods:
             (residuals, v), own = self._at_reg(kernel, reg), regs == reg
             f[:, own], variances[:, own] = (self._y - residuals)[:, own], v
         return f, variances
+
+
+class Pool:
+    """Left-out predictions of fixed centres that are fitted to all the points.
+
+    They miss any fine detail, but see a signal that is too weak to show within one block.
+    """
+
+    def __init__(self, points: Records, trend: Trend) -> None:
+        self._points, self._trend = points, trend
+        self._centers = points.X[evenly_spaced(len(points.p), _POOL_UNITS)]
+        self._features = functools.lru_cache(2)(self._principal_features)
+
+    def _principal_features(self, kernel: Kernel) -> tuple[Array, Array]:
+        """The centres' Nystrom features less the trend, made orthogonal, and their mean squares."""
+        X, p, basis = self._points.X, self._points.p, Basis.of(kernel, self._centers, jittered=True)
+        F = basis.L.solve_rows(kernel._columns(self._centers[basis.kept]).gram(X))
+        F = self._trend.on(X, p).residuals(F)
+        mu, V = dense.eigh(dense.matmul(F.T, p[:, None] * F))
+        return dense.matmul(F, V), np.maximum(mu, 0)
+
+    def predictions(self, kernel: Kernel, regs: Array) -> tuple[Array, Array]:
+        """As in `Neighbourhoods`."""
+        (X, y, p, *_), share, (F, mu) = self._points, self._points.share, self._features(kernel)
+        fit, shrunk = self._trend.on(X, p), 1 / (mu[:, None] + regs / share)
+        H = fit.whitened(self._trend.basis(X))
+        spread = dense.matmul(F**2, shrunk) + dense.row_dots(H, H)[:, None]
+        free = np.maximum(1 - p[:, None] * spread, MIN_REG)
+        residuals = fit.residuals(y) - dense.matmul(F, shrunk * dense.matmul(F.T, p[:, None] * y))
+        return y - residuals / free, regs / share * spread / free
 
 
 def of_records(

@@ -251,7 +251,15 @@ class _KernelSearch:
         best = comparison.refined(best)
         if dense and not self._surveyed:
             best = judge.without_idle(functools.partial(learner.idle_features, materns[-1]), best)
-        return self._finalists(best, runner_up, default._replace(reg=MAX_REG), judge), judge
+        if self._fixed_reg is None and not self._surveyed and judge.explains_little(best):
+            if len(sample.p) > MAX_SINGLE_BLOCK and not sample.grouped:
+                best, judge = self._with_all_rows(best, default.kernel)
+            if not judge.beats(best, constant := default._replace(reg=MAX_REG)):
+                return [constant, best], judge
+        n_units = request.n_units
+        if n_units is not None and n_units < min(len(sample.p), _PATH_ORDER):
+            return [self._widened(best, n_units)], judge
+        return [best, runner_up], judge
 
     def one_kernel(self, kernel: Kernel) -> tuple[list[Candidate], SquareJudge]:
         """Choose reg for a given kernel. Returns the one finalist and its judge.
@@ -327,20 +335,20 @@ class _KernelSearch:
             materns, learner = forms.learn_materns()
         return forms, materns, learner
 
-    def _finalists(
-        self, best: Candidate, runner_up: Candidate, constant: Candidate, judge: SquareJudge
-    ) -> list[Candidate]:
-        """The best two, unless a constant does as well, or a few units need a wider kernel."""
-        if self._fixed_reg is None and not self._surveyed and judge.explains_little(best):
-            # A constant for each block would follow a smooth signal, which one constant cannot.
-            if len(self._sample.p) > MAX_SINGLE_BLOCK:
-                judge = self._square_judge(best.kernel, own_trends=False)
-            if not judge.beats(best, constant):
-                return [constant, best]
-        n_units = self._request.n_units
-        if n_units is not None and n_units < min(len(self._sample.p), _PATH_ORDER):
-            return [self._widened(best, n_units)]
-        return [best, runner_up]
+    def _with_all_rows(self, best: Candidate, plain: Kernel) -> tuple[Candidate, SquareJudge]:
+        """Judge a weak signal again, since a block may have too few rows to show it.
+
+        Blocks and a pool both predict worse than the exact model, so the better of them decides. In
+        the pool, a `plain` kernel with equal scales competes too.
+        """
+        # A constant for each block would follow a smooth signal, which one constant cannot.
+        blocks = self._square_judge(best.kernel, all_rows=True, own_trends=False)
+        pool = self._square_judge(None)
+        pooled = pool.at_best_reg(best)
+        pooled = min(pooled, pool.at_best_reg(Candidate(plain, pooled.reg)), key=pool.loss)
+        if pool.loss(pooled) > blocks.loss(best):
+            return best, blocks
+        return pool.adjusted(pooled, 0.5, with_reg=True), pool
 
     def _widened(self, found: Candidate, n_units: int) -> Candidate:
         """The candidate with a kernel that is wide enough for `n_units`.
@@ -434,7 +442,7 @@ class _KernelSearch:
         )
 
     def _square_judge(
-        self, near: Kernel, *, all_rows: bool = False, own_trends: bool = True
+        self, near: Kernel | None, *, all_rows: bool = False, own_trends: bool = True
     ) -> SquareJudge:
         return SquareJudge(
             self._sample,

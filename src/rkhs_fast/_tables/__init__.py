@@ -2,5 +2,5 @@
 
 `reading` gives each column of any library's table one plain form. `rules` learns how each column
 becomes features, with the target means of `target_means`, and `onnx_rules` writes the same in ONNX.
-`rkhs_fast.sklearn.TableEncoder` is the front door.
+`effects` varies one column for a plot. `rkhs_fast.sklearn.TableEncoder` is the front door.
 """

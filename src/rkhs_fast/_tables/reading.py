@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 import narwhals as nw
+import narwhals.stable.v2 as stable
 import numpy as np
 
 from .._native.types import Array
@@ -21,7 +22,7 @@ from .._runtime.arrays import as_array, check_unmasked
 #: In text that otherwise holds numbers, these stand for a missing cell.
 MISSING_WORDS = "", "?", "-", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "None", "<NA>"
 #: A zone's offset changes only at a multiple of this many seconds.
-_OFFSET_STEP = 900
+OFFSET_STEP = 900
 _KINDS: dict[Any, str] = {
     (str, bytes): "text",
     (datetime.date, np.datetime64): "date",
@@ -80,7 +81,7 @@ class Column(NamedTuple):
             return column.values
         if zone is None:
             raise self.error("has a time zone, but had none in the fit; remove the zone")
-        return column.values + _offsets(column.values, zone)
+        return column.values + zone_offsets(column.values, zone)
 
 
 class Table(NamedTuple):
@@ -124,7 +125,7 @@ def read_table(X: Any, names: frames.Names = None) -> Table:
         columns = list(map(_from_array, labels, X.T))
     if not columns:
         raise ValueError("X has no columns")
-    return Table([_finite(column) for column in columns])
+    return Table([_finite(column, place) for place, column in enumerate(columns)])
 
 
 def missing_cells(values: Array) -> Array:
@@ -135,11 +136,15 @@ def missing_cells(values: Array) -> Array:
     return np.array([v is None or str(v == v) in ("False", "<NA>") for v in values], bool)
 
 
-def _finite(column: Column) -> Column:
+def _finite(column: Column, place: int | None = None) -> Column:
     if column.is_text:
         return column if (column.values != "").any() else _empty(column.name, len(column.values))
     if (infinite := np.isinf(column.values)).any():
-        raise column.error(f"must be finite, but is infinity in row {infinite.argmax()}")
+        row = int(infinite.argmax())
+        cell = f"row {row}" if place is None else f"X[{row}, {place}]"
+        raise column.error(
+            f"must be finite, but {cell} is {'-' * int(column.values[row] < 0)}infinity"
+        )
     return _empty(column.name, len(infinite)) if np.isnan(column.values).all() else column
 
 
@@ -154,7 +159,13 @@ def _from_series(series: Any) -> Column:
         return np.asarray(numbers.cast(nw.Float64).to_numpy(), np.float64)
 
     if dtype in (nw.Categorical, nw.Enum):
-        levels = series.cat.get_categories().to_list() if nw.is_ordered_categorical(series) else []
+        levels = []
+        if nw.is_ordered_categorical(series):  # only the stable interface lists Arrow's levels
+            levels = (
+                stable.from_native(series.to_native(), series_only=True)
+                .cat.get_categories()
+                .to_list()
+            )
         texts = _texts(series.to_list(), series.is_null().to_numpy())
         return Column(name, "category", texts, order=[as_text(level) for level in levels])
     if dtype in (nw.Datetime, nw.Date):
@@ -246,14 +257,14 @@ def _texts(cells: list[Any], missing: Array) -> Array:
     return found
 
 
-def _offsets(instants: Array, zone: str) -> Array:
+def zone_offsets(instants: Array, zone: str) -> Array:
     """The seconds by which a zone's clocks are ahead of UTC at these instants."""
     if zone.removeprefix("UTC").startswith(("+", "-")):
         rules = datetime.datetime.strptime(zone.removeprefix("UTC"), "%z").tzinfo
     else:
         rules = ZoneInfo(zone)
-    steps, place = np.unique(np.nan_to_num(instants) // _OFFSET_STEP, return_inverse=True)
+    steps, place = np.unique(np.nan_to_num(instants) // OFFSET_STEP, return_inverse=True)
     start = datetime.datetime.fromtimestamp(0, datetime.UTC)
-    moments = (start + datetime.timedelta(seconds=step * _OFFSET_STEP) for step in steps)
+    moments = (start + datetime.timedelta(seconds=step * OFFSET_STEP) for step in steps)
     offsets = [moment.astimezone(rules).utcoffset() or datetime.timedelta() for moment in moments]
     return np.array([offset.total_seconds() for offset in offsets])[place]

@@ -6,8 +6,10 @@ A rule is a dict, because files and pickles hold it. It has some of these keys:
   code, and so is read as both; or "ignored".
 - "labels": what each of the column's features is. The column's own value has "".
 - "median": what stands in for a missing value. "gaps": whether a feature marks such cells.
-- "zone", "range": for dates, the zone whose clocks are read, and the days to which they are clipped.
-- "levels", "table": a category's levels, and a row of features for each. A last row serves any other.
+- "zone", "range": for dates, the zone whose clocks are read, and the days to which they are
+clipped.
+- "levels", "table": a category's levels, and a row of features for each. A last row serves any
+other.
 """
 
 from collections.abc import Callable
@@ -28,10 +30,11 @@ Rule: TypeAlias = dict[str, Any]
 DAY = 86400
 #: Day 0 was a Thursday, and the week starts on a Monday.
 WEEKDAY_SHIFT = 3
-#: Up to this many levels get a feature each.
-_MAX_ONE_HOT = 6
-#: Without targets, this many of the most common levels do.
-_MAX_UNSUPERVISED = 32
+#: At most this many levels get an indicator each. It shows an effect that depends on other columns,
+#: which a target mean may miss.
+_MAX_INDICATORS = 32
+#: Beside a target mean, only a level with this share of the rows gets one.
+_MIN_SHARE_BESIDE_MEAN = 0.1
 #: A column names its rows if it has a level of its own for more than this share of them.
 _MIN_ID_SHARE = 0.9
 #: It is free text if it has one for more than this share, and they average so many words.
@@ -48,7 +51,9 @@ def learn_rules(
     levels, coded = zip(*(_coded(column, p) for column in table.columns), strict=True)
     X, means = np.column_stack(coded), None
     if y is not None and any(column.is_text for column in table.columns):
-        means = TargetMeans(X, y, weight, groups)
+        means = TargetMeans(
+            X, np.array([not each.is_text for each in table.columns]), y, weight, groups
+        )
     # A copy of a row repeats its id, so ids are counted among distinct rows.
     distinct = X[p > 0][distinct_rows((X if y is None else np.column_stack([X, y]))[p > 0])[0]]
     rules, features = [], []
@@ -99,7 +104,7 @@ def _level_names(rule: Rule, column: Column) -> Array:
 
 
 def _coded(column: Column, p: Array) -> tuple[list[str], Array]:
-    """The sorted levels that have weight or a place in an order, and the column as finite numbers."""
+    """The sorted levels that have weight or a rank, and the column as finite numbers."""
     if not column.is_text:
         return [], np.nan_to_num(column.values, nan=-np.pi)
     levels = sorted({*column.values[p > 0], *column.order})
@@ -163,42 +168,33 @@ def _rule_for_levels(
     column: Column, levels: list[str], codes: Array, p: Array, means: TargetMeans | None
 ) -> tuple[Rule, Array]:
     """The rule, and the features of the training rows. A code of -1 is a row without weight."""
-    count, labels = len(levels), list[str]()
-    shares, parts = np.bincount(codes[p > 0], p[p > 0], count), [np.zeros((count, 0))]
+    count = len(levels)
+    shares = np.bincount(codes[p > 0], p[p > 0], count)
+    effects, own = np.zeros((count, 0)), np.zeros((len(codes), 0))
     if column.order:
-        ranks = {level: float(rank) for rank, level in enumerate(column.order)}
-        rank = np.array([ranks.get(level, np.nan) for level in levels])
-        usual = np.nansum(shares * rank) / max(shares[rank == rank].sum(), 1e-300)
-        parts.append(np.nan_to_num(rank, nan=usual)[:, None])
-        labels.append("rank")
-    seen, marked = int(np.count_nonzero(shares)), list[int]()
-    if column.order:
-        marked = [0] if levels[0] == "" else []
-    elif seen <= _MAX_ONE_HOT or means is None:
-        marked = sorted(np.argsort(-shares, kind="stable")[:_MAX_UNSUPERVISED].tolist())[
-            seen == 2 :
-        ]
+        table, labels = _ranks(column, levels, shares)[:, None], ["rank"]
+        marked = [0] * (levels[0] == "")
+    else:
+        if means is not None and count > 2:
+            effects, own = means.of(codes.clip(0), count)
+        table, labels = np.zeros((count, 0)), []
+        least = 0 if means is None else _MIN_SHARE_BESIDE_MEAN if own.size else 1 / _MAX_INDICATORS
+        common = np.argsort(-shares, kind="stable")[:_MAX_INDICATORS]
+        marked = [1] if count == 2 else sorted(common[shares[common] >= least].tolist())
     if marked:
         encoder = OneHotEncoder(categories=[marked], handle_unknown="ignore", sparse_output=False)
-        parts.append(
-            encoder.set_output(transform="default").fit_transform(np.arange(count)[:, None])
-        )
+        indicators = encoder.set_output(transform="default").fit_transform(np.c_[:count])
+        table = np.hstack([table, indicators])
         labels += [f"is {levels[at]}" if levels[at] else "missing" for at in marked]
-    table = np.hstack(parts)
+    labels += [f"target mean {at + 1}" for at in range(effects.shape[1])]
     table = np.vstack([table, shares @ table])  # a new level is like the mean of the old
-    trained = table[codes]
-    if (
-        means is not None
-        and seen > 2
-        and ((column.order and ORD) or (not column.order and (BOTH or not marked)))
-    ):
-        effects, own = means.of(codes.clip(0), count)
-        table, trained = (
-            np.hstack([table, np.pad(effects, ((0, 1), (0, 0)))]),
-            np.hstack([trained, own]),
-        )
-        labels += [f"target mean {at + 1}" for at in range(effects.shape[1])]
-    return {"levels": levels, "table": table, "labels": labels}, trained
+    whole = np.hstack([table, np.pad(effects, ((0, 1), (0, 0)))])
+    return {"levels": levels, "table": whole, "labels": labels}, np.hstack([table[codes], own])
 
 
-ORD = BOTH = 0
+def _ranks(column: Column, levels: list[str], shares: Array) -> Array:
+    """Each level's place in the column's order. A missing cell has the mean place."""
+    places = {level: float(place) for place, level in enumerate(column.order)}
+    ranks = np.array([places.get(level, np.nan) for level in levels])
+    usual = np.nansum(shares * ranks) / max(shares[ranks == ranks].sum(), 1e-300)
+    return np.asarray(np.nan_to_num(ranks, nan=usual))

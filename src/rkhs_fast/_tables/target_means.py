@@ -1,9 +1,10 @@
 """The mean target of each level of a category, shrunk by empirical Bayes and kept from leaking.
 
 A level's effect is taken to be normal about 0, with a variance that a one-way analysis of variance
-estimates (Micci-Barreca, 2001). A mean of few rows would give a row's own target away, so in the fit
-such a level's rows get the mean of the other folds. The rows of a common level keep the plain mean.
-Folds would add nothing there but a difference that is opposite to their own targets.
+estimates (Micci-Barreca, 2001). A mean of few rows would give a row's own target away, so in the
+fit such a level's rows get the mean of the other folds. The rows of a common level keep the plain
+mean. Folds would add nothing there but a difference that is opposite to their own targets.
+Where most levels are rare, the effects of the columns of numbers are first taken out of y.
 
 scikit-learn's TargetEncoder takes no weights, no groups and only one output, so it is not used.
 """
@@ -14,11 +15,15 @@ from .._data import Rows
 from .._data.outliers import pulled_in
 from .._linalg.statistics import deviations, group_means
 from .._native.types import Array
+from .._runtime.deferred import cached_property
 from .._selection.records import draw_records
 
 _FOLDS = 10
 #: A level is common if it has this many independent observations.
 _COMMON_COUNT = 50
+#: The effect of a column of numbers is estimated in up to this many bins, in so many sweeps.
+_MAX_BINS = 24
+_SWEEPS = 2
 #: Many outputs are reduced to this many means, along their principal components.
 _MAX_MEANS = 4
 #: A category's effect counts only if it is this many standard errors above what chance gives.
@@ -29,10 +34,12 @@ class TargetMeans:
     """The targets of a fit, as observations that each belong to a fold.
 
     X holds all the columns as numbers, which shows the rows that are copies. A row's copies, and
-    the rows of a group, share a fold.
+    the rows of a group, share a fold. The columns that are `measured` hold no categories.
     """
 
-    def __init__(self, X: Array, y: Array, weight: Array | None, groups: Array | None) -> None:
+    def __init__(
+        self, X: Array, measured: Array, y: Array, weight: Array | None, groups: Array | None
+    ) -> None:
         m, rng = len(y), np.random.default_rng(0)
         records = draw_records(Rows.normalised(X, y, weight), m, rng, groups=groups)
         rows = records.members[0]  # those that have weight
@@ -59,6 +66,11 @@ class TargetMeans:
         y = pulled_in(records.y[record], self._p) if _is_real(records.y) else records.y[record]
         y = y - self._p @ y
         self._y = y / np.where((sizes := deviations(y, self._p)) > 0, sizes, 1)
+        self._X, self._measured = X, measured
+
+    @cached_property
+    def _residuals(self) -> Array:
+        return _less_effects(self._X[np.ix_(self._rows, self._measured)], self._y, self._p)
 
     def of(self, codes: Array, count: int) -> tuple[Array, Array]:
         """The means of each of `count` levels, and those to train on at each of the rows.
@@ -69,7 +81,9 @@ class TargetMeans:
         pairs, first, place = np.unique(
             self._unit * count + codes[self._rows], return_index=True, return_inverse=True
         )
-        level, fold, (p, y) = pairs % count, self._fold[first], group_means(place, self._p, self._y)
+        level, fold = pairs % count, self._fold[first]
+        are_rare = np.median(np.bincount(level)[level]) < _COMMON_COUNT
+        p, y = group_means(place, self._p, self._residuals if are_rare else self._y)
         if y.shape[1] > _MAX_MEANS:
             totals = (
                 _sums(level, count, p[:, None] * y)
@@ -87,6 +101,28 @@ class TargetMeans:
         common = whole[:, :1] ** 2 >= (_COMMON_COUNT - 0.5) * whole[:, 1:2]
         others = np.where(common, whole, (whole - by_fold) * (by_fold[..., :1] < whole[:, :1]))
         return _shrunk(whole, ratios), _shrunk(others, ratios)[self._fold_of_row, codes]
+
+
+def _less_effects(X: Array, y: Array, p: Array) -> Array:
+    """y less an additive model of X's columns, whose effects would be noise in a level's mean.
+
+    The model is constant between quantiles, and is fitted by backfitting (Hastie and Tibshirani,
+    1990). A bin is as large as a common level, so it gives no row's target away.
+    """
+    count = min(_MAX_BINS, len(p) // _COMMON_COUNT)
+    if count < 2:
+        return y
+    edges = np.quantile(X, np.arange(1, count) / count, axis=0, method="lower")
+    bins = [np.searchsorted(own, column) for own, column in zip(edges.T, X.T, strict=True)]
+    effects = np.zeros((len(bins), count, y.shape[1]))
+    for _ in range(_SWEEPS):
+        for own, effect in zip(bins, effects, strict=True):
+            y = y + effect[own]
+            sums = _sums(own, count, np.column_stack([p, p**2, p[:, None] * y]))
+            ratios = _noise_ratios(own, count, p, y).clip(max=1e100)
+            effect[:] = _shrunk(sums, ratios)
+            y = y - effect[own]
+    return np.asarray(y - p @ y)
 
 
 def _is_real(y: Array) -> bool:

@@ -75,7 +75,9 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
         positive for the second class. For more, or for "softmax", it has one output per class.
         With "ovo" it has one output per pair (0, 1), (0, 2), ..., which is positive for the second
         class of the pair, and it has no ``info``.
-    kernel_, reg_, feature_importances_, n_iter_, n_features_in_, feature_names_in_
+    kernel_, reg_, encoder_, ignored_columns_, feature_importances_
+        As in :class:`KernelRegressor`.
+    n_iter_, n_features_in_, feature_names_in_
         As in :class:`KernelRegressor`.
 
     Examples
@@ -140,8 +142,9 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (m, d)
-            It may be a Dask collection, unless the fit is exact.
+        X : data frame, array-like or sparse matrix of shape (m, d)
+            It may be a :doc:`raw table </tables>`, with categories, dates and missing cells. It may
+            be a Dask collection, unless the fit is exact.
         y : array-like of shape (m,)
             Labels of any type. At least two classes must have positive weight.
         sample_weight : float or array-like of shape (m,), optional

@@ -143,8 +143,8 @@ class KernelEstimator(Estimator):
             if units is None and method == "exact" and holds_numbers(X):
                 raise TypeError(
                     "X is a Dask collection, but an exact fit needs all the rows in memory. Set "
-                    'n_units, so that fit_units reads a chunk at a time, or method="local", or pass '
-                    "X.compute()."
+                    'n_units, so that fit_units reads a chunk at a time, or method="local", or '
+                    "pass X.compute()."
                 )
             weight = None if isinstance(weight, numbers.Real) and as_weights(weight, 1) else weight
             kernel = Gaussian() if self.kernel is None else self.kernel
@@ -181,7 +181,8 @@ class KernelEstimator(Estimator):
         X = encoder._learned(X, as_matrix(y), weight, groups)
         if not X.shape[1]:
             raise ValueError(
-                f"no column of X can be learned from: {encoder.ignored_columns_} are ids, text or empty"
+                f"no column of X can be learned from: {encoder.ignored_columns_} are ids, free "
+                "text, empty or without effect"
             )
         return X
 
@@ -211,6 +212,21 @@ class KernelEstimator(Estimator):
         if not isinstance(X, Table):
             X = read(self, X, reset=False, numbers=not self._encodes)
         return encoder._applied(X)
+
+    def _table(self, X: Any) -> Table:
+        """New rows as raw columns, which the methods that predict take too."""
+        check_is_fitted(self)
+        if self.encoder_ is None:
+            raise ValueError("this needs an estimator that was fitted to dense rows or a table")
+        table: Table = read(self, X, reset=False, numbers=False)
+        return table
+
+    def _importances(self, shares: Array) -> Array:
+        """The shares of the caller's columns, from those of the model's features."""
+        if not self._encodes:
+            return shares
+        sizes = np.sqrt(np.bincount(self.encoder_.source_columns_, shares**2, self.n_features_in_))
+        return np.asarray(sizes / (sizes.sum() or 1))
 
     def _check_columns(self, X: Any, y: Any = None, *, reset: bool) -> None:
         """Check the number and names of a Dask collection's columns, using an empty chunk."""
@@ -250,12 +266,8 @@ class KernelEstimator(Estimator):
             self.encoder_._learned(centers, None, None, None)
         self.ignored_columns_ = list(self.encoder_.ignored_columns_) if self._encodes else []
         self.__dict__.pop("feature_importances_", None)
-        if importances is not None and self._encodes:
-            sources, d = self.encoder_.source_columns_, self.n_features_in_
-            sizes = np.sqrt(np.bincount(sources, importances**2, d))
-            importances = sizes / (sizes.sum() or 1)
         if importances is not None:
-            self.feature_importances_ = importances
+            self.feature_importances_ = self._importances(importances)
 
 
 def in_memory(*columns: Any) -> tuple[Any, ...]:

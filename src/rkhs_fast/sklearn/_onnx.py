@@ -19,15 +19,19 @@ from .._model.onnx_graph import Graph
 from .._runtime.arrays import FLOAT32, FLOAT64, as_matrix
 from ..losses import Poisson, _short_form
 from ._classifier import _ABSENT_CLASS_GAP, _PREDICTED_CLASS_LEAD, KernelClassifier
+from ._encoder import TableEncoder
 from ._features import KernelFeatures
 from ._gp import GaussianProcessRegressor
 from ._gp_kernels import translate
 from ._onnx_meta import needs_raw_scores
+from ._onnx_tables import encoded, is_one_matrix, parse_encoder
 from ._regressor import KernelRegressor
 from ._ridge import KernelRidge
 
 #: From this opset on, `Unsqueeze` takes its axes as an input.
 _MIN_OPSET = 13
+#: From this opset of ONNX-ML on, `LabelEncoder` takes its keys and values as attributes.
+_ML_OPSET = 2
 #: From this opset on, all the reductions take their axes as an input.
 _AXES_INPUT_OPSET = 18
 
@@ -51,41 +55,62 @@ def _output_shape(operator: Any) -> None:
     operator.outputs[0].type = type(guess_tensor_type(rows.type))([rows.get_first_dimension(), k])
 
 
-def _parse_classifier(scope: Any, classifier: Any, inputs: Any, custom_parsers: Any = None) -> Any:
-    """Declare the outputs. ONNX's ZipMap takes only float32, so float64 ones stay a matrix."""
-    zipped = scope.get_options(classifier, {"zipmap": True})["zipmap"] is True
-    plain = zipped and isinstance(inputs[0].type, DoubleTensorType)
-    parse = _parse_sklearn_simple_model if plain else _parse_sklearn_classifier
-    return parse(scope, classifier, inputs, custom_parsers=custom_parsers)
+def _parse(scope: Any, estimator: Any, inputs: Any, custom_parsers: Any = None) -> Any:
+    """Declare the outputs, and before them an encoder's operator if the inputs are a table's."""
+    if getattr(estimator, "encoder_", None) is not None and not is_one_matrix(inputs):
+        inputs = parse_encoder(scope, estimator.encoder_, inputs)
+    parse = _parse_sklearn_simple_model
+    if isinstance(estimator, KernelClassifier):
+        # ONNX's ZipMap takes only float32, so float64 probabilities stay a matrix.
+        zipped = scope.get_options(estimator, {"zipmap": True})["zipmap"] is True
+        if not (zipped and isinstance(inputs[0].type, DoubleTensorType)):
+            parse = _parse_sklearn_classifier
+    return parse(scope, estimator, inputs, custom_parsers=custom_parsers)
 
 
 def _convert(scope: Any, operator: Any, container: Any) -> None:
-    if container.target_opset < _MIN_OPSET:
-        raise ValueError(
-            f"target_opset must be at least {_MIN_OPSET}, got {container.target_opset}"
-        )
     if len(operator.inputs) != 1:
         raise ValueError(
             f"the estimator takes one matrix, but got {len(operator.inputs)} inputs; join a "
             "frame's columns with a ColumnTransformer"
         )
-    size = sum(map(_bytes_of, container.initializers))
-    estimator, graph = operator.raw_operator, Graph(FLOAT64, f"{operator.full_name}_", size)
+    estimator, graph = operator.raw_operator, _new_graph(operator, container)
     model, raw = _model_of(estimator), needs_raw_scores(scope, container, estimator)
-    f = outputs_of(graph, model, graph.cast(operator.inputs[0].full_name, FLOAT64))
+    encoder = getattr(estimator, "encoder_", None)
+    if encoder is None or any(each.raw_operator is encoder for each in scope.operators.values()):
+        X = graph.cast(operator.inputs[0].full_name, FLOAT64)
+    else:
+        X = encoded(graph, encoder, operator.inputs)
+    f = outputs_of(graph, model, X)
     if isinstance(estimator, KernelClassifier):
         *results, f = _classified(graph, estimator, f, container.target_opset, raw=raw)
     else:
         counts = model.info is not None and model.info.loss == _short_form(Poisson())
         results, f = [], graph("Exp", f) if counts else f
     double = isinstance(operator.outputs[-1].type, DoubleTensorType)
-    results.append(graph.cast(f, FLOAT64 if double else FLOAT32))
+    _add(graph, [*results, graph.cast(f, FLOAT64 if double else FLOAT32)], operator, container)
+
+
+def _convert_encoder(scope: Any, operator: Any, container: Any) -> None:
+    graph = _new_graph(operator, container)
+    _add(graph, [encoded(graph, operator.raw_operator, operator.inputs)], operator, container)
+
+
+def _new_graph(operator: Any, container: Any) -> Graph:
+    if container.target_opset < _MIN_OPSET:
+        raise ValueError(
+            f"target_opset must be at least {_MIN_OPSET}, got {container.target_opset}"
+        )
+    return Graph(FLOAT64, f"{operator.full_name}_", sum(map(_bytes_of, container.initializers)))
+
+
+def _add(graph: Graph, results: list[str], operator: Any, container: Any) -> None:
+    """Put the graph in skl2onnx's container, with its results as the operator's outputs."""
     container.initializers += graph.constants
     for node in graph.nodes:
-        attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-        container.add_node(
-            node.op_type, [*node.input], [*node.output], name=node.name, **attributes
-        )
+        options = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        options |= {"op_domain": node.domain, "op_version": _ML_OPSET} if node.domain else {}
+        container.add_node(node.op_type, [*node.input], [*node.output], name=node.name, **options)
     for result, output in zip(results, operator.outputs, strict=True):
         container.add_node("Identity", result, output.full_name, name=graph.name())
 
@@ -150,13 +175,18 @@ def _classified(graph: Graph, classifier: Any, f: str, opset: int, *, raw: bool)
 
 
 for _kind in KernelRegressor, KernelRidge, KernelFeatures, GaussianProcessRegressor:
-    update_registered_converter(_kind, f"RkhsFast{_kind.__name__}", _output_shape, _convert)
+    update_registered_converter(
+        _kind, f"RkhsFast{_kind.__name__}", _output_shape, _convert, parser=_parse
+    )
+update_registered_converter(
+    TableEncoder, "RkhsFastTableEncoder", lambda _: None, _convert_encoder, parser=parse_encoder
+)
 update_registered_converter(
     KernelClassifier,
     "RkhsFastKernelClassifier",
     calculate_linear_classifier_output_shapes,
     _convert,
-    parser=_parse_classifier,
+    parser=_parse,
     options={
         "zipmap": [True, False, "columns"],
         "output_class_labels": [False, True],

@@ -60,9 +60,14 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
         The model's kernel, whether given, chosen or learned.
     reg_ : float or ndarray of shape (k,)
         The reg of the fit, whether given or chosen.
+    encoder_ : TableEncoder or None
+        It makes the features that ``model_`` and ``kernel_`` take. None for sparse X or a
+        ``CustomKernel``.
+    ignored_columns_ : list
+        The ids, free text and other columns that the encoder leaves out.
     feature_importances_ : ndarray of shape (d,)
-        ``model_.feature_importances`` on a sample of the rows. Only for dense X and a built-in
-        kernel.
+        ``model_.feature_importances`` on a sample of the rows, for each of the caller's columns.
+        Only for dense X and a built-in kernel.
     n_iter_ : int
     n_features_in_ : int
     feature_names_in_ : ndarray
@@ -84,8 +89,9 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (m, d)
-            It may be a Dask collection, unless the fit is exact.
+        X : data frame, array-like or sparse matrix of shape (m, d)
+            It may be a :doc:`raw table </tables>`, with categories, dates and missing cells. It may
+            be a Dask collection, unless the fit is exact.
         y : array-like of shape (m,) or (m, k)
         sample_weight : float or array-like of shape (m,), optional
             Only the ratios of the weights matter.
