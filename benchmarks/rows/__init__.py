@@ -12,6 +12,7 @@ from . import (
     losses,
     nested,
     overhead,
+    tables,
     units,
 )
 
@@ -22,6 +23,7 @@ GROUPS = {
     "gp": gp.ROWS,
     "units": units.ROWS,
     "local": local.ROWS,
+    "tables": tables.ROWS,
     "learned": learned.ROWS,
     "losses": losses.ROWS,
     "guarantees": guarantees.ROWS,
