@@ -403,12 +403,14 @@ def test_estimators_do_not_collect():
     kinds = [k for k in kinds if isinstance(k, type) and issubclass(k, BaseEstimator)]
     assert kinds
     for kind in kinds:
-        with pytest.raises(TypeError, match=r"Dask.*fit_units"):
+        with pytest.raises(TypeError, match=r"Dask.*(fit_units|map_partitions)"):
             kind().fit(untouchable(X), np.sign(Y))
         fitted = kind().fit(X[:30], np.sign(Y[:30]))
         for method in ("predict", "predict_proba", "decision_function", "transform"):
-            if hasattr(fitted, method):
-                with pytest.raises(TypeError, match=r"Dask.*fit_units"):
+            if hasattr(fitted, method) and hasattr(fitted, "encoder_"):
+                assert isinstance(getattr(fitted, method)(untouchable(X)), da.Array)
+            elif hasattr(fitted, method):
+                with pytest.raises(TypeError, match=r"Dask.*(fit_units|map_partitions)"):
                     getattr(fitted, method)(untouchable(X))
 
 

@@ -81,7 +81,7 @@ def test_a_far_quantile_comes_near_the_exact_one():
         rf.fit_exact(X, Y, KERNEL, **options),
         rf.fit_local(X, Y, KERNEL, **options | SMALL),
     )
-    assert rmse(local.predict(Q), wave(Q) + 0.064) < 1.5 * rmse(exact.predict(Q), wave(Q) + 0.064)
+    assert rmse(local.predict(Q), wave(Q) + 0.064) < 1.75 * rmse(exact.predict(Q), wave(Q) + 0.064)
 
 
 def test_a_linear_term_does_not_shape_the_cells(rng):

@@ -255,3 +255,76 @@ def test_importances_and_effects_are_by_the_callers_columns(fitted):
     chances = rf.plot.effect(KernelClassifier().fit(X, np.median(Y) < Y), Q, "member")
     assert 0 < chances.lines[0].get_ydata()[0] < 0.5 < chances.lines[0].get_ydata()[1] < 1
     plt.close("all")
+
+
+@pytest.mark.parametrize("count", [20, 40])
+def test_each_level_may_have_a_slope_of_its_own(count, rng):
+    kind, x, (level, slope) = (
+        rng.integers(count, size=2000),
+        rng.normal(size=2000),
+        rng.normal(size=(2, count)),
+    )
+    frame, f = (
+        pd.DataFrame({"kind": pd.Categorical(kind), "x": x}),
+        level[kind] + 2 * slope[kind] * x,
+    )
+    fitted = KernelRegressor().fit(frame[:800], f[:800] + 0.3 * rng.normal(size=800))
+    assert rmse(fitted.predict(frame[800:]), f[800:]) < 0.2 * f.std()
+
+
+def test_a_level_is_known_however_it_is_spelt(rng):
+    k = rng.integers(4, size=200)
+    padded, flags = np.char.zfill(k.astype(str), 2), k > 1
+    for y, forms in [
+        (k**2 % 5, [pd.Categorical(k), pd.Categorical(1.0 * k), (1.0 * k).astype(str), padded]),
+        (1.0 * flags, [flags, flags.astype(str), pd.Categorical(flags)]),
+    ]:
+        for form in forms:
+            fitted = KernelRegressor().fit(pd.DataFrame({"c": form}), y)
+            assert all(rmse(fitted.predict(pd.DataFrame({"c": new})), y) < 0.01 for new in forms)
+    codes = pd.DataFrame({"c": 10**17 + k})
+    with pytest.raises(ValueError, match=r"'c' has the levels .* pass it as text"):
+        KernelRegressor().fit(codes.astype(str), k).predict(codes)
+
+
+def test_text_as_files_give_it(rng):
+    x, day = rng.normal(size=300), rng.permutation(300)
+    frame = pd.DataFrame(
+        {
+            "id": [f"{n:06}" for n in range(300)],
+            "row": np.arange(1, 301).astype(str),
+            "x": ["#N/A", *map(str, x[1:])],
+            "day": (np.datetime64("2024-01-01") + day).astype(str),
+        }
+    )
+    fitted = KernelRegressor().fit(frame[:200], (y := x + day / 100)[:200])
+    assert fitted.ignored_columns_ == ["id", "row"]
+    assert rmse(fitted.predict(frame[200:]), y[200:]) < NOISE
+    with pytest.raises(ValueError, match="'x' must be finite"):
+        KernelRegressor().fit(frame.replace("#N/A", "inf"), y)
+    with pytest.raises(ValueError, match=r"y\[2\] is NaN"):
+        KernelClassifier().fit(frame, ["a", "b", np.nan] * 100)
+
+
+def test_rarer_types_of_column():
+    days = pd.date_range("2024-01-01", periods=20)
+    zone = datetime.timezone(datetime.timedelta(hours=-8), "PST")
+    frame = pd.DataFrame(
+        {"a": days.tz_localize(zone), "b": days.tz_localize("dateutil/Europe/London")}
+    )
+    assert_allclose(np.diff(TableEncoder().fit_transform(frame)[:, 0]), 1)
+    assert TableEncoder().fit(frame).ignored_columns_ == []
+    far = pa.table({"a": [datetime.date(1970, 1, 2), datetime.date(9999, 12, 31)]})
+    assert TableEncoder().fit_transform(far)[:, 0].tolist() == [1, 2932896]
+    backed = in_arrow(X[["size"]]).to_pandas(types_mapper=pd.ArrowDtype)
+    assert_array_equal(TableEncoder().fit_transform(backed)[:, 0], X["size"].cat.codes)
+
+
+@pytest.mark.parametrize("gaps", [False, True])
+def test_a_small_dask_frame_of_numbers(gaps):
+    frame = pd.DataFrame({"x": X[ODD].mask(X["age"].isna() & gaps), "y": Y})
+    lazy = dd.from_pandas(frame, npartitions=3)
+    found = KernelRegressor().fit(lazy[["x"]], lazy["y"]).predict(lazy[["x"]]).compute()
+    assert_allclose(found, KernelRegressor().fit(frame[["x"]], Y).predict(frame[["x"]]))
+    with pytest.raises(TypeError, match="map_partitions"):
+        TableEncoder().fit(lazy)

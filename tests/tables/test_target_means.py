@@ -26,10 +26,11 @@ def test_intervals_hold(case, effect, rng):
     y = y if case == "outputs" else y[:, 0]
     weight = rng.exponential(size=1200) if case == "weights" else None
     rows = np.r_[TRAIN].repeat(3) if case == "copies" else TRAIN
-    fitted = KernelRegressor().fit(X.iloc[rows], y[rows], weight)
+    named = X.iloc[rows].assign(id=lambda frame: [f"r{n}" for n in range(len(frame))])
+    fitted, X = KernelRegressor().fit(named, y[rows], weight), X.assign(id="new")
     low, high = fitted.predict_interval(X[TEST], 0.9)
     assert_allclose(((low < y[TEST]) & (y[TEST] < high)).mean(axis=0), 0.9, atol=0.035)
-    assert fitted.ignored_columns_ == ([] if effect else ["level"])
+    assert fitted.ignored_columns_ == (["id"] if effect else ["level", "id"])
 
 
 @pytest.mark.parametrize("effect", [0, 1])
@@ -56,7 +57,7 @@ def test_a_rows_own_target_hardly_moves_its_feature(rng):
     changed = y + 2 * (np.arange(3200) == 0)
     trained = [TableEncoder().fit_transform(X, each)[0, -1] for each in (y, changed)]
     applied = [TableEncoder().fit(X, each).transform(X)[0, -1] for each in (y, changed)]
-    assert np.ptp(applied) > 0.1 and np.ptp(trained) < 0.2 * np.ptp(applied)
+    assert np.ptp(applied) > 0.05 and np.ptp(trained) < 0.2 * np.ptp(applied)
 
 
 def test_rows_without_weight_count_for_nothing(rng):

@@ -35,8 +35,11 @@ def working_targets(
     if loss._kinked or loss._robust:
         distances = np.abs(y - f)
         usual = quantiles(distances, records.p, 0.5)
-        width = _KINK_WIDTH * (1.0 if records.labels else np.where(usual > 0, usual, problem.scale))
         low, high = loss._box(y)
+        # Rounding moves a quantile, and a far one the most, because few rows lie beyond it.
+        tail = 2 * np.min(np.minimum(-low, high) / (high - low))
+        size = 1.0 if records.labels else tail * np.where(usual > 0, usual, problem.scale)
+        width = _KINK_WIDTH * size
         smoothed = loss._smoothed(float(np.min(width))) if loss._kinked else loss
         slopes = smoothed._pointwise().evaluate(f, y)[1]
         curvatures = np.minimum((high - low) / (2 * np.maximum(distances, width)), loss._curvature)

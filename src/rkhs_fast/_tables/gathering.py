@@ -16,12 +16,12 @@ from .reading import holds_numbers, missing_cells
 _BYTES_PER_CELL = 100
 
 
-def gathered_table(X: Any, columns: list[Any]) -> tuple[Any, ...] | None:
-    """The aligned Dask arrays in memory, or None if X holds only numbers and none is missing.
+def gathered_table(X: Any, columns: list[Any], always: bool) -> tuple[Any, ...] | None:
+    """The aligned Dask arrays in memory, if `always` or if X needs encoding, and else None.
 
     Target means need all the rows with their targets. A frame X comes back with its types.
     """
-    if holds_numbers(X) and not _has_gaps(columns[0]):
+    if not always and holds_numbers(X) and not _has_gaps(columns[0]):
         return None
     memory.require(
         _BYTES_PER_CELL * columns[0].size,

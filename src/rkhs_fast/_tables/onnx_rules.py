@@ -4,14 +4,13 @@ A column comes as text or as float64 numbers, with one cell in each row. Dates a
 numbers of seconds. A missing cell is NaN, or in text the empty string.
 """
 
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._model.onnx_graph import Graph
 from .._runtime.arrays import FLOAT64
-from .reading import MISSING_WORDS, OFFSET_STEP, zone_offsets
+from .reading import FLAGS, MISSING_WORDS, OFFSET_STEP, as_float, zone_offsets
 from .rules import DAY, WEEKDAY_SHIFT, Rule
 
 #: A graph knows its zone's changes of clock until this many days after the last date of the fit.
@@ -49,15 +48,18 @@ def _from_values(graph: Graph, rule: Rule, column: Input) -> list[str]:
                 f"the column {column.name!r} holds {rule['kind']}s, which ONNX takes as seconds "
                 "and not as text; declare its input as a DoubleTensorType"
             )
-        marks = _looked_up(graph, values, dict.fromkeys(MISSING_WORDS, 1), 0)
-        values = graph(
-            "Where", graph.cast(marks, np.dtype(bool)), graph.constant(["NaN"], object), values
-        )
+        spelt = dict.fromkeys([*MISSING_WORDS, *rule.get("words", ())], "NaN")
+        spelt |= {text: str(number) for text, number in FLAGS.items()}
+        places = _looked_up(graph, values, {text: at for at, text in enumerate(spelt)}, -1)
+        others = graph("Gather", graph.constant([*spelt.values()], object), places)
+        values = graph("Where", graph("Less", places, graph.constant(0, np.int64)), values, others)
         values = graph.cast(values, FLOAT64)
     missing = graph.cast(graph("Not", graph("Equal", values, values)), FLOAT64)
     if rule.get("zone"):
         values = graph("Add", values, _offsets(graph, rule, values))
     found = [values := filled(graph, values, rule["median"])]
+    if rule["kind"] == "digits":
+        found = [graph("Min", graph("Max", values, rule["range"][0]), rule["range"][1])]
     if rule["kind"] == "date":
         (first, last), time = rule["range"], _remainder(graph, values, DAY)
         day = graph("Add", graph("Div", graph("Sub", values, time), DAY), WEEKDAY_SHIFT)
@@ -93,10 +95,8 @@ def _places_of_texts(graph: Graph, rule: Rule, column: Input) -> str:
 
 
 def _places_of_numbers(graph: Graph, rule: Rule, column: Input) -> str:
-    numbers = np.full(len(levels := rule["levels"]) + 1, np.nan)
-    for place, level in enumerate(levels):
-        with suppress(ValueError):
-            numbers[place] = float(level or "inf")  # a missing cell is looked up as infinity
+    levels = rule["levels"]  # a missing cell is looked up as infinity
+    numbers = np.array([*(as_float(level or "inf") for level in levels), np.nan])
     if not np.isfinite(numbers).any():
         raise ValueError(
             f"the column {column.name!r} holds text; declare its input as a StringTensorType"

@@ -7,6 +7,7 @@ NaN for a missing cell. Dates and durations are in seconds.
 import datetime
 import decimal
 import numbers
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
@@ -23,6 +24,11 @@ from .._runtime.arrays import as_array, check_unmasked
 MISSING_WORDS = "", "?", "-", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "None", "<NA>"
 #: A zone's offset changes only at a multiple of this many seconds.
 OFFSET_STEP = 900
+_NUMBER = re.compile(
+    r"\s*[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)\s*", re.ASCII | re.IGNORECASE
+)
+#: Dask and CSV files make these texts of booleans.
+FLAGS = {"True": 1, "False": 0, "true": 1, "false": 0, "TRUE": 1, "FALSE": 0}
 _KINDS: dict[Any, str] = {
     (str, bytes): "text",
     (datetime.date, np.datetime64): "date",
@@ -55,26 +61,33 @@ class Column(NamedTuple):
             raise self.error(f"holds {self.kind}s, but held categories in the fit")
         return self.values if self.is_text else _texts(self.values.tolist(), np.isnan(self.values))
 
-    def numbers(self) -> Array:
+    def numbers(self, *, strict: bool = True) -> Array:
+        """The cells as numbers. Other text is an error if `strict`, and otherwise missing."""
         if self.kind in ("date", "duration"):
             raise self.error(f"holds {self.kind}s, but held numbers in the fit")
         if not self.is_text:
             return self.values
-        try:
-            values = np.where(np.isin(self.values, MISSING_WORDS), "nan", self.values).astype(float)
-        except ValueError as error:
-            raise self.error(f"held numbers in the fit, but now does not: {error}") from None
+        found = {text: as_float(text) for text in set(self.values)}
+        if strict and (words := [t for t, v in found.items() if v != v and t not in MISSING_WORDS]):
+            raise self.error(f"held numbers in the fit, but now holds {min(words)!r}")
+        values = np.fromiter(map(found.__getitem__, self.values), float, len(self.values))
         return _finite(self._replace(kind="number", values=values)).values
+
+    def dates(self) -> "Column":
+        """The dates of a column of ISO 8601 text."""
+        parse = {"": None} | {
+            t: datetime.datetime.fromisoformat(t) for t in set(self.values) - {""}
+        }
+        return _from_objects(self.name, [parse[text] for text in self.values])
 
     def seconds(self, kind: str, zone: str | None) -> Array:
         """Durations, or the times on the clocks of a zone. Text is read as ISO 8601 dates."""
         column = self
         if self.is_text and kind == "date":
             try:
-                dates = [datetime.datetime.fromisoformat(v) if v else None for v in self.values]
+                column = self.dates()
             except ValueError as error:
                 raise self.error(f"held dates in the fit, but now does not: {error}") from None
-            column = _from_objects(self.name, dates)
         if column.kind not in (kind, "empty"):
             raise self.error(f"held {kind}s in the fit, but now holds {column.kind} values")
         if column.zone is None:
@@ -158,8 +171,13 @@ def _from_series(series: Any) -> Column:
     def floats(numbers: Any) -> Array:
         return np.asarray(numbers.cast(nw.Float64).to_numpy(), np.float64)
 
+    def integers(numbers: Any) -> Array:  # Arrow refuses to round a large one, and NumPy does not
+        return np.asarray(numbers.to_numpy(), np.float64)
+
     if dtype in (nw.Categorical, nw.Enum):
         levels = []
+        if hasattr(getattr(series.to_native(), "dtype", None), "pyarrow_dtype"):
+            series = nw.from_native(series.to_frame().to_arrow()).get_column(str(name))
         if nw.is_ordered_categorical(series):  # only the stable interface lists Arrow's levels
             levels = (
                 stable.from_native(series.to_native(), series_only=True)
@@ -169,14 +187,17 @@ def _from_series(series: Any) -> Column:
         texts = _texts(series.to_list(), series.is_null().to_numpy())
         return Column(name, "category", texts, order=[as_text(level) for level in levels])
     if dtype in (nw.Datetime, nw.Date):
+        series = series.cast(nw.Datetime("us")) if dtype == nw.Date else series
         zone = getattr(dtype, "time_zone", None)
-        return Column(name, "date", floats(series.dt.timestamp("us")) / 1e6, zone)
+        return Column(
+            name, "date", integers(series.dt.timestamp("us")) / 1e6, zone and _known(zone)
+        )
     if dtype == nw.Duration:
-        return Column(name, "duration", floats(series.dt.total_microseconds()) / 1e6)
+        return Column(name, "duration", integers(series.dt.total_microseconds()) / 1e6)
     if dtype.is_float() or dtype == nw.Boolean:
         return Column(name, "number", floats(series))
-    if dtype.is_integer():  # Arrow refuses to round a large integer, and NumPy does not
-        return Column(name, "number", np.asarray(series.to_numpy(), np.float64))
+    if dtype.is_integer():
+        return Column(name, "number", integers(series))
     return _from_objects(name, series.to_list())
 
 
@@ -207,18 +228,14 @@ def _from_objects(name: Any, cells: list[Any]) -> Column:
         raise ValueError(f"X's column {name!r} mixes {mixture}; convert it to one type")
     if (kind := next(iter(kinds), None) or "empty") == "text":
         return Column(name, kind, _texts(cells, missing))
-    found, zones = (
-        np.full(len(cells), np.nan),
-        {getattr(v, "tzinfo", None) for v in values[~missing]},
-    )
-    if kind == "date" and None in zones and len(zones) > 1:
+    found, zones = np.full(len(cells), np.nan), set[str | None]()
+    if kind == "date":
+        rules = (getattr(value, "tzinfo", None) for value in values[~missing])
+        zones = {None if each is None else getattr(each, "key", "UTC") for each in rules}
+    if None in zones and len(zones) > 1:
         raise ValueError(f"X's column {name!r} mixes dates with and without a time zone")
     found[~missing] = list(map(float if kind == "number" else _as_seconds, values[~missing]))
-    if kind != "date" or None in zones:
-        return Column(name, kind, found)
-    return Column(
-        name, kind, found, getattr(zones.pop(), "key", "UTC") if len(zones) == 1 else "UTC"
-    )
+    return Column(name, kind, found, "UTC" if len(zones) > 1 else next(iter(zones), None))
 
 
 def _kind_of(cls: type) -> str | None:
@@ -236,6 +253,11 @@ def _as_seconds(value: Any) -> float:
         case datetime.time():
             return 3600 * value.hour + 60 * value.minute + value.second + value.microsecond / 1e6
     return float(value.total_seconds())
+
+
+def as_float(text: str) -> float:
+    """The number that the text spells, or NaN."""
+    return float(text) if _NUMBER.fullmatch(text) else float(FLAGS.get(text, np.nan))
 
 
 def as_text(value: Any) -> str:
@@ -257,12 +279,24 @@ def _texts(cells: list[Any], missing: Array) -> Array:
     return found
 
 
+def _known(zone: str) -> str:
+    """The zone, or UTC for one that only the caller's own object defines."""
+    try:
+        _clocks(zone)
+    except (KeyError, ValueError):
+        return "UTC"
+    return zone
+
+
+def _clocks(zone: str) -> datetime.tzinfo | None:
+    if zone.removeprefix("UTC").startswith(("+", "-")):
+        return datetime.datetime.strptime(zone.removeprefix("UTC"), "%z").tzinfo
+    return ZoneInfo(zone)
+
+
 def zone_offsets(instants: Array, zone: str) -> Array:
     """The seconds by which a zone's clocks are ahead of UTC at these instants."""
-    if zone.removeprefix("UTC").startswith(("+", "-")):
-        rules = datetime.datetime.strptime(zone.removeprefix("UTC"), "%z").tzinfo
-    else:
-        rules = ZoneInfo(zone)
+    rules = _clocks(zone)
     steps, place = np.unique(np.nan_to_num(instants) // OFFSET_STEP, return_inverse=True)
     start = datetime.datetime.fromtimestamp(0, datetime.UTC)
     moments = (start + datetime.timedelta(seconds=step * OFFSET_STEP) for step in steps)

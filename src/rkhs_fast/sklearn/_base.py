@@ -18,7 +18,7 @@ from .._native.types import Array
 from .._runtime import frames
 from .._runtime.arrays import as_array, as_matrix, as_points, as_real, check_unmasked, is_lazy
 from .._runtime.frames import Names, is_frame
-from .._tables.reading import holds_numbers, missing_cells, read_table
+from .._tables.reading import as_cells, holds_numbers, missing_cells, read_table
 from ..kernels import Gaussian, Kernel
 from ..losses import Loss
 from ._saving import Saved
@@ -167,7 +167,7 @@ def check_targets(y: Any) -> None:
     """Refuse a missing or infinite target, by the name of its column."""
     if y is None or sparse.issparse(y):
         return
-    values = as_array(y, "y")
+    values = as_array(as_cells(y), "y")
     if values.dtype.kind not in "fO" or values.ndim not in (1, 2):
         return
     names = frames.names_of(y, "y") or [getattr(y, "name", None) or None] * values[:1].size

@@ -224,7 +224,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
         Parameters
         ----------
         X : array-like or sparse matrix of shape (q, d)
-            Unless the model is exact, X may be a Dask collection, which gives a lazy Dask array.
+            X may be a Dask collection, which gives a lazy Dask array.
 
         Returns
         -------
@@ -240,7 +240,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
         Parameters
         ----------
         X : array-like or sparse matrix of shape (q, d)
-            Unless the model is exact, X may be a Dask collection, which gives a lazy Dask array.
+            X may be a Dask collection, which gives a lazy Dask array.
 
         Returns
         -------
@@ -277,7 +277,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
         Parameters
         ----------
         X : array-like or sparse matrix of shape (q, d)
-            Unless the model is exact, X may be a Dask collection, which gives a lazy Dask array.
+            X may be a Dask collection, which gives a lazy Dask array.
 
         Returns
         -------
@@ -293,7 +293,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
         Parameters
         ----------
         X : array-like or sparse matrix of shape (q, d)
-            Unless the model is exact, X may be a Dask collection, which gives a lazy Dask array.
+            X may be a Dask collection, which gives a lazy Dask array.
 
         Returns
         -------

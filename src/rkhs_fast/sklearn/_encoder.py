@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from .._data.validation import as_group_numbers
 from .._linalg.statistics import quantiles
 from .._native.types import Array
-from .._runtime.arrays import as_array, as_matrix, as_real, blocks, check_columns
+from .._runtime.arrays import as_array, as_matrix, as_real, blocks, check_columns, is_lazy
 from .._runtime.sampling import evenly_spaced
 from .._runtime.scalars import as_choice
 from .._tables.reading import Table, as_cells, holds_numbers, read_table
@@ -216,6 +216,11 @@ def read(estimator: Any, X: Any, *, reset: bool, numbers: bool) -> Any:
 
     The estimator's record of the columns is checked, or with `reset` it is made.
     """
+    if is_lazy(X) and isinstance(estimator, TableEncoder):
+        raise TypeError(
+            "X is a Dask collection. Fit a TableEncoder to a sample in memory, and apply its "
+            "transform with map_partitions."
+        )
     X, size = as_cells(estimator._matched(X, reset=reset)), int(reset)
     if holds_numbers(X):
         matrix = validated_numbers(estimator, X, reset=reset, ensure_min_samples=size, gaps=True)

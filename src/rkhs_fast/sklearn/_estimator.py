@@ -13,7 +13,6 @@ from .._api.running import Controls
 from .._api.units import UnitOptions
 from .._data.trend import as_trend
 from .._local.planning import METHODS, default_method
-from .._model import LocalModel
 from .._native.types import Array
 from .._runtime.arrays import as_matrix, is_dense, is_lazy
 from .._runtime.clock import Clock
@@ -150,7 +149,10 @@ class KernelEstimator(Estimator):
             kernel = Gaussian() if self.kernel is None else self.kernel
             columns = aligned(X, y, kernel, weight, keep=False)
             self._check_columns(X, y if several else None, reset=True)
-            found = gathered_table(X, columns) if self._takes_tables else None
+            are_few = (
+                units is None and self._method(columns[0]) == "exact"
+            )  # now that they are counted
+            found = gathered_table(X, columns, are_few) if self._takes_tables else None
             if found is None:
                 return columns[0], columns[1], None if weight is None else columns[2]
             targets, (X, y, *rest) = self._target_names, found
@@ -236,9 +238,8 @@ class KernelEstimator(Estimator):
         )
 
     def _by_chunks(self, function: Callable[[Any], Array], X: Any) -> Array:
-        """Validate X and apply a function to it. Unless the fit is exact, a Dask X stays lazy."""
-        local = isinstance(getattr(self, "model_", None), LocalModel)
-        if not is_lazy(X) or not (local or self._unit_options() or not holds_numbers(X)):
+        """Validate X and apply a function to it. A Dask X stays lazy."""
+        if not is_lazy(X):
             return function(self._queries(X))
         check_is_fitted(self)
         self._check_columns(X, reset=False)

@@ -120,7 +120,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):  # typ
         Parameters
         ----------
         X : array-like or sparse matrix of shape (q, d)
-            Unless the model is exact, X may be a Dask collection, which gives a lazy Dask array.
+            X may be a Dask collection, which gives a lazy Dask array.
         return_std : bool
             Whether to return ``std`` too. It needs a fit under the square loss.
 
