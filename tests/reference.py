@@ -4,10 +4,11 @@ Kernels and losses are read only for their class names and parameters.
 """
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
-from scipy import sparse, special
+from scipy import linalg, sparse, special, stats
 
 import rkhs_fast as rf
 
@@ -49,6 +50,29 @@ def _dense(X):
     return np.asarray(X.toarray() if sparse.issparse(X) else X, dtype=np.float64)
 
 
+def on_sphere(X):
+    east, north = np.radians(X).T
+    return np.c_[np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)]
+
+
+def monomials(X, degree):
+    """The monomials up to this degree, as columns."""
+    powers = (
+        itertools.combinations_with_replacement(range(X.shape[1]), n) for n in range(degree + 1)
+    )
+    return np.column_stack([X[:, list(own)].prod(axis=1) for own in itertools.chain(*powers)])
+
+
+def kriging(kernel, X, y, noise, degree, Q):
+    """Universal kriging's mean and covariance at Q, and the restricted log likelihood."""
+    K, H = gram(kernel, X) + noise * np.eye(len(X)), monomials(X, degree)
+    right = np.vstack([gram(kernel, X, Q), monomials(Q, degree).T])
+    weights = np.linalg.solve(np.block([[K, H], [H.T, 0 * H.T @ H]]), right)
+    C = linalg.null_space(H.T)
+    evidence = stats.multivariate_normal(cov=C.T @ K @ C).logpdf((C.T @ y).T).sum()
+    return weights[: len(X)].T @ y, gram(kernel, Q) - right.T @ weights, evidence
+
+
 def gram(kernel, X, Z=None):
     """K(X, Z) from direct differences, taken before they are scaled."""
     Z = X if Z is None else Z
@@ -68,6 +92,14 @@ def gram(kernel, X, Z=None):
         # Not BLAS, which may round two equal rows differently.
         X, Z = ((A[:, :, None] * kernel.matrix).sum(axis=1) for A in (X, Z))
         return gram(kernel.kernel, X, Z)
+    if name == "spherical":
+        return gram(kernel.kernel, on_sphere(X), on_sphere(Z))
+    if name in ("polyharmonic", "multiquadric"):
+        r = np.linalg.norm((X[:, None] - Z[None]) / kernel.length_scale, axis=2)
+        if name == "multiquadric":
+            return -np.sqrt(1 + r**2)
+        values = r**kernel.order if kernel.order % 2 else special.xlogy(r**kernel.order, r)
+        return (-1) ** (kernel.order // 2 + 1) * values
     if name == "constant":
         return np.full((len(X), len(Z)), kernel.value)
     scale = np.asarray(kernel.length_scale)

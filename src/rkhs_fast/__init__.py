@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import kernels, losses
 from ._load import load
-from ._model import FitInfo, KernelModel, LocalModel
+from ._model import FitInfo, KernelModel, LocalModel, PolynomialTrend
 from ._runtime.alerts import AccuracyWarning, ConvergenceWarning
 from ._runtime.config import config_context
 from ._runtime.deferred import imported as _imported
 from .kernels import (
     Amplified,
+    Completed,
     Constant,
     CustomKernel,
     Exponential,
@@ -19,10 +20,13 @@ from .kernels import (
     LaplacianL1,
     Linear,
     Matern,
+    Multiquadric,
     Periodic,
+    Polyharmonic,
     Polynomial,
     Product,
     Restricted,
+    Spherical,
     Sum,
     Transformed,
 )
@@ -49,6 +53,7 @@ __all__ = [
     "AccuracyWarning",
     "Amplified",
     "Certificate",
+    "Completed",
     "Constant",
     "ConvergenceWarning",
     "CustomKernel",
@@ -68,11 +73,15 @@ __all__ = [
     "LocalModel",
     "LocalProcess",
     "Matern",
+    "Multiquadric",
     "Periodic",
+    "Polyharmonic",
     "Polynomial",
+    "PolynomialTrend",
     "Product",
     "RegPath",
     "Restricted",
+    "Spherical",
     "State",
     "Sum",
     "Transformed",

@@ -397,6 +397,8 @@ def _rates(
     def rate(method: str) -> bounds.Rate:
         if info.max_norm is not None:
             raise bounds.HypothesisError("the a-priori bounds need a problem without max_norm")
+        if model.trend is not None or model.kernel._trend_degree >= 0:
+            raise bounds.HypothesisError("the a-priori bounds need a problem without a trend")
         if np.ndim(info.reg):
             raise bounds.HypothesisError("the a-priori bounds need one reg for all the outputs")
         return bounds.rate(

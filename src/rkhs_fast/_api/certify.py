@@ -13,7 +13,7 @@ import numpy as np
 from .._centers.compression import nearest_function
 from .._certificate.certificate import EFFORTS, Certificate, certificate
 from .._data import Monitor, Problem, Rows, Settings, Solution
-from .._data.problem import UNCHOSEN_REG
+from .._data.problem import UNCHOSEN_REG, added, with_kernel
 from .._data.validation import as_problem
 from .._linalg.dense import magnitudes
 from .._model import KernelModel, LocalModel, Model, as_intercept, as_model
@@ -21,6 +21,7 @@ from .._runtime.arrays import FLOAT64, as_matrix, clean
 from .._runtime.blas_limit import serial_blas
 from .._runtime.frames import by_name
 from .._runtime.scalars import as_choice, as_count
+from ..kernels._completion import uncompleted
 from ..losses import Loss
 from .outputs import as_regs, parts, restricted
 from .running import as_start
@@ -65,7 +66,7 @@ def certify(
     intercept : bool, optional
         For a model without ``info``, the default is whether the model's own intercept is not 0.
     max_norm : float, optional
-        The bound on ``|f|``.
+        The bound on ``|f|``. A polynomial trend is always that of the model.
     effort : str
         The bounds hold at any effort, and get tighter with more. A product with K costs O(m^2).
 
@@ -118,6 +119,7 @@ def certify(
         reg=UNCHOSEN_REG if np.ndim(reg) else reg,
         sample_weight=sample_weight,
         needs_all=purpose,
+        trend=model.trend or "auto",
         **stated,
     )
     problem.loss._require_dual("a certificate")
@@ -125,17 +127,24 @@ def certify(
     assert start is not None
     # The model's own intercept counts, even if the problem has none.
     start = start.but(intercept=as_intercept(model.intercept, model.weights.shape[1:]))
+    if problem.trend.needed:
+        start = with_kernel(start.but(kernel=model.kernel), problem.kernel, problem.trend)
+    # The optimum's E is the same without the model's polynomial, so that goes into y.
+    polynomial, start = added(model.trend, start.polynomial), start.but(polynomial=None)
     if effort == "auto" and not isinstance(problem.rows, Rows):
         effort = "none"
 
-    def proved(problem: Problem, start: Solution) -> Certificate:
+    def proved(problem: Problem, start: Solution, outputs: Any = slice(None)) -> Certificate:
+        problem = problem.less(
+            polynomial and polynomial._with(as_matrix(polynomial.coefficients)[:, outputs])
+        )
         settings = Settings(np.random.default_rng(0), Monitor(problem))
         return certificate(problem, start.but(reg=problem.reg), settings, effort)
 
     with serial_blas():
         if (regs := as_regs(reg, problem)) is None:
             return proved(problem, start)
-        found = [proved(part, restricted(start, own)) for own, part in parts(problem, regs)]
+        found = [proved(part, restricted(start, own), own) for own, part in parts(problem, regs)]
     excess, distance, sup_distance, value, lower_bound = zip(
         *map(dataclasses.astuple, found), strict=True
     )
@@ -150,7 +159,7 @@ def compress(model: Model, n_units: int) -> KernelModel:
     Forward selection among the model's centres meets the Maurey-Jones-Barron bound. The centres
     then move to a local minimum of the distance, if the kernel is built in and they are dense.
 
-    The intercept is kept. So is the problem that ``info`` states, for :func:`certify`, but
+    The intercept and the trend are kept. So is the problem that ``info`` states, for :func:`certify`, but
     ``info.objective`` is NaN.
 
     A local model has no such norm. It is replaced by the n units whose predictions are nearest to
@@ -181,6 +190,7 @@ def compress(model: Model, n_units: int) -> KernelModel:
         return model
     else:
         kernel, W = model.kernel, clean(as_matrix(model.weights))
+        kernel._check_definite(model.centers)
         unit = magnitudes(W.ravel())  # squared distances must neither overflow nor vanish
         with serial_blas():
             found = nearest_function(kernel, kernel._own(model.centers, FLOAT64), W / unit, n)
@@ -204,5 +214,6 @@ def _distilled(model: LocalModel, n: int) -> KernelModel:
     count = max(_DISTILLED_ROWS, _DISTILLED_ROWS_PER_UNIT * n)
     X = model.centers[np.sort(np.random.default_rng(0).permutation(model.centers.shape[0])[:count])]
     options: dict[str, Any] = {"reg": "auto", "n_units": n, "intercept": model.info.intercept}
-    small = fit_units(X, model.predict(X), model.kernel, **options)
+    options["trend"] = model.trend.degree if model.trend else "auto"
+    small = fit_units(X, model.predict(X), uncompleted(model.kernel), **options)
     return small._named(model.feature_names, model.target_names)

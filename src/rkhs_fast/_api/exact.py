@@ -30,6 +30,7 @@ def fit_exact(
     loss: str | Loss = "square",
     sample_weight: Any = None,
     intercept: bool = False,
+    trend: int | str = "auto",
     max_norm: float | None = None,
     solver: str = "auto",
     init: KernelModel | None = None,
@@ -59,6 +60,9 @@ def fit_exact(
     intercept : bool
         Whether to fit b, which is not penalised. A ``Linear`` term of the kernel then gets an
         ``origin`` at the data if that is far from 0, which changes only b and the rounding.
+    trend : int or "auto"
+        The degree of a polynomial that is not penalised. Above 0 it needs the square loss. "auto"
+        follows ``intercept``, or gives a conditionally positive definite kernel what it needs.
     max_norm : float, optional
         A bound on ``|f|``: Ivanov's problem with ``reg=0``, and Miller's otherwise.
     solver : str
@@ -115,6 +119,7 @@ def fit_exact(
         loss=loss,
         sample_weight=sample_weight,
         intercept=intercept,
+        trend=trend,
         max_norm=max_norm,
         needs_all="fit_exact",
     )

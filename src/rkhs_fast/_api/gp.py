@@ -14,6 +14,7 @@ from .._data import Monitor, Problem, Settings
 from .._data.validation import as_problem
 from .._gp.factorization import as_noise
 from .._gp.process import GaussianProcess
+from .._gp.slopes import Slopes
 from .._gp.variational import require_noise
 from .._linalg.cholesky import Triangle
 from .._local.planning import METHODS, default_method, is_local
@@ -21,11 +22,15 @@ from .._local.process import fit_local_process, weights_and_reg
 from .._native.types import Array
 from .._runtime import memory
 from .._runtime.alerts import ConvergenceWarning, warn
+from .._runtime.arrays import as_array, as_real
 from .._runtime.blas_limit import serial_blas
+from .._runtime.frames import by_name
 from .._runtime.progress import Progress
 from .._runtime.scalars import as_choice, as_count, as_flag, as_generator, as_number
 from .._selection.process import ProcessOptions, fit_process
 from ..kernels import Kernel, Matern
+from ..kernels._completion import uncompleted
+from ..kernels._scaling import spreads
 
 #: A step of the search with n units holds this many n x n matrices at once.
 _STEP_MATRICES = 14
@@ -41,6 +46,8 @@ def fit_gp(
     method: str = "auto",
     n_units: int | None = None,
     intercept: bool = True,
+    trend: int | str = "auto",
+    gradients: Any = None,
     fixed: Any = (),
     prior: Any = "auto",
     tol: float | None = None,
@@ -75,6 +82,13 @@ def fit_gp(
         A step takes O(m n^2) time and O(n^2) memory, where an exact one takes O(m^3) and O(m^2).
     intercept : bool
         Whether the mean is an unknown constant, or 0.
+    trend : int or "auto"
+        The degree of a polynomial mean, whose coefficients have a flat prior. "auto" follows
+        ``intercept``, or gives a conditionally positive definite kernel what it needs. Without a
+        ``kernel`` it is also linear in any features along which the evidence shows a drift.
+    gradients : array-like of shape (m, d), optional
+        The observed slopes of a single output, with NaN where there is none. The process is then
+        exact, and time grows with the cube of the number of values and slopes.
     fixed : str or sequence of str
         Parameters that keep their values, as ``kernel.parameter_names`` has them. A part of a name,
         such as "period", stands for all that have it.
@@ -127,17 +141,26 @@ def fit_gp(
     if method == "local" and n_units:
         raise ValueError('n_units and method="local" are two ways to approximate; pass only one')
     if method == "auto":
-        method = "exact" if given or n_units else default_method(X)
-    problem, known = _as_problem(X, y, kernel, noise, intercept, n_units, method)
+        method = "exact" if given or n_units or gradients is not None else default_method(X)
+    problem, known = _as_problem(X, y, kernel, noise, intercept, trend, n_units, method)
+    if (n_units or method == "local") and (problem.trend.needed or gradients is not None):
+        cause = "gradients" if gradients is not None else "a conditionally positive definite kernel"
+        raise ValueError(f'with {cause} the process must be exact; drop n_units and method="local"')
     local = is_local(method, problem.rows.shape[0])
     settings = Settings(rng, Monitor(problem), tol, max_iter)
     if learn:
         problem.kernel._require_gradient("learn=True", settings.sample(problem.rows, 1).X)
     if not (prior is None or callable(prior)):
         as_choice(prior, "prior, if not None or a function,", ["auto"])
-    options = ProcessOptions(
-        known, learn, ~_as_fixed(fixed, problem.kernel) & learn, prior, given, n_units
-    )
+    free = ~_as_fixed(fixed, kernel or problem.kernel) & learn
+    free = np.pad(
+        free, (0, len(problem.kernel.parameters) - len(free))
+    )  # what completes it is fixed
+    if callable(function := prior) and kernel is not None and problem.trend.needed:
+        prior = lambda values: function(values[: len(kernel.parameters)])  # noqa: E731
+    slopes = _as_slopes(gradients, problem)
+    may_drift = isinstance(trend, str) and intercept and learn and not given and slopes is None
+    options = ProcessOptions(known, learn, free, prior, given, n_units, may_drift, slopes)
     if not local:
         _require_memory(problem, n_units)
     with bar as shown, serial_blas():
@@ -163,6 +186,24 @@ def _as_fixed(fixed: Any, kernel: Kernel) -> Array:
     return found
 
 
+def _as_slopes(gradients: Any, problem: Problem) -> Slopes | None:
+    if gradients is None:
+        return None
+    X, kernel = problem.rows.in_memory("gradients").X, problem.kernel
+    kernel._require_gradient("gradients", X)
+    if kernel._has_cusp:
+        raise ValueError(f"gradients need a smooth kernel, but {uncompleted(kernel)} has a cusp")
+    if problem.k > 1:
+        raise ValueError(f"gradients are for one output, but y has {problem.k}")
+    G = np.asarray(
+        as_array(by_name(gradients, problem.feature_names, "gradients"), "gradients"), float
+    )
+    if G.shape != X.shape:
+        raise ValueError(f"gradients must have the shape of X, {X.shape}, got {G.shape}")
+    as_real(np.where(np.isnan(G), 0, G), "gradients")
+    return None if np.isnan(G).all() else Slopes.of(G, spreads(X))
+
+
 def _require_memory(problem: Problem, n_units: int | None) -> None:
     m = problem.rows.shape[0]
     if n_units:
@@ -182,6 +223,7 @@ def _as_problem(
     kernel: Kernel | None,
     noise: Any,
     intercept: bool,
+    trend: Any,
     n_units: int | None,
     method: str,
 ) -> tuple[Problem, Array | None]:
@@ -190,7 +232,8 @@ def _as_problem(
     Unless the process is exact, the rows are weighted by the inverse of a fixed noise.
     """
     needs_all = None if n_units or method == "local" else "an exact fit_gp"
-    options: dict[str, Any] = {"reg": 0.0, "intercept": intercept, "needs_all": needs_all}
+    options: dict[str, Any] = {"reg": 0.0, "intercept": intercept, "trend": trend}
+    options["needs_all"] = needs_all
     problem = as_problem(X, y, Matern() if kernel is None else kernel, **options)
     m, d = problem.rows.shape
     if isinstance(noise, str) and noise != "auto":

@@ -26,6 +26,7 @@ def fit_local(
     loss: str | Loss = "square",
     sample_weight: Any = None,
     intercept: bool = True,
+    trend: int | str = "auto",
     n_units: int | str = "auto",
     cell_size: int | str = "auto",
     max_time: float | None = None,
@@ -53,6 +54,9 @@ def fit_local(
         The weights p are these divided by their sum.
     intercept : bool
         Whether the coarse model has a constant term, which is not penalised.
+    trend : int or "auto"
+        The degree of a polynomial that is not penalised. Above 0 it needs the square loss. "auto"
+        follows ``intercept``, or gives a conditionally positive definite kernel what it needs.
     n_units : int or "auto"
         The number of units in the coarse model. "auto" is at most 1000.
     cell_size : int or "auto"
@@ -89,10 +93,10 @@ def fit_local(
     sizes = _as_size(n_units, "n_units"), _as_size(cell_size, "cell_size")
     with Progress(progress), serial_blas():
         options = {"loss": loss, "sample_weight": sample_weight, "intercept": intercept}
-        problem = as_problem(X, y, kernel, reg=one_reg(reg), **options)
+        problem = as_problem(X, y, kernel, reg=one_reg(reg), trend=trend, **options)
         check_penalised(problem)
         chosen = as_regs(reg, problem) if problem.reg_is_open else problem.reg
-        records = all_records(problem, kernel, clock, rng)
+        records = all_records(problem, kernel := problem.kernel, clock, rng)
         if chosen is None:
             request = Request.of(problem, kernel, None, own_regs=False)
             chosen = select_locally(records, request, rng, clock).tuning.reg

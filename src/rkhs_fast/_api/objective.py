@@ -90,7 +90,7 @@ class UnitObjective:
         loss, reg = _as_loss(loss), as_number(reg, "reg", at_least=0)
         source, outputs = as_source(X, y, kernel, sample_weight, keep=True)
         check_labels(source, loss, outputs, fitting=False)
-        if not kernel._trusted:
+        if not kernel._trusted or kernel._trend_degree >= 0:
             kernel._check_definite(fixed_sample(source, DEFINITENESS_ROWS).X)
         weighted = sample_weight is not None
         self._problem = Problem(

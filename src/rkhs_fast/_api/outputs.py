@@ -106,7 +106,7 @@ def on_shared_centers(
     def solve(part: Problem, settings: Settings) -> Solution:
         return solve_weights(part, first.centers, settings)
 
-    placed = problem.but(kernel=first.kernel)
+    placed = problem if problem.trend.needed else problem.but(kernel=first.kernel)
     model = each_output(placed, regs, lambda part, *_: run_solver(part, solve), None, clock)
     assert first.info is not None
     unfinished = {"converged": False, "stop_reason": first.info.stop_reason}
@@ -162,7 +162,10 @@ def _joined_fits(
         for model, own, units in zip(models, outputs, places, strict=False)
     ]
     model = joined(models[0].kernel, centers[first], found, len(regs))
-    return model._but(info=_joined_info(infos, outputs, regs, rows))
+    if (trend := models[0].trend) is not None:
+        coefficients = np.hstack([each.trend.coefficients for each in models if each.trend])
+        trend = trend._with(coefficients[:, np.argsort(np.concatenate(outputs))])
+    return model._but(trend=trend, info=_joined_info(infos, outputs, regs, rows))
 
 
 def _joined_info(

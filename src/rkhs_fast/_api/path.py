@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._data import Problem, Settings, Solution
+from .._data.polynomials import detrended
 from .._data.problem import UNCHOSEN_REG
 from .._data.validation import as_problem
 from .._model import KernelModel
@@ -19,7 +20,7 @@ from .._solvers.exact.path import ExactPath
 from .._solvers.exact.solve import solve_exact
 from .._solvers.reg_grid import least_error_reg
 from .._solvers.weights.path import Spectrum
-from .._solvers.weights.ridge import solve_ridge
+from .._solvers.weights.solve import solve_weights
 from ..kernels import Kernel
 from .running import as_centers, run_solver, with_origin
 
@@ -71,7 +72,7 @@ class RegPath:
                 return path.solution(reg)
             if isinstance(path, ExactPath):
                 return solve_exact(problem, settings)
-            return solve_ridge(problem, path.centers, settings)
+            return solve_weights(problem, path.centers, settings)
 
         return run_solver(problem, solve)
 
@@ -85,6 +86,7 @@ def reg_path(
     centers: Any = None,
     sample_weight: Any = None,
     intercept: bool = False,
+    trend: int | str = "auto",
 ) -> RegPath:
     """Exact leave-one-out errors of the square loss for a whole grid, from one decomposition.
 
@@ -101,6 +103,8 @@ def reg_path(
     intercept : bool
         Whether to fit an intercept, which is not penalised. Without ``centers``, a ``Linear`` term
         then gets an origin as in :func:`fit_exact`.
+    trend : int or "auto"
+        The degree of a polynomial that is not penalised, as in :func:`fit_exact`.
 
     Returns
     -------
@@ -126,10 +130,12 @@ def reg_path(
         reg=UNCHOSEN_REG,
         sample_weight=sample_weight,
         intercept=intercept,
+        trend=trend,
         keep=True,
         needs_all="reg_path without centers" if centers is None else None,
     )
     with serial_blas():
+        problem = detrended(problem)
         if centers is None:
             problem = with_origin(problem)
             return RegPath(problem, ExactPath(problem), grid)

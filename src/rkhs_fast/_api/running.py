@@ -12,6 +12,7 @@ from .._certificate.check import checked_solution
 from .._data import Monitor, Problem, Settings, Solution
 from .._data.objective import data_term
 from .._data.outliers import clipping_for
+from .._data.polynomials import detrended
 from .._model import KernelModel, as_model
 from .._native.types import Points
 from .._runtime.alerts import AccuracyWarning, ConvergenceWarning, warn
@@ -60,6 +61,7 @@ def run_solver(
         raise TypeError(f"callback must be callable, got {callback!r}")
     with Progress(progress) as bar, serial_blas():
         bar.stage("solving")
+        problem, rival = detrended(problem), rival if problem.trend.is_plain else None
         monitor = Monitor(problem, callback, bar, clock := clock or Clock())
         settings = Settings(rng, monitor, tol, max_iter, clock)
         solved, solution, surplus = _solve_with_clipping(problem, solve, settings)
@@ -166,8 +168,12 @@ def as_start(init: Any, problem: Problem, name: str = "init") -> Solution | None
     if (k := as_matrix(model.weights).shape[1]) != problem.k:
         raise ValueError(f"{name} has {k} outputs, but y has {problem.k}")
     if order := places(model.feature_names, problem.feature_names, name):
-        model = model._but(centers=centers[:, order], feature_names=problem.feature_names)
+        model = model._but(
+            centers=centers[:, order], feature_names=problem.feature_names, trend=None
+        )
     if order := places(model.target_names, problem.target_names, name):
         weights, intercept = model.weights[:, order], model.intercept[order]
-        model = model._but(weights=weights, intercept=intercept, target_names=problem.target_names)
+        model = model._but(
+            weights=weights, intercept=intercept, target_names=problem.target_names, trend=None
+        )
     return problem.start_from(model)

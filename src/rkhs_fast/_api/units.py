@@ -51,6 +51,7 @@ def fit_units(
     loss: str | Loss = "square",
     sample_weight: Any = None,
     intercept: bool = False,
+    trend: int | str = "auto",
     centers: Any = "auto",
     move_centers: bool | str = "auto",
     learn_scale: bool | str = False,
@@ -89,6 +90,9 @@ def fit_units(
         The weights p are these divided by their sum.
     intercept : bool
         Whether to fit b, which is not penalised.
+    trend : int or "auto"
+        The degree of a polynomial that is not penalised. Above 0 it needs the square loss. "auto"
+        follows ``intercept``, or gives a conditionally positive definite kernel what it needs.
     centers : str or array-like of shape (n, d)
         The initial centres, or how to choose them: "greedy", "pivoted", "kmeans", "uniform" or
         "auto". If ``n_units`` is more than are given, "auto" chooses the rest.
@@ -163,6 +167,7 @@ def fit_units(
         loss=loss,
         sample_weight=sample_weight,
         intercept=intercept,
+        trend=trend,
         max_norm=max_norm,
         needs_all=None if max_excess is None else "max_excess",
     )
@@ -189,7 +194,16 @@ def units_model(
         problem.loss._require_dual("max_excess, which is a certificate,")
         if regs is not None:
             raise ValueError("max_excess ties the outputs together, so reg must be one number")
+        if not problem.trend.is_plain:
+            raise ValueError(
+                "max_excess takes no polynomial trend and no kernel that needs one. Pass n_units, "
+                "and certify the model."
+            )
         max_excess = as_number(max_excess, "max_excess", above=0)
+    if problem.trend.needed and not problem.loss._quadratic:
+        raise ValueError(
+            'with n units, a conditionally positive definite kernel needs loss="square"'
+        )
     start = _start(problem, centers, init)
     plan = UnitPlan(
         n_units=_count(n_units, start, problem, growing=max_excess is not None),
@@ -275,7 +289,13 @@ def _moves(
     points += [] if start is None else [start.centers]
     if isinstance(choice, str):
         as_choice(choice, "move_centers, if not True or False,", ["auto"])
-        return problem.kernel._differentiable and all(map(is_dense, points))
+        return (
+            problem.kernel._differentiable
+            and all(map(is_dense, points))
+            and not problem.trend.needed
+        )
     if as_flag(choice, "move_centers"):
+        if problem.trend.needed:
+            raise ValueError(f"{purpose} needs a kernel that is positive definite without a trend")
         problem.kernel._require_gradient(purpose, *points)
     return bool(choice)

@@ -165,7 +165,7 @@ def _sup_distance(
 ) -> float:
     """A bound on the difference in predictions at any x, from the RKHS `distance`."""
     max_diagonal = problem.kernel._diagonal_bound
-    if math.isinf(max_diagonal) or math.isinf(distance):
+    if math.isinf(max_diagonal) or math.isinf(distance) or problem.trend.monomials:
         return math.inf
     sup = math.sqrt(max_diagonal) * distance
     if not problem.trend:

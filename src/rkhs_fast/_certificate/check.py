@@ -14,6 +14,7 @@ from .._data.loss_floor import tangents
 from .._data.objective import best_constant, mean_curvature, objective, with_objective
 from .._data.outliers import ordinary_share
 from .._data.problem import Multipliers
+from .._data.trend import TrendFit
 from .._linalg.dense import column_dots, dot, magnitudes
 from .._native.types import Array
 from .._runtime.arrays import clean
@@ -56,7 +57,7 @@ def checked_solution(
     """
     if solution.stop_reason == "callback":
         return solution
-    problem = problem.at(solution)
+    problem = problem.at(solution).less(solution.polynomial)
     found = _evidence(problem, solution)
     constant = best_constant(problem, solution)
     if constant.objective == 0 and problem.loss._has_dual:  # no function has a lower E
@@ -265,7 +266,10 @@ def _residual(problem: Problem, solution: Solution) -> _Evidence:
     y, p = rows.y - problem.offset, np.maximum(rows.p, 1e-100)[:, None]
     residual = y - Kc - (solution.intercept - problem.offset) - solution.penalty * c / p
     y, residual = y / (unit := magnitudes(y)), residual / unit
-    size = column_dots(p * y, y) + (1e10 * _ROUNDOFF * problem.offset / unit) ** 2
+    size = (
+        np.maximum(column_dots(p * y, y), problem.spread / unit / unit)
+        + (1e10 * _ROUNDOFF * problem.offset / unit) ** 2
+    )
     relative = column_dots(p * residual, residual) / np.where(size > 0, size, 1)
     error = _slackness(problem, solution, found.norm)
     return found._replace(error=error, residual=math.sqrt(relative.max()))
@@ -282,6 +286,9 @@ def _gradient(problem: Problem, solution: Solution) -> _Evidence:
     max_diagonal = diagonal.max(initial=0.0)
     curvatures = np.vstack([diagonal * (curvature * max_diagonal + 2 * s.penalty), [[curvature]]])
     slopes = stacked_gradient(problem, sums)
+    if problem.trend.needed:  # the weights must stay orthogonal to the trend
+        H = problem.trend.basis(s.centers)[:, : problem.trend.needed]
+        slopes[:-1] = TrendFit(H, np.ones(len(H))).residuals(slopes[:-1])
     gain = (
         float((abs(slopes) / np.sqrt(np.where(curvatures > 0, 2 * curvatures, np.inf))).max()) ** 2
     )

@@ -102,6 +102,8 @@ class _ChunkReader:
     outputs: Array | None = None
     #: The lower and upper bounds to which y is clipped, if it is.
     ends: tuple[Array, Array] | None = None
+    #: Functions of X that are subtracted from y.
+    less: tuple[Callable[[Array], Array], ...] = ()
 
     def __call__(self, chunk: tuple[Array, ...], place: _Place) -> Rows:
         for name, part, width in zip(("X", "y", "sample_weight"), chunk, self.widths, strict=False):
@@ -116,6 +118,7 @@ class _ChunkReader:
             weight = None if self.divisor is None else weight / self.divisor
         rows = Rows(X, arrays.as_matrix(y), weight, self.unit, place.first)
         rows = rows if self.outputs is None else rows.picked(self.outputs)
+        rows = reduce(Rows.less, self.less, rows)
         return rows if self.ends is None else rows.clipped(*self.ends)
 
 
@@ -188,8 +191,11 @@ class DaskRows:
     def picked(self, outputs: Array) -> "DaskRows":
         return replace(self, reader=replace(self.reader, outputs=outputs))
 
+    def less(self, function: Callable[[Array], Array]) -> "DaskRows":
+        return replace(self, reader=replace(self.reader, less=(*self.reader.less, function)))
+
     def scatter(self) -> Scatter:
-        if self.reader.ends is not None or self.reader.outputs is not None:
+        if self.reader.ends is not None or self.reader.outputs is not None or self.reader.less:
             return self.sum(Rows.scatter)
         largest = max(survey.largest for survey in self.surveys)
         total = _add([s.scatter.reweighted(s.largest / largest) for s in self.surveys])

@@ -10,19 +10,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._model import FitInfo, KernelModel
+from .._model import FitInfo, KernelModel, PolynomialTrend
 from .._native.types import Array, Points
 from .._runtime.arrays import FLOAT64, as_matrix, clean
 from .._runtime.deferred import cached_property
 from .._runtime.frames import Names
 from ..kernels import Kernel
 from ..kernels._columns import LossSums
+from ..kernels._completion import uncompleted
 from ..losses import Loss, _short_form
-from .rows import Moments, Rows, Source
+from .rows import Moments, Rows, Source, moments
 from .trend import Trend
 
 #: This stands for a reg that is still to be chosen. It is NaN, so that any use by mistake shows.
 UNCHOSEN_REG = math.nan
+#: What a polynomial leaves of y may be mere rounding, against which no error could be small. So its
+#: variance is taken to be at least this share of y's.
+_MIN_LEFT = 1e-14
 
 
 class Multipliers(NamedTuple):
@@ -78,6 +82,8 @@ class Solution:
     sums: LossSums | None = None
     #: For an exact fit, this is K times the weights on every row, as the solver computed it.
     fitted: Array | None = None
+    #: The trend beyond the intercept, if the problem has monomials.
+    polynomial: PolynomialTrend | None = None
 
     def but(self, **changes: Any) -> "Solution":
         """A changed copy. What was measured at one function is not carried over to another."""
@@ -97,7 +103,35 @@ class Solution:
 
     def function(self) -> KernelModel:
         """The function as a model with a matrix of weights, and without `info` or names."""
-        return KernelModel(self.kernel, self.centers, self.weights, self.intercept)
+        return KernelModel(
+            self.kernel, self.centers, self.weights, self.intercept, trend=self.polynomial
+        )
+
+
+def added(first: PolynomialTrend | None, second: PolynomialTrend | None) -> PolynomialTrend | None:
+    """The sum of two polynomials in the same coordinates."""
+    if first is None or second is None:
+        return first or second
+    return first._with(as_matrix(first.coefficients) + as_matrix(second.coefficients))
+
+
+def with_kernel(solution: Solution, kernel: Kernel, trend: Trend) -> Solution:
+    """The same function under a kernel that differs from its own only by the trend's polynomials.
+
+    The difference goes to the trend. It is 0 if the weights are orthogonal to those polynomials.
+    """
+    X, W = solution.centers[:1], clean(solution.weights)
+    if (monomials := trend.monomials) is not None:
+        images = np.random.default_rng(0).standard_normal((4 * trend.size, len(monomials.origin)))
+        X = monomials.origin + images @ np.linalg.pinv(monomials.axes)
+    if not len(W):
+        return solution.but(kernel=kernel)
+    old, new = (each._columns(solution.centers).product(X, W) for each in (solution.kernel, kernel))
+    change = trend.on(X, np.ones(len(X))).coefficients(old - new)
+    polynomial = added(solution.polynomial, trend.polynomial(change))
+    return solution.but(
+        kernel=kernel, intercept=solution.intercept + change[0], polynomial=polynomial
+    )
 
 
 @dataclass(frozen=True)
@@ -122,6 +156,8 @@ class Problem:
     floor: float = 0.0
     feature_names: Names = None
     target_names: Names = None
+    #: This has been taken out of y, and is added to the model again.
+    polynomial: PolynomialTrend | None = None
 
     def but(self, **changes: Any) -> "Problem":
         return replace(self, **changes)
@@ -129,6 +165,15 @@ class Problem:
     def at(self, solution: Solution) -> "Problem":
         """The problem with the solution's kernel and reg, for a fit that chooses them."""
         return self.but(kernel=solution.kernel, reg=solution.reg)
+
+    def less(self, polynomial: PolynomialTrend | None) -> "Problem":
+        """The problem with a polynomial of its trend taken out of y."""
+        if polynomial is None:
+            return self
+        rows = self.rows.less(polynomial._values)
+        left = moments(rows)
+        left = left._replace(variance=np.maximum(left.variance, _MIN_LEFT * self.moments.variance))
+        return self.but(rows=rows, moments=left, polynomial=added(self.polynomial, polynomial))
 
     def allows(self, solution: Solution) -> bool:
         return self.max_norm is None or solution.function().rkhs_norm() <= self.max_norm
@@ -186,6 +231,8 @@ class Problem:
     def model(self, solution: Solution, history: Sequence[float] = ()) -> KernelModel:
         """The caller's model for this solution, with its `FitInfo` and names."""
         s = self._in_callers_rows(solution)
+        if self.trend.needed:
+            s = with_kernel(s, uncompleted(s.kernel), self.trend)
         assert not isinstance(s.multipliers, Multipliers)
         info = FitInfo(
             loss=_short_form(self.loss),
@@ -214,6 +261,7 @@ class Problem:
             s.centers,
             self._shaped(s.weights),
             intercept,
+            trend=added(self.polynomial, s.polynomial),
             info=info,
             feature_names=self.feature_names,
             target_names=self.target_names,

@@ -99,6 +99,9 @@ class Source(Protocol):
     def picked(self, outputs: Array) -> "Source":
         """The same rows, with only these columns of y."""
 
+    def less(self, function: Callable[[Points], Array]) -> "Source":
+        """The same rows, with a function of X subtracted from y."""
+
     def in_memory(self, purpose: str) -> "Rows":
         """All the rows, or an error which says that `purpose` needs them."""
 
@@ -230,6 +233,9 @@ class Rows:
 
     def picked(self, outputs: Array) -> "Rows":
         return replace(self, y=self.y.take(outputs, axis=1))
+
+    def less(self, function: Callable[[Points], Array]) -> "Rows":
+        return replace(self, y=self.y - function(self.X))
 
     def in_memory(self, purpose: str) -> "Rows":
         return self

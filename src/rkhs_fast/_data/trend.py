@@ -1,4 +1,4 @@
-"""The part of a model that is not penalised: nothing, or a constant for each output.
+"""The part of a model that is not penalised: nothing, a constant, or a polynomial.
 
 A trend is a sum of basis functions, whose values at the rows form the matrix H. Its coefficients
 have a row for each basis function and a column for each output. Solvers meet it in two ways. They
@@ -7,15 +7,21 @@ that H'c = 0 (Wahba, "Spline Models for Observational Data", chapter 1).
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from .._linalg.cg import Operator
+from .._linalg.dense import matmul, row_dots
+from .._model import PolynomialTrend
+from .._model.polynomial import monomial_count
 from .._native.types import Array, Points
 from .._runtime.deferred import cached_property
 from .._runtime.scalars import as_flag
+
+#: An eigenvalue below this share of the largest, at a unit diagonal, is taken for rounding.
+_MIN_EIGENVALUE = 1e-13
 
 
 @dataclass(frozen=True)
@@ -24,13 +30,51 @@ class Trend:
 
     #: The number of basis functions, which is 1 for a constant.
     size: int
+    #: The functions after the constant are the monomials of this polynomial.
+    monomials: PolynomialTrend | None = None
+    #: With monomials, the inverse of H'PH on the problem's rows.
+    precision: Any = field(default=None, compare=False)
+    #: A conditionally positive definite kernel needs this many of the first functions.
+    needed: int = 0
+    #: Whether even a constant has the restricted likelihood, so that it compares with a polynomial.
+    restricted: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is at most an intercept that the kernel does not need, as every solver takes."""
+        return self.monomials is None and not (self.needed or self.restricted)
+
+    @property
+    def constant(self) -> "Trend":
+        """The intercept alone, if there is one."""
+        return Trend(min(self.size, 1))
 
     def __bool__(self) -> bool:
         return self.size > 0
 
+    @property
+    def lost(self) -> int:
+        """The degrees of freedom that the restricted likelihood gives up. A plain trend has none."""
+        return 0 if self.is_plain else self.size
+
     def basis(self, X: Points) -> Array:
         """The matrix H for these rows."""
-        return np.ones((X.shape[0], self.size))
+        ones = np.ones((X.shape[0], min(self.size, 1)))
+        return ones if self.monomials is None else np.hstack([ones, self.monomials._basis(X)])
+
+    def values(self, X: Points, coefficients: Array) -> Array:
+        """The trend at the rows. Without monomials it is one row, which serves them all."""
+        return coefficients[:1] if self.monomials is None else matmul(self.basis(X), coefficients)
+
+    def leverages(self, X: Points) -> Any:
+        """Each row's leverage in the fit of the trend alone, divided by the row's weight."""
+        if self.monomials is None:
+            return self.size
+        return row_dots(matmul(H := self.basis(X), self.precision), H)
+
+    def polynomial(self, coefficients: Array) -> PolynomialTrend | None:
+        """The trend with these coefficients, without its constant."""
+        return self.monomials and self.monomials._with(coefficients[1:])
 
     def on(self, X: Points, p: Array) -> "TrendFit":
         """The least-squares fit of this trend on the rows X, which have the weights p."""
@@ -60,13 +104,23 @@ def as_trend(intercept: Any) -> Trend:
     return CONSTANT if as_flag(intercept, "intercept") else NO_TREND
 
 
+def trend_of(model: Any) -> Trend:
+    """The trend with which a model that has `info` was fitted. It lacks its `precision`."""
+    needed = monomial_count(model.centers.shape[1], model.kernel._trend_degree)
+    size = model.info.intercept if model.trend is None else len(model.trend.coefficients) + 1
+    return Trend(int(size), model.trend, needed=needed)
+
+
 class TrendFit:
     """Least squares over the columns of H, with a weight p for each row."""
 
     def __init__(self, H: Array, p: Array) -> None:
         self._H, weighted = H, p[:, None] * H
         self._gram = np.einsum("ia,ib->ab", weighted, H)
-        self._solver = np.einsum("ia,ab->ib", weighted, _inverse(self._gram))
+        inverse = (
+            _inverse(self._gram) if H.shape[1] <= 1 else self._inverse_root.T @ self._inverse_root
+        )
+        self._solver = np.einsum("ia,ab->ib", weighted, inverse)
 
     def coefficients(self, values: Array) -> Array:
         return np.asarray(np.einsum("ia,io->ao", self._solver, values))
@@ -79,9 +133,20 @@ class TrendFit:
         """Convert rows of values of the basis functions to a basis that is orthonormal under p."""
         return np.asarray(np.einsum("ia,ba->ib", rows, self._inverse_root))
 
+    def unwhitened(self, rows: Array) -> Array:
+        """The transpose of `whitened`."""
+        return np.asarray(np.einsum("ib,ba->ia", rows, self._inverse_root))
+
+    def logdet(self) -> float:
+        """The logarithm of the determinant of H'PH."""
+        return float(np.linalg.slogdet(self._gram)[1])
+
     @cached_property
     def _inverse_root(self) -> Array:
-        return _inverse(np.linalg.cholesky(self._gram))
+        """It leaves out what the rows do not determine, as in a small part of them."""
+        if len(self._gram) <= 1:
+            return _inverse(np.sqrt(self._gram))
+        return inverse_root(self._gram)
 
     def orthogonal(self, c: Array) -> Array:
         """The nearest weights with H'c = 0. Each row moves in proportion to its p."""
@@ -110,6 +175,14 @@ class TrendFit:
         """Adapt the preconditioner `inverse` to conjugate gradients subject to H'c = 0."""
         solve = self.constrained(inverse)
         return (lambda residual: solve(self.residuals(residual))[0]) if self._H.size else inverse
+
+
+def inverse_root(gram: Array) -> Array:
+    """An R for which R'R inverts a Gram matrix on its range. R has a row for each dimension."""
+    sizes = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
+    values, vectors = np.linalg.eigh(gram / sizes / sizes[:, None])
+    kept = values > _MIN_EIGENVALUE * values[-1]
+    return np.asarray((vectors[:, kept] / np.sqrt(values[kept])).T / sizes)
 
 
 def _inverse(A: Array) -> Array:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from .._model import PolynomialTrend
 from .._native.types import Array
 from .._runtime.arrays import FLOAT64, as_array, as_columns, as_matrix, is_lazy
 from .._runtime.frames import names_of
@@ -12,6 +13,7 @@ from ..kernels import Kernel
 from ..kernels._base import as_kernel
 from ..losses import Loss, _as_loss, _short_form
 from .loss_floor import without_loss_floor
+from .polynomials import as_degree, with_trend
 from .problem import UNCHOSEN_REG, Problem
 from .rows import (
     Rows,
@@ -42,6 +44,7 @@ def as_problem(
     loss: Any = "square",
     sample_weight: Any = None,
     intercept: Any = False,
+    trend: Any = None,
     max_norm: Any = None,
     keep: bool = False,
     needs_all: str | None = None,
@@ -50,11 +53,12 @@ def as_problem(
 
     Pass `keep` if the problem outlives the call, so that it does not share the caller's arrays. If
     the caller cannot work on Dask data, `needs_all` names its purpose for the error message. The
-    data is then refused before any pass over it.
+    data is then refused before any pass over it. A caller that passes `trend` can work with
+    polynomials, and with kernels that need them. For a model's own monomials, it is that model's trend.
     """
     if needs_all and is_lazy(X):
         raise not_in_memory(needs_all)
-    loss, trend = _as_loss(loss), as_trend(intercept)
+    loss, plain = _as_loss(loss), as_trend(intercept)
     reg = reg if reg is UNCHOSEN_REG else as_number(reg, "reg", at_least=0)
     if max_norm is not None:
         max_norm = as_number(max_norm, "max_norm", above=0)
@@ -64,13 +68,19 @@ def as_problem(
     counted = None
     if isinstance(source, Rows):
         source, counted = _without_zero_weights(source)
-        kernel._check_definite(source.X)
-    elif not kernel._trusted:
-        kernel._check_definite(fixed_sample(source, _KERNEL_CHECK_ROWS).X)
     weighted = sample_weight is not None
     problem = Problem(
-        source, kernel, loss, reg, trend, max_norm, outputs, weighted, moments(source), counted
+        source, kernel, loss, reg, plain, max_norm, outputs, weighted, moments(source), counted
     )
+    if isinstance(trend, PolynomialTrend):
+        problem = with_trend(problem, trend.degree, trend)
+    elif trend is not None:
+        problem = with_trend(problem, as_degree(trend, bool(plain), kernel))
+    if isinstance(source, Rows):
+        kernel._check_rows(source.X)
+        problem.kernel._check_definite(source.X)
+    elif not kernel._trusted or problem.kernel._trend_degree >= 0:
+        problem.kernel._check_definite(fixed_sample(source, _KERNEL_CHECK_ROWS).X)
     return without_loss_floor(problem.but(**names))
 
 

@@ -4,22 +4,34 @@ Each cell is a Gaussian process given its own points. With the shares w_c and th
 errors e_c taken as independent, the error of the blend is modelled as the sum of sqrt(w_c) e_c.
 That is a valid process, whose variance is the blend of the cells' variances. A cell sees only some
 of the rows, so this variance is never less than the exact process's.
+
+The error of a polynomial trend is added, times the share of the prior's deviation that the cells leave.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from .._data.trend import NO_TREND
+from .._data.trend import NO_TREND, trend_of
+from .._linalg.dense import matmul, row_dots
 from .._model import LocalModel
+from .._model.anchors import Blend
 from .._model.cells import blended
 from .._native.cells import BLENDED
 from .._native.types import Array, Points
 from .._runtime import threads
 from .._runtime.arrays import clean, distinct_rows
+from .._runtime.deferred import cached_property
+from .._runtime.sampling import evenly_spaced
+from ..kernels import Kernel
+from ..kernels._gram import diagonal_slopes
 from .factorization import require_covariance
 from .posterior import ExactPosterior
+
+#: The doubt about a polynomial trend is that which this many of the points leave.
+_TREND_POINTS = 512
 
 
 def noise_groups(noise: Array, k: int) -> list[tuple[Array, Array]]:
@@ -41,44 +53,85 @@ class CellPosterior:
     #: The number of rows that the points stand for.
     m: int = 0
 
+    @property
+    def kernel(self) -> Kernel:
+        return self.model.kernel
+
     def picked(self, outputs: Array) -> "CellPosterior":
         return self
 
     def variance(self, X: Points) -> Array:
-        shares, found = self._each_cell(X, lambda posterior, rows: posterior.variance(rows))
-        variances = np.repeat(self.model.kernel._diagonal(X), BLENDED)  # those of an empty cell
+        blend, found = self._each_cell(X, lambda posterior, rows: posterior.variance(rows))
+        variances = np.repeat(prior := self.kernel._diagonal(X), BLENDED)  # those of an empty cell
         for entries, own in found:
             variances[entries] = own
-        return blended(shares, variances.reshape(shares.shape))
+        variance, doubt = (
+            blended(blend.shares, variances.reshape(blend.shares.shape)),
+            self._doubt(X),
+        )
+        return np.asarray(variance * (1 + row_dots(doubt, doubt) / np.where(prior > 0, prior, 1)))
+
+    def variance_and_gradient(self, X: Array) -> tuple[Array, Array]:
+        blend, found = self._each_cell(
+            X, lambda posterior, rows: posterior.variance_and_gradient(rows)
+        )
+        prior, prior_slopes = self.kernel._diagonal(X), diagonal_slopes(self.kernel, X)
+        variances, slopes = prior.repeat(BLENDED), prior_slopes.repeat(BLENDED, axis=0)
+        for entries, own in found:
+            variances[entries], slopes[entries] = own
+        anchors, variances = self.model._anchors, variances.reshape(blend.shares.shape)
+        variance = blended(blend.shares, variances)
+        gradient = blended(blend.shares, slopes.reshape(len(X), BLENDED, -1))
+        gradient += np.einsum("qc,qcd->qd", variances, anchors.slopes(X, anchors.images(X), blend))
+        if (trend := self.model.trend) is None:
+            return variance, gradient
+        doubt, prior = self._doubt(X), np.where(prior > 0, prior, 1)[:, None]
+        share = row_dots(doubt, doubt)[:, None] / prior
+        by_basis = self._sampled._whitened_trend.unwhitened(doubt)[:, 1:]
+        share_slopes = (2 * trend._gradient(X, by_basis) - share * prior_slopes) / prior
+        return variance * (1 + share[:, 0]), gradient * (1 + share) + variance[
+            :, None
+        ] * share_slopes
 
     def covariance(self, X: Points) -> Array:
         require_covariance(q := X.shape[0], BLENDED * q)
-        shares, found = self._each_cell(X, lambda posterior, rows: posterior.covariance(rows))
-        C, unused = np.zeros((q, q)), shares.flatten()
+        blend, found = self._each_cell(X, lambda posterior, rows: posterior.covariance(rows))
+        C, unused, prior = np.zeros((q, q)), blend.shares.flatten(), self.kernel._diagonal(X)
         for entries, own in found:
-            roots, rows = np.sqrt(shares.flat[entries]), entries // BLENDED
+            roots, rows = np.sqrt(blend.shares.flat[entries]), entries // BLENDED
             C[np.ix_(rows, rows)] += own * np.outer(roots, roots)
             unused[entries] = 0
-        C.flat[:: q + 1] += unused.reshape(shares.shape).sum(axis=1) * self.model.kernel._diagonal(
-            X
-        )
-        return C
+        C.flat[:: q + 1] += unused.reshape(q, BLENDED).sum(axis=1) * prior
+        doubt = self._doubt(X) * np.sqrt(C.diagonal() / np.where(prior > 0, prior, 1))[:, None]
+        return matmul(doubt, doubt.T, add_to=C) if doubt.size else C
+
+    def _doubt(self, X: Points) -> Array:
+        """A root of the covariance of a polynomial trend's values. It has no columns without one."""
+        if self.model.trend is None:
+            return np.zeros((X.shape[0], 0))
+        return self._sampled._whitened_trend.whitened(self._sampled.trend.basis(X))
+
+    @cached_property
+    def _sampled(self) -> ExactPosterior:
+        some, trend = evenly_spaced(len(self.noise), _TREND_POINTS), trend_of(self.model)
+        X, noise = self.model.centers[some], self.noise[some]
+        return ExactPosterior(self.kernel, X, np.zeros((len(noise), 1)), noise, trend)
 
     def _each_cell(
-        self, X: Points, function: Callable[[ExactPosterior, Points], Array]
-    ) -> tuple[Array, list[tuple[Array, Array]]]:
-        """The shares, and for each cell its entries among them, with the function at their rows."""
+        self, X: Points, function: Callable[[ExactPosterior, Points], Any]
+    ) -> tuple[Blend, list[tuple[Array, Any]]]:
+        """The blend, and for each cell its entries among the shares, with the function at their rows."""
         kernel, anchors, cells = self.model.kernel, self.model._anchors, self.model._cells
         blend = anchors.blend(anchors.images(X))
 
-        def apply(task: tuple[int, Array]) -> tuple[Array, Array]:
+        def apply(task: tuple[int, Array]) -> tuple[Array, Any]:
             own, entries = cells.members[cells.span(task[0])], task[1]
             y = np.zeros((len(own), 1))
             posterior = ExactPosterior(kernel, cells.points[own], y, self.noise[own], NO_TREND)
             return entries, function(posterior, X[entries // BLENDED])
 
         tasks = list(cells.queried(blend))
-        return blend.shares, threads.run(apply, tasks, parallel=kernel._thread_safe)
+        return blend, threads.run(apply, tasks, parallel=kernel._thread_safe)
 
 
 def cell_variances(model: LocalModel, X: Points) -> Array:

@@ -27,6 +27,7 @@ from .._solvers.exact.system import KernelSystem
 from ..kernels import Kernel
 from ..kernels._base import as_kernel, indefinite
 from ..kernels._columns import Columns
+from ..kernels._gram import diagonal_slopes
 
 #: A squared pivot below this share of K(x, x) is mostly rounding.
 _MIN_PIVOT = 1e-14
@@ -489,6 +490,25 @@ def posterior_variance(
         inverses = factor.block_inverses() if X.shape[0] > 2 * factor.height else None
         threads.run(adjust, tasks, parallel=columns.parallel)
     return np.maximum(found, 0)
+
+
+def variance_gradient(
+    kernel: Kernel, columns: Columns, factor: Triangle, X: Array, by_features: Array
+) -> Array:
+    """The gradient of the variance in each row, through K(x, x) and the features.
+
+    `by_features` is half of its gradient in the features, and is overwritten.
+    """
+    gradient = columns.contract(X, factor.solve_rows(by_features, transposed=True), ["rows"]).d_rows
+    gradient *= 2
+    return np.asarray(
+        gradient if math.isfinite(kernel._diagonal_bound) else gradient + diagonal_slopes(kernel, X)
+    )
+
+
+def std_gradient(variance: Array, gradient: Array) -> Array:
+    """The gradient of the root of a variance. It is taken to be 0 where the variance is."""
+    return np.asarray(gradient / (2 * np.sqrt(np.where(variance > 0, variance, np.inf)))[:, None])
 
 
 def require_covariance(q: int, features: int) -> None:

@@ -18,10 +18,11 @@ from .._linalg import dense
 from .._linalg.cholesky import Triangle
 from .._model import KernelModel
 from .._native.types import Array, Points
-from .._runtime.arrays import clean
+from .._runtime.arrays import clean, stack
 from .._runtime.deferred import cached_property
 from ..kernels import Kernel
 from ..kernels._columns import Columns
+from ..kernels._completion import completed
 from .factorization import (
     Factorization,
     as_noise,
@@ -32,6 +33,7 @@ from .factorization import (
     posterior_covariance,
     posterior_variance,
     require_covariance,
+    variance_gradient,
 )
 
 #: This share of K(x, x) is the least noise that a search tries, and is added to the diagonal of the
@@ -44,7 +46,7 @@ _NOISE_FLOORS = (1e-12, 1e-10, 1e-8)
 #: A spread below this share of y's size is lost when the mean is subtracted.
 _MIN_SPREAD = 1e-10
 
-#: `read(name, *shapes)` gives a saved field, and raises an error unless it has one of the shapes.
+#: `read(name, *shapes)` gives a saved field, and raises an error unless it has one of any shapes.
 FieldReader: TypeAlias = Callable[..., Any]
 
 
@@ -52,7 +54,8 @@ class PosteriorMean(NamedTuple):
     """The posterior mean. With M = K + diag(noise), `squares` holds each (y - b)' M^-1 (y - b)."""
 
     weights: Array
-    intercept: Array
+    #: The trend's coefficients. The first row is the intercept, which is there even if it is 0.
+    coefficients: Array
     squares: Array
 
 
@@ -65,11 +68,12 @@ class EvidenceGradient(NamedTuple):
 
 
 class Posterior(ABC):
-    """The posterior of k outputs, each with a constant mean and the covariance K + diag(noise).
+    """The posterior of k outputs, each with a trend as its mean and the covariance K + diag(noise).
 
     Multiplying an output's covariance by a number does not change its posterior mean, so those
     multiples, the `variances`, enter only the evidence. An infinite variance leaves its output out.
-    The constant mean has a flat prior, or is 0.
+    The trend's coefficients have a flat prior. Unless the trend is plain, the evidence is the
+    restricted likelihood (Patterson and Thompson, 1971), which is that of orthonormal contrasts.
     """
 
     kernel: Kernel
@@ -94,8 +98,12 @@ class Posterior(ABC):
         """
 
     @abstractmethod
+    def correction_slopes(self, D: Array) -> tuple[Array, Array]:
+        """The gradients of half of each row's sum of squares, in its features and its trend's basis."""
+
+    @abstractmethod
     def complexity(self) -> float:
-        """The logarithm of M's determinant, plus any penalty for approximating K."""
+        """The logarithm of M's determinant, plus any terms for the trend and for approximating K."""
 
     @abstractmethod
     def slopes(self, variances: Array, wrt: Container[str]) -> EvidenceGradient:
@@ -134,19 +142,38 @@ class Posterior(ABC):
         """Rebuild the posterior of k of the model's outputs from its saved fields."""
 
     @property
+    def n_observations(self) -> int:
+        return self.m
+
+    @property
     def squares(self) -> Array:
         return self.fit.squares
 
     def evidence(self, variances: Array) -> float:
-        """The log likelihood at the best constant mean, or a lower bound on it."""
+        """The log likelihood at the best constant mean or else restricted, or a bound on it."""
+        n = self.n_observations - self.trend.lost
         squares = float((self.fit.squares / variances).sum())
         logs = np.log(variances[np.isfinite(variances)])
-        complexity = self.complexity() + self.m * float(logs.mean())
-        return log_density(squares, complexity, self.m, len(logs))
+        complexity = self.complexity() + n * float(logs.mean())
+        return log_density(squares, complexity, n, len(logs))
 
     def variance(self, X: Points) -> Array:
         self.correction(X[:0], np.empty((0, self.centers.shape[0])))  # fills the threads' caches
         return posterior_variance(self.kernel, *self.whitening, X, self.correction)
+
+    def variance_and_gradient(self, X: Array) -> tuple[Array, Array]:
+        """The variance at each row, and its gradient in that row."""
+        columns, factor = self.whitening
+        features = factor.solve_rows(columns.gram(X))
+        D = self.correction(X, features)
+        by_features, by_basis = self.correction_slopes(D)
+        gradient = variance_gradient(self.kernel, columns, factor, X, by_features - features)
+        if self.trend.monomials is not None:
+            gradient += 2 * self.trend.monomials._gradient(X, by_basis[:, 1:])
+        variance = (
+            self.kernel._diagonal(X) - dense.row_dots(features, features) + dense.row_dots(D, D)
+        )
+        return np.maximum(variance, 0), gradient
 
     def covariance(self, X: Points) -> Array:
         columns, factor = self.whitening
@@ -203,8 +230,12 @@ class ExactPosterior(Posterior):
 
     def _whiten(self, known: Array | None = None) -> Array:
         """The rows of L^-1 y, and after them those of L^-1 H for the trend's basis H."""
-        rows = np.vstack([(self.y - self._offset).T, self.trend.basis(self.centers).T])
+        rows = np.vstack([self._targets.T, self._basis().T])
         return self.whitening[1].solve_rows(clean(rows), known=known)
+
+    @property
+    def _targets(self) -> Array:
+        return np.asarray(self.y - self._offset)
 
     @property
     def _offset(self) -> Array:
@@ -214,17 +245,21 @@ class ExactPosterior(Posterior):
     @cached_property
     def _whitened_trend(self) -> TrendFit:
         """Generalised least squares is ordinary least squares after L^-1."""
-        return TrendFit(self._whitened[self.y.shape[1] :].T, np.ones(self.m))
+        return TrendFit(self._whitened[self.y.shape[1] :].T, np.ones(self.n_observations))
 
     @cached_property
     def fit(self) -> PosteriorMean:
-        z, constant = self._whitened[: self.y.shape[1]].copy(), self._offset
+        return self._solved()
+
+    def _solved(self) -> PosteriorMean:
+        z, coefficients = self._whitened[: self.y.shape[1]].copy(), self._offset[None]
         if self.trend:
-            constant = constant + self.trend.intercept(self._whitened_trend.coefficients(z.T))
+            coefficients = self._whitened_trend.coefficients(z.T)
+            coefficients[0] += self._offset
             z = clean(self._whitened_trend.residuals(z.T).T)
         squares = dense.row_dots(z, z)
         weights = self.whitening[1].solve_rows(z, transposed=True).T
-        return PosteriorMean(np.ascontiguousarray(weights), constant, squares)
+        return PosteriorMean(np.ascontiguousarray(weights), coefficients, squares)
 
     def correction(self, X: Points, features: Array) -> Array:
         """The uncertainty of the trend (Rasmussen and Williams, equation 2.42)."""
@@ -233,15 +268,41 @@ class ExactPosterior(Posterior):
         explained = dense.matmul(features, self._whitened[self.y.shape[1] :].T)
         return self._whitened_trend.whitened(self.trend.basis(X) - explained)
 
+    def correction_slopes(self, D: Array) -> tuple[Array, Array]:
+        if not self.trend:
+            return np.zeros((len(D), 1)), D
+        by_basis = self._whitened_trend.unwhitened(D)
+        return -np.einsum("ia,aj->ij", by_basis, self._whitened[self.y.shape[1] :]), by_basis
+
     def complexity(self) -> float:
-        return self.factorization.logdet()
+        logdet = self.whitening[1].logdet()
+        if self.trend.is_plain:
+            return logdet
+        plain = TrendFit(self._basis(), np.ones(self.n_observations))
+        return logdet + self._whitened_trend.logdet() - plain.logdet()
+
+    def _basis(self) -> Array:
+        return self.trend.basis(self.centers)
+
+    def _trend_directions(self) -> Array:
+        """The U for which M^-1 - U U' takes the place of M^-1 in the restricted likelihood."""
+        rows = self._whitened_trend.whitened(self._whitened[self.y.shape[1] :].T).T
+        return clean(self.whitening[1].solve_rows(np.array(rows, order="C"), transposed=True).T)
 
     def slopes(self, variances: Array, wrt: Container[str]) -> EvidenceGradient:
         columns, factor = self.whitening
         a = np.ascontiguousarray((self.fit.weights / np.sqrt(variances)).T[np.isfinite(variances)])
         contract = by_columns(columns) if "parameters" in wrt else lambda *_: np.zeros(0)
+        U = None if self.trend.is_plain else self._trend_directions()
         del self.factorization  # its memory serves for the inverse
-        return EvidenceGradient(*likelihood_gradient(contract, factor.invert(), a))
+        d_parameters, d_noise = likelihood_gradient(contract, factor.invert(), a)
+        if U is not None:
+            d_noise += len(a) / 2 * dense.row_dots(U, U)
+            if "parameters" in wrt:
+                d_parameters += (
+                    len(a) / 2 * columns.pairing(columns.Z, U, U, ["parameters"]).d_parameters
+                )
+        return EvidenceGradient(d_parameters, d_noise)
 
     def picked(self, outputs: Array, factor: float = 1.0) -> Self:
         if factor == 1 and len(outputs) == self.y.shape[1]:
@@ -252,8 +313,11 @@ class ExactPosterior(Posterior):
         return some
 
     def extended(self, basis: Self, X: Points, y: Array, noise: Array) -> Self:
-        found = self.factorization._extended(X, noise)
         y = np.concatenate([self.y, y])
+        if self.trend.needed:  # the kernel must be completed for the new rows too
+            X, noise = stack(self.centers, X), np.append(self.noise, np.full(len(X), noise))
+            return type(self)(completed(self.kernel, X), X, y, noise, self.trend)
+        found = self.factorization._extended(X, noise)
         whole = self.of(found, y, self.trend)
         if np.array_equal(whole.noise[: self.m], self.factorization.noise):
             whole._whitened = whole._whiten(self._whitened)  # the old rows got no more jitter
@@ -275,7 +339,8 @@ class ExactPosterior(Posterior):
         changed = np.abs((self.factorization.noise - noise)[:, None] * a).argmax(axis=0)
         rows = np.append(np.linspace(0, self.m - 1, _CHECKED_ROWS).astype(np.intp), changed)
         f = self.whitening[0].product(self.centers[rows], a)
-        residual = np.abs(self.y[rows] - b - f - noise[rows, None] * a[rows]).max(axis=0)
+        f += self.trend.values(self.centers[rows], b)
+        residual = np.abs(self.y[rows] - f - noise[rows, None] * a[rows]).max(axis=0)
         size = np.abs(self.y).max(axis=0)
         spread = self.y.std(axis=0) + _MIN_SPREAD * size if self.trend else size
         return float((residual / np.where(spread > 0, spread, 1)).max())
@@ -287,4 +352,5 @@ class ExactPosterior(Posterior):
     def restored(cls, model: KernelModel, k: int, trend: Trend, read: FieldReader) -> Self:
         m = model.n_units
         noise = as_noise(read("jittered", (m,)), m)
-        return cls(model.kernel, model.centers, clean(read("y", (m, k))), noise, trend)
+        kernel = completed(model.kernel, model.centers) if trend.needed else model.kernel
+        return cls(kernel, model.centers, clean(read("y", (m, k))), noise, trend)

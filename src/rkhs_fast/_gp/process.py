@@ -13,26 +13,30 @@ import numpy as np
 from scipy.linalg import lapack
 
 from .._data import Problem
-from .._data.trend import as_trend
+from .._data.trend import trend_of
 from .._linalg import dense
 from .._linalg.cholesky import Triangle
 from .._model import FitInfo, KernelModel, archive
 from .._native.types import Array, Points
-from .._runtime import arrays, memory
+from .._runtime import arrays, memory, threads
 from .._runtime.alerts import AccuracyWarning, warn
 from .._runtime.arrays import FLOAT64
 from .._runtime.blas_limit import serial_blas
 from .._runtime.frames import Names, by_name
 from .._runtime.scalars import as_count, as_generator
 from ..kernels import Kernel
-from .factorization import as_noise, more_noise
+from ..kernels._completion import uncompleted
+from .factorization import as_noise, more_noise, std_gradient
 from .posterior import ExactPosterior, Posterior, harmonic_mean
+from .slopes import SlopePosterior, Slopes
 from .variational import VariationalPosterior, variational_posterior
 
 #: A mean whose equations have a residual above this share of y's spread is reported as inaccurate.
 _MAX_MISFIT = 1e-4
 #: A posterior variance below this share of the prior's is rounding, and is not sampled.
 _MIN_SAMPLED_VARIANCE = 1e-15
+#: `std_gradient` holds the features of this many rows at a time.
+_GRADIENT_ROWS = 1024
 
 
 class OutputGroup(NamedTuple):
@@ -64,7 +68,8 @@ class GaussianProcess:
         Output o has ``output_scales[o]**2`` times the kernel and the noise. The scales are 1
         unless there are several outputs, and both the kernel and the noise were learned.
     log_likelihood : float
-        The log marginal likelihood of all the training targets, at the best constant mean. With
+        The log marginal likelihood of all the training targets, at the best constant mean. With a
+        polynomial trend, or a kernel that needs a trend, it is the restricted likelihood. With
         ``n_units`` it is a lower bound, and only an approximation once an update has added centres.
     jitter : float
         The most that had to be added to any row's noise.
@@ -111,10 +116,23 @@ class GaussianProcess:
         """
         return self.model.predict(X)
 
+    def predict_gradient(self, X: Any) -> Array:
+        """The gradient of the posterior mean with respect to each row.
+
+        Parameters
+        ----------
+        X : array-like of shape (q, d)
+
+        Returns
+        -------
+        ndarray of shape (q, d) or (q, k, d)
+        """
+        return self.model.predict_gradient(X)
+
     def std(self, X: Any) -> Array:
         """The posterior standard deviation, computed in bounded memory.
 
-        It includes the uncertainty of a constant mean, but not the noise. The standard deviation of
+        It includes the uncertainty of the trend, but not the noise. The standard deviation of
         a new observation is ``sqrt(std**2 + output_scales**2 * noise)``.
 
         Parameters
@@ -130,6 +148,28 @@ class GaussianProcess:
             variances = [group.posterior.variance(X) for group in self._posterior]
         std = np.sqrt(by_output(self._posterior, variances)) * self.output_scales
         return np.asarray(std.reshape(len(std), *np.shape(self.output_scales)))
+
+    def std_gradient(self, X: Any) -> Array:
+        """The gradient of :meth:`std` with respect to each row. It is 0 where ``std`` is.
+
+        Parameters
+        ----------
+        X : array-like of shape (q, d)
+
+        Returns
+        -------
+        ndarray of shape (q, d) or (q, k, d)
+        """
+        X, scales = self.model._queries(X), np.asarray(self.output_scales)
+        self.kernel._require_gradient("std_gradient", self.model.centers, X)
+        found = np.empty((len(X), scales.size, X.shape[1]))
+        with serial_blas():
+            for rows in threads.slices(len(X), _GRADIENT_ROWS):
+                for outputs, _, posterior in self._posterior:
+                    found[rows, outputs] = std_gradient(*posterior.variance_and_gradient(X[rows]))[
+                        :, None
+                    ]
+        return found * scales[:, None] if scales.ndim else found[:, 0] * scales
 
     def covariance(self, X: Any) -> Array:
         """The posterior covariance between the rows. Different outputs are independent.
@@ -175,7 +215,7 @@ class GaussianProcess:
         draws = rng.standard_normal((size, k, q))
         for outputs, _, posterior in self._posterior if q else ():
             with serial_blas():
-                least = _MIN_SAMPLED_VARIANCE * self.kernel._diagonal(X).max()
+                least = _MIN_SAMPLED_VARIANCE * posterior.kernel._diagonal(X).max()
                 C = posterior.covariance(X)
                 U, order, rank, _ = lapack.dpstrf(C.T, tol=least, overwrite_a=1)
                 own = draws[:, outputs].reshape(-1, q)
@@ -291,7 +331,7 @@ class GaussianProcess:
 
     @classmethod
     def _restored(cls, model: KernelModel, fields: archive.Fields) -> "GaussianProcess":
-        if (info := model.info) is None:
+        if model.info is None:
             raise ValueError("it has no info")
         k, groups = arrays.as_matrix(model.weights).shape[1], []
         several = "groups" in fields
@@ -299,9 +339,15 @@ class GaussianProcess:
             np.asarray(read_field(fields, "groups", (k,))) if several else np.ones(k)
         ):
             own = fields.part(str(outputs[0])) if several else fields
-            kind = ExactPosterior if "y" in own else VariationalPosterior
+            kind = (
+                SlopePosterior
+                if "slopes" in own
+                else ExactPosterior
+                if "y" in own
+                else VariationalPosterior
+            )
             posterior = kind.restored(
-                model, len(outputs), as_trend(info.intercept), partial(read_field, own)
+                model, len(outputs), trend_of(model), partial(read_field, own)
             )
             noise = fields["noise"]
             if several:
@@ -325,12 +371,13 @@ def conditioned(
     scales: Any,
     stop_reason: str,
     n_iter: int,
+    slopes: tuple[Slopes, float] | None = None,
 ) -> GaussianProcess:
     """The process with the problem's kernel, given its rows. Without `centers` it is exact.
 
     Output o has ``scales[o]**2`` times the kernel and ``scales[o]**2 * factors[o]`` times `noise`,
     which is a number or one for each row. With `centers` and a noise for each row, the problem must
-    weight its rows by the inverse of the noise. `scales` has the shape of a row of y.
+    weight its rows by the inverse of the noise. `scales` has the shape of a row of y. Any observed `slopes` come with their noise.
     """
     kernel, noise, alike = problem.kernel, np.asarray(noise), equal_groups(factors)
     whole: Posterior
@@ -340,7 +387,8 @@ def conditioned(
         if len(alike) > 1:
             what = f"an exact Gaussian process with {len(alike)} levels of noise on {len(y)} rows"
             memory.require(8 * len(alike) * Triangle.entries(len(y)), what, "Pass n_units.")
-        whole = ExactPosterior(kernel, X, y, noise, problem.trend)
+        given = kernel, X, y, noise, problem.trend
+        whole = ExactPosterior(*given) if slopes is None else SlopePosterior.at(*given, *slopes)
     else:
         whole = variational_posterior(problem, kernel._own(centers, FLOAT64), harmonic_mean(noise))
     groups = []
@@ -358,12 +406,12 @@ def _assembled(
     """Check each group's posterior, and join their means in one model."""
     first, variances = groups[0].posterior, np.atleast_1d(scales) ** 2
     weights = np.empty((first.centers.shape[0], len(variances)))
-    intercept, regs = np.empty(len(variances)), []
+    coefficients, regs = np.empty((max(first.trend.size, 1), len(variances))), []
     objective = evidence = residual = jitter = added_reg = 0.0
     for place, (outputs, noise, posterior) in enumerate(groups):
         posterior, used, misfit = posterior.checked(noise, _MAX_MISFIT)
         groups[place] = OutputGroup(outputs, noise, posterior)
-        weights[:, outputs], intercept[outputs], squares = posterior.fit
+        weights[:, outputs], coefficients[:, outputs], squares = posterior.fit
         regs.append(reg := harmonic_mean(noise) / first.m)
         objective += reg * float(squares.sum())
         evidence += posterior.evidence(variances[outputs])
@@ -394,8 +442,15 @@ def _assembled(
         jitter=added_reg,
         residual=residual,
     )
-    weights, intercept = weights.reshape(-1, *np.shape(scales)), intercept.reshape(np.shape(scales))
-    model = KernelModel(first.kernel, first.centers, weights, intercept, info=info)
+    # The weights are orthogonal to the trend, so the polynomials that complete a kernel add nothing.
+    model = KernelModel(
+        uncompleted(first.kernel) if first.trend.needed else first.kernel,
+        first.centers,
+        weights.reshape(-1, *np.shape(scales)),
+        coefficients[0].reshape(np.shape(scales)),
+        trend=first.trend.polynomial(coefficients),
+        info=info,
+    )
     noise = as_attribute(groups, [group.noise for group in groups])
     return GaussianProcess(model, noise, _array_or_float(scales), evidence, jitter, tuple(groups))
 
@@ -423,7 +478,7 @@ def as_attribute(groups: Sequence[OutputGroup], values: Sequence[Any]) -> Any:
 
 def read_field(fields: archive.Fields, name: str, *shapes: tuple[int, ...]) -> Any:
     array = arrays.as_real(fields[name], name)
-    if array.shape not in shapes:
+    if shapes and array.shape not in shapes:
         raise ValueError(f"its {name} has the shape {array.shape}")
     return _array_or_float(array)
 

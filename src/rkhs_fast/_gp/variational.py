@@ -57,7 +57,7 @@ _UPDATE_MATRICES = 6
 
 
 class FeatureSums(NamedTuple):
-    """Sums over the rows, where a = (phi, 1) and y has its offset subtracted.
+    """Sums over the rows, where a = (phi, 1, any monomials) and y has its offset subtracted.
 
     The sums of two sets of rows add up to those of their union. The fields' names appear in saved
     files.
@@ -70,9 +70,9 @@ class FeatureSums(NamedTuple):
     logs: float  # the sum of log w
     m: int
 
-    def padded(self, count: int) -> "FeatureSums":
-        """The sums with `count` more features, which are zero on these rows."""
-        places = [len(self.squares) - 1] * count
+    def padded(self, n: int, count: int) -> "FeatureSums":
+        """The sums with `count` more features after the first n. They are zero on these rows."""
+        places = [n] * count
         squares = np.insert(np.insert(self.squares, places, 0, axis=0), places, 0, axis=1)
         return self._replace(squares=squares, targets=np.insert(self.targets, places, 0, axis=0))
 
@@ -123,11 +123,10 @@ class VariationalPosterior(Posterior):
     def fit(self) -> PosteriorMean:
         (beta, squares), n = self._solved, len(self.L)
         weights = self.whitening[1].solve_rows(beta[:, :n].copy(), transposed=True)
-        return PosteriorMean(
-            np.ascontiguousarray(weights.T),
-            self.offset + self.trend.intercept(beta[:, n:].T),
-            squares,
+        coefficients = np.vstack(
+            [self.offset + self.trend.intercept(beta[:, n:].T), beta[:, n + 1 :].T]
         )
+        return PosteriorMean(np.ascontiguousarray(weights.T), coefficients, squares)
 
     def checked(self, asked: Array, tolerance: float) -> tuple[Self, Array, float]:
         beta, n = self._solved[0].T, len(self.L)
@@ -141,12 +140,19 @@ class VariationalPosterior(Posterior):
     def correction(self, X: Points, features: Array) -> Array:
         return Triangle.of(self._R).solve_rows(np.hstack([features, self.trend.basis(X)]))
 
+    def correction_slopes(self, D: Array) -> tuple[Array, Array]:
+        both = Triangle.of(self._R).solve_rows(D.copy(), transposed=True)
+        return both[:, : len(self.L)], both[:, len(self.L) :]
+
     def _trace_term(self) -> float:
         """The sum of the variances that the centres do not explain, divided by the noise."""
-        return max(self.sums.height - float(self.sums.squares[:-1, :-1].trace()), 0.0) / self.noise
+        explained = float(self.sums.squares.diagonal()[: len(self.L)].sum())
+        return max(self.sums.height - explained, 0.0) / self.noise
 
     def complexity(self) -> float:
-        logdet = 2 * np.log(self._R.diagonal()[: len(self.L)]).sum() + self.m * np.log(self.noise)
+        n, lost = len(self.L), self.trend.lost
+        logdet = 2 * np.log(self._R.diagonal()[: n + lost]).sum() + self.m * np.log(self.noise)
+        logdet -= np.linalg.slogdet(self.sums.squares[n:, n:])[1] if lost else 0
         return float(logdet - self.sums.logs + self._trace_term())
 
     def slopes(self, variances: Array, wrt: Container[str]) -> EvidenceGradient:
@@ -206,8 +212,10 @@ class VariationalPosterior(Posterior):
 
     def extended(self, basis: Self, X: Points, y: Array, noise: Array) -> Self:
         rows = Rows(X, y, np.full(len(y), self.noise / noise), 1.0)
-        more = _row_sums(rows, self.kernel, basis.centers, basis.whitening[1], self.offset, 1.0)
-        sums = threads.add(more, self.sums.padded(len(basis.L) - len(self.L)))
+        more = _row_sums(
+            rows, self.kernel, basis.centers, basis.whitening[1], self.offset, 1.0, self.trend
+        )
+        sums = threads.add(more, self.sums.padded(len(self.L), len(basis.L) - len(self.L)))
         return replace(self, centers=basis.centers, L=basis.L, sums=sums, rows=None)
 
     def _features(self, X: Points) -> Array:
@@ -237,7 +245,7 @@ class VariationalPosterior(Posterior):
         L = np.block([[self.L, np.zeros((n, count))], [features[poor[pivots]], corner]])
         centers = self.kernel._own(stack(self.centers, X[poor[pivots]]), FLOAT64)
         self.kernel._check_definite(centers)
-        return replace(self, centers=centers, L=L, sums=self.sums.padded(count))
+        return replace(self, centers=centers, L=L, sums=self.sums.padded(n, count))
 
     def saved(self) -> dict[str, Any]:
         return {"L": self.L, "offset": self.offset, "level": self.noise} | self.sums._asdict()
@@ -245,7 +253,8 @@ class VariationalPosterior(Posterior):
     @classmethod
     def restored(cls, model: KernelModel, k: int, trend: Trend, read: FieldReader) -> Self:
         n = model.n_units
-        shapes = (n + 1, n + 1), (n + 1, k), (k,), (), (), ()
+        size = n + max(trend.size, 1)
+        shapes = (size, size), (size, k), (k,), (), (), ()
         sums = FeatureSums._make(map(read, FeatureSums._fields, shapes))
         L, offset, noise = read("L", (n, n)), read("offset", (k,)), read("level", ())
         if min(L.diagonal().min(), noise, sums.m) <= 0:
@@ -280,7 +289,7 @@ def variational_posterior(
             sys.float_info.epsilon * mean_diagonal**2 * dense.dot(W, W) < _MAX_PLAIN_ERROR * noise
         )
     whitening = None if plain else Triangle.of(L)
-    sums = rows.sum(_row_sums, kernel, centers, whitening, offset, m)._replace(m=m)
+    sums = rows.sum(_row_sums, kernel, centers, whitening, offset, m, problem.trend)._replace(m=m)
     if plain:
         sums.targets[:n] = dense.matmul(W, sums.targets[:n])
         sums.squares[:n] = dense.matmul(W, sums.squares[:n])
@@ -309,7 +318,13 @@ def _inverse(L: Array) -> Array:
 
 
 def _row_sums(
-    rows: Rows, kernel: Kernel, centers: Points, L: Triangle | None, offset: Array, mass: float
+    rows: Rows,
+    kernel: Kernel,
+    centers: Points,
+    L: Triangle | None,
+    offset: Array,
+    mass: float,
+    trend: Trend,
 ) -> FeatureSums:
     """The sums with the weights w = mass p. Without L, K(Z, x) itself takes the place of phi."""
 
@@ -321,7 +336,7 @@ def _row_sums(
 
     mean = KernelModel(kernel, centers[:0], np.empty((0, len(offset))), offset)
     squares, targets = row_equations(
-        rows, kernel._columns(centers), Expansion(Square(), mean, 1), L
+        rows, kernel._columns(centers), Expansion(Square(), mean, 1), L, trend
     )
     rest = threads.add_up(term, rows.blocks(), parallel=False)
     return FeatureSums(mass * dense.mirror(squares[0]), mass * targets, *rest, len(rows.y))

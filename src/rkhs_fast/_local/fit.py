@@ -15,6 +15,7 @@ from .._centers.plan import UnitPlan
 from .._data import Problem, Rows, Settings
 from .._data.loss_floor import without_loss_floor
 from .._data.outliers import clipping_for
+from .._data.polynomials import detrended
 from .._data.rows import moments
 from .._data.trend import NO_TREND
 from .._gp.cells import cell_variances, noise_groups
@@ -336,7 +337,8 @@ def _coarse_model(
 ) -> KernelModel:
     """The model of these rows on these centres, with a column for each output."""
     loss, n, k = coarse_loss(problem.loss._stated), centers.shape[0], problem.k
-    weights, intercept = np.zeros((n, k)), np.zeros(k)
+    trend = problem.trend
+    weights, coefficients = np.zeros((n, k)), np.zeros((max(trend.size, 1), k))
     levels = np.unique(regs)
     for done, reg in enumerate(levels):
         outputs = np.flatnonzero(regs == reg)
@@ -345,11 +347,18 @@ def _coarse_model(
         )
         part = problem.but(rows=rows, outputs=outputs.shape, moments=moments(rows), counted=None)
         part = without_loss_floor(part.but(reg=float(reg / kept.share), loss=loss))
+        # Few units would leave detail that misleads a joint fit, so a polynomial comes first.
+        part = detrended(part).but(trend=trend.constant)
         if (clipping := clipping_for(part)) is not None:
             part = clipping.around(part)
         start = part.constant(centers).but(centers=centers, weights=weights[:, outputs])
         own = settings.with_time_share(_COARSE_TIME_SHARE / (len(levels) - done))
         found = timed_units(part, UnitPlan(n), own.inner(part, _COARSE_TOL), start)
         settings.clock.cut_short |= own.clock.cut_short
-        weights[: len(found.weights), outputs], intercept[outputs] = found.weights, found.intercept
-    return KernelModel(problem.kernel, centers, weights, intercept)
+        weights[: len(found.weights), outputs] = found.weights
+        coefficients[0, outputs] = found.intercept
+        if part.polynomial is not None:
+            coefficients[1:, outputs] = part.polynomial.coefficients
+    return KernelModel(
+        problem.kernel, centers, weights, coefficients[0], trend=trend.polynomial(coefficients)
+    )

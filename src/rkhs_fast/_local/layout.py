@@ -21,7 +21,7 @@ from .._native.types import Array, Points
 from .._runtime.arrays import clean, distinct_rows, frozen, is_dense, narrowed, widened
 from .._runtime.sampling import evenly_spaced, random_keys
 from ..kernels import Kernel, Linear
-from ..kernels._scaling import local_lengths
+from ..kernels._scaling import linear_on_sphere, local_lengths
 
 #: An image has at most this many coordinates.
 _MAX_AXES = 16
@@ -33,6 +33,8 @@ _POINTS_PER_ANCHOR = 32
 _JITTER = 0.01
 #: A cell holds at most this many times the usual number of points.
 _MAX_SIZE_RATIO = 2
+#: A principal component with less than this share of the first one's variance is rounding.
+_MIN_VARIANCE_SHARE = 1e-12
 
 
 class Layout(NamedTuple):
@@ -50,12 +52,20 @@ class Layout(NamedTuple):
 def embedding_of(kernel: Kernel, X: Points) -> KernelModel:
     """A map of the points to their principal coordinates in the kernel's metric.
 
-    It is linear for numbers. Other data has only the kernel, and gets its principal components.
+    It is linear for numbers, or in the points on the sphere for places. Other data has only the
+    kernel, and gets its principal components.
     """
     some = X[evenly_spaced(X.shape[0], _AXIS_POINTS)]
     if some.dtype.kind not in "fiub":
         K = kernel._columns(some).symmetric_gram()
         return KernelModel(kernel, some, _principal_axes(K - K.mean(axis=0)))
+    if is_dense(some) and (linear := linear_on_sphere(kernel, some.shape[1])) is not None:
+        some = some[evenly_spaced(len(some), 8 * some.shape[1])]
+        K = linear._columns(some).symmetric_gram()
+        K -= K.mean(axis=0)
+        values, vectors = np.linalg.eigh(K - K.mean(axis=1, keepdims=True))
+        kept = values >= min(_MIN_VARIANCE_SHARE * values[-1], values[-1])
+        return KernelModel(linear, some, vectors[:, kept] / np.sqrt(values[kept].clip(1e-300)))
     (n, d), (inner, matrix) = some.shape, kernel._unmapped()
     used, some = (np.arange(d), clean(some)) if is_dense(some) else narrowed(some)
     metric: Any

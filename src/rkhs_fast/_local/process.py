@@ -92,7 +92,9 @@ class LocalProcess(GaussianProcess):
         weight, reg = weights_and_reg(np.append(model._noise[:, 0], np.maximum(more[:, 0], least)))
         y = np.vstack([self._y, y]).reshape(-1, *np.shape(model.intercept))
         every, intercept = arrays.stack(model.centers, X), model.info.intercept
-        problem = as_problem(every, y, kernel, reg=0.0, sample_weight=weight, intercept=intercept)
+        problem = as_problem(
+            every, y, kernel, reg=0.0, sample_weight=weight, intercept=intercept, trend=model.trend
+        )
         settings = Settings(np.random.default_rng(0), Monitor(problem))
         with Progress("auto"), serial_blas():
             records = all_records(problem, kernel, settings.clock, settings.rng)
@@ -162,8 +164,7 @@ def fit_local_process(
     else:
         reg = weights_and_reg(np.full(m, given))[1]
         options = replace(options, noise=reg / records.merged().mass)
-    kernel, noise, variances, steps = select_for_local_process(problem, records, settings, options)
-    problem = problem.but(kernel=kernel)
+    problem, noise, variances, steps = select_for_local_process(problem, records, settings, options)
     model, left = solve_local(
         problem, records, _one_or_each(reg * noise), plan_for(problem), settings
     )
@@ -212,6 +213,7 @@ def _assembled(
     points, variances = records.merged(), np.atleast_1d(scales) ** 2
     near = neighbours(model._anchors.images(model.centers), _BLOCK_ROWS)
     evidence, y = 0.0, points.y - model.intercept
+    y = y if model.trend is None else y - model.trend._values(points.X)
     for part in threads.slices(len(near), _BLOCKS_AT_ONCE):
         blocks = Blocks(model.centers, near[part], NO_TREND)
         for outputs, own in noise_groups(model._noise[blocks.rows], len(variances)):

@@ -5,5 +5,14 @@ from .local import LocalModel
 from .model import KernelModel, as_intercept, as_model
 
 Model = KernelModel | LocalModel
+from .polynomial import PolynomialTrend
 
-__all__ = ["FitInfo", "KernelModel", "LocalModel", "Model", "as_intercept", "as_model"]
+__all__ = [
+    "FitInfo",
+    "KernelModel",
+    "LocalModel",
+    "Model",
+    "PolynomialTrend",
+    "as_intercept",
+    "as_model",
+]

@@ -70,7 +70,7 @@ class Anchors:
             threads.run(lambda rows: index.blend(images[rows], *(a[rows] for a in found)), tasks)
         return found
 
-    def slopes(self, images: Array, blend: Blend) -> Array:
+    def slopes(self, X: Array, images: Array, blend: Blend) -> Array:
         """The gradient of each share in the features, of shape (q, BLENDED, d)."""
         if len(self.points) <= BLENDED:  # the shares are then constant
             return np.zeros((*blend.shares.shape, self.embedding.centers.shape[1]))
@@ -79,8 +79,7 @@ class Anchors:
         terms = (4 * leads / size / size)[..., None] * (anchors[:, :-1] - anchors[:, -1:])
         terms -= blend.shares[..., None] * terms.sum(axis=1, keepdims=True)
         terms *= ((self.box[0] < images) & (images < self.box[1]))[:, None]
-        # Rows that have a gradient are embedded by a linear map, whose matrix the centres hold.
-        return np.asarray(np.einsum("qcr,rd->qcd", terms, self.embedding.centers))
+        return np.asarray(np.einsum("qcr,qrd->qcd", terms, self.embedding.predict_gradient(X)))
 
     @cached_property
     def _index(self) -> AnchorIndex:

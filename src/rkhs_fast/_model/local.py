@@ -18,6 +18,7 @@ from .anchors import Anchors
 from .cells import Cells, blended
 from .info import FitInfo
 from .model import KernelModel, importances_among
+from .polynomial import PolynomialTrend
 
 #: The cells' values are held for at most this many entries of the result at a time.
 _BLOCK_ENTRIES = 1 << 19
@@ -67,6 +68,11 @@ class LocalModel:
     def intercept(self) -> Any:
         """The constant of each output."""
         return self.coarse.intercept
+
+    @property
+    def trend(self) -> PolynomialTrend | None:
+        """The rest of a polynomial trend, if the model has one."""
+        return self.coarse.trend
 
     @property
     def centers(self) -> Points:
@@ -151,7 +157,10 @@ class LocalModel:
                 ).d_rows
 
         threads.run(differentiate, list(cells.queried(blend)))
-        values, slopes = cells.values(X, blend, self._weights), self._anchors.slopes(images, blend)
+        values, slopes = (
+            cells.values(X, blend, self._weights),
+            self._anchors.slopes(X, images, blend),
+        )
         local = blended(blend.shares, own.reshape(len(X), BLENDED, *own.shape[1:]))
         local += np.einsum("qco,qcd->qod", values, slopes)
         return np.asarray(gradient + local.reshape(gradient.shape))

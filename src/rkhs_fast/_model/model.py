@@ -24,6 +24,7 @@ from ..kernels._columns import Columns
 from ..kernels._gram import by_chunks
 from . import archive
 from .info import FitInfo
+from .polynomial import PolynomialTrend
 
 #: A float32 model is compared with its original at up to this many centres.
 _MAX_COMPARED_CENTERS = 256
@@ -41,7 +42,7 @@ _NAME_FIELDS = "feature_names", "target_names"
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class KernelModel:
-    """The function ``f(x) = sum_j weights[j] kernel(x, centers[j]) + intercept``.
+    """The function ``f(x) = sum_j weights[j] kernel(x, centers[j]) + intercept + trend(x)``.
 
     A model is immutable and keeps its own copies of its arrays.
 
@@ -54,6 +55,8 @@ class KernelModel:
         The coefficient of each unit. A matrix has a column for each of k outputs.
     intercept : float or array-like of shape (k,), default 0.0
         One constant for all the outputs, or one for each.
+    trend : PolynomialTrend, optional
+        The rest of a polynomial trend, if the model has one.
     info : FitInfo, optional
         The record of the fit that made the model.
     feature_names : sequence of labels, optional
@@ -77,6 +80,7 @@ class KernelModel:
     centers: Any
     weights: Array
     intercept: Any
+    trend: PolynomialTrend | None
     info: FitInfo | None
     feature_names: Names
     target_names: Names
@@ -88,6 +92,7 @@ class KernelModel:
         weights: Any,
         intercept: Any = 0.0,
         *,
+        trend: PolynomialTrend | None = None,
         info: FitInfo | None = None,
         feature_names: Any = None,
         target_names: Any = None,
@@ -105,11 +110,14 @@ class KernelModel:
             )
         offsets = as_intercept(intercept, weights.shape[1:])
         dtype = arrays.precision(centers, weights)
+        if trend is not None:
+            trend = _as_trend(trend, centers, weights)
         self.__dict__.update(
             kernel=kernel,
             centers=kernel._own(centers, dtype),
             weights=arrays.frozen(weights, dtype),
             intercept=arrays.frozen(offsets, dtype) if weights.ndim == 2 else float(offsets[0]),
+            trend=trend,
             info=info,
             feature_names=names,
             target_names=targets,
@@ -153,6 +161,8 @@ class KernelModel:
         columns, W = self._prepared(arrays.precision(X, self.weights))
         f = columns.product(X, W)
         f += self.intercept
+        if self.trend is not None:
+            f += self.trend._values(X)
         return f
 
     def predict_gradient(self, X: Any) -> Array:
@@ -182,6 +192,10 @@ class KernelModel:
             gradient[:, o] = columns.pairing(
                 X, ones, arrays.clean(W[:, o : o + 1]), ["rows"]
             ).d_rows
+            if self.trend is not None:
+                gradient[:, o] += self.trend._gradient(
+                    X, arrays.as_matrix(self.trend.coefficients)[:, o]
+                )
         gradient = gradient.astype(arrays.precision(X, self.weights), copy=False)
         return gradient if self.weights.ndim == 2 else gradient[:, 0]
 
@@ -212,7 +226,9 @@ class KernelModel:
         return importances_among(self, X)
 
     def rkhs_norm(self) -> float:
-        """The function's norm in the kernel's RKHS, without the intercept.
+        """The function's norm in the kernel's RKHS, without the intercept and the trend.
+
+        For a conditionally positive definite kernel it is the seminorm.
 
         Returns
         -------
@@ -334,6 +350,7 @@ class KernelModel:
     def _saved(self) -> dict[str, Any]:
         """The fields for `archive.write`. An object that holds a model adds its own to them."""
         fields: dict[str, Any] = self.__getstate__() | {"info": self.info and self.info._saved()}
+        fields["trend"] = self.trend and self.trend.__getstate__()
         for key in _NAME_FIELDS:
             if fields[key] is not None and not frames.are_strings(fields[key]):
                 fields[f"{key}_json"] = json.dumps(fields.pop(key))
@@ -347,7 +364,12 @@ class KernelModel:
         for key in _NAME_FIELDS:
             if f"{key}_json" in file:
                 names[key] = json.loads(file.value(f"{key}_json", np.str_))
-        return cls(*parts, info=info, **names)
+        trend = None
+        if "trend" in file:
+            own = file.part("trend")
+            fields = own["origin"], own["axes"], own["coefficients"]
+            trend = PolynomialTrend(own.value("degree", np.int64), *fields)
+        return cls(*parts, trend=trend, info=info, **names)
 
     def _ordered(self, X: Any, name: str = "X") -> Any:
         return X if type(X) is np.ndarray else frames.by_name(X, self.feature_names, name)
@@ -446,6 +468,16 @@ def check_same_names(models: Sequence[KernelModel], name: str) -> None:
             raise ValueError(f"{name} has the {key} {found[1]}, not {found[0]}")
 
 
+def _as_trend(trend: Any, centers: Points, weights: Array) -> PolynomialTrend:
+    """The trend, with its coefficients shaped as the weights are."""
+    if not isinstance(trend, PolynomialTrend):
+        raise TypeError(f"trend must be a PolynomialTrend, got {type(trend).__name__}")
+    arrays.check_features(centers, "centers", len(trend.origin), "the trend")
+    if trend.coefficients[0].size != math.prod(outputs := weights.shape[1:]):
+        raise ValueError(f"the trend has other outputs than weights, of shape {weights.shape}")
+    return trend._with(trend.coefficients.reshape(-1, *outputs))
+
+
 def _names(given: Any, key: str, frame: Any, name: str) -> Names:
     return frames.names_of(frame, name) if given is None else frames.as_names(given, key)
 
@@ -466,7 +498,8 @@ def _check_rounding(double: KernelModel, single: KernelModel) -> None:
 
 
 def _norm(kernel: Kernel, columns: Columns, W: Array) -> float:
-    kernel._check_definite(columns.Z)
+    if kernel._trend_degree < 0:
+        kernel._check_definite(columns.Z)
     unit = magnitudes(W.reshape(-1, 1)).item()
     W = W / unit
     square = dot(W, columns.symmetric_product(W))

@@ -16,9 +16,10 @@ from .._runtime.arrays import FLOAT32, FLOAT64
 from .._runtime.sampling import evenly_spaced
 from ..kernels._columns import DenseColumns
 from ..kernels._columns.formula import OPERANDS, Step, Views, pop
-from ..kernels._columns.maps import Circle, Map, Projection, Selection, Shift, origin_of
+from ..kernels._columns.maps import Circle, Globe, Map, Projection, Selection, Shift, origin_of
 from ..kernels._tree import formula
 from .model import KernelModel
+from .polynomial import PolynomialTrend
 
 #: A squared distance is expanded as |x|^2 - 2 x'z + |z|^2, which is quicker, if the rounding error
 #: of that can change the outputs by no more than this share.
@@ -102,7 +103,23 @@ def predictions(graph: Graph, model: KernelModel, X: str) -> str:
         return graph("Add", graph("MatMul", X, np.zeros((Z.shape[1], 1))), np.full(len(Z), value))
 
     K = combined(graph, steps, lambda s: _leaf(graph, s.leaf, rows[s.view], allowed_ulps), constant)
-    return graph("Add", graph("MatMul", K, W), np.full(W.shape[1], model.intercept))
+    f = graph("Add", graph("MatMul", K, W), np.full(W.shape[1], model.intercept))
+    return f if model.trend is None else graph("Add", f, _polynomial(graph, model.trend, X))
+
+
+def _polynomial(graph: Graph, trend: PolynomialTrend, X: str) -> str:
+    """The trend's values. They are computed in float64, as in the library."""
+    X = graph("Sub", graph.cast(X, FLOAT64), graph.constant(trend.origin, FLOAT64))
+    columns = [graph("MatMul", X, graph.constant(trend.axes, FLOAT64))]
+    for lower, factors in trend._steps:
+        pair = zip((columns[-1], columns[0]), (lower, factors), strict=True)
+        columns.append(
+            graph(
+                "Mul", *(graph("Gather", a, graph.constant(at, np.int64), axis=1) for a, at in pair)
+            )
+        )
+    coefficients = graph.constant(arrays.as_matrix(trend.coefficients), FLOAT64)
+    return graph.cast(graph("MatMul", graph("Concat", *columns, axis=1), coefficients), graph.dtype)
 
 
 def mapped_views(graph: Graph, views: Views, X: str) -> list[str]:
@@ -168,7 +185,7 @@ def _allowed_ulps(model: KernelModel, Z: Array, W: Array, dtype: np.dtype[Any]) 
     """
     units = KernelModel(model.kernel, Z, W)
     sizes = abs(units.predict(Z[evenly_spaced(len(Z), _MAX_MEASURED_CENTERS)])).max(axis=0)
-    roots = np.sqrt(model.kernel._diagonal(Z))
+    roots = np.sqrt(np.abs(model.kernel._diagonal(Z)))
     terms = roots.max() * np.hypot.reduce(W * roots[:, None], axis=0, initial=0)
     shares = np.divide(sizes, terms, out=np.ones_like(sizes), where=terms > 0)
     return float(_EXPANSION_TOLERANCE[dtype] * shares.min() / np.finfo(dtype).eps)
@@ -188,6 +205,18 @@ def _mapped(graph: Graph, function: Map, X: str) -> str:
     elif isinstance(function, Projection):
         X = X if function.origin is None else graph("Sub", X, double(function.origin))
         X = graph("MatMul", X, double(function.matrix))
+    elif isinstance(function, Globe):
+        # The sines of the longitude and the latitude, and then their cosines.
+        X = graph("Max", graph("Min", X, double([np.inf, 90])), double([-np.inf, -90]))
+        angles = graph("Add", graph("Concat", X, X, axis=1), double([0, 0, 90, 90]))
+        sines = graph("Sin", graph("Mul", angles, double(math.pi / 180)))
+        first, second = (
+            graph("Gather", sines, graph.constant(at, np.int64), axis=1)
+            for at in ([2, 0, 1], [3, 3, 3])
+        )
+        X = graph(
+            "Mul", first, graph("Add", graph("Mul", second, double([1, 1, 0])), double([0, 0, 1]))
+        )
     else:
         assert isinstance(function, Circle)
         rest = graph("Mod", X, double(function.period), fmod=1)
@@ -211,7 +240,8 @@ def _leaf(graph: Graph, leaf: DenseColumns, X: str, allowed_ulps: float) -> str:
     norms = row_dots(centred, centred)
     # The expansion errs by a few units in the last place of the squared norms. The centres' norms
     # stand in for a row's, because a row matters only when it is near a centre.
-    slope = {"exponential": math.inf, "inverse_multiquadric": power / (offset or 1) ** 2}
+    slope = dict.fromkeys(("exponential", "polyharmonic", "multiquadric"), math.inf)
+    slope["inverse_multiquadric"] = power / (offset or 1) ** 2
     if not 4 * slope.get(kind, 1.5) * (float(norms.max()) + 1) <= allowed_ulps:
         return profile_values(
             graph, leaf.profile, _direct_distances(graph, X, Z, inverse, square=True)
@@ -242,6 +272,14 @@ def profile_values(graph: Graph, profile: Profile, t: str) -> str:
         return graph("Exp", graph("Mul", t, -0.5))
     if kind == "inverse_multiquadric":
         return graph("Pow", graph("Add", t, offset**2), -power)
+    if kind == "multiquadric":
+        return graph("Neg", graph("Sqrt", graph("Add", t, 1)))
+    if kind == "polyharmonic":
+        values = graph("Mul", graph("Pow", t, power / 2), 1 if int(power) & 2 else -1)
+        if power % 2:
+            return values
+        log_t = graph("Log", graph("Max", t, np.finfo(graph.dtype).tiny))
+        return graph("Mul", values, graph("Mul", log_t, 0.5))
     twice_nu = {"exponential": 1, "matern32": 3, "matern52": 5}[kind]
     # The cap keeps an infinite distance from making infinity times zero.
     a = graph("Min", graph("Sqrt", graph("Mul", t, twice_nu)), 1e4)

@@ -6,7 +6,10 @@ foreach directive : directives
   cython_args += ['-X', directive]
 endforeach
 
-modules = ['bisection', 'blas', 'blocks', 'cells', 'jacobian', 'lbfgs', 'pointwise', 'sparse', 'tiles']
+modules = [
+  'bisection', 'blas', 'blocks', 'cells', 'jacobian', 'lbfgs', 'neighbours', 'pointwise', 'sparse',
+  'tiles',
+]
 foreach module : modules
   py.extension_module(
     module,

@@ -1,6 +1,7 @@
-from .core cimport rk_centers, rk_node, rk_table
+from .core cimport rk_centers, rk_node, rk_profile, rk_table
 
 
+cdef rk_profile as_profile(tuple profile) except *
 cdef const rk_table *current_table() noexcept
 cdef int allocated(int status) except -1
 

@@ -24,6 +24,8 @@ KINDS = {
     "inverse_multiquadric": core.RK_INVERSE_MULTIQUADRIC,
     "laplacian_l1": core.RK_LAPLACIAN_L1,
     "polynomial": core.RK_POLYNOMIAL,
+    "polyharmonic": core.RK_POLYHARMONIC,
+    "multiquadric": core.RK_MULTIQUADRIC,
 }
 OPERATIONS = {
     "leaf": core.RK_LEAF,

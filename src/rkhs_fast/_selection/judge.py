@@ -203,7 +203,7 @@ class SquareJudge(Judge):
     The sample's y has been centred, and divided by `units`. The outputs count equally, or if
     `summed`, their square errors are added as in the objective. Classes are judged by their log
     loss after calibration. With `all_rows`, every row of a large sample is judged. The trials go to
-    the log if `recorded`. With `own_trends`, each of several blocks fits the trend by itself. If
+    the log if `recorded`. With `own_trends`, each of several blocks fits its own intercept. If
     `near` is None, a `Pool` of all the rows takes the place of the blocks.
     """
 
@@ -237,7 +237,7 @@ class SquareJudge(Judge):
         if len(chosen := np.sort(np.concatenate(blocks))) < len(points.p):
             self.rows = sample.take(np.flatnonzero(np.isin(sample.point, chosen)))
             points, blocks = self.rows.merged(), [chosen.searchsorted(block) for block in blocks]
-        trend = trend if whole or own_trends else NO_TREND
+        trend = trend if whole else trend.constant if own_trends else NO_TREND
         self._points, self._fits = points, Neighbourhoods(points, blocks, trend)
 
     def explains_little(self, candidate: Candidate) -> bool:

@@ -17,11 +17,13 @@ from .._data import Trend
 from .._gp.blocks import BlockPosterior, Blocks
 from .._gp.factorization import factored
 from .._gp.posterior import ExactPosterior, Posterior
+from .._gp.slopes import SlopePosterior, Slopes
 from .._native.types import Array, Points
 from .._runtime import threads
 from .._runtime.arrays import stack
 from .._runtime.deferred import cached_property
 from ..kernels import Gaussian, Kernel
+from ..kernels._completion import completed
 from ..kernels._gram import diagonal_gradient
 from .records import Records
 from .trials import SearchLog
@@ -89,6 +91,22 @@ class ExactTerm:
         return ExactPosterior.of(factored(kernel, self.X, noise), self.y[:, outputs], self.trend)
 
 
+@dataclass(frozen=True)
+class SlopeTerm:
+    """All the rows, with their observed slopes. A slope has the last of the weights."""
+
+    X: Array
+    y: Array
+    weights: Array
+    trend: Trend
+    observed: Slopes
+
+    def posterior(self, kernel: Kernel, noise: Array, centers: Any, outputs: Array) -> Posterior:
+        return SlopePosterior.at(
+            kernel, self.X, self.y, noise[: len(self.y)], self.trend, self.observed, noise[-1]
+        )
+
+
 class _SmallTerms:
     """Exact terms that are small enough to be evaluated together, as one term."""
 
@@ -138,6 +156,10 @@ class MarginalLikelihood:
     scatter: Any = 0.0
     #: Whether the last column of each block's X numbers the caller's groups.
     grouped: bool = False
+    #: The degrees of freedom that a restricted likelihood gives up to the trend.
+    lost: int = 0
+    #: Whether the kernels are `Completed` ones, whose polynomial term must follow their parameters.
+    completes: bool = False
 
     @classmethod
     def of(
@@ -159,6 +181,8 @@ class MarginalLikelihood:
             replicates=replicates,
             scatter=np.einsum("i,ij", 1 / weights[rows], sample.scatter[rows]),
             grouped=grouped,
+            lost=trend.lost * len(blocks),
+            completes=trend.needed > 0,
             **options,
         )
 
@@ -171,9 +195,17 @@ class MarginalLikelihood:
         """The number of targets that say something about the kernel. Replicates do not."""
         return self.m * self.n_outputs
 
+    @property
+    def _n(self) -> float:
+        """The degrees of freedom of each output."""
+        return max(self.m + self.replicates - self.lost, 1)
+
     @cached_property
     def _batched(self) -> Sequence[LikelihoodTerm | _SmallTerms]:
-        if all(isinstance(t, ExactTerm) and len(t.y) <= _MAX_BATCHED_ROWS for t in self.terms):
+        if all(
+            isinstance(t, ExactTerm) and t.trend.is_plain and len(t.y) <= _MAX_BATCHED_ROWS
+            for t in self.terms
+        ):
             return [_SmallTerms(cast(Sequence[ExactTerm], self.terms))]
         return self.terms
 
@@ -184,7 +216,7 @@ class MarginalLikelihood:
         for block in cast(Sequence[ExactTerm], self.terms):
             residuals = block.trend.on(block.X, p := 1 / block.weights).residuals(block.y)
             squares = squares + np.einsum("i,ij", p, residuals**2)
-        return np.asarray(np.maximum(squares[self.varies], 1e-300) / (self.m + self.replicates))
+        return np.asarray(np.maximum(squares[self.varies], 1e-300) / self._n)
 
     @cached_property
     def of_constant(self) -> float:
@@ -193,7 +225,7 @@ class MarginalLikelihood:
             return -math.inf
         logdet = sum(float(np.log(block.weights).sum()) for block in self.terms)
         each = 1 + float(np.log(math.tau * self._spreads).mean())
-        return -self.n_outputs * ((self.m + self.replicates) * each + logdet) / 2
+        return -self.n_outputs * (self._n * each + logdet) / 2
 
     def mean_diagonal(self, kernel: Kernel) -> float:
         if math.isfinite(bound := kernel._diagonal_bound):
@@ -205,7 +237,10 @@ class MarginalLikelihood:
             self.mean_diagonal(hypothesis.kernel) + self.grouped * hypothesis.effect
         )
 
-    def _with_group_effect(self, hypothesis: Hypothesis) -> Kernel:
+    def _kernel_of(self, hypothesis: Hypothesis) -> Kernel:
+        """The kernel of the terms, which begins with the hypothesis's own parameters."""
+        if self.completes:
+            return completed(hypothesis.kernel, cast(ExactTerm, self.terms[0]).X)
         if not self.grouped:
             return hypothesis.kernel
         d = self.typical.shape[1]
@@ -225,8 +260,8 @@ class MarginalLikelihood:
 
         `wrt` may name "parameters" and "centers". If it is None, the gradient is not computed.
         """
-        kernel, noise, k = self._with_group_effect(hypothesis), hypothesis.noise, len(self.varies)
-        floor, n = self._noise_floor(hypothesis), self.m + self.replicates
+        kernel, noise, k = self._kernel_of(hypothesis), hypothesis.noise, len(self.varies)
+        floor, n = self._noise_floor(hypothesis), self._n
         levels = sorted(set(noise[self.varies].tolist()))
         tasks = [(t, v, (noise == v) & self.varies) for v in levels for t in self._batched]
 
@@ -296,7 +331,7 @@ class MarginalLikelihood:
         M is K plus the noise, and K_j is the derivative of K. The trace is estimated as the mean of
         (u' K_j v)^2 over independent normal u and v with the covariance M^-1.
         """
-        kernel = self._with_group_effect(hypothesis)
+        kernel = self._kernel_of(hypothesis)
         draws = -(-_DRAWS // len(self.terms))  # for each block, rounded up
         level = math.exp(np.log(hypothesis.noise[self.varies] + 1e-300).mean())
         floor = self._noise_floor(hypothesis)

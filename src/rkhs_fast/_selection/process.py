@@ -16,18 +16,29 @@ import numpy as np
 
 from .._centers.loop import MAX_STEPS
 from .._centers.selection import select_centers
-from .._data import Problem, Rows, Settings
+from .._data import Problem, Rows, Settings, Trend
 from .._data.objective import diagonal_mean
+from .._data.polynomials import detrended, monomials_for, polynomial_trend
 from .._data.trend import NO_TREND
 from .._gp.posterior import NUGGET, harmonic_mean
 from .._gp.process import GaussianProcess, conditioned
+from .._gp.slopes import Slopes
+from .._linalg.dense import matmul
 from .._linalg.statistics import winsorised
 from .._native.types import Array, Points
 from .._runtime.arrays import FLOAT64, clean, is_dense
 from .._runtime.clock import Clock
 from .._solvers.reg_grid import MAX_REG
 from ..kernels import Kernel
-from ..kernels._scaling import amplified, centred, of_constant_features, suited, with_periods
+from ..kernels._completion import completed
+from ..kernels._scaling import (
+    amplified,
+    centred,
+    of_constant_features,
+    spreads,
+    suited,
+    with_periods,
+)
 from .blocks import patches, some_blocks
 from .bound import VariationalBound, minibatch_start
 from .error_bars import coverage_factor, overfitting_factor, warn_of_outliers
@@ -44,7 +55,7 @@ from .learner import (
     peaks,
     run_ascent,
 )
-from .likelihood import ExactTerm, Hypothesis, MarginalLikelihood
+from .likelihood import ExactTerm, Hypothesis, MarginalLikelihood, SlopeTerm
 from .prior import Belief, Prior
 from .records import Records, draw_records, without_copies
 from .replicates import without_false_replicates
@@ -61,6 +72,15 @@ _SAMPLE_ROWS = 800
 _TYPICAL_ROWS = 2048
 #: A variance above this, or below its inverse, would overflow or underflow in the arithmetic.
 _MAX_VARIANCE = 1e250
+#: The evidence for a linear trend is weighed on this many rows, if there are enough for each slope,
+#: and if a plane leaves at most this share of y's variance.
+_DRIFT_ROWS = 256
+_MIN_ROWS_PER_SLOPE = 5
+_MAX_LEFT_BY_DRIFT = 0.5
+#: A feature joins that trend if its slope is this many standard errors from 0.
+_MIN_SLOPE_Z = 4.0
+#: Observed slopes may have these multiples of the values' noise.
+_SLOPE_NOISE_RATIOS = tuple(100.0**power for power in range(-4, 5))
 
 
 @dataclass(frozen=True)
@@ -75,18 +95,26 @@ class ProcessOptions:
     #: Whether the kernel is the caller's, so that its parameters are a start.
     given: bool
     n_units: int | None
+    #: Whether the search may give the problem a linear trend.
+    may_drift: bool = False
+    slopes: Slopes | None = None
 
 
 def fit_process(problem: Problem, settings: Settings, options: ProcessOptions) -> GaussianProcess:
     with np.errstate(all="ignore"):  # a trial that overflows is detected by its result
         sample, problem = _prepared(problem, settings.rng, options)
-        return _ProcessSearch(problem, sample, settings, options).process()
+        search = _ProcessSearch if options.slopes is None else _SlopeSearch
+        return search(
+            _with_drift(problem, sample, settings, options), sample, settings, options
+        ).process()
 
 
 def select_for_local_process(
     problem: Problem, records: Records, settings: Settings, options: ProcessOptions
-) -> tuple[Kernel, Array, Array, int]:
+) -> tuple[Problem, Array, Array, int]:
     """`_ProcessSearch.parameters`, learned on patches of neighbours among all these records.
+
+    The kernel comes in the problem, with the trend.
 
     A noise that is given must have an entry for each of their points.
     """
@@ -96,8 +124,51 @@ def select_for_local_process(
             records = Records.of(
                 Rows.normalised(points.X, points.y, None), np.arange(len(points.p))
             )
+        problem = _with_drift(problem, records, settings, options)
         found, steps = (search := _PatchSearch(problem, records, settings, options)).best()
-        return *search.parameters(found), steps
+        kernel, noise, variances = search.parameters(found)
+        return problem.but(kernel=kernel), noise, variances, steps
+
+
+def _with_drift(
+    problem: Problem, sample: Records, settings: Settings, options: ProcessOptions
+) -> Problem:
+    """The problem with a linear trend, if it may have one and the evidence asks for it.
+
+    A kernel can mimic a drift among the rows, but not beyond them. The trend has only the features
+    whose slopes are beyond doubt, since any other would do harm when it leaves its range.
+    """
+    if not (options.may_drift and is_dense(sample.X)):
+        return problem
+    own = settings.reseeded(0)
+    few = sample.thinned(_DRIFT_ROWS, own.rng)
+    if not len(features := _drifting_features(few.merged())):
+        return problem
+    monomials = monomials_for(problem.rows, 1, features)
+    linear = problem.but(trend=polynomial_trend(problem.rows, monomials))
+    evidence = [
+        _ProcessSearch(each, few, own, options).first_stage()[1].log_likelihood
+        for each in (problem.but(trend=Trend(1, restricted=True)), linear)
+    ]
+    # The slopes' contrasts are missing from the second. Their prior is normal, of the best variance.
+    points, count = few.merged(), monomials.axes.shape[1]
+    drift = points.y - linear.trend.on(points.X, points.p).residuals(points.y)
+    squares = len(drift) * drift.var(axis=0)[np.ptp(points.y, axis=0) > 0] / count
+    cost = count / 2 * float((1 + np.log(math.tau * squares)).sum())
+    return linear if evidence[1] - cost > evidence[0] else problem
+
+
+def _drifting_features(points: Records) -> Array:
+    """The features with a clear least-squares slope, if a plane explains much of some output."""
+    (m, d), X = points.X.shape, clean(points.X)
+    if m < _MIN_ROWS_PER_SLOPE * (d + 1):
+        return np.zeros(0, np.intp)
+    X, y = (X - X.mean(axis=0)) / spreads(X), points.y - points.y.mean(axis=0)
+    inverse = np.linalg.pinv(matmul(X.T, X), 1e-10, hermitian=True)
+    slopes = matmul(inverse, matmul(X.T, y))
+    left = np.square(y - matmul(X, slopes)).sum(axis=0) / (m - d - 1)
+    is_clear = slopes**2 > _MIN_SLOPE_Z**2 * np.outer(inverse.diagonal(), left)
+    return np.flatnonzero((is_clear & (left < _MAX_LEFT_BY_DRIFT * y.var(axis=0))).any(axis=1))
 
 
 def _prepared(
@@ -109,7 +180,7 @@ def _prepared(
     flat.
     """
     rows, in_memory = problem.rows, isinstance(problem.rows, Rows) and not problem.rows.mapped
-    if options.noise is not None or options.belief is None:
+    if options.noise is not None or options.belief is None or options.slopes is not None:
         return Records.of(
             *rows.sample(_SAMPLE_ROWS if options.n_units else rows.shape[0], rng)
         ), problem
@@ -125,6 +196,10 @@ class _ProcessSearch:
     def __init__(
         self, problem: Problem, sample: Records, settings: Settings, options: ProcessOptions
     ) -> None:
+        #: The search sees y without its least-squares polynomial, and the posterior sees it whole.
+        self._whole, problem = problem, detrended(problem)
+        if problem.polynomial is not None:
+            sample = sample._replace(y=sample.y - problem.polynomial._values(sample.X))
         self._problem, self._sample = problem, sample
         self._settings, self._options = settings, options
         self._varies, self._y_variances = _output_variances(problem)
@@ -221,24 +296,33 @@ class _ProcessSearch:
     def process(self) -> GaussianProcess:
         (found, steps), options = self.best(), self._options
         kernel, noise, variances = self.parameters(found)
-        problem, centers = self._problem.but(kernel=kernel), found.centers
+        if self._whole.trend.needed:
+            kernel = completed(kernel, self._whole.rows.in_memory("").X)
+        problem, centers = self._whole.but(kernel=kernel), found.centers
         if options.n_units and centers is None:
             centers = select_centers(problem, "pivoted", options.n_units, self._settings).X
         level = np.asarray(noise[0]) if options.noise is None else options.noise
         scales = np.sqrt(variances).reshape(problem.outputs)
         reason = "max_iter" if steps >= self._settings.cap(MAX_STEPS) else "tolerance"
-        return conditioned(problem, centers, level, noise / noise[0], scales, reason, steps)
+        slopes = options.slopes and (options.slopes, self._slope_noise(level, kernel))
+        return conditioned(problem, centers, level, noise / noise[0], scales, reason, steps, slopes)
 
-    def _learned(self) -> tuple[Hypothesis, int]:
-        """Learn on a sample from several starts, then on all the rows, where steps are counted."""
-        options, settings, points = self._options, self._settings, self._sample.merged()
-        likelihood = self._likelihood(points.thinned(_SAMPLE_ROWS, settings.rng))
+    def _slope_noise(self, noise: Array, kernel: Kernel) -> float:
+        return float(noise.mean())
+
+    def first_stage(self) -> tuple[KernelLearner, Hypothesis]:
+        """Learn on a sample from several starts."""
+        points = self._sample.merged().thinned(_SAMPLE_ROWS, self._settings.rng)
+        likelihood = self._likelihood(points)
         stop = StoppingRule(_LOOSE_TOL * likelihood.n_targets, max_steps=100, window=3)
         learner = KernelLearner(likelihood, stop, self._learn_noise)
         if not likelihood.varies.any():  # the sample has missed a rare event
-            first = self._guess(NOISE_RATIOS[0])
-        else:
-            first = self._from_starts(learner)
+            return learner, self._guess(NOISE_RATIOS[0])
+        return learner, self._from_starts(learner)
+
+    def _learned(self) -> tuple[Hypothesis, int]:
+        """Go on from `first_stage` to all the rows, where steps are counted."""
+        options, points, (learner, first) = self._options, self._sample.merged(), self.first_stage()
         found = first
         judged = options.belief == "auto" and first.information is not None
         default = judged and not options.given and options.free.all()
@@ -302,7 +386,8 @@ class _ProcessSearch:
 
     def _space_for_bound(self, found: Hypothesis) -> tuple[ParameterSpace, Array]:
         """The space in which the variational bound is maximised, and its estimated curvatures."""
-        problem, options, settings = self._problem, self._options, self._settings
+        options, settings = self._options, self._settings
+        problem = self._problem.but(trend=self._problem.trend.constant)
         assert options.n_units is not None
         centers = select_centers(
             problem.but(kernel=found.kernel), "pivoted", options.n_units, settings
@@ -336,9 +421,11 @@ class _ProcessSearch:
         better.
         """
         problem, units, n = self._problem, np.sqrt(self._y_variances), self._sample.n_independent
-        if n < 3:
+        if n < 2 + max(problem.trend.size, 1):
             return found
         sample = self._sample._replace(y=(self._sample.y - problem.offset) / units, share=1.0)
+        if problem.trend.needed:
+            found = found._replace(kernel=completed(found.kernel, sample.X))
         judge = SquareJudge(
             sample, found.kernel, problem.trend, 0.0, self._log, units=units, all_rows=True
         )
@@ -356,6 +443,60 @@ class _ProcessSearch:
             found.freedom, rows
         )
         return found._replace(variances=found.variances * factors**2)
+
+
+class _SlopeSearch(_ProcessSearch):
+    """Learns from the observed slopes too. They have a noise of their own."""
+
+    #: A slope's noise over that of a value, after the slope is multiplied by its feature's spread.
+    _ratio = 1.0
+
+    def best(self) -> tuple[Hypothesis, int]:
+        options, settings, prior = self._options, self._settings, self._prior()
+        if not (self._adapts or self._learn_noise):
+            return super().best()
+        self._varies[:] = True  # equal values may still have slopes
+        guess = self._guess(NOISE_RATIOS[-1])
+        kernels = [self._start(self._kernel, 3.0**-step) for step in range(-1, 3)] * self._adapts
+        learner = self._learner(_LOOSE_TOL)
+        starts = learner.scanned(
+            kernels + [self._kernel] * options.given, None if self._learn_noise else guess.noise
+        )
+        found = learner.from_starts(peaks(starts)[:2], prior)
+        tried = []
+        for ratio in _SLOPE_NOISE_RATIOS:
+            self._ratio = ratio
+            # One of the two noises stays as it was.
+            for factor in {1.0, 1 / ratio if self._learn_noise else 1.0}:
+                trial = self._learner(_LOOSE_TOL).likelihood(
+                    found._replace(noise=factor * found.noise)
+                )
+                tried.append((trial.log_likelihood + NEGLIGIBLE_GAIN * (ratio == 1), ratio, trial))
+        _, self._ratio, found = max(tried, key=lambda each: each[0])
+        learner = self._learner(settings.tolerance(_TOL))
+        space = ParameterSpace(learner.likelihood, prior, found, self._learn_noise)
+        return run_ascent(ascent(space), learner.stop)
+
+    def _learner(self, tol: float) -> KernelLearner:
+        (X, y, *_), observed, problem = self._sample, self._options.slopes, self._problem
+        assert observed is not None
+        if (polynomial := problem.polynomial) is not None:
+            known = polynomial._gradient(X, polynomial.coefficients.T)
+            observed = observed._replace(
+                values=observed.values - known[observed.rows, observed.features]
+            )
+        noise = np.full(len(y), 1.0 if self._options.noise is None else self._options.noise)
+        weights = np.append(noise, np.full(len(observed.rows), self._ratio * noise.mean()))
+        term = SlopeTerm(X, y, weights, problem.trend, observed)
+        likelihood = replace(
+            self._likelihood(self._sample), terms=[term], varies=self._varies, m=len(weights)
+        )
+        stop = StoppingRule(tol * len(weights), self._settings.cap(MAX_STEPS), window=5)
+        return KernelLearner(likelihood, stop, self._learn_noise)
+
+    def _slope_noise(self, noise: Array, kernel: Kernel) -> float:
+        floor = NUGGET * diagonal_mean(kernel, self._typical) * self._learn_noise
+        return self._ratio * max(float(noise.mean()) - floor, 0) + floor
 
 
 class _PatchSearch(_ProcessSearch):

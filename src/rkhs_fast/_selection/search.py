@@ -103,6 +103,8 @@ def select_for_cells(
     then runs on patches of neighbours in that metric. Groups are predicted from other groups, and
     not from their neighbours, so they keep the thinned sample.
     """
+    if request.trend.monomials is not None:
+        records = records._replace(y=request.trend.on(records.X, records.p).residuals(records.y))
     count = _sample_size(records.X.shape[1], records.grouped, log)
     dense = len(records.p) > count and not records.grouped
     return _choose(records.thinned(count, rng), records if dense else None, request, rng, log)

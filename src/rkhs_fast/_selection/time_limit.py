@@ -57,6 +57,11 @@ def timed_units(
 ) -> Solution:
     """`tuned_units`, on a sample of the rows or with fewer units if the whole would be late."""
     clock, m = settings.clock, problem.rows.shape[0]
+    if not problem.trend.is_plain and problem.loss._quadratic:
+        # The centres are placed beside the least-squares trend, which the last solve then corrects.
+        placed = timed_units(problem.but(trend=problem.trend.constant), plan, settings, start)
+        found = solve_weights(problem.at(placed), placed.centers, settings)
+        return found.but(center_indices=placed.center_indices, stop_reason=placed.stop_reason)
     if clock.left == math.inf:
         return tuned_units(problem, plan, settings, start)
     if plan.descends:

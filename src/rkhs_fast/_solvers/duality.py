@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._data import Problem, Rows
+from .._data import Problem, Rows, Trend
 from .._data.problem import Multipliers
-from .._linalg.dense import dot
+from .._linalg.dense import dot, matmul
+from .._model import KernelModel
 from .._native.types import Array
 from .._runtime import threads
 from .._runtime.arrays import FLOAT64
@@ -25,8 +26,8 @@ from ..losses import Loss
 class Repair(NamedTuple):
     """Makes the multipliers of any block of rows feasible.
 
-    They are clipped to the loss's box. With an intercept, they are also adjusted so that their
-    weighted sum over all the rows is zero.
+    They are clipped to the loss's box. They are also made orthogonal to any trend, so that with an
+    intercept their weighted sum over all the rows is zero.
     """
 
     loss: Loss
@@ -34,10 +35,18 @@ class Repair(NamedTuple):
     totals: Array | None
     mean: Array  # of y
     offset: Array
+    #: For a polynomial trend, the part of the multipliers that lies in it.
+    polynomial: KernelModel | None = None
 
     @classmethod
     def of(cls, problem: Problem, multipliers: Multipliers | Array) -> "Repair":
         """If `multipliers` is an array, it must have a row for each row of the problem."""
+        trend = problem.trend
+        if trend.monomials is not None:  # the loss is then the square, which has no box
+            part = matmul(trend.precision, problem.rows.sum(_trend_sums, trend, multipliers))
+            none = np.empty((0, problem.rows.shape[1])), part[:0]
+            function = KernelModel(problem.kernel, *none, part[0], trend=trend.polynomial(part))
+            return cls(problem.loss, None, problem.moments.mean, problem.offset, function)
         totals = (
             problem.rows.sum(_total_signed_means, problem.loss, multipliers)
             if problem.trend
@@ -47,6 +56,8 @@ class Repair(NamedTuple):
 
     def __call__(self, rows: Rows, alpha: Array) -> Array:
         alpha = self.loss._feasible(alpha, rows.y)
+        if self.polynomial is not None:
+            return np.asarray(alpha - self.polynomial._values(rows.X))
         if self.totals is None:
             return alpha
         return self.loss._balanced(alpha, rows.y, self.totals[0], self.totals[1], self.mean)
@@ -70,6 +81,17 @@ def _total_signed_means(rows: Rows, loss: Loss, multipliers: Multipliers | Array
         return signed_means(rows[:], loss, multipliers)
     parts = (rows[block] for block in rows.blocks())
     return np.asarray(sum(signed_means(part, loss, multipliers(part)) for part in parts))
+
+
+def _trend_sums(rows: Rows, trend: Trend, multipliers: Multipliers | Array) -> Array:
+    """H'P alpha."""
+
+    def term(block: slice) -> Array:
+        part = rows[block]
+        alpha = multipliers(part) if callable(multipliers) else multipliers[block]
+        return matmul(trend.basis(part.X).T, part.p[:, None] * alpha)
+
+    return threads.add_up(term, rows.blocks(), parallel=False)
 
 
 def best_gain(problem: Problem, s: float) -> float:

@@ -8,7 +8,17 @@ Kernels nest to any depth: ``k1 + k2``, ``k1 * k2``, ``2.5 * k``, ``k.on(feature
 ``Transformed(k, matrix)``.
 """
 
-from ._algebra import Amplified, Constant, Kernel, Product, Restricted, Sum, Transformed
+from ._algebra import (
+    Amplified,
+    Completed,
+    Constant,
+    Kernel,
+    Product,
+    Restricted,
+    Spherical,
+    Sum,
+    Transformed,
+)
 from ._custom import CustomKernel
 from ._profiles import (
     Exponential,
@@ -17,12 +27,15 @@ from ._profiles import (
     LaplacianL1,
     Linear,
     Matern,
+    Multiquadric,
     Periodic,
+    Polyharmonic,
     Polynomial,
 )
 
 __all__ = [
     "Amplified",
+    "Completed",
     "Constant",
     "CustomKernel",
     "Exponential",
@@ -32,10 +45,13 @@ __all__ = [
     "LaplacianL1",
     "Linear",
     "Matern",
+    "Multiquadric",
     "Periodic",
+    "Polyharmonic",
     "Polynomial",
     "Product",
     "Restricted",
+    "Spherical",
     "Sum",
     "Transformed",
 ]

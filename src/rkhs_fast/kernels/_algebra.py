@@ -16,11 +16,11 @@ import numpy as np
 
 from .._native.types import Array, Points, Profile
 from .._runtime import arrays, threads
-from .._runtime.deferred import linalg
+from .._runtime.deferred import cached_property, linalg
 from .._runtime.scalars import as_number
 from ._base import DIAGONAL_ROWS, BaseKernel, as_features, as_kernel
 from ._columns.formula import Step, combine, pop
-from ._columns.maps import Map, Projection, Selection, origin_of
+from ._columns.maps import Globe, Map, Projection, Selection, origin_of
 from ._gram import gram
 from ._tree import fold, walk
 
@@ -36,20 +36,39 @@ class Kernel(BaseKernel):
 
     __array_ufunc__ = None  # so that NumPy's numbers leave `number * kernel` to the kernel
 
-    def __call__(self, X: Any, Z: Any = None) -> Array:
+    def __call__(self, X: Any, Z: Any = None) -> Any:
         """The matrix of kernel values between the rows of X and of Z; see :func:`rkhs_fast.gram`.
+
+        Two vectors are two points, as scikit-learn's ``pairwise_kernels`` passes them.
 
         Parameters
         ----------
-        X : array-like or sparse matrix of shape (m, d)
-        Z : array-like or sparse matrix of shape (n, d), optional
+        X : array-like or sparse matrix of shape (m, d), or (d,)
+        Z : array-like or sparse matrix of shape (n, d), or (d,), optional
             By default X.
 
         Returns
         -------
-        ndarray of shape (m, n)
+        ndarray of shape (m, n), or float
         """
+        if all(isinstance(each, np.ndarray) and each.ndim == 1 for each in (X, Z)):
+            return float(gram(self, X[None], Z[None])[0, 0])
         return gram(self, X, Z)
+
+    def diag(self, X: Any) -> Array:
+        """K(x, x) for each row, without the rest of the matrix.
+
+        Parameters
+        ----------
+        X : array-like or sparse matrix of shape (m, d)
+
+        Returns
+        -------
+        ndarray of shape (m,)
+            float32 if X is, else float64.
+        """
+        X = self._points(X, "X")
+        return self._diagonal(X).astype(arrays.precision(X), copy=False)
 
     def __add__(self, other: "Kernel | float") -> "Kernel":
         if isinstance(other, numbers.Real):
@@ -176,6 +195,30 @@ class Nested(Kernel):
     @property
     def _has_cusp(self) -> bool:
         return any(leaf._has_cusp for leaf in self._leaves())
+
+    @cached_property
+    def _trend_degree(self) -> int:  # type: ignore[override]
+        return int(
+            self._fold(lambda leaf: leaf._trend_degree, lambda k, parts: k._joint_degree(parts))
+        )
+
+    def _joint_degree(self, parts: list[int]) -> int:
+        """`_trend_degree`, from that of each part. It raises if no trend makes the whole definite."""
+        return max(parts)
+
+    def _check_rows(self, X: Points) -> None:
+        if not any(isinstance(kernel, Spherical) for kernel, _ in walk(self)):
+            return
+
+        def enter(whole: Nested, _: str, points: Points) -> Points:
+            if isinstance(whole, Spherical) and (worst := abs(points[:, 1]).max()) > 90:
+                raise ValueError(
+                    "Spherical takes a longitude and then a latitude in degrees, but X has a "
+                    f"latitude of size {worst:g}; the two may be swapped"
+                )
+            return points if (function := whole._map(points)) is None else function(points)
+
+        walk(self, X, enter)
 
     def _combined(self, parts: list[Any]) -> Any:
         return combine(self._operation, self._factor, parts)
@@ -356,6 +399,27 @@ class Sum(Nested):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Completed(Sum):
+    """A conditionally positive definite kernel, plus a polynomial one that makes it definite.
+
+    Fits make such a kernel for their own rows, and a local model keeps it. The polynomials are
+    among those of the fit's trend, so the exact model is the same as with ``k1`` alone.
+
+    Parameters
+    ----------
+    k1, k2 : Kernel
+    """
+
+    _precedence = 2
+
+    def _joint_formula(self, parts: list[tuple[str, int]], brief: bool) -> str:
+        return f"Completed({parts[0][0]}, {parts[1][0]})"
+
+    def _joint_degree(self, parts: list[int]) -> int:
+        return -1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Product(Nested):
     """The product of two kernels, ``k1 * k2``, entry by entry.
 
@@ -371,6 +435,14 @@ class Product(Nested):
     def _joint_formula(self, parts: list[tuple[str, int]], brief: bool) -> str:
         first, second = (bracketed(part, self._precedence + i) for i, part in enumerate(parts))
         return f"{first} * {second}"
+
+    def _joint_degree(self, parts: list[int]) -> int:
+        if max(parts) >= 0:
+            raise ValueError(
+                f"{self} has a conditionally positive definite factor, so it defines no norm. Such "
+                "a kernel can be added to others, or multiplied by a number."
+            )
+        return -1
 
     def _joint_lipschitz(self, constants: list[float], diagonals: list[float]) -> float:
         # This is the product rule. A bounded K(x, x) is the same at every x, so no cross term
@@ -541,6 +613,62 @@ class Transformed(Nested):
     def _joint_lipschitz(self, constants: list[float], diagonals: list[float]) -> float:
         stretch = float(linalg.svdvals(self.matrix)[0])
         return stretch and stretch * constants[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Spherical(Nested):
+    """A kernel of places on the globe, which are given as longitude and latitude in degrees.
+
+    ``kernel`` sees each place as a point on the unit sphere, so its distances are chords. A length
+    scale is in radii of the sphere: 100 km on the Earth is 100 / 6371.
+
+    Parameters
+    ----------
+    kernel : Kernel
+        It sees three features, so it should have one length scale.
+
+    Examples
+    --------
+    >>> import rkhs_fast as rf
+    >>> rf.Spherical(rf.Gaussian(0.1))([[180.0, 0.0], [20.0, 90.0]], [[-180.0, 0.0], [99.0, 90.0]]).round(4)
+    array([[1., 0.],
+           [0., 1.]])
+    """
+
+    kernel: Kernel
+    _parts, _operation = ("kernel",), "map"
+
+    def _joint_formula(self, parts: list[tuple[str, int]], brief: bool) -> str:
+        return f"Spherical({parts[0][0]})"
+
+    def _joint_degree(self, parts: list[int]) -> int:
+        if parts[0] > 0:
+            raise ValueError(
+                f"{self} would need a polynomial trend on the sphere, which no fit has. Use a "
+                "Matern kernel, Multiquadric or Polyharmonic(1)."
+            )
+        return parts[0]
+
+    def _width(self, d: int) -> int:
+        return 3
+
+    def _checked_for_parts(self, X: Points, name: str) -> Points:
+        if X.shape[1] != 2:
+            raise ValueError(
+                f"Spherical takes a longitude and a latitude, but {name} has {X.shape[1]} "
+                "features; choose two with .on"
+            )
+        arrays.as_real(X, name)
+        return np.empty((0, 3))
+
+    def _map(self, Z: Points) -> Map:
+        return Globe()
+
+    def _joint_lengths(self, d: int, parts: list[Array]) -> Array:
+        return np.full(2, math.degrees(parts[0].min()))
+
+    def _joint_lipschitz(self, constants: list[float], diagonals: list[float]) -> float:
+        return math.radians(constants[0])
 
 
 def _comparable(value: Any) -> Any:

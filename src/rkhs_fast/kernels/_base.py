@@ -177,6 +177,11 @@ class BaseKernel(ABC):
         return False
 
     @property
+    def _trend_degree(self) -> int:
+        """The degree of the trend that a conditionally positive definite kernel needs, or -1."""
+        return -1
+
+    @property
     def _has_cusp(self) -> bool:
         """Whether K has a corner where two points meet."""
         return False
@@ -232,7 +237,12 @@ class BaseKernel(ABC):
             raise ValueError(f"{purpose} needs dense points, but got a sparse matrix")
 
     def _check_definite(self, X: Points) -> None:
-        """Refuse an untrusted kernel that is asymmetric or indefinite on some of the rows."""
+        """Refuse a kernel that is asymmetric or indefinite, judging an untrusted one on some rows."""
+        if self._trend_degree >= 0:
+            raise ValueError(
+                f"{self} is only conditionally positive definite, so it needs a fit that has a "
+                "trend: fit_exact, fit_units, fit_local, fit_gp or reg_path"
+            )
         if self._trusted or (m := X.shape[0]) == 0:
             return
         spaced = np.linspace(0, m - 1, min(m, DEFINITENESS_ROWS)).round().astype(np.intp)
@@ -247,6 +257,9 @@ class BaseKernel(ABC):
     def _check_part(self, X: Points, name: str) -> None:
         """Refuse an X that this kernel cannot take when it is a part of another kernel."""
         self._points(X, name)
+
+    def _check_rows(self, X: Points) -> None:  # noqa: B027  (most have nothing to check)
+        """Refuse a fit's rows if they are outside the kernel's domain. Centres may leave it."""
 
     def _columns(self, Z: Points, dtype: np.dtype[Any] = FLOAT64) -> Columns:
         """The kernel with its second argument fixed. A subclass overrides this or `_steps`."""

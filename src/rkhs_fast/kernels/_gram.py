@@ -234,6 +234,15 @@ def diagonal_gradient(kernel: BaseKernel, X: Points, weights: Array) -> Array:
     return threads.add_up(term, threads.slices(len(weights), _DIAGONAL_BLOCK_ROWS) or [slice(0, 0)])
 
 
+def diagonal_slopes(kernel: BaseKernel, X: Array) -> Array:
+    """The gradient of K(x, x) in each row x."""
+    slopes = np.empty(X.shape)
+    for rows in threads.slices(len(X), _DIAGONAL_BLOCK_ROWS):
+        own = kernel._columns(X[rows]).contract(X[rows], np.eye(len(X[rows])), ("rows",))
+        slopes[rows] = 2 * own.d_rows
+    return slopes
+
+
 def by_chunks(kernel: BaseKernel, function: Callable[[Any], Array], X: Any) -> Array:
     """Apply `function` to each chunk of rows of the Dask array X, and return a lazy Dask array."""
     from .._dask.mapping import map_rows  # Dask is optional

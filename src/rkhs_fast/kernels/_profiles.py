@@ -32,6 +32,8 @@ _FEATURE_COST = 20
 _SPECIAL_FUNCTION_COST = 2000
 #: A higher power overflows or vanishes for all but a sliver of inputs.
 _MAX_DEGREE = 1000
+#: A polyharmonic kernel of a higher order is singular to working precision on a few dozen points.
+_MAX_ORDER = 7
 #: The native profile of each order of Matérn kernel.
 _MATERN_PROFILES = {0.5: "exponential", 1.5: "matern32", 2.5: "matern52"}
 
@@ -339,6 +341,76 @@ class LaplacianL1(RadialKernel):
 
     def _log_unit_transform(self, squares: Array) -> Any:
         return _log_matern(squares, 0.5, 1).sum(axis=1)
+
+
+class ConditionalKernel(ScaledKernel):
+    """A profile of a distance that is positive definite only beside a polynomial trend."""
+
+    def _diagonal(self, X: Points) -> Array:
+        tiles.apply_profile(self._profile, at_zero := np.zeros((1, 1)))
+        return np.full(X.shape[0], at_zero[0, 0] + 0.0)
+
+
+@dataclass(frozen=True, init=False)
+class Polyharmonic(ConditionalKernel):
+    """The polyharmonic spline's kernel: ``-r``, ``r^2 log r``, ``r^3``, ``-r^4 log r``, ``-r^5``, ...
+
+    It is conditionally positive definite. A fit gives it a trend of degree ``order // 2``, and its
+    penalty is a seminorm, which is 0 for such polynomials.
+
+    Parameters
+    ----------
+    order : int
+        The power of r, from 1 to 7. Order 2 is the thin plate. Order 3 is the cubic spline in one
+        dimension.
+    length_scale : float or array-like of shape (d,)
+        Divides the inputs. An interpolant depends only on the ratios of its entries.
+
+    Examples
+    --------
+    >>> Polyharmonic(3)([[0.0]], [[2.0]])
+    array([[8.]])
+    """
+
+    order: int = 2
+
+    def __init__(self, order: int = 2, length_scale: Any = 1.0) -> None:
+        self._set("length_scale", as_lengths(length_scale, "length_scale"))
+        self._set("order", as_count(order, "order"))
+        if self.order > _MAX_ORDER:
+            raise ValueError(f"order must be at most {_MAX_ORDER}, got {self.order}")
+
+    @property
+    def _profile(self) -> Profile:
+        return "polyharmonic", 0.0, self.order
+
+    @property
+    def _trend_degree(self) -> int:
+        return self.order // 2
+
+    @property
+    def _has_cusp(self) -> bool:
+        return self.order == 1
+
+
+@dataclass(frozen=True)
+class Multiquadric(ConditionalKernel):
+    """Hardy's multiquadric kernel, ``-sqrt(1 + r^2)``.
+
+    It is conditionally positive definite. A fit gives it an intercept, and its penalty is a
+    seminorm, which is 0 for constants.
+
+    Parameters
+    ----------
+    length_scale : float or array-like of shape (d,)
+        Divides the inputs. It must be positive.
+    """
+
+    _trend_degree = 0
+
+    @property
+    def _profile(self) -> Profile:
+        return "multiquadric", 0.0, 0.0
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,17 @@ import numpy as np
 from .._native.types import Array, Points
 from .._runtime import arrays
 from .._runtime.deferred import imported
-from ._algebra import Amplified, Constant, Kernel, Product, Restricted, Sum, Transformed
+from ._algebra import (
+    Amplified,
+    Completed,
+    Constant,
+    Kernel,
+    Product,
+    Restricted,
+    Spherical,
+    Sum,
+    Transformed,
+)
 from ._profiles import DotKernel, Linear, Periodic, ScaledKernel
 from ._tree import fold, walk
 
@@ -55,7 +65,7 @@ def suited(kernel: Kernel, X: Points, stretch: float = 1.0) -> Kernel:
     def visit(k: Any, points: Points, parts: list[Kernel]) -> Kernel:
         changes: dict[str, Any] = dict(zip(k._parts, parts, strict=True))
         if isinstance(k, Amplified):
-            changes["amplitude"] = 1 / (float(parts[0]._diagonal(points).mean()) or 1.0)
+            changes["amplitude"] = 1 / (abs(float(parts[0]._diagonal(points).mean())) or 1.0)
         elif isinstance(k, Constant):
             changes["value"] = 1.0
         elif isinstance(k, ScaledKernel):
@@ -164,6 +174,8 @@ def amplified(kernel: Kernel, factor: float) -> Kernel:
             root = factor ** (1 / degree)
             scaled = {"length_scale": np.divide(k.length_scale, math.sqrt(root))}
             return _replaced(k, scaled | ({"offset": offset * root} if offset else {}))
+        if isinstance(k, Completed):  # its terms must keep their ratio
+            return None
         changed = [(name, part) for name, part in zip(k._parts, parts, strict=True) if part]
         # A product needs one factor to absorb the change, but a sum needs every term to.
         needed = 1 if isinstance(k, Product) else len(parts)
@@ -183,10 +195,30 @@ def local_lengths(kernel: Kernel, d: int) -> Array:
     def visit(k: Any, _: None, parts: list[Kernel]) -> Kernel:
         if parts:
             return cast(Kernel, type(k)(*parts, **k._own_fields()))
-        return cast(Kernel, k if math.isfinite(k._diagonal_bound) else Constant())
+        return cast(
+            Kernel, k if math.isfinite(k._diagonal_bound) or k._trend_degree >= 0 else Constant()
+        )
 
     lengths = fold(walk(kernel), visit)._lengths(d)
     return lengths if np.isfinite(lengths).any() else kernel._lengths(d)
+
+
+def linear_on_sphere(kernel: Kernel, d: int) -> Kernel | None:
+    """A kernel whose distances are about this one's near each point, or None if it has no `Spherical`.
+
+    It is linear in the features and in the points on the sphere.
+    """
+    if not any(isinstance(k, Spherical) for k, _ in walk(kernel)):
+        return None
+
+    def visit(k: Any, width: int, parts: list[Kernel]) -> Kernel:
+        if isinstance(k, Spherical | Restricted | Transformed):
+            return _replaced(k, {"kernel": parts[0]})
+        if parts:
+            return sum(parts[1:], parts[0])
+        return Constant() if isinstance(k, Constant | DotKernel) else Linear(k._lengths(width))
+
+    return fold(cast(Any, kernel)._widths(d), visit)
 
 
 def ignoring(kernel: Kernel, features: Array) -> Kernel:

@@ -14,6 +14,7 @@ from ._convert import from_estimator
 from ._encoder import TableEncoder
 from ._features import KernelFeatures
 from ._gp import GaussianProcessRegressor
+from ._gp_kernels import GPKernel
 from ._regressor import KernelRegressor
 from ._ridge import KernelRidge
 from ._ridge import PairwiseKernel as PairwiseKernel  # for pickles
@@ -23,6 +24,7 @@ with _suppress(ImportError):  # skl2onnx is optional, and knows only the convert
     from . import _onnx  # noqa: F401
 
 __all__ = [
+    "GPKernel",
     "GaussianProcessRegressor",
     "KernelClassifier",
     "KernelFeatures",

@@ -1,12 +1,13 @@
 """A drop-in for scikit-learn's `GaussianProcessRegressor` that computes with the native kernels."""
 
+import itertools
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, Self
 
 import numpy as np
-from sklearn import config_context, gaussian_process
+from sklearn import clone, config_context, gaussian_process
 from sklearn.utils.validation import validate_data
 
 from .._gp.factorization import (
@@ -17,6 +18,8 @@ from .._gp.factorization import (
     posterior_covariance,
     posterior_variance,
     require_covariance,
+    std_gradient,
+    variance_gradient,
 )
 from .._linalg import dense
 from .._linalg.cholesky import Triangle
@@ -26,8 +29,9 @@ from .._runtime.arrays import FLOAT64
 from .._runtime.blas_limit import serial_blas
 from .._runtime.frames import by_name
 from .._solvers.exact.system import KernelSystem
+from ..kernels import Kernel
 from ._base import Named, all_or_nothing
-from ._gp_kernels import Translation, translate
+from ._gp_kernels import GPKernel, Translation, translate
 from ._saving import Saved
 
 
@@ -42,8 +46,8 @@ class GaussianProcessRegressor(Named, Saved, gaussian_process.GaussianProcessReg
 
     Parameters
     ----------
-    kernel : sklearn.gaussian_process.kernels.Kernel, optional
-        The prior covariance, as one of scikit-learn's kernels.
+    kernel : sklearn.gaussian_process.kernels.Kernel or Kernel, optional
+        The prior covariance. For one of this library's, ``kernel_`` is a :class:`GPKernel`.
     alpha : float or ndarray of shape (m,)
         The noise variance, which is added to the diagonal of the kernel matrix.
     optimizer : "fmin_l_bfgs_b", callable or None
@@ -84,12 +88,24 @@ class GaussianProcessRegressor(Named, Saved, gaussian_process.GaussianProcessReg
         self
         """
         X = arrays.as_array(X, "X") if arrays.is_lazy(X) else X  # this raises for Dask data
+        given, self.kernel = self.kernel, self._their_kernel()
         with config_context(assume_finite=False):  # the native code would make numbers of NaN
             super().fit(self._matched(X, y, reset=True), y)
+        self.kernel: Any = given
         self.L_: Array = arrays.clean(self.L_)  # in C order, as `predict` needs it
         return self
 
-    def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
+    def _their_kernel(self) -> Any:
+        return GPKernel(self.kernel) if isinstance(self.kernel, Kernel) else self.kernel
+
+    def predict(
+        self,
+        X: Any,
+        return_std: bool = False,
+        return_cov: bool = False,
+        return_mean_grad: bool = False,
+        return_std_grad: bool = False,
+    ) -> Any:
         """Predict the posterior mean, and if asked its standard deviation or its covariance.
 
         Parameters
@@ -99,6 +115,9 @@ class GaussianProcessRegressor(Named, Saved, gaussian_process.GaussianProcessReg
             Whether to return ``std`` too.
         return_cov : bool
             Whether to return ``cov`` too. At most one of the two may be true.
+        return_mean_grad, return_std_grad : bool
+            Whether to return the gradients of the mean and of ``std`` too, as scikit-optimize asks
+            for them. They need a fit to one output, with a kernel that is computed natively.
 
         Returns
         -------
@@ -107,9 +126,35 @@ class GaussianProcessRegressor(Named, Saved, gaussian_process.GaussianProcessReg
             Only with ``return_std``.
         cov : ndarray of shape (q, q) or (q, q, k)
             Only with ``return_cov``.
+        mean_grad, std_grad : ndarray of shape (q, d), or (d,) for a single row
+            Only with ``return_mean_grad`` and ``return_std_grad``.
         """
         X = self._matched(arrays.as_array(X, "X") if arrays.is_lazy(X) else X, reset=False)
         ours = translate(self.kernel_, self.X_train_) if hasattr(self, "L_") else None
+        if return_mean_grad or return_std_grad:
+            if (
+                ours is None
+                or return_cov
+                or (return_std_grad and not return_std)
+                or self.alpha_.size > len(self.L_)
+            ):
+                raise ValueError(
+                    "gradients need a fit to one output with a kernel that is computed natively, and "
+                    "no return_cov; return_std_grad also needs return_std"
+                )
+            with config_context(assume_finite=False), serial_blas():
+                found = self._with_gradients(
+                    ours, arrays.clean(validate_data(self, X, reset=False))
+                )
+            return tuple(
+                itertools.compress(found, [True, return_std, return_mean_grad, return_std_grad])
+            )
+        if isinstance(self.kernel, Kernel) and not hasattr(self, "L_"):
+            return (
+                clone(self)
+                .set_params(kernel=self._their_kernel())
+                .predict(X, return_std, return_cov)
+            )
         with config_context(assume_finite=False):
             if ours is None or (return_std and return_cov):
                 return super().predict(X, return_std, return_cov)
@@ -128,6 +173,26 @@ class GaussianProcessRegressor(Named, Saved, gaussian_process.GaussianProcessReg
             C = posterior_covariance(ours.kernel, X, factor.solve_rows(columns.gram(X)))
         C.flat[:: len(X) + 1] += ours.white
         return mean, _squeezed(np.multiply.outer(C, units**2))
+
+    def _with_gradients(self, ours: Translation, X: Array) -> tuple[Array, ...]:
+        """The mean and the standard deviation, and then their gradients."""
+        columns, unit = ours.kernel._columns(self.X_train_), float(np.ravel(self._y_train_std)[0])
+        factor, weights = (
+            Triangle.of(arrays.clean(self.L_)),
+            arrays.clean(arrays.as_matrix(self.alpha_)),
+        )
+        mean = unit * columns.product(X, weights)[:, 0] + np.ravel(self._y_train_mean)
+        mean_slopes = unit * columns.pairing(X, np.ones((len(X), 1)), weights, ["rows"]).d_rows
+        features = factor.solve_rows(columns.gram(X))
+        variance = (
+            np.maximum(ours.kernel._diagonal(X) - dense.row_dots(features, features), 0)
+            + ours.white
+        )
+        slopes = unit * std_gradient(
+            variance, variance_gradient(ours.kernel, columns, factor, X, -features)
+        )
+        rows = 0 if len(X) == 1 else slice(None)
+        return mean, unit * np.sqrt(variance), mean_slopes[rows], slopes[rows]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The weighted R^2, as a mean over the outputs.

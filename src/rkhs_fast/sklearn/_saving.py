@@ -18,6 +18,7 @@ from .._runtime.deferred import is_sparse, sparse
 from .._runtime.frames import by_name
 from ..kernels import Kernel
 from ..losses import _UNSAVED, Loss
+from ._gp_kernels import GPKernel
 
 #: A file may name only these of NumPy's bit generators.
 _GENERATORS = "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"
@@ -152,6 +153,8 @@ def _encoded(value: Any, name: str, members: dict[str, Any]) -> Any:
             return ["RandomState", *each(value.get_state())]
         case np.random.Generator():
             return ["Generator", *each([value.bit_generator.state])]
+        case GPKernel():
+            return ["GPKernel", *each([value.kernel])]
         case gp_kernels.Kernel() if getattr(gp_kernels, type(value).__name__, None) is type(value):
             return ["gp_kernel", type(value).__name__, *each([value.get_params(deep=False)])]
     if is_sparse(value):
@@ -193,6 +196,8 @@ def _decoded(value: Any, members: archive.Fields) -> Any:
             if (state := _decoded(state, members))["bit_generator"] in _GENERATORS:
                 (bits := getattr(np.random, state["bit_generator"])()).state = state
                 return np.random.Generator(bits)
+        case ["GPKernel", kernel]:
+            return GPKernel(_decoded(kernel, members))
         case ["gp_kernel", name, parameters]:
             if issubclass(cls := getattr(gp_kernels, name), gp_kernels.Kernel):
                 return cls(**_decoded(parameters, members))

@@ -17,7 +17,9 @@ enum rk_kind {
     RK_MATERN52,
     RK_INVERSE_MULTIQUADRIC,
     RK_LAPLACIAN_L1,
-    RK_POLYNOMIAL
+    RK_POLYNOMIAL,
+    RK_POLYHARMONIC,
+    RK_MULTIQUADRIC
 };
 
 typedef struct {

@@ -86,20 +86,37 @@ INLINE vec v_decay(vec t, const real rate)
 }
 #endif
 
-/* log(1 + x) for finite x >= 0: 1 + x = 2^k u with u near 1, and log u = 2 atanh(s). */
-INLINE vec v_log1p(vec x)
+/* log(2^k (1 + excess)) for a small excess, from log(1 + excess) = 2 atanh(s). */
+INLINE vec log_of_parts(vec k, vec excess)
 {
     static const real series[] = {
 #if RK_BITS == 64
         2. / 19, 2. / 17, 2. / 15, 2. / 13, 2. / 11,
 #endif
         (real)2 / 9, (real)2 / 7, (real)2 / 5, (real)2 / 3, 2};
-    bits whole = to_bits(x + 1);
-    bits exponent = (whole - to_bits(splat((real)0.7071067811865476))) >> MANTISSA_BITS;
-    vec k = from_bits(exponent | to_bits(splat(ROUNDER))) - ROUNDER;
-    vec excess = if_greater(k, splat(0), from_bits(whole - (exponent << MANTISSA_BITS)) - 1, x);
     vec s = excess / (excess + 2);
     return k * LN2_HIGH + (k * LN2_LOW + s * POLYNOMIAL(series, s * s));
+}
+
+#define ROOT_HALF ((real)0.7071067811865476)
+
+/* log(1 + x) for finite x >= 0. */
+INLINE vec v_log1p(vec x)
+{
+    bits whole = to_bits(x + 1);
+    bits exponent = (whole - to_bits(splat(ROOT_HALF))) >> MANTISSA_BITS;
+    vec k = from_bits(exponent | to_bits(splat(ROUNDER))) - ROUNDER;
+    return log_of_parts(
+        k, if_greater(k, splat(0), from_bits(whole - (exponent << MANTISSA_BITS)) - 1, x));
+}
+
+/* log(x) for finite x > 0. It is finite at 0 too. */
+INLINE vec v_log(vec x)
+{
+    bits raised = to_bits(x) + to_bits(splat(1));
+    bits exponent = (raised - to_bits(splat(ROOT_HALF))) >> MANTISSA_BITS;
+    vec k = from_bits(exponent | to_bits(splat(ROUNDER))) - (ROUNDER + EXPONENT_BIAS);
+    return log_of_parts(k, from_bits(raised - (exponent << MANTISSA_BITS)) - 1);
 }
 
 #endif

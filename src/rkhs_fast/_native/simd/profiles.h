@@ -59,6 +59,26 @@ INLINE point polynomial(vec t, real offset, int degree)
     return (point){lower * base, lower * (real)degree};
 }
 
+/* r^order, times log r for an even order. The sign makes it conditionally positive definite. */
+INLINE point polyharmonic(vec t, int order)
+{
+    vec lower = splat(order & 2 ? 1 : -1); /* with the sign, t^((order - 1) / 2) */
+    t = v_max(t, splat(0));
+    for (int rest = order; rest > 2; rest -= 2) lower *= t;
+    if (order & 1) {
+        vec r = v_sqrt(t);
+        return (point){lower * r, if_greater(r, splat(0), lower * (real)(order / 2.) / r, r)};
+    }
+    vec log_r = v_log(t) * (real)0.5, slope = lower * (log_r * (real)(order / 2) + (real)0.5);
+    return (point){lower * t * log_r, if_greater(t, splat(0), slope, t)};
+}
+
+INLINE point multiquadric(vec t)
+{
+    vec value = -v_sqrt(t + 1);
+    return (point){value, (real)0.5 / value};
+}
+
 /* A length t0 with |phi'(t)| <= phi(0) / (t0 + t): an error in t matters only relative to t0 + t. */
 static double flat_top(const rk_profile *profile)
 {
@@ -67,6 +87,9 @@ static double flat_top(const rk_profile *profile)
     case RK_MATERN32: return 0.6;
     case RK_MATERN52: return 1.2;
     case RK_INVERSE_MULTIQUADRIC: return profile->offset * profile->offset / fmax(profile->power, 1);
+    case RK_MULTIQUADRIC: return 1;
+    /* Beyond the first order, the error of a close pair is less than the rounding of a far one. */
+    case RK_POLYHARMONIC: return profile->power > 1 ? 1e30 : 0;
     default: return 0;
     }
 }
@@ -103,6 +126,12 @@ static void sweep_profile(const rk_profile *profile, const real *arguments, ptrd
     case RK_MATERN52: SWEEP(matern52(t));
     case RK_LAPLACIAN_L1: SWEEP(laplacian_l1(t));
     case RK_POLYNOMIAL: SWEEP(polynomial(t, offset, (int)power));
+    case RK_MULTIQUADRIC: SWEEP(multiquadric(t));
+    case RK_POLYHARMONIC:
+        if (power == 2) {
+            SWEEP(polyharmonic(t, 2));
+        }
+        SWEEP(polyharmonic(t, (int)power));
     case RK_INVERSE_MULTIQUADRIC: {
         const double rate = 1 / (profile->offset * profile->offset);
         const real height = (real)pow(rate, profile->power);

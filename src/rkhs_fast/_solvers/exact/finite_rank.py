@@ -146,7 +146,9 @@ def _least_squares(
         kept = s > _MIN_SINGULAR_VALUE * np.sqrt(dense.dot(p, factor.diagonal))
         gain = np.divide(s, s * s + problem.reg, out=np.zeros_like(s), where=kept)
         v = dense.matmul(Vt.T, gain[:, None] * dense.matmul(U.T, root * rows.y))
-    b = problem.offset - problem.trend.intercept(trend.coefficients(dense.matmul(factor.F, v)))
+    coefficients = trend.coefficients(rows.y - dense.matmul(factor.F, v))
+    b = problem.offset + problem.trend.intercept(coefficients)
+    polynomial = problem.trend.polynomial(coefficients)
     weights = factor.triangle().solve_rows(np.array(v.T, order="C"), transposed=True).T
     order = np.argsort(factor.pivots)
     pivots, weights = factor.pivots[order], np.ascontiguousarray(weights[order])
@@ -155,9 +157,10 @@ def _least_squares(
         rows.X[pivots],
         weights,
         b,
-        objective=objective(problem, rows.X[pivots], weights, b).value,
+        objective=objective(problem.less(polynomial), rows.X[pivots], weights, b).value,
         reg=problem.reg,
         solver="pivoted",
         center_indices=indices[pivots],
         caveat=_caveat(problem, factor),
+        polynomial=polynomial,
     )

@@ -9,6 +9,7 @@ system instead.
 import numpy as np
 
 from ..._data import Problem, Solution
+from ..._data.trend import TrendFit
 from ..._linalg import dense
 from ..._native.types import Array
 from ..._runtime import memory, threads
@@ -25,7 +26,7 @@ _ALTERNATIVE = "Pass centers= (to reg_path, or to fit_units), whose cost is line
 
 
 class ExactPath:
-    """P^1/2 K P^1/2 = U diag(mu) U', after projecting out the constant if there is an intercept."""
+    """P^1/2 K P^1/2 = U diag(mu) U', after projecting out the trend. y must be `detrended`."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -42,13 +43,19 @@ class ExactPath:
         S = problem.kernel._columns(self.rows.X).symmetric_gram()
         S *= root
         S *= root.T
-        self.means = dense.matmul(S, root)  # P^1/2 K p
-        if problem.trend:
-            # The constant gets the eigenvalue -scale, so that it comes first and can be dropped.
-            side = self.means - root * (dense.dot(root, self.means) - self.scale) / 2
-            dense.matmul(np.hstack([root, side]), np.hstack([side, root]).T, add_to=S, factor=-1.0)
+        trend, H = problem.trend, problem.trend.basis(self.rows.X)
+        Q = root * trend.on(self.rows.X, self.rows.p).whitened(H)  # an orthonormal basis
+        SQ = dense.matmul(S, Q) if trend else Q
+        #: With weights c, the least-squares trend of K c has the coefficients means' P^-1/2 c.
+        self.means = np.zeros((m, 1))
+        if trend:
+            self.means = dense.matmul(SQ, TrendFit(H, self.rows.p).coefficients(Q / root).T)
+            # The trend gets the eigenvalue -scale, so that it comes first and can be dropped.
+            corner = dense.matmul(Q.T, SQ) - self.scale * np.eye(Q.shape[1])
+            side = SQ - dense.matmul(Q, corner) / 2
+            dense.matmul(np.hstack([Q, side]), np.hstack([side, Q]).T, add_to=S, factor=-1.0)
         mu, U = dense.eigh(S)
-        self.mu, self.U = np.maximum(mu[problem.trend.size :], 0), U[:, problem.trend.size :]
+        self.mu, self.U = np.maximum(mu[Q.shape[1] :], 0), U[:, Q.shape[1] :]
         self.z = dense.matmul(self.U.T, root * (self.rows.y - problem.offset))
 
     def loo_error(self, regs: Array) -> Array:
@@ -58,7 +65,7 @@ class ExactPath:
         D = diag(mu + reg (1 - p_i)).
         """
         p = self.rows.p
-        if not len(self.mu):  # one row, which the intercept fits at any reg
+        if not len(self.mu):  # the trend fits every row at any reg
             return np.zeros((len(regs), self.problem.k))
         regs = np.maximum(regs, _MIN_REG_SHARE * self.scale)
 
@@ -75,14 +82,15 @@ class ExactPath:
     def solution(self, reg: float) -> Solution:
         problem, shifted = self.problem, self.mu[:, None] + reg
         weights = self.root * dense.matmul(self.U, self.z / shifted)
-        fitted_mean = np.einsum("ij,ik->k", self.means / self.root, weights)
+        fitted = np.einsum("ia,io->ao", self.means / self.root, weights)
         return Solution(
             problem.kernel,
             self.rows.X,
             weights,
-            problem.offset - problem.trend.constant_part(fitted_mean),
+            problem.offset - problem.trend.constant_part(fitted[0]),
             objective=reg * float((self.z**2 / shifted).sum()),
             reg=reg,
             solver="eigen",
             center_indices=self.indices,
+            polynomial=problem.trend.polynomial(-fitted),
         )

@@ -1,7 +1,6 @@
 """Kernel ridge regression: the exact model for the square loss.
 
-The weights c and the intercept b solve (K + reg / p) c + b = y, with sum(c) = 0 if there is an
-intercept. Every method here is conjugate gradients on the true matrix, and they differ only in the
+The weights c and the trend's coefficients b solve (K + reg / p) c + H b = y, with H'c = 0. Every method here is conjugate gradients on the true matrix, and they differ only in the
 preconditioner. A Cholesky factor leaves one or a few steps, whereas a low-rank (Nystrom) factor
 never stores the matrix. A matrix that is singular to working precision goes to `finite_rank`, which
 reports no residual.
@@ -128,7 +127,9 @@ class _Preconditioned:
         """
         ridge = self._ridge
         problem, y, p, unit = ridge.problem, ridge.y, ridge.p[:, None], ridge.unit
-        b = problem.trend.intercept(ridge.trend.coefficients(residual))
+        coefficients = ridge.trend.coefficients(residual)
+        intercept = problem.trend.intercept(coefficients)
+        b = problem.trend.values(ridge.rows.X, coefficients) if problem.trend else intercept
         error = residual + ridge.system.noise[:, None] * c  # y - K c
         size = column_dots(p * y, y)
         squares = column_dots(p * (residual - b), residual - b) / np.where(size > 0, size, 1)
@@ -138,12 +139,13 @@ class _Preconditioned:
             problem.kernel,
             ridge.system.X,
             c * unit,
-            b * unit + problem.offset,
+            intercept * unit + problem.offset,
             objective=dot(terms * unit, unit) + ridge.constant,
             reg=problem.reg,
             solver=self._name,
             center_indices=ridge.indices,
             residual=relative,
+            polynomial=problem.trend.polynomial(coefficients * unit),
         ), relative
 
 

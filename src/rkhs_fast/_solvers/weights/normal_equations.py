@@ -12,6 +12,7 @@ import numpy as np
 
 from ..._data import Problem, Rows, Solution, Source, Trend
 from ..._data.objective import add_penalty, diagonal_mean
+from ..._data.trend import NO_TREND, inverse_root
 from ..._linalg import dense
 from ..._linalg.cholesky import Triangle
 from ..._model import KernelModel
@@ -30,6 +31,8 @@ _MAX_SMALL_WORK = 4e7
 _MIN_ENTRY_COST = 16
 #: An unpivoted factor is trusted while each squared pivot keeps this share of its diagonal entry.
 _MIN_SQUARED_PIVOT = 1e-10
+#: The monomials of a trend are held for this many rows at a time.
+_MONOMIAL_ROWS = 2048
 _SQUARE = pointwise.Square()
 
 
@@ -89,37 +92,65 @@ class Expansion(NamedTuple):
 
 
 def normal_equations(
-    source: Source, kernel: Kernel, centers: Points, expansion: Expansion, L: Triangle | None = None
+    source: Source,
+    kernel: Kernel,
+    centers: Points,
+    expansion: Expansion,
+    L: Triangle | None = None,
+    trend: Trend = NO_TREND,
 ) -> Products:
     """The part of the normal equations that comes from the rows, without the penalty.
 
     They are in the plain columns of K, or, given L, in the features L^-1 K(centers, x). The
-    constant's column comes last, whether or not it is used.
+    constant's column comes next, whether or not it is used, and then any monomials of `trend`.
     """
-    return source.sum(_of_rows, kernel, centers, expansion, L)
+    return source.sum(_of_rows, kernel, centers, expansion, L, trend)
 
 
 def _of_rows(
-    rows: Rows, kernel: Kernel, centers: Points, expansion: Expansion, L: Triangle | None
+    rows: Rows,
+    kernel: Kernel,
+    centers: Points,
+    expansion: Expansion,
+    L: Triangle | None,
+    trend: Trend,
 ) -> Products:
-    return row_equations(rows, kernel._columns(centers), expansion, L)
+    return row_equations(rows, kernel._columns(centers), expansion, L, trend)
 
 
 def row_equations(
-    rows: Rows, columns: Columns, expansion: Expansion, L: Triangle | None = None
+    rows: Rows,
+    columns: Columns,
+    expansion: Expansion,
+    L: Triangle | None = None,
+    trend: Trend = NO_TREND,
 ) -> Products:
     """`normal_equations` for rows in memory, and for centres that are prepared as `columns`."""
     equal = expansion.loss._quadratic and rows.weight is None and expansion.thin is None
+    k, more = rows.y.shape[1], max(trend.size - 1, 0)
 
     def weigh(part: slice) -> tuple[Array | None, Array]:
         h, t = _row_weights(rows[part], expansion)
+        if more:  # the monomials' products with the features come as those of further targets
+            t = np.hstack([t, h * trend.basis(rows.X[part])[:, 1:]])
         return None if equal else h, t
 
-    shape = 1 if expansion.shared else rows.y.shape[1], rows.y.shape[1]
+    shape = 1 if expansion.shared else k, k + more
     sums = columns.squares(rows.X, weigh, shape, L, single=expansion.single)
     if equal:
         sums.squares[:] *= rows.unit
-    return sums
+    if not more:
+        return sums
+    last = sum(
+        dense.matmul(trend.basis(rows.X[part])[:, 1:].T, weigh(part)[1])
+        for part in rows.blocks(_MONOMIAL_ROWS)
+    )
+    targets, squares = (
+        np.vstack([sums.targets, last]),
+        np.pad(sums.squares, ((0, 0), (0, more), (0, more))),
+    )
+    squares[0, -more:] = targets[:, k:].T
+    return Products(squares, targets[:, :k].copy())
 
 
 def _row_weights(rows: Rows, expansion: Expansion) -> tuple[Array, Array]:
@@ -133,10 +164,18 @@ def _row_weights(rows: Rows, expansion: Expansion) -> tuple[Array, Array]:
 
 
 def without_trend(squares: Array, trend: Trend) -> tuple[Array, Array]:
-    """The features' full matrix once the intercept is eliminated, and their mean as a row."""
-    matrix = dense.mirror(squares[:-1, :-1].copy())
-    mean = trend.constant_part(squares[-1:, :-1] * (1 / squares[-1, -1]))
-    return dense.matmul(mean.T, squares[-1:, :-1], add_to=matrix, factor=-1.0), mean
+    """The features' full matrix once the trend is eliminated, and the trend that fits each best.
+
+    The second result has a row for the constant and for each monomial.
+    """
+    n = len(squares) - max(trend.size, 1)
+    matrix, below = dense.mirror(squares[:n, :n].copy()), squares[n:, :n]
+    if trend.monomials is None:
+        mean = trend.constant_part(below * (1 / squares[-1, -1]))
+    else:
+        root = inverse_root(dense.mirror(squares[n:, n:].copy()))
+        mean = dense.matmul(root.T, dense.matmul(root, below))
+    return dense.matmul(mean.T, below, add_to=matrix, factor=-1.0), mean
 
 
 class SmallRidge:

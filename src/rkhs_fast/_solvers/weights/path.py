@@ -12,6 +12,7 @@ from ..._data import Problem, Rows, Solution, Trend
 from ..._linalg import dense
 from ..._native.types import Array, Points
 from ..._runtime import threads
+from ..._runtime.deferred import linalg
 from ...kernels import Kernel
 from ..reg_grid import leave_one_out_sums
 from .basis import Basis
@@ -34,20 +35,30 @@ _MAX_BLOCK_ROWS = 8192
 class Spectrum:
     """The eigendecomposition F'PF = V diag(mu) V', for the centres' orthonormal features F.
 
-    The features are centred if there is an intercept.
+    The trend is taken out of the features, and y must be `detrended`. If the kernel needs a trend,
+    the features span only the weights that are orthogonal to it.
     """
 
     def __init__(self, problem: Problem, centers: Points) -> None:
         require_matrices(centers.shape[0], 3)
-        self.problem, self.centers = problem, centers
+        self.problem, self.centers, trend = problem, centers, problem.trend
         self.basis = basis = Basis.of(problem.kernel, centers)
         kept, expansion = centers[basis.kept], Expansion.about(problem.constant(centers))
-        squares, targets = normal_equations(problem.rows, problem.kernel, kept, expansion, basis.L)
-        self.scale = float(squares[0, :-1, :-1].trace()) or 1.0
-        matrix, mean = without_trend(squares[0], problem.trend)
-        mu, V = dense.eigh(matrix)
+        n = kept.shape[0]
+        squares, targets = normal_equations(
+            problem.rows, problem.kernel, kept, expansion, basis.L, trend
+        )
+        self.scale = float(squares[0, :n, :n].trace()) or 1.0
+        matrix, mean = without_trend(squares[0], trend)
+        if trend.needed:
+            moments = basis.to_features(trend.basis(centers)[:, : trend.needed])
+            free = linalg.null_space(moments.T)
+            mu, V = dense.eigh(dense.matmul(free.T, dense.matmul(matrix, free)))
+            V = dense.matmul(free, V)
+        else:
+            mu, V = dense.eigh(matrix)
         self.mu, self.mean = np.maximum(mu, 0), dense.matmul(mean, V)
-        self.z = dense.matmul(V.T, targets[:-1])
+        self.z = dense.matmul(V.T, targets[:n])
         self.z[mu <= _NEGLIGIBLE_EIGENVALUE * self.scale] = 0
         #: The weights of the functions that the eigenvectors stand for.
         self.functions = basis.to_weights(V)
@@ -74,7 +85,8 @@ class Spectrum:
     def error_on(self, rows: Rows, regs: Array) -> Array:
         """The mean square error on other rows, for each reg and output."""
         G = self.problem.kernel._columns(self.centers).gram(rows.X)
-        G, y = dense.matmul(G, self.functions) - self.mean, rows.y - self.problem.offset
+        G = dense.matmul(G, self.functions) - self.problem.trend.values(rows.X, self.mean)
+        y = rows.y - self.problem.offset
         errors = (y - dense.matmul(G, self.z / (self.mu[:, None] + reg)) for reg in regs)
         return np.array([np.einsum("i,ij,ij->j", rows.p, e, e) for e in errors])
 
@@ -96,11 +108,12 @@ class Spectrum:
             problem.kernel,
             self.centers,
             dense.matmul(self.functions, v),
-            problem.offset - dense.matmul(self.mean, v)[0],
+            problem.offset - (fitted := dense.matmul(self.mean, v))[0],
             objective=max(float(problem.spread.sum()) - dense.dot(v, self.z), 0.0),
             reg=reg,
             solver="eigen",
             rank=len(self.mu),
+            polynomial=problem.trend.polynomial(-fitted),
         )
 
 
@@ -126,10 +139,11 @@ def _loo_sums(
     def term(block: slice) -> Array:
         part = rows[block]
         part = part[np.flatnonzero(part.p)]
-        p, G = part.p, dense.matmul(columns.gram(part.X), functions) - mean
+        p, G = part.p, dense.matmul(columns.gram(part.X), functions) - trend.values(part.X, mean)
+        of_trend = p * trend.leverages(part.X)
         total = np.empty((len(regs), z.shape[1]))
         for index, (fitted, leverage) in enumerate(leave_one_out_sums(G, mu, z, regs, p)):
-            free = 1 - (trend.constant_part(p) + p * leverage)
+            free = 1 - (of_trend + p * leverage)
             if (free < _MIN_FREEDOM).any():
                 total[index] = np.inf
             else:

@@ -8,8 +8,10 @@ import math
 from collections.abc import Collection
 
 from ..._data import Problem, Settings, Solution
-from ..._data.objective import objective
+from ..._data.objective import objective, with_objective
 from ..._data.outliers import ordinary_share, typical_residual
+from ..._data.polynomials import detrended
+from ..._data.problem import added
 from ..._native.types import Points
 from ..norm_bound import solve_bounded
 from .interior_point import NARROWING, extrapolated, solve_kinked
@@ -56,6 +58,8 @@ def solve_weights(
     The solution's `sums` hold the gradients of that minimum which are named in `wrt`, as variable
     projection needs them.
     """
+    if not problem.trend.is_plain and problem.loss._quadratic:
+        return _solve_with_trend(problem, centers, settings)
     if problem.max_norm is not None:
         solution = _solve_bounded(problem, centers, settings, start)
     elif problem.loss._quadratic:
@@ -72,6 +76,22 @@ def solve_weights(
     lagrangian = problem.but(reg=solution.effective_reg or problem.reg)
     sums = objective(lagrangian, centers, solution.weights, solution.intercept, wrt)
     return solution.but(sums=sums)
+
+
+def _solve_with_trend(problem: Problem, centers: Points, settings: Settings) -> Solution:
+    """Take the polynomial from a `Spectrum`. The other solvers then refine the weights."""
+    level, reg = detrended(problem.but(polynomial=None)), problem.reg
+    spectrum = Spectrum(level, centers)
+    penalty = reg if problem.max_norm is None else spectrum.reg_for_norm(reg, problem.max_norm)
+    found = spectrum.solution(penalty).but(reg=reg, effective_reg=penalty)
+    rest, polynomial = level.less(found.polynomial), added(level.polynomial, found.polynomial)
+    if problem.trend.needed:  # which they cannot do while the weights stay orthogonal to a trend
+        return with_objective(rest, found).but(polynomial=polynomial)
+    plain = rest.but(trend=rest.trend.constant)
+    found = solve_weights(
+        plain, centers, settings.inner(plain, settings.tol), found.but(polynomial=None)
+    )
+    return found.but(polynomial=polynomial)
 
 
 def solve_work(problem: Problem, points: Points, n: int, rows: int | None = None) -> float:

@@ -134,6 +134,27 @@ class Circle(Map):
         return each if self.period.ndim else each.sum(keepdims=True)
 
 
+class Globe(Map):
+    """A longitude and a latitude in degrees, as a point on the unit sphere.
+
+    A latitude beyond a pole is taken for the pole. The gradient needs the longitude even there, and
+    rounding leaves a trace of it in the image.
+    """
+
+    def __call__(self, X: Points) -> Points:
+        east, north = np.radians(clean(X if is_dense(X) else X.toarray()).T)
+        north = north.clip(-math.pi / 2, math.pi / 2)
+        return np.column_stack(
+            [np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)]
+        )
+
+    def pull(self, images: Array, G: Array, d_rows: Array) -> None:
+        (x, y, z), (by_x, by_y, by_z) = images.T, G.T
+        ring = np.hypot(x, y)
+        d_rows[:, 0] += np.radians(x * by_y - y * by_x)
+        d_rows[:, 1] += np.radians(ring * by_z - z * (x * by_x + y * by_y) / ring)
+
+
 def _on_circle(x: Array, period: Array) -> tuple[Any, Any]:
     half = np.fmod(x, period) / period * math.pi  # fmod is exact, however large x is
     sine = np.sin(half)
