@@ -47,10 +47,10 @@ class ThinPlate(Row):
             (_, ours), (_, theirs) = (
                 resident(lambda kind=kind: self.fitted(kind)) for kind in kinds
             )
-            details = f"{ours.growth / 1e6:.0f} against {theirs.growth / 1e6:.0f} MB"
+            details = f"{ours.extra / 1e6:.0f} against {theirs.extra / 1e6:.0f} MB"
             yield Figure(
                 "a fit's memory / SciPy",
-                ours.growth / max(theirs.growth, 1),
+                ours.extra / max(theirs.extra, 1),
                 at_most(0.6),
                 details=details,
             )

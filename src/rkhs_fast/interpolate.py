@@ -35,7 +35,7 @@ _KERNELS: dict[str, Kernel] = {
 
 
 class RBFInterpolator:
-    """Radial basis function interpolation of scattered points, as SciPy's class of this name does it.
+    """Radial basis function interpolation of scattered points, as in SciPy's class of this name.
 
     Parameters
     ----------
@@ -69,7 +69,8 @@ class RBFInterpolator:
     Raises
     ------
     numpy.linalg.LinAlgError
-        If the points do not determine the polynomial, or without smoothing if a point has two values.
+        If the points do not determine the polynomial, or without smoothing if a point has two
+        values.
 
     Examples
     --------
@@ -180,8 +181,8 @@ class RBFInterpolator:
     def _fitted(self, fit: Any, X: Array, y: Array, **options: Any) -> Any:
         if self._degree < self._kernel._trend_degree:
             raise ValueError(
-                f'smoothing="auto" and method="local" need a degree of {self._kernel._trend_degree} '
-                f"or more for the kernel {self.kernel!r}"
+                f'for the kernel {self.kernel!r}, smoothing="auto" and method="local" need a '
+                f"degree of {self._kernel._trend_degree} or more"
             )
         trend = "auto" if self._degree < 0 else self._degree
         return fit(
@@ -231,4 +232,4 @@ def _without_copies(X: Array, y: Array, noise: Array) -> Array:
             'differ. Pass a positive smoothing, or smoothing="auto".'
         )
     kept[exact[first]] = True
-    return kept
+    return np.asarray(kept)

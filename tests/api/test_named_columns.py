@@ -22,6 +22,7 @@ from numpy.testing import assert_allclose
 import rkhs_fast as rf
 import rkhs_fast.plot
 import rkhs_fast.sklearn as sk
+from rkhs_fast.interpolate import RBFInterpolator
 
 _rng = np.random.default_rng(0)
 X, Y = _rng.normal(size=(2, 12, 2))
@@ -114,7 +115,9 @@ def estimator_cases(cls, targets, methods, **options):
 
 
 FIXED = {"kernel": KERNEL, "n_units": 3, "move_centers": False} | REG
+OF_A_PROCESS = "predict", "predict_gradient", "std", "std_gradient", "covariance"
 CASES = {
+    "interpolate.RBFInterpolator.__init__": [lambda a, b: RBFInterpolator(a(X), Y)(b(Z))],
     "gram": paired(rf.gram),
     "Kernel.__call__": [lambda a, b: KERNEL(a(X), b(Z))],
     "matvec": [lambda a, b: rf.matvec(KERNEL, a(X), b(Z), W)],
@@ -152,10 +155,10 @@ CASES = {
         lambda a, b: rf.certify(exact(a), X, b(Y)).objective,
     ],
     "fit_gp": [lambda a, b: process(a, n_units=3).updated(b(Z), b(W)).predict(b(X))],
-    **queried(process, "GaussianProcess", "predict", "std", "covariance"),
+    **queried(process, "GaussianProcess", *OF_A_PROCESS),
     "fit_local": [lambda a, b: rf.certify(rf.compress(local(a), 1), b(X), b(Y)).objective],
     **queried(local, "LocalModel", "predict", "predict_gradient", "feature_importances"),
-    **queried(local_process, "LocalProcess", "predict", "std", "covariance"),
+    **queried(local_process, "LocalProcess", *OF_A_PROCESS),
     "LocalProcess.sample": [lambda a, b: local_process(a).sample(b(Z), 2)],
     "LocalProcess.updated": [lambda a, b: local_process(a).updated(b(Z), b(W)).predict(b(X))],
     "GaussianProcess.sample": [lambda a, b: process(a).sample(b(Z), 2)],
@@ -216,6 +219,11 @@ REFUSING = "KernelModel.rkhs_inner", "KernelModel.rkhs_distance"
 #: These meet no second set of columns, and return nothing that takes one.
 ALONE = {
     "tune",
+    "Kernel.diag",
+    "PolynomialTrend.__call__",
+    # scikit-learn hands these its validated arrays.
+    "sklearn.GPKernel.__call__",
+    "sklearn.GPKernel.diag",
     *(f"Factorization.{name}" for name in ("solve", "log_likelihood", "log_likelihood_and_grad")),
     *(f"bounds.{name}" for name in ("condition", "modulus_of_continuity", "rate")),
     *(f"bounds.{name}" for name in ("solution_bounds", "compression_bound", "variation")),

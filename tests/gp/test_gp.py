@@ -80,7 +80,8 @@ def test_units_do_not_matter(rng, n_units, noise):
     tolerance = 1e-2 if n_units else 1e-6
     assert_allclose(scaled.predict((X + 50) * units) / unit + 99, plain.predict(X), atol=tolerance)
     assert_allclose(scaled.std((X + 50) * units) / unit, plain.std(X), atol=tolerance)
-    moved = scaled.log_likelihood + len(y) * np.log(unit)
+    contrasts = len(y) - (1 + len(plain.model.trend.coefficients) if plain.model.trend else 0)
+    moved = scaled.log_likelihood + contrasts * np.log(unit)
     assert moved == pytest.approx(plain.log_likelihood, abs=30 * tolerance)
 
 

@@ -159,8 +159,8 @@ def compress(model: Model, n_units: int) -> KernelModel:
     Forward selection among the model's centres meets the Maurey-Jones-Barron bound. The centres
     then move to a local minimum of the distance, if the kernel is built in and they are dense.
 
-    The intercept and the trend are kept. So is the problem that ``info`` states, for :func:`certify`, but
-    ``info.objective`` is NaN.
+    The intercept and the trend are kept. So is the problem that ``info`` states, for
+    :func:`certify`, but ``info.objective`` is NaN.
 
     A local model has no such norm. It is replaced by the n units whose predictions are nearest to
     its own on the rows that it holds.

@@ -85,7 +85,7 @@ def fit_gp(
     trend : int or "auto"
         The degree of a polynomial mean, whose coefficients have a flat prior. "auto" follows
         ``intercept``, or gives a conditionally positive definite kernel what it needs. Without a
-        ``kernel`` it is also linear in any features along which the evidence shows a drift.
+        ``kernel``, a ``prior`` or ``n_units``, it is also linear in any features that drift.
     gradients : array-like of shape (m, d), optional
         The observed slopes of a single output, with NaN where there is none. The process is then
         exact, and time grows with the cube of the number of values and slopes.
@@ -153,13 +153,13 @@ def fit_gp(
     if not (prior is None or callable(prior)):
         as_choice(prior, "prior, if not None or a function,", ["auto"])
     free = ~_as_fixed(fixed, kernel or problem.kernel) & learn
-    free = np.pad(
-        free, (0, len(problem.kernel.parameters) - len(free))
-    )  # what completes it is fixed
+    # What completes a conditionally positive definite kernel is fixed.
+    free = np.pad(free, (0, len(problem.kernel.parameters) - len(free)))
     if callable(function := prior) and kernel is not None and problem.trend.needed:
         prior = lambda values: function(values[: len(kernel.parameters)])  # noqa: E731
     slopes = _as_slopes(gradients, problem)
-    may_drift = isinstance(trend, str) and intercept and learn and not given and slopes is None
+    is_default = isinstance(trend, str) and isinstance(prior, str) and not (given or n_units)
+    may_drift = is_default and intercept and learn and slopes is None
     options = ProcessOptions(known, learn, free, prior, given, n_units, may_drift, slopes)
     if not local:
         _require_memory(problem, n_units)

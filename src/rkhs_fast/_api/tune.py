@@ -70,6 +70,7 @@ def tune(
 
     Examples
     --------
+    >>> import numpy as np
     >>> import rkhs_fast as rf
     >>> X = np.linspace(0, 6000, 40)[:, None]
     >>> y = 50 + np.sin(X[:, 0] / 1000)

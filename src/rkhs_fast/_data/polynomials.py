@@ -1,7 +1,7 @@
 """Posing a problem that has a polynomial trend, or a kernel that needs one.
 
-The monomials are those of coordinates in which the rows are centred and uncorrelated. Only sums over
-the rows are needed, so they may be on Dask.
+The monomials are those of coordinates in which the rows are centred and uncorrelated. Only sums
+over the rows are needed, so they may be on Dask.
 """
 
 from typing import Any
@@ -55,8 +55,8 @@ def with_trend(problem: Problem, degree: int, monomials: PolynomialTrend | None 
         )
     if degree > 0 and not problem.loss._quadratic:
         raise ValueError(
-            'a polynomial trend needs loss="square". Under another loss, add a Linear or Polynomial '
-            "term to a positive definite kernel; its trend is then penalised."
+            'a polynomial trend needs loss="square". Under another loss, add a Linear or '
+            "Polynomial term to a positive definite kernel; its trend is then penalised."
         )
     trend = Trend(1, needed=needed)
     if degree > 0:
@@ -79,8 +79,8 @@ def monomials_for(rows: Source, degree: int, features: Array | None = None) -> P
     if features is None and (r := axes.shape[1]) < d:
         shape = {0: "are all one point", 1: "all lie on one line", 2: "all lie in one plane"}
         raise ValueError(
-            f"the rows of X {shape.get(r, f'span only {r} dimensions')}, so they do not determine a "
-            f"trend in {d} features. Drop the features that are constant or follow from others."
+            f"the rows of X {shape.get(r, f'span only {r} dimensions')}, so they do not determine "
+            f"a trend in {d} features. Drop the features that are constant or follow from others."
         )
     return PolynomialTrend._zero(degree, first + mean, axes * used[:, None])
 
@@ -90,8 +90,8 @@ def polynomial_trend(rows: Source, monomials: PolynomialTrend, needed: int = 0) 
     if len(root := inverse_root(rows.sum(_sums, Trend(size, monomials))[0])) < size:
         raise ValueError(
             f"the rows of X do not determine a trend of degree {monomials.degree}, because a "
-            "polynomial is 0 on them all. Too few distinct rows do that, and so do rows on a circle "
-            "or a feature with too few values."
+            "polynomial is 0 on them all. Too few distinct rows do that, and so do rows on a "
+            "circle or a feature with too few values."
         )
     return Trend(size, monomials, dense.matmul(root.T, root), needed)
 

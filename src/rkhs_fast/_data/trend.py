@@ -36,13 +36,11 @@ class Trend:
     precision: Any = field(default=None, compare=False)
     #: A conditionally positive definite kernel needs this many of the first functions.
     needed: int = 0
-    #: Whether even a constant has the restricted likelihood, so that it compares with a polynomial.
-    restricted: bool = False
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is at most an intercept that the kernel does not need, as every solver takes."""
-        return self.monomials is None and not (self.needed or self.restricted)
+        """Whether it is at most an intercept that the kernel does not need."""
+        return self.monomials is None and not self.needed
 
     @property
     def constant(self) -> "Trend":
@@ -54,13 +52,17 @@ class Trend:
 
     @property
     def lost(self) -> int:
-        """The degrees of freedom that the restricted likelihood gives up. A plain trend has none."""
+        """The degrees of freedom that the restricted likelihood gives up: none, if it is plain."""
         return 0 if self.is_plain else self.size
 
     def basis(self, X: Points) -> Array:
         """The matrix H for these rows."""
         ones = np.ones((X.shape[0], min(self.size, 1)))
-        return ones if self.monomials is None else np.hstack([ones, self.monomials._basis(X)])
+        return (
+            ones
+            if self.monomials is None
+            else np.concatenate([ones, *self.monomials._by_degree(X)], axis=1)
+        )
 
     def values(self, X: Points, coefficients: Array) -> Array:
         """The trend at the rows. Without monomials it is one row, which serves them all."""

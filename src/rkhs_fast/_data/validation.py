@@ -54,7 +54,8 @@ def as_problem(
     Pass `keep` if the problem outlives the call, so that it does not share the caller's arrays. If
     the caller cannot work on Dask data, `needs_all` names its purpose for the error message. The
     data is then refused before any pass over it. A caller that passes `trend` can work with
-    polynomials, and with kernels that need them. For a model's own monomials, it is that model's trend.
+    polynomials, and with kernels that need them. For a model's own monomials, it is that model's
+    trend.
     """
     if needs_all and is_lazy(X):
         raise not_in_memory(needs_all)

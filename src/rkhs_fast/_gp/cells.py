@@ -5,7 +5,8 @@ errors e_c taken as independent, the error of the blend is modelled as the sum o
 That is a valid process, whose variance is the blend of the cells' variances. A cell sees only some
 of the rows, so this variance is never less than the exact process's.
 
-The error of a polynomial trend is added, times the share of the prior's deviation that the cells leave.
+The error of a polynomial trend is added, times the share of the prior's deviation that the cells
+leave.
 """
 
 from collections.abc import Callable
@@ -79,10 +80,10 @@ class CellPosterior:
         variances, slopes = prior.repeat(BLENDED), prior_slopes.repeat(BLENDED, axis=0)
         for entries, own in found:
             variances[entries], slopes[entries] = own
-        anchors, variances = self.model._anchors, variances.reshape(blend.shares.shape)
-        variance = blended(blend.shares, variances)
+        anchors, by_cell = self.model._anchors, variances.reshape(blend.shares.shape)
+        variance = blended(blend.shares, by_cell)
         gradient = blended(blend.shares, slopes.reshape(len(X), BLENDED, -1))
-        gradient += np.einsum("qc,qcd->qd", variances, anchors.slopes(X, anchors.images(X), blend))
+        gradient += np.einsum("qc,qcd->qd", by_cell, anchors.slopes(X, anchors.images(X), blend))
         if (trend := self.model.trend) is None:
             return variance, gradient
         doubt, prior = self._doubt(X), np.where(prior > 0, prior, 1)[:, None]
@@ -106,7 +107,7 @@ class CellPosterior:
         return matmul(doubt, doubt.T, add_to=C) if doubt.size else C
 
     def _doubt(self, X: Points) -> Array:
-        """A root of the covariance of a polynomial trend's values. It has no columns without one."""
+        """A root of the covariance of a polynomial trend's values. Without one it is empty."""
         if self.model.trend is None:
             return np.zeros((X.shape[0], 0))
         return self._sampled._whitened_trend.whitened(self._sampled.trend.basis(X))
@@ -120,7 +121,7 @@ class CellPosterior:
     def _each_cell(
         self, X: Points, function: Callable[[ExactPosterior, Points], Any]
     ) -> tuple[Blend, list[tuple[Array, Any]]]:
-        """The blend, and for each cell its entries among the shares, with the function at their rows."""
+        """The blend, and each cell's entries among the shares with the function at their rows."""
         kernel, anchors, cells = self.model.kernel, self.model._anchors, self.model._cells
         blend = anchors.blend(anchors.images(X))
 

@@ -99,11 +99,11 @@ class Posterior(ABC):
 
     @abstractmethod
     def correction_slopes(self, D: Array) -> tuple[Array, Array]:
-        """The gradients of half of each row's sum of squares, in its features and its trend's basis."""
+        """The gradients of half a row's sum of squares, in its features and its trend's basis."""
 
     @abstractmethod
     def complexity(self) -> float:
-        """The logarithm of M's determinant, plus any terms for the trend and for approximating K."""
+        """The log determinant of M, plus any terms for the trend and for approximating K."""
 
     @abstractmethod
     def slopes(self, variances: Array, wrt: Container[str]) -> EvidenceGradient:
@@ -158,7 +158,7 @@ class Posterior(ABC):
         return log_density(squares, complexity, n, len(logs))
 
     def variance(self, X: Points) -> Array:
-        self.correction(X[:0], np.empty((0, self.centers.shape[0])))  # fills the threads' caches
+        self.correction(X[:0], np.empty((0, self.whitening[1].n)))  # fills the threads' caches
         return posterior_variance(self.kernel, *self.whitening, X, self.correction)
 
     def variance_and_gradient(self, X: Array) -> tuple[Array, Array]:
@@ -265,7 +265,7 @@ class ExactPosterior(Posterior):
         """The uncertainty of the trend (Rasmussen and Williams, equation 2.42)."""
         if not self.trend:
             return features[:, :0]
-        explained = dense.matmul(features, self._whitened[self.y.shape[1] :].T)
+        explained = np.einsum("ij,aj->ia", features, self._whitened[self.y.shape[1] :])
         return self._whitened_trend.whitened(self.trend.basis(X) - explained)
 
     def correction_slopes(self, D: Array) -> tuple[Array, Array]:

@@ -5,6 +5,7 @@ has one posterior.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -163,13 +164,14 @@ class GaussianProcess:
         X, scales = self.model._queries(X), np.asarray(self.output_scales)
         self.kernel._require_gradient("std_gradient", self.model.centers, X)
         found = np.empty((len(X), scales.size, X.shape[1]))
-        with serial_blas():
+        # BLAS starts no threads for one row, and limiting it would take as long as the rest.
+        with serial_blas() if len(X) > 1 or self.model.n_units > _GRADIENT_ROWS else nullcontext():
             for rows in threads.slices(len(X), _GRADIENT_ROWS):
                 for outputs, _, posterior in self._posterior:
-                    found[rows, outputs] = std_gradient(*posterior.variance_and_gradient(X[rows]))[
-                        :, None
-                    ]
-        return found * scales[:, None] if scales.ndim else found[:, 0] * scales
+                    slopes = std_gradient(*posterior.variance_and_gradient(X[rows]))
+                    found[rows, outputs] = slopes[:, None]
+        found *= scales.reshape(-1, 1)
+        return found if scales.ndim else found[:, 0]
 
     def covariance(self, X: Any) -> Array:
         """The posterior covariance between the rows. Different outputs are independent.
@@ -377,7 +379,8 @@ def conditioned(
 
     Output o has ``scales[o]**2`` times the kernel and ``scales[o]**2 * factors[o]`` times `noise`,
     which is a number or one for each row. With `centers` and a noise for each row, the problem must
-    weight its rows by the inverse of the noise. `scales` has the shape of a row of y. Any observed `slopes` come with their noise.
+    weight its rows by the inverse of the noise. `scales` has the shape of a row of y. Any observed
+    `slopes` come with their noise.
     """
     kernel, noise, alike = problem.kernel, np.asarray(noise), equal_groups(factors)
     whole: Posterior
@@ -442,7 +445,8 @@ def _assembled(
         jitter=added_reg,
         residual=residual,
     )
-    # The weights are orthogonal to the trend, so the polynomials that complete a kernel add nothing.
+    # The weights are orthogonal to the trend, so the polynomials that complete a kernel add
+    # nothing.
     model = KernelModel(
         uncompleted(first.kernel) if first.trend.needed else first.kernel,
         first.centers,

@@ -1,9 +1,9 @@
 """The exact posterior given a function's values and some of its slopes.
 
 A slope is a linear functional of f, so it is observed as a value is (Rasmussen and Williams, 2006,
-section 9.4). Here that functional is the difference between two points on either side of the row, at a
-small share of the kernel's length. So the mean is an ordinary `KernelModel`, and every differentiable
-kernel serves. The result is within about 1e-5 of that with exact derivatives.
+section 9.4). Here that functional is the difference between two points on either side of the row,
+at a small share of the kernel's length. So the mean is an ordinary `KernelModel`, and every
+differentiable kernel serves. The result is within about 1e-5 of that with exact derivatives.
 """
 
 from collections.abc import Container
@@ -28,8 +28,8 @@ from ..kernels._completion import completed
 from .factorization import jittered_noises
 from .posterior import EvidenceGradient, ExactPosterior, FieldReader, PosteriorMean
 
-#: The two points are this share of the kernel's length from the row. A difference's error grows with
-#: its square, and rounding with the inverse of that.
+#: The two points are this share of the kernel's length from the row. A difference's error grows
+#: with its square, and rounding with the inverse of that.
 _STEP = 2e-3
 #: That length is taken to be at most this many times the feature's spread.
 _MAX_LENGTH = 1e3

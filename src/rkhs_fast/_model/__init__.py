@@ -3,9 +3,9 @@
 from .info import FitInfo
 from .local import LocalModel
 from .model import KernelModel, as_intercept, as_model
+from .polynomial import PolynomialTrend
 
 Model = KernelModel | LocalModel
-from .polynomial import PolynomialTrend
 
 __all__ = [
     "FitInfo",

@@ -117,10 +117,12 @@ class PolynomialTrend:
 
     def _basis(self, X: Points) -> Array:
         """The monomials at each row."""
-        return np.hstack(self._by_degree(X))
+        return np.concatenate(self._by_degree(X), axis=1)
 
     def _gradient(self, X: Array, C: Array) -> Array:
         """The gradient at each row, of the polynomial whose coefficients are that row of C."""
+        if self.degree == 1:
+            return np.asarray(np.einsum("ir,dr->id", C + np.zeros((len(X), 1)), self.axes))
         columns = self._by_degree(X)
         ends = np.cumsum([each.shape[1] for each in columns])
         slopes = np.hsplit(np.array(np.broadcast_to(C, (len(X), ends[-1]))), ends[:-1])
@@ -132,5 +134,5 @@ class PolynomialTrend:
 
 
 def monomial_count(d: int, degree: int) -> int:
-    """The dimension of the polynomials of d variables, with the constant. A degree of -1 has none."""
+    """The number of monomials of d variables, with the constant. A degree of -1 has none."""
     return math.comb(d + degree, d) if degree >= 0 else 0

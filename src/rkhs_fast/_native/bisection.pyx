@@ -6,7 +6,7 @@ from libc.stdint cimport int64_t
 import numpy as np
 
 cdef enum:
-    # The power method takes few steps, since a cut needs a direction of wide spread, not the widest.
+    # The power method takes few steps, since a cut needs a wide spread but not the widest.
     POWER_STEPS = 6
     # About this many rows show in which direction to cut.
     EXAMINED_ROWS = 256

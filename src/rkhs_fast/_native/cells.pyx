@@ -15,7 +15,7 @@ cdef Py_ssize_t KEPT_BYTES = 1 << 27
 
 
 cdef class AnchorIndex:
-    """Points in groups of GROUP, as [group][feature][lane], with the groups' boxes laid out alike."""
+    """Points in groups of GROUP, as [group][feature][lane], and the groups' boxes alike."""
 
     cdef core.rk_anchors spec
     cdef const core.rk_table *table
@@ -136,7 +136,8 @@ cdef class Workspace:
         while top < n:
             for s in range(self.size):
                 self.X[s] = self.leaves[s].own + top * self.leaves[s].packed.d
-            block = core.rk_block(self.nodes, self.X, self.size, min(core.RK_ALIGN, n - top), top, n)
+            block = core.rk_block(self.nodes, self.X, self.size, min(core.RK_ALIGN, n - top),
+                                  top, n)
             if self.table.block_gram(&block, K + top * n + top, n):
                 return -1
             top += core.RK_ALIGN

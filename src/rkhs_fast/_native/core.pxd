@@ -133,6 +133,7 @@ cdef extern from "api.h" nogil:
         int (*nearest)(const rk_anchors *, const double *, ptrdiff_t, int32_t *,
                        double *) noexcept nogil
         int (*solve_cell)(const rk_cell *) noexcept nogil
+        double (*eliminate)(double *, ptrdiff_t, ptrdiff_t, ptrdiff_t) noexcept nogil
 
     ctypedef struct rk_variant:
         const char *name

@@ -19,10 +19,11 @@ def solve_neighbourhoods(tuple profile, const double[:, :, ::1] points,
     cdef const core.rk_table *table = current_table()
     cdef core.rk_profile shape = as_profile(profile)
     cdef Py_ssize_t n = points.shape[1], d = points.shape[2], size = y.shape[1], k = y.shape[2]
-    cdef Py_ssize_t q, i, j, a, at, width = size + k
+    cdef Py_ssize_t q, i, j, a, at, width = core.RK_GROUP * (1 + (size + k) // core.RK_GROUP)
     cdef double[::1] K = np.empty(n * (n + 1) // 2)
-    cdef double[:, ::1] A = np.empty((size, width))
-    cdef double square, largest
+    space = np.zeros((size + 1) * width)  # its rows are to start on cache lines
+    cdef double[:, ::1] A = space[-space.ctypes.data // 8 % 8:][:size * width].reshape(size, width)
+    cdef double gap, square, largest
     with nogil:
         for q in range(points.shape[0]):
             at = 0
@@ -30,7 +31,8 @@ def solve_neighbourhoods(tuple profile, const double[:, :, ::1] points,
                 for j in range(i + 1):
                     square = 0
                     for a in range(d):
-                        square += (points[q, i, a] - points[q, j, a]) ** 2
+                        gap = points[q, i, a] - points[q, j, a]
+                        square += gap * gap
                     K[at] = square
                     at += 1
             table.apply(&shape, &K[0], at)
@@ -48,39 +50,7 @@ def solve_neighbourhoods(tuple profile, const double[:, :, ::1] points,
                     A[j, i] = A[i, j]
                 for a in range(k):
                     A[i, size + a] = y[q, i, a]
-            pivots[q] = eliminate(&A[0, 0], size, width)
+            pivots[q] = table.eliminate(&A[0, 0], size, k, width)
             for i in range(size):
                 for a in range(k):
                     y[q, i, a] = A[i, size + a] / (largest if i < n else 1)
-
-
-cdef double eliminate(double *A, Py_ssize_t size, Py_ssize_t width) noexcept nogil:
-    """Gaussian elimination with partial pivoting. The last columns become the solutions."""
-    cdef Py_ssize_t c, i, j, best
-    cdef double factor, least = 1
-    cdef double *row
-    cdef double *top
-    for c in range(size):
-        best, top = c, A + c * width
-        for i in range(c + 1, size):
-            if fabs(A[i * width + c]) > fabs(A[best * width + c]):
-                best = i
-        row = A + best * width
-        for j in range(c, width):
-            top[j], row[j] = row[j], top[j]
-        least = min(least, fabs(top[c]))
-        if top[c] == 0:
-            return 0
-        for i in range(c + 1, size):
-            row = A + i * width
-            factor = row[c] / top[c]
-            for j in range(c + 1, width):
-                row[j] -= factor * top[j]
-    for c in reversed(range(size)):
-        top = A + c * width
-        for j in range(size, width):
-            factor = top[j]
-            for i in range(c + 1, size):
-                factor -= top[i] * A[i * width + j]
-            top[j] = factor / top[c]
-    return least

@@ -16,11 +16,11 @@ import numpy as np
 
 from .._centers.loop import MAX_STEPS
 from .._centers.selection import select_centers
-from .._data import Problem, Rows, Settings, Trend
+from .._data import Problem, Rows, Settings
 from .._data.objective import diagonal_mean
 from .._data.polynomials import detrended, monomials_for, polynomial_trend
 from .._data.trend import NO_TREND
-from .._gp.posterior import NUGGET, harmonic_mean
+from .._gp.posterior import NUGGET, ExactPosterior, harmonic_mean
 from .._gp.process import GaussianProcess, conditioned
 from .._gp.slopes import Slopes
 from .._linalg.dense import matmul
@@ -79,6 +79,8 @@ _MIN_ROWS_PER_SLOPE = 5
 _MAX_LEFT_BY_DRIFT = 0.5
 #: A feature joins that trend if its slope is this many standard errors from 0.
 _MIN_SLOPE_Z = 4.0
+#: The trend is taken if its slopes are still this far from 0 once the kernel has had its share.
+_MIN_DRIFT_Z = 3.0
 #: Observed slopes may have these multiples of the values' noise.
 _SLOPE_NOISE_RATIOS = tuple(100.0**power for power in range(-4, 5))
 
@@ -146,16 +148,17 @@ def _with_drift(
         return problem
     monomials = monomials_for(problem.rows, 1, features)
     linear = problem.but(trend=polynomial_trend(problem.rows, monomials))
-    evidence = [
-        _ProcessSearch(each, few, own, options).first_stage()[1].log_likelihood
-        for each in (problem.but(trend=Trend(1, restricted=True)), linear)
-    ]
-    # The slopes' contrasts are missing from the second. Their prior is normal, of the best variance.
-    points, count = few.merged(), monomials.axes.shape[1]
-    drift = points.y - linear.trend.on(points.X, points.p).residuals(points.y)
-    squares = len(drift) * drift.var(axis=0)[np.ptp(points.y, axis=0) > 0] / count
-    cost = count / 2 * float((1 + np.log(math.tau * squares)).sum())
-    return linear if evidence[1] - cost > evidence[0] else problem
+    search = _ProcessSearch(linear, few, own, options)
+    (kernel, noise, variances), points = search.parameters(search.first_stage()[1]), few.merged()
+    if options.noise is not None:
+        noise = np.full(problem.k, options.noise.mean())
+    # Wald's statistic is what the slopes gain under the kernel that was learned beside them.
+    without, given = (
+        ExactPosterior(kernel, points.X, points.y, noise.mean() / points.counts, each.trend).squares
+        for each in (problem, linear)
+    )
+    is_clear = (without - given) / variances > _MIN_DRIFT_Z**2 * monomials.axes.shape[1]
+    return linear if is_clear.any() else problem
 
 
 def _drifting_features(points: Records) -> Array:

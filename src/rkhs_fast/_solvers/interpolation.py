@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 from scipy import linalg
+from scipy.spatial import KDTree
 
 from .._data import Trend
 from .._linalg.dense import column_dots, magnitudes
@@ -35,6 +36,7 @@ _MIN_SINGULAR_VALUE = 1e-10
 _SUSPECT_PIVOT = 1e-12
 #: One task holds about this many entries for its queries' neighbours.
 _TASK_ENTRIES = 1 << 17
+_LEAF_QUERIES = 64
 _ADVICE = 'Pass neighbors, or method="local".'
 
 
@@ -46,7 +48,7 @@ def trend_of_degree(degree: int, origin: Array, scales: Array) -> Trend:
 
 
 def solve_interpolant(kernel: Kernel, X: Array, y: Array, noise: Array, degree: int) -> KernelModel:
-    """By a Cholesky factor if the trend makes the kernel definite, and if need be by elimination."""
+    """By a Cholesky factor if the trend makes the kernel definite, or else by elimination."""
     extents = np.ptp(X, axis=0) / 2
     trend = trend_of_degree(degree, X.min(axis=0) + extents, np.where(extents > 0, extents, 1))
     _require_full_rank((H := trend.basis(X))[None])
@@ -101,9 +103,8 @@ def _require_full_rank(bases: Array) -> None:
     """Refuse a stack of matrices of monomials, if the columns of one are dependent."""
     if bases.size:
         values = np.linalg.svd(bases, compute_uv=False)
-        if (rank := (values > _MIN_SINGULAR_VALUE * values[:, :1]).sum(axis=1).min()) < bases.shape[
-            2
-        ]:
+        rank = (values > _MIN_SINGULAR_VALUE * values[:, :1]).sum(axis=1).min()
+        if rank < bases.shape[2]:
             raise LinAlgError(
                 "Singular matrix. The matrix of monomials at the points does not have full column "
                 f"rank ({rank}/{bases.shape[2]}), as when they all lie on one line. Use a lower "
@@ -131,7 +132,7 @@ def from_neighbours(
     columns, lengths, one = kernel._columns(np.zeros((1, d))), kernel._lengths(d), np.ones((1, 1))
     found = np.empty((q, k, d) if gradient else (q, k))
 
-    def fill(rows: slice) -> None:
+    def fill(rows: Array) -> None:
         near = tree.query(X := queries[rows], count)[1].reshape(len(X), count)
         gaps = X[:, None] - tree.data.take(near, axis=0)
         # Each neighbourhood has its own coordinates for the polynomial.
@@ -166,5 +167,8 @@ def from_neighbours(
                 trend.monomials._gradient(middles / sizes, b[:, 1:, output]) / sizes
             )
 
-    threads.run(fill, threads.slices(q, 1 + _TASK_ENTRIES // (count * (d + trend.size + k))))
+    # Queries that are near each other read the same parts of the tree, so they are taken together.
+    order = KDTree(queries, _LEAF_QUERIES, balanced_tree=False).indices
+    tasks = threads.slices(q, 1 + _TASK_ENTRIES // (count * (d + trend.size + k)))
+    threads.run(fill, [order[task] for task in tasks])
     return found

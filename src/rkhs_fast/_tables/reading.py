@@ -118,11 +118,11 @@ def holds_numbers(X: Any) -> bool:
     )
 
 
-def as_cells(X: Any) -> Any:
+def as_cells(X: Any, name: str = "X") -> Any:
     """A list of rows as an array, in which numbers stay numbers beside text. Else X as it is."""
     if not isinstance(X, list | tuple):
         return X
-    array = as_array(X, "X")
+    array = as_array(X, name)
     return np.array(X, object) if array.dtype.kind in "US" else array
 
 

@@ -144,9 +144,8 @@ def _names_rows(column: Column, levels: list[str], codes: Array) -> bool:
     )
     if share <= _MIN_TEXT_SHARE:
         return False
-    return (
-        share > _MIN_ID_SHARE or np.mean([len(each.split()) for each in levels]) >= _MIN_TEXT_WORDS
-    )
+    words = float(np.mean([len(each.split()) for each in levels]))
+    return share > _MIN_ID_SHARE or words >= _MIN_TEXT_WORDS
 
 
 def _rule_for_values(column: Column, p: Array, is_id: bool) -> Rule:

@@ -184,11 +184,11 @@ class Nested(Kernel):
     def _thread_safe(self) -> bool:
         return all(leaf._thread_safe for leaf in self._leaves())
 
-    @property
+    @cached_property
     def _trusted(self) -> bool:
         return all(leaf._trusted for leaf in self._leaves())
 
-    @property
+    @cached_property
     def _differentiable(self) -> bool:
         return all(leaf._differentiable for leaf in self._leaves())
 
@@ -197,13 +197,13 @@ class Nested(Kernel):
         return any(leaf._has_cusp for leaf in self._leaves())
 
     @cached_property
-    def _trend_degree(self) -> int:  # type: ignore[override]
+    def _trend_degree(self) -> int:
         return int(
             self._fold(lambda leaf: leaf._trend_degree, lambda k, parts: k._joint_degree(parts))
         )
 
     def _joint_degree(self, parts: list[int]) -> int:
-        """`_trend_degree`, from that of each part. It raises if no trend makes the whole definite."""
+        """`_trend_degree`, from those of the parts. It raises if no trend makes them definite."""
         return max(parts)
 
     def _check_rows(self, X: Points) -> None:
@@ -223,7 +223,7 @@ class Nested(Kernel):
     def _combined(self, parts: list[Any]) -> Any:
         return combine(self._operation, self._factor, parts)
 
-    @property
+    @cached_property
     def _diagonal_bound(self) -> float:
         return float(self._fold(lambda leaf: leaf._diagonal_bound, Nested._combined))
 
@@ -272,6 +272,9 @@ class Nested(Kernel):
         return X
 
     def _diagonal(self, X: Points) -> Array:
+        if math.isfinite(self._diagonal_bound):
+            return np.full(X.shape[0], self._diagonal_bound)
+
         def enter(whole: Nested, _: str, points: Points) -> Points:
             function = whole._map(points)
             return points if function is None else function(points)
@@ -630,7 +633,7 @@ class Spherical(Nested):
     Examples
     --------
     >>> import rkhs_fast as rf
-    >>> rf.Spherical(rf.Gaussian(0.1))([[180.0, 0.0], [20.0, 90.0]], [[-180.0, 0.0], [99.0, 90.0]]).round(4)
+    >>> rf.Spherical(rf.Gaussian(0.1))([[180, 0], [20, 90]], [[-180, 0], [99, 90]]).round(4)
     array([[1., 0.],
            [0., 1.]])
     """

@@ -237,7 +237,7 @@ class BaseKernel(ABC):
             raise ValueError(f"{purpose} needs dense points, but got a sparse matrix")
 
     def _check_definite(self, X: Points) -> None:
-        """Refuse a kernel that is asymmetric or indefinite, judging an untrusted one on some rows."""
+        """Refuse an asymmetric or indefinite kernel, judging an untrusted one on some rows."""
         if self._trend_degree >= 0:
             raise ValueError(
                 f"{self} is only conditionally positive definite, so it needs a fit that has a "

@@ -1,9 +1,9 @@
 """Making a conditionally positive definite kernel definite on a fit's rows.
 
 Such a kernel is definite only for weights that are orthogonal to some polynomials. On a bounded
-domain, a large enough multiple of those polynomials' kernel makes it definite for all weights. If the
-polynomials are in an unpenalised trend, that term changes neither the fit nor its variance. So every
-solver can serve these kernels as it is.
+domain, a large enough multiple of those polynomials' kernel makes it definite for all weights. If
+the polynomials are in an unpenalised trend, that term changes neither the fit nor its variance. So
+every solver can serve these kernels as it is.
 """
 
 import dataclasses
@@ -45,10 +45,11 @@ def completed(kernel: Kernel, X: Array) -> Kernel:
 
 def uncompleted(kernel: Kernel) -> Kernel:
     """The kernel without the polynomial term of `completed`."""
-    return fold(
-        walk(kernel),
-        lambda k, _, parts: parts[0] if isinstance(k, Completed) else _with_parts(k, parts),
-    )
+
+    def visit(k: Any, _: None, parts: list[Kernel]) -> Kernel:
+        return parts[0] if isinstance(k, Completed) else _with_parts(k, parts)
+
+    return fold(walk(kernel), visit)
 
 
 def _with_parts(kernel: Any, parts: list[Kernel]) -> Kernel:

@@ -353,7 +353,7 @@ class ConditionalKernel(ScaledKernel):
 
 @dataclass(frozen=True, init=False)
 class Polyharmonic(ConditionalKernel):
-    """The polyharmonic spline's kernel: ``-r``, ``r^2 log r``, ``r^3``, ``-r^4 log r``, ``-r^5``, ...
+    """The polyharmonic spline's kernel: ``-r``, ``r^2 log r``, ``r^3``, ``-r^4 log r``, ...
 
     It is conditionally positive definite. A fit gives it a trend of degree ``order // 2``, and its
     penalty is a seminorm, which is 0 for such polynomials.

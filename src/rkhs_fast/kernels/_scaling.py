@@ -204,9 +204,9 @@ def local_lengths(kernel: Kernel, d: int) -> Array:
 
 
 def linear_on_sphere(kernel: Kernel, d: int) -> Kernel | None:
-    """A kernel whose distances are about this one's near each point, or None if it has no `Spherical`.
+    """A kernel whose distances are about this one's near each point.
 
-    It is linear in the features and in the points on the sphere.
+    It is linear in the features and in the points on the sphere. With no `Spherical` it is None.
     """
     if not any(isinstance(k, Spherical) for k, _ in walk(kernel)):
         return None

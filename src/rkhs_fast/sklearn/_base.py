@@ -167,7 +167,7 @@ def check_targets(y: Any) -> None:
     """Refuse a missing or infinite target, by the name of its column."""
     if y is None or sparse.issparse(y):
         return
-    values = as_array(as_cells(y), "y")
+    values = as_array(as_cells(y, "y"), "y")
     if values.dtype.kind not in "fO" or values.ndim not in (1, 2):
         return
     names = frames.names_of(y, "y") or [getattr(y, "name", None) or None] * values[:1].size

@@ -1,7 +1,7 @@
 """`TableEncoder`, which turns a raw table into the numbers that a kernel takes."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from scipy import sparse
@@ -201,7 +201,7 @@ class TableEncoder(Named, Saved, TransformerMixin, BaseEstimator):  # type: igno
             raise ValueError(
                 "X must hold finite numbers, and no NaN, because the fit was to sparse rows"
             )
-        coders = vars(self).setdefault("_coders", {})
+        coders = self.__dict__.setdefault("_coders", {})
 
         def codes(place: int, texts: Array) -> Array:
             if place not in coders:
@@ -227,7 +227,7 @@ def read(estimator: Any, X: Any, *, reset: bool, numbers: bool) -> Any:
         if sparse.issparse(matrix):
             if numbers:
                 return matrix
-            X = matrix.toarray()
+            X = cast(Any, matrix).toarray()
         elif numbers and (matrix.dtype.kind != "f" or is_finite(matrix)):
             return matrix
         return read_table(X, estimator._feature_names)

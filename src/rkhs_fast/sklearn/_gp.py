@@ -88,10 +88,11 @@ class GaussianProcessRegressor(Named, Saved, gaussian_process.GaussianProcessReg
         self
         """
         X = arrays.as_array(X, "X") if arrays.is_lazy(X) else X  # this raises for Dask data
-        given, self.kernel = self.kernel, self._their_kernel()
+        given = self.get_params(deep=False)["kernel"]
+        self.kernel = self._their_kernel()
         with config_context(assume_finite=False):  # the native code would make numbers of NaN
             super().fit(self._matched(X, y, reset=True), y)
-        self.kernel: Any = given
+        self.kernel = given
         self.L_: Array = arrays.clean(self.L_)  # in C order, as `predict` needs it
         return self
 
@@ -139,8 +140,8 @@ class GaussianProcessRegressor(Named, Saved, gaussian_process.GaussianProcessReg
                 or self.alpha_.size > len(self.L_)
             ):
                 raise ValueError(
-                    "gradients need a fit to one output with a kernel that is computed natively, and "
-                    "no return_cov; return_std_grad also needs return_std"
+                    "gradients need a fit to one output with a kernel that is computed natively, "
+                    "and no return_cov; return_std_grad also needs return_std"
                 )
             with config_context(assume_finite=False), serial_blas():
                 found = self._with_gradients(

@@ -184,6 +184,9 @@ typedef struct {
     int (*nearest)(const rk_anchors *anchors, const double *X, ptrdiff_t m, int32_t *nearest,
                    double *squares);
     int (*solve_cell)(const rk_cell *cell);
+    /* Solves a square system for the k columns after it, in place, and gives the least pivot. Rows
+     * are `stride` apart, with room for a multiple of RK_GROUP entries. */
+    double (*eliminate)(double *A, ptrdiff_t size, ptrdiff_t k, ptrdiff_t stride);
 } rk_table;
 
 /* `start` above is a multiple of this, which every panel width divides. */

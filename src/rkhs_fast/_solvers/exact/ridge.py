@@ -1,9 +1,10 @@
 """Kernel ridge regression: the exact model for the square loss.
 
-The weights c and the trend's coefficients b solve (K + reg / p) c + H b = y, with H'c = 0. Every method here is conjugate gradients on the true matrix, and they differ only in the
-preconditioner. A Cholesky factor leaves one or a few steps, whereas a low-rank (Nystrom) factor
-never stores the matrix. A matrix that is singular to working precision goes to `finite_rank`, which
-reports no residual.
+The weights c and the trend's coefficients b solve (K + reg / p) c + H b = y, with H'c = 0. Every
+method here is conjugate gradients on the true matrix, and they differ only in the preconditioner. A
+Cholesky factor leaves one or a few steps, whereas a low-rank (Nystrom) factor never stores the
+matrix. A matrix that is singular to working precision goes to `finite_rank`, which reports no
+residual.
 """
 
 import math
