@@ -1,6 +1,7 @@
 """A drop-in for SciPy's ``RBFInterpolator``."""
 
 import warnings
+from itertools import chain, combinations_with_replacement
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from ._runtime.blas_limit import serial_blas
 from ._runtime.scalars import as_choice, as_count, as_number
 from ._solvers.interpolation import from_neighbours, solve_interpolant
 from .kernels import Gaussian, InverseMultiquadric, Kernel, Multiquadric, Polyharmonic
+from .kernels._scaling import spreads
 
 __all__ = ["RBFInterpolator"]
 
@@ -63,7 +65,7 @@ class RBFInterpolator:
 
     Attributes
     ----------
-    y, d, d_shape, d_dtype, neighbors, smoothing, kernel, epsilon
+    y, d, d_shape, d_dtype, neighbors, smoothing, kernel, epsilon, powers
         As in SciPy. After "auto", ``smoothing`` holds the value chosen.
 
     Raises
@@ -126,6 +128,15 @@ class RBFInterpolator:
         with serial_blas():
             self._fit(smoothing, is_local=method == "local")
 
+    @property
+    def powers(self) -> Array:
+        """The exponents of each of the polynomial's monomials."""
+        features = range(d := self.y.shape[1])
+        monomials = (combinations_with_replacement(features, k) for k in range(self._degree + 1))
+        return np.array([[m.count(j) for j in features] for m in chain(*monomials)], int).reshape(
+            -1, d
+        )
+
     def __call__(self, x: Any) -> Array:
         """The interpolant's values.
 
@@ -158,11 +169,14 @@ class RBFInterpolator:
         m, is_near = len(self.y), (self.neighbors or np.inf) < len(self.y)
         if isinstance(smoothing, str):
             as_choice(smoothing, "smoothing, if not numbers,", ["auto"])
+            # The outputs share one smoothing, so each has an equal say whatever its units.
+            is_single = self.d.shape[1] == 1
+            y = self.d if is_single else self.d / spreads(self.d)
             model = self._fitted(
-                fit_local if is_local or is_near else fit_exact, self.y, self.d, reg="auto"
+                fit_local if is_local or is_near else fit_exact, self.y, y, reg="auto"
             )
             self.smoothing = smoothing = np.full(m, m * model.info.reg)
-            if not is_near:
+            if is_single and not is_near:
                 self._model = model
                 return
         if np.shape(smoothing := as_real(smoothing, "smoothing")) not in ((), (m,)):
@@ -171,6 +185,7 @@ class RBFInterpolator:
         kept = _without_copies(self.y, self.d, self.smoothing)
         X, y, noise = self.y[kept], self.d[kept], self.smoothing[kept]
         if is_local:
+            as_number(noise.min(), 'smoothing, with method="local",', at_least=0)
             weight, reg = weights_and_reg(noise)
             self._model = self._fitted(fit_local, X, y, reg=reg, sample_weight=weight)
         elif (self.neighbors or np.inf) < len(X):

@@ -101,19 +101,24 @@ def _as_array(value: Any, name: str) -> jax.Array | None:
     return array.astype(jnp.promote_types(array.dtype, jnp.float32) if floating else float)
 
 
+def _varying_axes(of: Any) -> Any:
+    """The axes along which values of this type differ among devices. JAX 0.10 renamed them."""
+    return of.manual_axis_type.varying if hasattr(of, "manual_axis_type") else of.vma
+
+
 def _varying(array: Any, axes: frozenset[Any]) -> Any:
     """Under shard_map, mark the array as differing among the devices along these axes.
 
     JAX then sums the devices' gradients in an array that they shared.
     """
-    missing = tuple(axes - jax.typeof(array).manual_axis_type.varying)
+    missing = tuple(axes - _varying_axes(jax.typeof(array)))
     return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 
 @partial(jax.jit, static_argnums=0)  # without jit, each eager call would compile its callback
 def _compiled(text: str, *inputs: Any) -> Any:
     types = map(jax.typeof, jax.tree.leaves(inputs))
-    axes = frozenset().union(*(each.manual_axis_type.varying for each in types))
+    axes = frozenset().union(*map(_varying_axes, types))
     return _bind(_PRODUCT, text, *jax.tree.map(lambda a: _varying(a, axes), inputs))
 
 
@@ -144,9 +149,7 @@ def _result_type(*types: Any, text: str, tree: Any) -> Any:
     width = W.shape[-1] if W is not None else (X if Z is None else Z).shape[-2]
     dtype = jnp.result_type(*(each.dtype for each in (X, Z, W) if each is not None))
     shape, sharding = (*batch, X.shape[-2], width), X.sharding.update(spec=jax.P())
-    return jax.core.ShapedArray(
-        shape, dtype, sharding=sharding, manual_axis_type=X.manual_axis_type
-    )
+    return X.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
 
 
 def _evaluate(*arrays: Any, text: str, tree: Any) -> Any:
@@ -198,7 +201,7 @@ def _as_gradient(found: Any, of: Any) -> Any:
     found = found.sum(shared, keepdims=True).astype(of.dtype)
     if any(of.sharding.spec):
         found = jax.sharding.reshard(found, of.sharding)
-    return _varying(found, of.manual_axis_type.varying)
+    return _varying(found, _varying_axes(of))
 
 
 #: This primitive maps (parameters, X, Z, W) to K(X, Z) W, or to K itself if W is None. A custom_vjp

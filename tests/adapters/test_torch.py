@@ -16,8 +16,14 @@ from torch.autograd import forward_ad  # noqa: E402
 from rkhs_fast.torch import gram, matvec  # noqa: E402
 
 KERNEL = reference.NESTED[0]
-# PyTorch's compiler uses parts of PyTorch that it has deprecated.
-compiling = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+def compiling(test):
+    old = pytest.mark.skipif(
+        torch.__version__ < "2.13", reason="it cannot trace a frozen dataclass"
+    )
+    # PyTorch's compiler uses parts of PyTorch that it has deprecated.
+    return old(pytest.mark.filterwarnings("ignore::DeprecationWarning")(test))
 
 
 def inputs(rng, kernel, *batch, k=()):

@@ -82,3 +82,39 @@ def test_copies_frames_and_lines(neighbors):
         RBFInterpolator(np.r_[X, X[:1]], np.r_[y, y[:1] + 1], neighbors)
     with pytest.raises(np.linalg.LinAlgError, match="on one line"):
         RBFInterpolator(X[:, :1] * [0.3, 0.7], y, neighbors)(Q)
+
+
+def surface(P):
+    return np.sin(3 * P[:, 0]) + P[:, 1] * np.cos(2 * P[:, 0])
+
+
+@pytest.mark.parametrize("neighbors", [None, 30])
+def test_a_result_that_rounding_has_ruined_is_refused(neighbors, rng):
+    points = 2000 * rng.random((200, 2)) + [5e5, 5.4e6]
+    points[1] = points[0] + [1e-9, 0]
+    with pytest.raises(np.linalg.LinAlgError, match="too close"):
+        RBFInterpolator(points, rng.normal(size=200), neighbors)(points)
+
+
+def test_neighbours_with_features_in_different_units(rng):
+    P, queries, units = rng.random((300, 2)), rng.uniform(0.2, 0.8, (20, 2)), [3e7, 10]
+    spline = RBFInterpolator(P * units, surface(P), 30, kernel="quintic")
+    assert_allclose(spline(queries * units), surface(queries), atol=0.05)
+    assert_allclose(spline.powers, interpolate.RBFInterpolator(P, P, kernel="quintic").powers)
+
+
+def test_a_local_spline_with_a_few_exact_points(rng):
+    P, queries = rng.random((300, 2)), rng.uniform(0.1, 0.9, (200, 2))
+    given = P, surface(P) + 0.1 * rng.normal(size=300), None, np.arange(300) >= 20
+    local, exact = (RBFInterpolator(*given, method=method) for method in ("local", "exact"))
+    assert np.std(local(queries) - surface(queries)) < 1.5 * np.std(
+        exact(queries) - surface(queries)
+    )
+
+
+def test_the_chosen_smoothing_ignores_the_outputs_units(rng):
+    P = rng.random((200, 2))
+    values = surface(P)[:, None] + [0, 0.1] * rng.normal(size=(200, 2))
+    plain, scaled = (RBFInterpolator(P, values * [unit, 1], smoothing="auto") for unit in (1, 1024))
+    assert_allclose(scaled(P)[:, 1], plain(P)[:, 1])
+    assert_allclose(RBFInterpolator(P[:3], values[:3], smoothing="auto")(P[:3]), values[:3])

@@ -213,3 +213,18 @@ def test_the_drop_in_process_serves_scikit_optimize():
         random_state=0,
     )
     assert optimizer.run(lambda x: (x[0] - 0.3) ** 2 + x[1] ** 2, 14).fun < 0.01
+
+
+@pytest.mark.parametrize("m", [1, 10])
+def test_slopes_across_a_line_of_points(m):
+    line = np.c_[np.linspace(0, 1, m), np.full(m, 0.5)]
+    G = np.c_[np.cos(line[:, 0]), np.ones(m)]
+    gp = rf.fit_gp(line, np.sin(line[:, 0]) + 0.5, gradients=G)
+    assert_allclose(gp.predict_gradient(line), G, atol=1e-2)
+    assert abs(gp.predict([[0, 0.9]]) - 0.9) < 3 * gp.std([[0, 0.9]])
+
+
+def test_the_sphere_takes_no_polynomial(rng):
+    P = places(rng, 30)
+    with pytest.raises(ValueError, match="jump at the date line"):
+        rf.fit_gp(P, climate(P), rf.Spherical(rf.Matern()), trend=1)

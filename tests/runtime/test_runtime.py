@@ -184,6 +184,22 @@ class TestThreads:
             assert fit() <= {1}
             assert other.submit(limit).result() <= {1}
 
+    def test_a_blas_that_cannot_be_limited(self, monkeypatch):
+        """threadpoolctl does not find Apple's Accelerate, which then keeps its own threads."""
+        X = np.random.default_rng(0).normal(size=(1100, 3))
+
+        def answers():
+            given = X, np.sin(X[:, 0]), rf.Matern()
+            models = [rf.fit_exact(*given, reg=reg) for reg in (1e-4, "auto")]
+            models += [rf.fit_local(*given, reg=1e-4)]
+            models += [rf.fit_units(*given, reg=1e-4, n_units=300, move_centers=False)]
+            return [model.predict(X) for model in models]
+
+        expected = answers()
+        with threadpoolctl.threadpool_limits(2, "blas"), rf.config_context(n_threads=2):
+            monkeypatch.setattr(blas_limit, "libraries", list)
+            np.testing.assert_allclose(answers(), expected, atol=1e-6)
+
     def test_a_blas_with_a_limit_for_each_thread(self):
         """In a new interpreter, whose pool has no threads yet."""
         result = python(

@@ -16,6 +16,8 @@ def show_config() -> None:
     versions = ", ".join(f"{name} {version(name)}" for name in ("rkhs_fast", "numpy", "scipy"))
     print(f"versions: {versions}, Python {platform.python_version()}")
     print(f"SIMD: {tiles.selected()} (available: {', '.join(tiles.available())})")
+    if not libraries():
+        print("BLAS: its threads cannot be limited from here")
     for library in libraries():
         print(f"BLAS: {library.internal_api} {library.version} ({library.filepath})")
     print(f"threads: {config.n_threads()}")

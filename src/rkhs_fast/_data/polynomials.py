@@ -14,8 +14,9 @@ from .._model.polynomial import monomial_count
 from .._native.types import Array
 from .._runtime.arrays import clean, is_dense
 from .._runtime.scalars import as_choice, as_count
-from ..kernels import Kernel
+from ..kernels import Kernel, Spherical
 from ..kernels._completion import completed
+from ..kernels._tree import walk
 from .problem import Problem
 from .rows import Rows, Source, fixed_sample
 from .trend import Trend, inverse_root
@@ -57,6 +58,11 @@ def with_trend(problem: Problem, degree: int, monomials: PolynomialTrend | None 
         raise ValueError(
             'a polynomial trend needs loss="square". Under another loss, add a Linear or '
             "Polynomial term to a positive definite kernel; its trend is then penalised."
+        )
+    if degree > 0 and any(isinstance(part, Spherical) for part, _ in walk(kernel)):
+        raise ValueError(
+            "a polynomial in longitude and latitude would jump at the date line, so Spherical "
+            "takes no trend beyond a constant. Add a term Spherical(Linear()) instead."
         )
     trend = Trend(1, needed=needed)
     if degree > 0:

@@ -184,10 +184,14 @@ class _LocalFit:
         centers = X[partitioner.spread_points(n_units, held)]
         if (more := trend_centers(problem.kernel, kept, regs, n_units)).shape[0]:
             centers = stack(more, centers)[: max(n_units, more.shape[0])]
+        #: The mean variance of the part of the kernel that the centres cannot represent.
+        self._unspanned = _unspanned(
+            problem.kernel, centers, X[np.flatnonzero(held)] if held.any() else X
+        )
+        if problem.loss._quadratic and self._unspanned > 0 and np.ptp(kept.p):
+            kept = _evened(kept, float(regs.mean()), self._unspanned)
         self._coarse = _coarse_model(problem, kept, centers, regs, settings)
         self._base, self._diagonal = self._coarse._values(X), problem.kernel._diagonal(X)[:, None]
-        #: The mean variance of the part of the kernel that the centres cannot represent.
-        self._unspanned = _unspanned(problem.kernel, centers, X[np.flatnonzero(held)])
         #: The local part at each point, about which the loss is replaced by a parabola.
         self._local = np.zeros_like(self._base)
         #: The length of the step in each round of reweighting that has led there.
@@ -309,11 +313,20 @@ class _LocalFit:
 
 
 def _unspanned(kernel: Kernel, centers: Points, X: Points) -> float:
-    if not X.shape[0]:
-        return 0.0
     y, noise = np.zeros((centers.shape[0], 1)), NUGGET * kernel._diagonal(centers)
     posterior = ExactPosterior(kernel, centers, y, noise, NO_TREND)
     return float(posterior.variance(X[evenly_spaced(X.shape[0], _SPAN_ROWS)]).mean())
+
+
+def _evened(points: Records, reg: float, unspanned: float) -> Records:
+    """The points with the weights that suit a coarse model. The median point keeps its own.
+
+    To that model, what its centres cannot represent is more noise. Otherwise it would bend wildly
+    to pass through a few points that have almost none.
+    """
+    mass = points.mass / (reg + unspanned * points.mass)
+    mass *= np.median(points.mass / mass)
+    return points._replace(p=mass / mass.sum(), share=float(mass.sum()))
 
 
 def _at_probes(layout: Layout, held: Array, *by_member: Array) -> tuple[Array, ...]:

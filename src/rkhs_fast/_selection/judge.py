@@ -251,11 +251,11 @@ class SquareJudge(Judge):
         f, variances = self._fits.predictions(kernel, regs)
         return of_records(self.rows, points, f, variances, regs / points.mass[:, None])
 
+    @np.errstate(all="ignore")  # a row that the trend cannot do without has no left-out prediction
     def _score(self, kernel: Kernel, reg: Any) -> Score:
         (_, y, p, count, *_), f, _ = self.left_out(kernel, reg)
         errors = np.einsum("i,ij", p, squares := (y - f) ** 2)
-        with np.errstate(over="ignore", under="ignore"):
-            stated = errors * self._units**2
+        stated = errors * self._units**2
         if self._recorded:
             self._log.add(Trial(kernel, reg, float(stated.sum())))
         if self.rows.has_one_class_each:

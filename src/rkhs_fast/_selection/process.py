@@ -211,6 +211,10 @@ class _ProcessSearch:
         #: Whether the kernel's parameters come from the data, if only from their spreads.
         self._adapts = options.learn or not options.given
         X = self._typical = _typical_rows(problem, settings, clip=self._adapts)
+        if (slopes := options.slopes) is not None:  # they explore features that the rows do not
+            is_new = np.isin(range(X.shape[1]), slopes.features) & (np.ptp(X, axis=0) == 0)
+            if is_new.any():
+                X = self._typical = np.vstack([X + s * is_new * slopes.spreads for s in (-1, 1)])
         kernel = centred(problem.kernel, X) if problem.trend else problem.kernel
         free = options.free | (not options.given)
         if self._adapts:
@@ -456,8 +460,8 @@ class _SlopeSearch(_ProcessSearch):
 
     def best(self) -> tuple[Hypothesis, int]:
         options, settings, prior = self._options, self._settings, self._prior()
-        if not (self._adapts or self._learn_noise):
-            return super().best()
+        if len(self._sample.y) == 1 or not (self._adapts or self._learn_noise):
+            return self._guess(1e-6), 0  # one point says nothing of the kernel
         self._varies[:] = True  # equal values may still have slopes
         guess = self._guess(NOISE_RATIOS[-1])
         kernels = [self._start(self._kernel, 3.0**-step) for step in range(-1, 3)] * self._adapts

@@ -30,6 +30,8 @@ _TOLERANCE = 1e-10
 _MAX_REFINEMENTS = 3
 #: If a residual above this share is left, the matrix is too near singular for such a factor.
 _ACCEPTABLE_RESIDUAL = 1e-8
+#: An interpolant is refused if rounding changes it by this share of y's size.
+_MAX_ROUNDING = 0.05
 #: Monomials are dependent if a singular value is below this share of the largest.
 _MIN_SINGULAR_VALUE = 1e-10
 #: A neighbourhood is examined for that if its elimination meets a smaller pivot than this.
@@ -96,7 +98,18 @@ def _by_elimination(
     if not factor[0].diagonal().all():
         raise LinAlgError("Singular matrix.")
     found = linalg.lu_solve(factor, np.pad(y, ((0, size - m), (0, 0))))
+    f = kernel._columns(X).symmetric_product(clean(found[:m])) + np.einsum("ia,ao", H, found[m:])
+    _require_accuracy(y - f - noise[:, None] * found[:m], magnitudes(y))
     return found[:m], found[m:]
+
+
+def _require_accuracy(errors: Array, sizes: Array) -> None:
+    """Refuse a result that rounding has ruined. `sizes` has the largest value of each output."""
+    if not (np.abs(errors) <= _MAX_ROUNDING * sizes).all():
+        raise LinAlgError(
+            "Singular matrix, to working precision. Some points are too close for their values to "
+            'differ as they do. Pass a positive smoothing, smoothing="auto", or a larger epsilon.'
+        )
 
 
 def _require_full_rank(bases: Array) -> None:
@@ -130,7 +143,7 @@ def from_neighbours(
     (q, d), k = queries.shape, y.shape[1]
     trend, profile = trend_of_degree(degree, np.zeros(d), np.ones(d)), kernel._only_profile("")
     columns, lengths, one = kernel._columns(np.zeros((1, d))), kernel._lengths(d), np.ones((1, 1))
-    found = np.empty((q, k, d) if gradient else (q, k))
+    found, largest = np.empty((q, k, d) if gradient else (q, k)), magnitudes(y)
 
     def fill(rows: Array) -> None:
         near = tree.query(X := queries[rows], count)[1].reshape(len(X), count)
@@ -138,7 +151,7 @@ def from_neighbours(
         # Each neighbourhood has its own coordinates for the polynomial.
         middles = np.einsum("qnd->qd", gaps) / count
         offsets = middles[:, None] - gaps
-        sizes = np.sqrt(np.einsum("qnd,qnd->q", offsets, offsets) / count)[:, None]
+        sizes = np.sqrt(np.einsum("qnd,qnd->qd", offsets, offsets) / count)
         sizes[sizes == 0] = 1
         H = trend.basis((offsets / sizes[:, None]).reshape(-1, d)).reshape(
             len(X), count, trend.size
@@ -155,6 +168,8 @@ def from_neighbours(
             tiles.apply_profile(
                 profile, np.einsum("id,id->i", u := gaps / lengths, u, out=K.reshape(-1))[None]
             )
+            rounding = np.finfo(float).eps * np.einsum("qn,qnk->qk", abs(K), abs(weights))
+            _require_accuracy(rounding, largest)
             found[rows] = np.einsum("qn,qnk->qk", K, weights) + np.einsum(
                 "qa,qak->qk", trend.basis(middles / sizes), b
             )

@@ -106,9 +106,9 @@ static int new_program(program *code, const rk_block *block, ptrdiff_t height, i
         step *at = steps + s;
         const rk_node node = at->node = block->nodes[s];
         const int leaf = node.operation == RK_LEAF;
-        const int operands = leaf || node.operation == RK_CONSTANT ? 0
-                             : node.operation == RK_AMPLIFY        ? 1
-                                                                   : 2;
+        const int operands = !s || leaf || node.operation == RK_CONSTANT ? 0
+                             : node.operation == RK_AMPLIFY              ? 1
+                                                                         : 2;
         at->second = operands ? s - 1 : s;
         at->first = operands == 2 ? steps[s - 1].begin - 1 : at->second;
         at->begin = operands ? steps[at->first].begin : s;

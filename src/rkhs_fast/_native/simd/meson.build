@@ -5,9 +5,13 @@ variants = {'portable': []}
 dispatch_args = []
 if cc.get_argument_syntax() == 'gcc'
   if host_machine.cpu_family() == 'x86_64'
+    # On Windows, GCC spills vectors by aligned moves to a stack that it has not aligned (its bug
+    # 54412). The assembler, from binutils 2.38 on, can make all such moves unaligned.
+    is_mingw = host_machine.system() in ['windows', 'cygwin'] and cc.get_id() == 'gcc'
+    moves = is_mingw ? ['-Wa,-muse-unaligned-vector-move'] : []
     variants += {
-      'avx2': ['-DRK_AVX2', '-mavx2', '-mfma'],
-      'avx512': ['-DRK_AVX512', '-mavx512f', '-mavx512dq', '-mfma'],
+      'avx2': moves + ['-DRK_AVX2', '-mavx2', '-mfma'],
+      'avx512': moves + ['-DRK_AVX512', '-mavx512f', '-mavx512dq', '-mfma'],
     }
     dispatch_args += '-DRK_HAVE_X86'
   elif host_machine.cpu_family() == 'aarch64'
