@@ -73,16 +73,17 @@ def trace(call):
         nonlocal inside
         if inside or not parallel or len(tasks) < 2:
             return run(function, tasks)
-        inside, seconds = True, []
+        inside, seconds, results = True, [], []
         for task in tasks:
             start = time.perf_counter()
-            function(task)
+            results.append(function(task))
             seconds.append(time.perf_counter() - start)
         inside, places = False, {task: at for at, task in enumerate(tasks)} if needs else {}
         frame = sys._getframe(1)
         frame = frame.f_back if frame.f_code is threads.add_up.__code__ else frame
         waits = [[places[each] for each in needs(task)] if needs else [] for task in tasks]
-        return loops.append(Loop(frame.f_code.co_qualname, seconds, waits))
+        loops.append(Loop(frame.f_code.co_qualname, seconds, waits))
+        return results
 
     with rf.config_context(n_threads=1), mock.patch.object(threads, "run", recording):
         return timed(call).seconds, loops

@@ -3,6 +3,7 @@
 from . import (
     backend,
     core,
+    defaults,
     estimators,
     exact,
     gp,
@@ -32,5 +33,6 @@ GROUPS = {
     "backend": backend.ROWS,
     "overhead": overhead.ROWS,
     "estimators": estimators.ROWS,
+    "defaults": defaults.ROWS,
 }
 ROWS = {name: row for rows in GROUPS.values() for name, row in rows.items()}

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
+from sklearn.gaussian_process.kernels import Matern
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics.pairwise import rbf_kernel
 
 import rkhs_fast as rf
 
-from ..inputs import real
+from .. import datasets
+from ..inputs import Split, real, size
 from ..measure import Race, duration, resident, timed
 from .base import Figure, Row, Target, about, against_dgemm, agreement, at_least, at_most, speedup
 
@@ -106,6 +108,34 @@ class ConjugateGradients(_Exact):
         yield Figure("test RMSE", error, Target("=", 0.10515), details=about(timing))
 
 
+@dataclass
+class Rough(Row):
+    """30000 elevations, with about the kernel and the noise that `fit_gp` learns from them."""
+
+    nu: float
+    length: float
+    noise: float
+    unit = "test RMSE in metres"
+
+    def setup(self):
+        self.data = Split(*datasets.elevations(size(30_000, 300)))
+
+    def ours(self):
+        (X, y, *_), kernel = self.data, rf.Matern(self.length, nu=self.nu)
+        return rf.fit_exact(X, y, kernel, reg=self.noise / len(y), intercept=True)
+
+    def score(self, model):
+        return self.data.rmse(model.predict(self.data.X_test))
+
+    def figures(self):
+        timing, (X, y, *_) = timed(self.ours), self.data
+        model, rows = timing.result, timing.result.info.center_indices[::20]
+        nearby = Matern(self.length, nu=self.nu)(X[rows], model.centers)
+        image = nearby @ model.weights + model.intercept + self.noise * model.weights[::20]
+        yield agreement(image, y[rows], 1e-4, "largest residual of a sample")
+        yield Figure(self.unit, self.score(model), details=about(timing))
+
+
 class Largest(_Exact):
     long = True
 
@@ -172,6 +202,8 @@ ROWS = {
     "cholesky-16000": Cholesky(16000),
     "factorize-16000": Factorize(16000),
     "cg-25600": ConjugateGradients(),
+    "rough-matern": Rough(1.5, 800, 1e-4),
+    "rough-exponential": Rough(0.5, 5000, 1e-4),
     "path": Path(4000),
     "path-himalaya": PathHimalaya(4000),
     "exact-nycflights": Largest(dataset="nycflights"),

@@ -44,7 +44,7 @@ class BesideTrees(_Regression):
         ours, trees = race.results
         details = f"LightGBM has {self.score(trees):.3f}; cells of size {ours.model_.cell_size}"
         yield Figure(self.unit, self.score(ours), at_most(self.rmse), details=details)
-        yield slowdown("LightGBM", *race.seconds(), 3)
+        yield slowdown("LightGBM", *race.seconds(), 2)
         batch = Race(*(partial(each.predict, self.data.X_test) for each in race.results))
         yield slowdown("LightGBM, to predict the test rows", *batch.seconds(), 1)
         rows = self.data.X_test[:200, None]

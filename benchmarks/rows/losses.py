@@ -8,7 +8,7 @@ import numpy as np
 
 import rkhs_fast as rf
 
-from ..inputs import real, size
+from ..inputs import Split, real, size
 from ..measure import Race, Timing, duration, timed
 from .base import Figure, Row, Target, about, agreement, at_least, speedup
 
@@ -60,6 +60,21 @@ class Hinge(_Machine):
 
     def figures(self):
         return self.comparison("SVC", "decision_function")
+
+
+@dataclass
+class SmallHinge(Hinge):
+    """A few thousand rows, with a wavy boundary, a tenth of flipped labels and SVC's own gamma."""
+
+    m: int = 3000
+    d: int = 5
+
+    def setup(self):
+        rng, m = np.random.default_rng(0), size(self.m, 100)
+        X = rng.normal(size=(m + 1000, self.d))
+        y = (np.sin(2 * X @ rng.normal(size=self.d) / self.d**0.5) > 0) ^ (rng.random(len(X)) < 0.1)
+        self.data, self.gamma = Split(X[:m], y[:m], X[m:], y[m:]), 1 / self.d
+        self.signs = 2.0 * self.data.y - 1
 
 
 class Epsilon(_Machine):
@@ -124,6 +139,10 @@ class SoftmaxUnits(_Machine):
 
 ROWS = {
     "hinge": Hinge(at_least(3), at_least(5)),
+    **{
+        f"hinge-{m}x{d}": SmallHinge(at_least(4), at_least(10), m=m, d=d)
+        for m, d in [(3000, 5), (4000, 10), (3000, 20), (4000, 60)]
+    },
     "hinge-intelex": Hinge(Target(">", 1), needs="sklearnex"),
     "epsilon": Epsilon(at_least(6), at_least(10)),
     "epsilon-intelex": Epsilon(Target(">", 1), needs="sklearnex"),

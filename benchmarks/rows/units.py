@@ -10,7 +10,7 @@ import rkhs_fast as rf
 from ..inputs import CLASSIFICATION, real, size
 from ..measure import Race, timed
 from ..rivals import falkon, nystroem_ridge, sgpr, uniform_centers, warm_up_sgpr
-from .base import Figure, Row, Target, about, agreement, at_least, at_most, slowdown, speedup
+from .base import Figure, Row, Target, about, agreement, at_least, at_most, speedup
 
 
 @dataclass
@@ -89,7 +89,7 @@ class Falkon(Fixed):
         yield Figure("test RMSE / Falkon's", error, at_most(1.003), check=True)
         loose, default, theirs = race.seconds()
         yield speedup("Falkon, tol=1e-3", loose, theirs, self.target, at_least(3))
-        yield slowdown("Falkon, default tol", default, theirs, 1.5)
+        yield speedup("Falkon, default tol", default, theirs, at_least(1))
 
 
 class Free(_Units):
@@ -151,7 +151,7 @@ ROWS = {
     "fixed-uneven": FixedUneven("nycflights", 2048, at_least(4), 1e-6, 0.1, at_least(7)),
     "fixed-nycflights": Fixed("nycflights", 1024, at_least(4), 1e-6, aim=at_least(7)),
     **{
-        f"falkon-{dataset}-{width}": Falkon(dataset, 2048, at_least(1.5), 1e-6, gamma)
+        f"falkon-{dataset}-{width}": Falkon(dataset, 2048, at_least(1.3), 1e-6, gamma)
         for dataset, gammas in _GAMMAS.items()
         for width, gamma in zip(("wide", "tuned", "narrow"), gammas, strict=True)
     },

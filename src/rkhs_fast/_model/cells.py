@@ -85,6 +85,16 @@ class Cells:
                 results = out.weights[span], out.predictions[last], out.variances[last]
                 solve_gram(K, noise[own], y[own], len(own) - len(results[1]), *results)
 
+    def last_columns(self, noise: Array) -> Array:
+        """The last column of each cell's (K + diag(noise))^-1, for a kernel that is native."""
+        native, none = self._native, np.zeros(len(self.starts), np.int64)
+        assert native is not None
+        found = CellSolution.zeros(len(self.members), 1, 1)
+        threads.run(
+            lambda c: native.solve(c.start, c.stop, noise, None, none, *found), self.tasks()
+        )
+        return found.weights[:, 0]
+
     def values(self, X: Points, blend: Blend, weights: Array) -> Array:
         """The function of each of a row's cells at that row, of shape (q, BLENDED, k)."""
         q, k = X.shape[0], weights.shape[1]

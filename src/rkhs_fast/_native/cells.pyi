@@ -32,7 +32,7 @@ class CellKernel:
         first: int,
         last: int,
         noise: Array,
-        y: Array,
+        y: Array | None,
         held_starts: Array,
         weights: Array,
         predictions: Array,

@@ -204,10 +204,11 @@ cdef class CellKernel:
         """Solve (K + diag(noise)) weights = y in each of a range of cells.
 
         `noise` and y have a row for each point, and `weights` for each member. The last members of
-        cell c are also predicted from its others, into the rows from `held_starts[c]` on.
+        cell c are also predicted from its others, into the rows from `held_starts[c]` on. If y is
+        None, it is 1 at each cell's last member and 0 at the others.
         """
         cdef Workspace space = Workspace(self, 0)
-        cdef Py_ssize_t c, i, n, k = y.shape[1], most = self.most + 1
+        cdef Py_ssize_t c, i, n, k = weights.shape[1], most = self.most + 1
         cdef double[::1] K = np.empty(most * most), own_noise = np.empty(most)
         cdef double[:, ::1] own_y = np.empty((most, k))
         cdef const int32_t *rows
@@ -218,7 +219,10 @@ cdef class CellKernel:
                 n, rows = self.starts[c + 1] - self.starts[c], &self.members[self.starts[c]]
                 for i in range(n):
                     own_noise[i] = noise[rows[i]]
-                    memcpy(&own_y[i, 0], &y[rows[i], 0], k * sizeof(double))
+                    if y is None:
+                        own_y[i, 0] = i == n - 1
+                    else:
+                        memcpy(&own_y[i, 0], &y[rows[i], 0], k * sizeof(double))
                 cell = core.rk_cell(
                     n, n - held_starts[c + 1] + held_starts[c], k, n, &K[0], &own_noise[0],
                     &own_y[0, 0], &weights[self.starts[c], 0], &predictions[held_starts[c], 0],

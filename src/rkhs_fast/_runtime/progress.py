@@ -68,7 +68,7 @@ class Progress:
             return
         with _drawing:
             if self._bar is None:
-                if self._shown == "auto" and not _is_watched():
+                if self._shown is not True and not _is_watched():
                     self._shown = False
                     return
                 self._bar = _new_bar(self._stage, lasting=self._shown is True)

@@ -6,20 +6,12 @@ for those of all the rows, at their full density, in time that is linear in the 
 
 import numpy as np
 
-from .._linalg.dense import matmul
-from .._linalg.statistics import quantiles, winsorised
 from .._native.bisection import bisect
-from .._native.types import Array, Points
-from .._runtime.arrays import clean, is_dense
-from .._runtime.sampling import evenly_spaced
+from .._native.types import Array
+from .._runtime.arrays import clean
 from ..kernels import Kernel
-from ..kernels._scaling import local_lengths
+from ..kernels._images import images_of
 from .records import Records, with_every_class
-
-#: About this many rows show which entries are extreme.
-_EXAMINED_ROWS = 256
-#: Rows without usable coordinates are placed by their kernel values against this many rows.
-_ANCHORS = 16
 
 
 def some_blocks(sample: Records, kernel: Kernel, size: int, total: int) -> list[Array]:
@@ -48,19 +40,6 @@ def patches(records: Records, kernel: Kernel, size: int, total: int) -> Records:
     chosen = np.zeros(len(points.p), bool)
     chosen[np.concatenate(some_blocks(points, kernel, size, total))] = True
     return records.take(np.flatnonzero(chosen[records.point]))
-
-
-def images_of(kernel: Kernel, X: Points, p: Array) -> Array:
-    """The rows, in coordinates whose Euclidean distance is about the kernel's distance."""
-    if not (kernel._differentiable and is_dense(X)):
-        return kernel._columns(X[evenly_spaced(len(p), _ANCHORS)]).gram(X)
-    some, (inner, matrix) = evenly_spaced(len(p), _EXAMINED_ROWS), kernel._unmapped()
-    clipped = winsorised(X[some], p[some])
-    images = (clean(X) - quantiles(clean(X[some]), p[some], 0.5)).clip(
-        clipped.min(0), clipped.max(0)
-    )
-    images = images if matrix is None else matmul(images, matrix)
-    return clean(images / local_lengths(inner, images.shape[1]))
 
 
 def neighbours(images: Array, size: int) -> list[Array]:

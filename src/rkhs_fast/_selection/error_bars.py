@@ -34,7 +34,8 @@ from .._runtime.blas_limit import serial_blas
 from .._runtime.clock import Clock
 from .._solvers.reg_grid import MIN_REG
 from ..kernels import Matern
-from .blocks import images_of, neighbours, some_blocks
+from ..kernels._images import images_of
+from .blocks import neighbours, some_blocks
 from .cross_validation import reg_ratios
 from .forms import FIRST_STAGE, Forms
 from .judge import optimism

@@ -2,9 +2,9 @@
 
 The weights c and the trend's coefficients b solve (K + reg / p) c + H b = y, with H'c = 0. Every
 method here is conjugate gradients on the true matrix, and they differ only in the preconditioner. A
-Cholesky factor leaves one or a few steps, whereas a low-rank (Nystrom) factor never stores the
-matrix. A matrix that is singular to working precision goes to `finite_rank`, which reports no
-residual.
+Cholesky factor leaves one or a few steps, whereas a low-rank (Nystrom) factor and a sparse
+(Vecchia) one never store the matrix. A matrix that is singular to working precision goes to
+`finite_rank`, which reports no residual.
 """
 
 import math
@@ -23,6 +23,7 @@ from ..._runtime.arrays import FLOAT32, FLOAT64, distinct_rows
 from ..refinement import Checked, refine
 from .finite_rank import ENTRY_BYTES, solve_finite_rank, solve_singular
 from .system import USUAL_STEPS, KernelSystem, balanced_weights, counted_rows, require_room
+from .vecchia import VecchiaFactor
 
 #: By default the relative residual must fall to this.
 _TOLERANCE = 1e-11
@@ -39,6 +40,8 @@ _SINGULAR = 1e11
 #: With a Cholesky factor as the preconditioner, a few steps are usually enough.
 _MAX_CHOLESKY_STEPS = 25
 _MAX_LOW_RANK_STEPS = 2000
+#: The time with Vecchia's factor may be this many times what is predicted.
+_PATIENCE = 2
 #: Without room for a preconditioner of this rank, the fit is refused.
 _MIN_RANK = 16
 
@@ -62,7 +65,8 @@ class _Preconditioner(NamedTuple):
     #: None if the factorisation failed.
     inverse: Operator | None
     max_steps: int
-    low_rank: bool
+    #: Whether it only approximates M, so that many steps are needed.
+    is_approximate: bool
 
 
 class _ExactRidge:
@@ -165,7 +169,7 @@ def _by_iteration(
             is_final = settings.exhausted if capped else not stalled
             if is_final:
                 return solution
-            unfinished = solution if method.low_rank else None
+            unfinished = solution if method.is_approximate else None
         del method  # frees its factor before the next one is made
     can_pivot = stalled and memory.fits(ENTRY_BYTES * system.m**2)
     return None if can_pivot or system.condition_bound > _SINGULAR else unfinished
@@ -186,10 +190,16 @@ def _methods(system: KernelSystem, solver: str, settings: Settings) -> Iterator[
         require_room(min_bytes, "conjugate gradients", system.m)
         return _Preconditioner(system.low_rank_inverse(rank, settings.rng), int(steps), True)
 
-    if solver == "auto" and precisions:
-        advantage = system.cholesky_cost(precisions[0]) / system.low_rank_cost(rank)
-        if advantage > 1:
-            yield low_rank(USUAL_STEPS * advantage)
+    if solver != "cholesky":
+        # An iterative method gives way once it has taken as long as a rival would.
+        by_factor = system.cholesky_cost(precisions[0]) if precisions else math.inf
+        by_low_rank, vecchia = system.low_rank_cost(rank), VecchiaFactor(system)
+        by_neighbours = vecchia.cost(min(by_factor, _MAX_LOW_RANK_STEPS * system.product_cost))
+        if by_low_rank < min(by_neighbours, by_factor) < math.inf:
+            yield low_rank(USUAL_STEPS * min(_PATIENCE * by_neighbours, by_factor) / by_low_rank)
+        if by_neighbours < math.inf:
+            steps = int(_PATIENCE * by_neighbours / system.product_cost)
+            yield _Preconditioner(vecchia.inverse(settings.rng), steps, True)
     for dtype in precisions:
         yield _Preconditioner(
             getattr(system.cholesky(dtype), "solve", None), _MAX_CHOLESKY_STEPS, False
@@ -202,10 +212,10 @@ def _iterate(
     ridge: _ExactRidge, method: _Preconditioner, weights: Array | None, settings: Settings
 ) -> Checked:
     assert method.inverse is not None
-    name = "cg" if method.low_rank else "cholesky"
+    name = "cg" if method.is_approximate else "cholesky"
     system = _Preconditioned(ridge, method.inverse, name, settings.tolerance(_TOLERANCE))
     c, residual = ridge.initial(weights)
     if c.any() and (warm := system.check(c, residual)).converged:
         return warm
-    in_float32 = ridge.system.float32_apply if method.low_rank else None
+    in_float32 = ridge.system.float32_apply if method.is_approximate else None
     return refine(system, c, residual, settings, method.max_steps, in_float32)
