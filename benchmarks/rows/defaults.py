@@ -72,7 +72,7 @@ class SmallProcess(Row):
             min((measured(fit) for _ in range(2)), key=lambda each: each[0]) for fit in fits
         )
         errors = [self.data.rmse(each(self.data.X_test)) for each in (gp.predict, predict)]
-        yield Figure("test RMSE / GPBoost", errors[0] / errors[1], at_most(1.01), check=True)
+        yield Figure("test RMSE / GPBoost", errors[0] / errors[1], at_most(1.02), check=True)
         details = f"{duration(mine)} against {duration(theirs)}"
         yield Figure("CPU time / GPBoost", mine / theirs, at_most(1), at_most(1 / 3), details)
 

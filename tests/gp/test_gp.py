@@ -485,3 +485,13 @@ def test_bad_updates_and_too_many_rows(rng):
         gp.updated([[4, 5]], [1], noise=1)
     with rf.config_context(max_memory=1e7), pytest.raises(MemoryError, match='Pass method="local"'):
         rf.fit_gp(*wave(rng, 3000))
+
+
+@pytest.mark.parametrize("kernel", [None, 1 * rf.Gaussian() + 1 * rf.Periodic(period=31.0)])
+def test_a_guided_search_reaches_the_maximum_in_few_steps(rng, kernel):
+    """A block of neighbours is shorter than the period."""
+    X = rng.uniform(0, 100, (900, 1))
+    y = np.sin(2 * np.pi * X[:, 0] / 30) + 0.3 * np.sin(2 * X[:, 0]) + 0.1 * rng.normal(size=900)
+    usual, strict = (rf.fit_gp(X, y, kernel, prior=None, tol=tol) for tol in (None, 1e-11))
+    assert usual.log_likelihood > strict.log_likelihood - 0.1
+    assert usual.model.info.n_iter < 15

@@ -98,7 +98,8 @@ def fit_gp(
         function takes the kernel's ``parameters`` and returns their log density.
     tol : float, optional
         The search ends once ten steps gain less than this in log likelihood for each entry of y,
-        or once no slope is steeper than this. By default it is 1e-6, or 5e-4 with ``n_units``.
+        or once no slope is steeper than this. Beyond 800 rows, an exact search also ends once its
+        next step is predicted to gain less. By default it is 1e-6, or 5e-4 with ``n_units``.
     max_iter : int, optional
         The cap on the search's iterations.
     random_state : int, numpy.random.Generator or None

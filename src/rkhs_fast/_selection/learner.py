@@ -9,12 +9,15 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from itertools import chain, islice, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._linalg import dense
 from .._native.lbfgs import Point, lbfgs
 from .._native.types import Array
+from .._runtime.arrays import clean
 from .._runtime.clock import TimeUp
 from .._runtime.deferred import cached_property
 from ..kernels import Kernel
@@ -34,6 +37,13 @@ _CURVATURE = 0.05
 _SCALE_CURVATURE = 0.5
 #: Up to this many outputs may each add a term of their own to a kernel.
 _MAX_TERMS = 4
+#: A guide is climbed until a step gains less than this, or for this many steps.
+_GUIDE_TOL = 0.05
+_MAX_GUIDE_STEPS = 30
+#: Its Hessian is measured by steps of this many of each parameter's estimated standard errors.
+_DIFFERENCE = 0.3
+#: No direction is taken to curve less than this share of what that estimate says.
+_MIN_CURVATURE_SHARE = 1e-4
 
 
 class StoppingRule(NamedTuple):
@@ -246,6 +256,14 @@ class ParameterSpace:
             raise ValueError(f"the prior or the likelihood is not finite at {at.kernel}")
         return Point(x, -at.log_likelihood - value, -gradient, at)
 
+    def trial(self, x: Array, near: Point[Hypothesis]) -> Point[Hypothesis]:
+        """`point`, with an infinite value if that fails, which only shortens a step."""
+        self.likelihood.log.clock.check()
+        with suppress(ValueError, OverflowError):
+            if np.abs(x).max() < _MAX_DISTANCE:
+                return self.point(x)
+        return Point(x, math.inf, np.zeros_like(x), near.detail)
+
     @cached_property
     def first(self) -> Point[Hypothesis]:
         return self.point(np.zeros(self.size))
@@ -269,17 +287,7 @@ class ParameterSpace:
 
 
 def ascent(space: ParameterSpace, curvatures: Array | None = None) -> Iterator[Point[Hypothesis]]:
-    """Yield the start, and then each point that L-BFGS reaches, for as long as it gains.
-
-    A trial point that cannot be evaluated only shortens the step.
-    """
-
-    def evaluate(x: Array, near: Point[Hypothesis]) -> Point[Hypothesis]:
-        space.likelihood.log.clock.check()
-        with suppress(ValueError, OverflowError):
-            if np.abs(x).max() < _MAX_DISTANCE:
-                return space.point(x)
-        return Point(x, math.inf, np.zeros_like(x), near.detail)
+    """Yield the start, and then each point that L-BFGS reaches, for as long as it gains."""
 
     def precondition(slopes: Array, point: Point[Hypothesis]) -> Array:
         step = slopes / (space.curvatures(point.x) if curvatures is None else curvatures)
@@ -288,7 +296,43 @@ def ascent(space: ParameterSpace, curvatures: Array | None = None) -> Iterator[P
     yield space.first
     if space.size:
         with suppress(TimeUp):
-            yield from lbfgs(evaluate, precondition, space.first)
+            yield from lbfgs(space.trial, precondition, space.first)
+
+
+def guided_ascent(
+    space: ParameterSpace, guide: ParameterSpace, tol: float
+) -> Iterator[Point[Hypothesis]]:
+    """`ascent` in a few steps, given the same space with a cheap approximation of its likelihood.
+
+    It starts from the guide's maximum, and the guide's Hessian there preconditions it. It ends once
+    that predicts a gain of less than `tol` from the next step.
+    """
+    first = None
+    with suppress(ValueError, OverflowError):
+        top = guide.first
+        for before, top in pairwise(islice(ascent(guide), _MAX_GUIDE_STEPS)):
+            if before.value - top.value < _GUIDE_TOL:
+                break
+        units = guide.curvatures(top.x) ** -0.5
+        moved = [guide.point(top.x + step).gradient for step in _DIFFERENCE * np.diag(units)]
+        hessian = (np.array(moved) - top.gradient) * units / _DIFFERENCE
+        values, vectors = dense.eigh(clean(hessian + hessian.T) / 2)
+        root = units[:, None] * vectors / np.sqrt(np.maximum(abs(values), _MIN_CURVATURE_SHARE))
+        first = space.point(top.x)
+    if first is None:
+        yield from ascent(space)
+        return
+    if space.likelihood(space.start).log_likelihood > first.detail.log_likelihood:
+        first = space.first  # the guide has missed what only distant rows show
+
+    def precondition(slopes: Array, _: Any) -> Array:
+        step = np.einsum("ia,a", root, np.einsum("ia,i", root, slopes))
+        return np.asarray(step / max(np.abs(step).max(), 1))
+
+    for point in chain([first], lbfgs(space.trial, precondition, first)):
+        yield point
+        if np.square(np.einsum("ia,i", root, point.gradient)).sum() < 2 * tol:
+            return
 
 
 def run_ascent(

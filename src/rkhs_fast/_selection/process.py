@@ -51,6 +51,7 @@ from .learner import (
     ParameterSpace,
     StoppingRule,
     ascent,
+    guided_ascent,
     likeliest,
     peaks,
     run_ascent,
@@ -68,6 +69,10 @@ _TOL = 1e-6
 _LOOSE_TOL = 5e-4
 #: The starts are compared on at most this many points.
 _SAMPLE_ROWS = 800
+#: With more points, blocks of this many neighbours guide the search. Their Hessian takes an
+#: evaluation for each parameter, so it pays only with this many points for each.
+_GUIDE_BLOCK = 256
+_GUIDE_ROWS_PER_PARAMETER = 10
 #: The kernel's mean diagonal and the features' spreads are measured on this many rows.
 _TYPICAL_ROWS = 2048
 #: A variance above this, or below its inverse, would overflow or underflow in the arithmetic.
@@ -355,7 +360,17 @@ class _ProcessSearch:
         # Each centre's gradient is small long before all the centres have converged.
         gradient_tol = n * (min(tol, _TOL) if options.n_units else tol)
         stop = StoppingRule(n * tol, settings.cap(MAX_STEPS), window=10, gradient_tol=gradient_tol)
-        found, steps = run_ascent(ascent(space, curvatures), stop)
+        path, m = ascent(space, curvatures), len(points.p)
+        is_exact = not (options.n_units or self._problem.trend.needed)
+        if (
+            is_exact
+            and space.size
+            and m > max(_SAMPLE_ROWS, _GUIDE_ROWS_PER_PARAMETER * space.size)
+        ):
+            blocks = self._likelihood(points, some_blocks(points, found.kernel, _GUIDE_BLOCK, m))
+            guide = ParameterSpace(blocks, space.prior, found, self._learn_noise)
+            path = guided_ascent(space, guide, stop.tol)
+        found, steps = run_ascent(path, stop)
         if idle is not None and not options.n_units:
             found = self._calibrated(found, space.likelihood, idle)
         return found, steps

@@ -92,7 +92,9 @@ class VecchiaFactor:
             near = np.argpartition(squares, _MANY_NEIGHBOURS)[: _MANY_NEIGHBOURS + 1]
             return np.asarray(near[np.argsort(-squares[near])])
 
-        many = np.array(threads.run(nearest_last, evenly_spaced(self._system.m, _PROBES).tolist()))
+        many = np.array(
+            threads.run(nearest_last, range(m := self._system.m)[evenly_spaced(m, _PROBES)])
+        )
         more, fewer = (
             columns[cells.starts[1:] - 1]
             for cells, columns in map(self._last_columns, (many, many[:, -_NEIGHBOURS - 1 :]))
