@@ -261,7 +261,7 @@ def test_a_start_from_a_sample_reaches_the_maximum_on_all_the_rows(rng, each):
         return rf.fit_gp(X, y, kernel, noise=level, learn=False).log_likelihood
 
     steps = 0.01 * np.eye(3)[: 2 if each else 3]
-    assert max(map(value, [*steps, *-steps])) < gp.log_likelihood + 1e-4
+    assert max(map(value, [*steps, *-steps])) < gp.log_likelihood + 2e-6 * len(y)
 
 
 def test_a_sample_that_misses_the_only_event(rng):

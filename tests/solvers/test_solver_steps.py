@@ -30,8 +30,8 @@ def factored(monkeypatch):
 def absolute_dual(rng, m, bound):
     """Rows, their padded K, and the dual of the absolute loss with an intercept, at zero."""
     X, y = reference.make_data(rng, m, 3)
-    K, box = working_set.padded(m), np.full(m, bound)
-    K[:m, :m] = reference.gram(KERNEL, X)
+    K = working_set.padded(m, lambda out: np.copyto(out, reference.gram(KERNEL, X)))
+    box = np.full(m, bound)
     return X, K, working_set.Dual(np.zeros(m), y, -box, box, 0.0, True)
 
 

@@ -68,7 +68,7 @@ cdef extern from "api.h" nogil:
 
     ctypedef struct rk_dual:
         ptrdiff_t size
-        const double *K
+        const void *K
         const double *residuals
         const double *low
         const double *high

@@ -2,6 +2,7 @@
 
 from cpython.buffer cimport (PyBUF_C_CONTIGUOUS, PyBUF_STRIDED, PyBUF_STRIDED_RO, PyBuffer_Release,
                              PyObject_GetBuffer)
+from cython cimport floating
 from libc.math cimport fabs
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
@@ -143,15 +144,16 @@ def round_trip(const double[:, ::1] K, const double[::1] w, const double[::1] be
         chosen.f64.round_trip(&task)
 
 
-def pair_steps(const double[:, ::1] K, double[:, ::1] state, double tolerance, Py_ssize_t most):
+def pair_steps(const floating[:, ::1] K, double[:, ::1] state, double tolerance, Py_ssize_t most):
     """Run the dual solver. The rows of `state` are weights, residuals, low, high and epsilon."""
     cdef Py_ssize_t q = K.shape[0], steps
-    if not q or q % 8 or (K.shape[1], state.shape[0], state.shape[1]) != (q, 5, q):
-        raise ValueError("expected a square K, of a multiple of 8 rows, and 5 rows of state")
+    if not q or q % 16 or (K.shape[1], state.shape[0], state.shape[1]) != (q, 5, q):
+        raise ValueError("expected a square K, of a multiple of 16 rows, and 5 rows of state")
     cdef core.rk_dual dual = core.rk_dual(
         q, &K[0, 0], &state[1, 0], &state[2, 0], &state[3, 0], &state[4, 0], &state[0, 0])
+    cdef const core.rk_table *table = chosen.f64 if floating is double else chosen.f32
     with nogil:
-        steps = chosen.f64.pair_steps(&dual, tolerance, most)
+        steps = table.pair_steps(&dual, tolerance, most)
     allocated(steps < 0)
     return steps
 

@@ -108,8 +108,9 @@ typedef struct {
 /* A change s of the weights c is to minimise s'K s / 2 - residuals's + epsilon'|c + s|, keeping
  * their sum and staying within [low, high], which holds 0. */
 typedef struct {
-    ptrdiff_t size; /* a multiple of 8 */
-    const double *K, *residuals, *low, *high, *epsilon;
+    ptrdiff_t size; /* a multiple of 16 */
+    const void *K;  /* in the table's precision, which is also that of the steps' residuals */
+    const double *residuals, *low, *high, *epsilon;
     double *weights;
 } rk_dual;
 
@@ -169,7 +170,7 @@ typedef struct {
     /* t = phi(t) for `count` values. */
     void (*apply)(const rk_profile *profile, void *t, ptrdiff_t count);
     /* Improves the weights until no pair's slope exceeds `tolerance`, or for `most` steps.
-     * Returns the steps taken, or -1. NULL in float tables. */
+     * Returns the steps taken, or -1. */
     ptrdiff_t (*pair_steps)(const rk_dual *dual, double tolerance, ptrdiff_t most);
     /* `gram`, `product` and `fused` are the one-leaf cases of these three. The last has one `out`
      * for each node, and is NULL in float tables. */

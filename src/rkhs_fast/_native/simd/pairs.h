@@ -6,7 +6,7 @@
 #include "scratch.h"
 #include "subnormals.h"
 
-#define BLOCKED 1e300 /* the offset of a move that the box forbids */
+#define BLOCKED BY_PRECISION(1e30f, 1e300) /* the offset of a move that the box forbids */
 
 /* The greatest value so far in each lane, and where it was. */
 typedef struct {
@@ -19,9 +19,9 @@ INLINE void challenge(leader *best, vec value, vec place)
     best->value = v_max(value, best->value);
 }
 
-INLINE ptrdiff_t winner(leader best, double *value)
+INLINE ptrdiff_t winner(leader best, real *value)
 {
-    double values[sizeof(vec) / sizeof(real)], places[sizeof(vec) / sizeof(real)];
+    real values[sizeof(vec) / sizeof(real)], places[sizeof(vec) / sizeof(real)];
     store(values, best.value), store(places, best.place);
     int top = 0;
     for (int lane = 1; lane < LANES; lane++) top = values[lane] > values[top] ? lane : top;
@@ -30,9 +30,10 @@ INLINE ptrdiff_t winner(leader best, double *value)
 }
 
 /* Raising weight i gains residual + rise[i] per unit, and lowering it loses residual + fall[i]. */
-INLINE void set_offsets(const rk_dual *dual, ptrdiff_t i, double *rise, double *fall)
+INLINE void set_offsets(const rk_dual *dual, ptrdiff_t i, real *rise, real *fall)
 {
-    const double c = dual->weights[i], epsilon = dual->epsilon[i];
+    const double c = dual->weights[i];
+    const real epsilon = (real)dual->epsilon[i];
     rise[i] = c >= dual->high[i] ? -BLOCKED : c < 0 ? epsilon : -epsilon;
     fall[i] = c <= dual->low[i] ? BLOCKED : c > 0 ? -epsilon : epsilon;
 }
@@ -51,19 +52,20 @@ INLINE double move_pair(const rk_dual *dual, ptrdiff_t i, ptrdiff_t j, double id
 
 static ptrdiff_t pair_steps(const rk_dual *dual, double tolerance, ptrdiff_t most)
 {
-    static const double counting[] = {0, 1, 2, 3, 4, 5, 6, 7};
+    static const real counting[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     const ptrdiff_t q = dual->size;
-    double *r, *rise, *fall, *diagonal;
+    const real *K = dual->K;
+    real *r, *rise, *fall, *diagonal;
     void *memory = allocate(4, (real **const[]){&r, &rise, &fall, &diagonal},
                             (ptrdiff_t[]){q, q, q, q});
     if (!memory) return -1;
     unsigned mode = rk_flush_subnormals();
     for (ptrdiff_t i = 0; i < q; i++) {
-        r[i] = dual->residuals[i], diagonal[i] = dual->K[i * q + i];
+        r[i] = (real)dual->residuals[i], diagonal[i] = K[i * q + i];
         set_offsets(dual, i, rise, fall);
     }
-    const double *raised = dual->K, *lowered = dual->K;
-    double step = 0;
+    const real *raised = K, *lowered = K;
+    real step = 0;
     ptrdiff_t count = 0;
     for (; count < most; count++) {
         /* Apply the last step to the residuals, and find the weight that is best to raise. */
@@ -75,15 +77,16 @@ static ptrdiff_t pair_steps(const rk_dual *dual, double tolerance, ptrdiff_t mos
             challenge(&first, residual + load(rise + t), place);
             steepest.value = v_max(-residual - load(fall + t), steepest.value);
         }
-        double up, down, gain;
+        real up, down, gain;
         const ptrdiff_t i = winner(first, &up);
         winner(steepest, &down);
         if (!(up + down > tolerance)) break;
 
         /* Its partner is the one with which an unclipped step would gain the most. */
         leader second = {splat(0), splat(0)};
-        const double unit = 1 / (up + down), flat = 1e-15 * diagonal[i] + 1e-200;
-        raised = dual->K + i * q, place = load(counting);
+        const real unit = 1 / (up + down);
+        const real flat = BY_PRECISION(1e-7f * diagonal[i] + 1e-30f, 1e-15 * diagonal[i] + 1e-200);
+        raised = K + i * q, place = load(counting);
         for (ptrdiff_t t = 0; t < q; t += LANES, place += LANES) {
             vec slope = v_max(up - load(r + t) - load(fall + t), splat(0)) * unit;
             vec bend = v_max(diagonal[i] + load(diagonal + t) - 2 * load(raised + t), splat(flat));
@@ -91,9 +94,9 @@ static ptrdiff_t pair_steps(const rk_dual *dual, double tolerance, ptrdiff_t mos
         }
         const ptrdiff_t j = winner(second, &gain);
         if (!(gain > 0)) break;
-        lowered = dual->K + j * q;
+        lowered = K + j * q;
         const double bend = fmax(diagonal[i] + diagonal[j] - 2 * raised[j], flat);
-        step = move_pair(dual, i, j, (up - r[j] - fall[j]) / bend);
+        step = (real)move_pair(dual, i, j, (up - r[j] - fall[j]) / bend);
         set_offsets(dual, i, rise, fall);
         set_offsets(dual, j, rise, fall);
     }

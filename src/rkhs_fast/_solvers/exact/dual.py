@@ -11,6 +11,7 @@ The methods themselves, among them SMO, are in `working_set`.
 import copy
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +48,10 @@ _WORKING_SETS_PER_PASS = 10
 _VIOLATION_REDUCTION = 0.1
 #: A working set is also left after this many SMO steps for each row of a full set.
 _MAX_STEPS_PER_ROW = 4
+#: A problem of up to this many rows has a single working set, with K in float32.
+_MAX_FLOAT32_SET = 5000
+#: That set is left once its violation has fallen to this share.
+_FLOAT32_REDUCTION = 1e-4
 
 #: The interior-point method takes at least this many rows, if there are so many.
 _MIN_INTERIOR_ROWS = 1000
@@ -141,8 +146,8 @@ class Decomposition:
         self._recent = np.empty(0, np.intp)
         # While the residuals are updated in float32, `_exact` is the last dual with exact
         # residuals, and `_squared_changes` adds up the squared changes in the weights since then.
-        self._exact = copy.deepcopy(dual) if K.float32_error < math.inf else None
-        self._squared_changes = 0.0
+        self._exact = copy.deepcopy(dual) if K.multiplies_in_float32 else None
+        self._squared_changes, self._trusts_float32 = 0.0, True
 
     def make_exact(self) -> bool:
         """Recompute the residuals in float64, and stop using float32.
@@ -208,10 +213,42 @@ class Decomposition:
             # Shrinking: leave out the rows whose weights are far from moving.
             if len(active) > 2 * WORKING_SET_SIZE and not self._K.cached:
                 active = np.flatnonzero(urgency > -violation / 2)
-            part = self.dual.take(active)
-            self._solve_working_sets(part, active, max(min(goal, violation / 2), floor))
-            self._accept(part, active)
+            goal = max(min(goal, violation / 2), floor)
+            if self._suits_one_set(len(active)):
+                self.make_exact()
+                self._solve_as_one_set(active, b, max(goal, _FLOAT32_REDUCTION * violation))
+            else:
+                self._solve_working_sets(part := self.dual.take(active), active, goal)
+                self._accept(part, active)
         return True
+
+    def _suits_one_set(self, size: int) -> bool:
+        return (
+            self._trusts_float32
+            and WORKING_SET_SIZE < size <= len(self._roots) <= _MAX_FLOAT32_SET
+            and self._K.float32_error < math.inf
+            and memory.spare(4 * size**2)
+        )
+
+    def _solve_as_one_set(self, active: Array, b: float, goal: float) -> None:
+        """Let SMO in float32 propose weights for all these rows. float64 judges them."""
+        rows, K = self._K.float32_block(active)
+        local = self.dual.take(rows)
+        centred = local._replace(residuals=local.residuals - b)
+        weights, steps = by_pairs(K, centred, goal, _MAX_STEPS_PER_ROW * len(rows))
+        change = self._product(rows, rows, weights - local.weights)
+        solved = local._replace(weights=weights, residuals=local.residuals - change)
+        self._trusts_float32 = centred.gain(solved._replace(residuals=solved.residuals - b)) > 0
+        if self._trusts_float32:
+            self._accept(solved, rows)
+        self._spend(2 * len(rows) ** 2, steps, len(rows) / 2)
+
+    def _spend(self, entries: float, steps: int, rows: float) -> None:
+        """Count the cost of a working set towards the other methods' turns."""
+        cost = min(self._K.cost, MIN_COST_TO_STORE) * entries + _WORKING_SET_OVERHEAD
+        cost += steps * (_STEP_COST_PER_ROW * rows + _STEP_OVERHEAD)
+        self._active_set.spent += cost
+        self._interior.spent += cost
 
     def _intercept(self, up: Array, down: Array, free: Array) -> float:
         """The intercept that suits the free weights."""
@@ -236,11 +273,7 @@ class Decomposition:
             self._squared_changes += dot(change, change)
             part.weights[chosen] = weights
             recent = fresh
-            entries = len(K) ** 2 + len(active) * np.count_nonzero(change)
-            cost = min(self._K.cost, MIN_COST_TO_STORE) * entries + _WORKING_SET_OVERHEAD
-            cost += steps * (_STEP_COST_PER_ROW * len(K) + _STEP_OVERHEAD)
-            self._active_set.spent += cost
-            self._interior.spent += cost
+            self._spend(len(K) ** 2 + len(active) * np.count_nonzero(change), steps, len(K))
         self._recent = active[recent]
 
     def _solve_interior(self, chosen: Array) -> None:
@@ -251,9 +284,7 @@ class Decomposition:
             self._accept(solved, chosen)
 
     def _block(self, units: Array) -> Array:
-        K = padded(len(units))
-        self._K.block(units, K[: len(units), : len(units)])
-        return K
+        return padded(len(units), partial(self._K.block, units))
 
     def _accept(self, part: Dual, rows: Array) -> None:
         """Take over the weights of `part`, the dual on these rows, and update every residual."""

@@ -11,7 +11,9 @@
 
 import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -29,6 +31,8 @@ from ...kernels import Kernel
 from ...kernels._columns import MIN_COST_TO_STORE
 from .system import KernelSystem
 
+#: In float32, a residual counts as at most this many times the tolerance.
+_MAX_FLOAT32_RESIDUAL = 1e20
 _MAX_INTERIOR_STEPS = 60
 #: The interior-point method ends at this relative gap.
 _INTERIOR_GAP = 1e-13
@@ -47,6 +51,8 @@ _BATCH = 256
 _MIN_CACHED_BATCHES = 4
 #: With fewer rows, products are too small a part of the work for float32 to pay.
 _MIN_FLOAT32_ROWS = 3000
+#: A block in float32 serves again if at least this share of its rows are wanted.
+_MIN_REUSED_SHARE = 0.6
 
 #: The active-set method tends to cycle if the weights that would become free number more than this
 #: share of those that are free.
@@ -108,26 +114,34 @@ class Dual(NamedTuple):
         return smooth - self.epsilon * float((abs(other.weights) - abs(self.weights)).sum())
 
 
-def padded(size: int) -> Array:
-    """An array for the K of a working set, with the rows and columns of zeros that SMO needs.
+def padded(size: int, fill: Callable[[Array], object], dtype: np.dtype[Any] = FLOAT64) -> Array:
+    """The K of a working set, as `fill` writes it, with the zeros around it that SMO needs.
 
-    Its order is a multiple of 8, and at least one more than `size`.
+    Its order is a multiple of 16, and at least one more than `size`.
     """
-    K = np.empty((size + 8 - size % 8,) * 2)
+    K = np.empty((size + 16 - size % 16,) * 2, dtype)
+    fill(K[:size, :size])  # first, so that its threads share the first touch of the memory
     K[size:], K[:, size:] = 0, 0
     return K
 
 
 def by_pairs(K: Array, dual: Dual, tolerance: float, max_steps: int) -> tuple[Array, int]:
-    """Better weights by SMO, and the number of steps taken. K must be `padded`."""
+    """Better weights by SMO, and the number of steps taken. K must be `padded`.
+
+    If K is in float32, so are the residuals that choose the steps.
+    """
     size, state = len(dual.weights), np.zeros((5, len(K)))
     state[:4, :size], state[4, :size] = dual[:4], dual.epsilon
     if not dual.balanced:
         # SMO keeps the sum of the weights, so an extra weight with no bounds and no unit absorbs
         # it.
         state[2:4, size] = -np.inf, np.inf
-    steps = tiles.pair_steps(K, state, tolerance, max_steps)
-    return state[0, :size], steps
+    unit = 1.0
+    if K.dtype == FLOAT32:
+        state /= (unit := math.ldexp(1, math.frexp(tolerance)[1]))
+        state[1].clip(-_MAX_FLOAT32_RESIDUAL, _MAX_FLOAT32_RESIDUAL, out=state[1])
+    steps = tiles.pair_steps(K, state, tolerance / unit, max_steps)
+    return state[0, :size] * unit, steps
 
 
 def by_interior_point(K: Array, dual: Dual) -> Dual:
@@ -218,6 +232,7 @@ class KernelRows:
         self.kernel, self.X = kernel, X
         self.cost = kernel._columns(X[:1]).cost
         self._cache: _Cache | None = None
+        self._single: tuple[Array, Array] | None = None
         if self.cost > MIN_COST_TO_STORE:
             budget = min(memory.available() / 2, config.max_memory() or _CACHE_BYTES)
             slots = int(min(budget / (8 * X.shape[0]) - _BATCH, X.shape[0]))
@@ -237,11 +252,26 @@ class KernelRows:
             Z = self.X[units]
             self.kernel._columns(Z).gram(Z, out)
 
+    def float32_block(self, units: Array) -> tuple[Array, Array]:
+        """Some rows that include `units`, and their `padded` block of K in float32."""
+        if self._single is not None:
+            rows = self._single[0]
+            if len(units) > _MIN_REUSED_SHARE * len(rows) and np.isin(units, rows).all():
+                return self._single
+        self._single, Z = None, self.X[units]
+        fill = partial(self.kernel._columns(Z, FLOAT32).gram, Z)
+        self._single = units, padded(len(units), fill, FLOAT32)
+        return self._single
+
     @cached_property
     def float32_error(self) -> float:
-        """The error of an entry in a float32 product, or infinity if float32 would not pay."""
-        useless = self.cached or self.X.shape[0] < _MIN_FLOAT32_ROWS
-        return math.inf if useless else self.kernel._float32_error(self.X)
+        """The error of an entry in float32, or infinity if that is unsafe."""
+        return self.kernel._float32_error(self.X)
+
+    @property
+    def multiplies_in_float32(self) -> bool:
+        is_worthwhile = not self.cached and self.X.shape[0] >= _MIN_FLOAT32_ROWS
+        return is_worthwhile and self.float32_error < math.inf
 
     def product(self, rows: Array, units: Array, weights: Array, in_float32: bool = False) -> Array:
         """K[rows, units] times the weights."""
