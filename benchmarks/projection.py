@@ -1,4 +1,4 @@
-"""Project the speed-up of some rows of `peers.py` on more cores, from a trace of their tasks.
+"""Measure the speed-up of some rows of `peers.py` on this machine's cores, and project it on more.
 
 A row runs on one thread, which times every task of every parallel loop. The loops are then replayed
 on a number of cores. Memory's bandwidth is not modelled.
@@ -20,7 +20,7 @@ from benchmarks import table
 from benchmarks.inputs import Unavailable
 from benchmarks.measure import duration, timed
 from benchmarks.rows import ROWS
-from rkhs_fast._runtime import threads
+from rkhs_fast._runtime import config, threads
 
 HEADLINES = [
     "gram-8",
@@ -33,6 +33,7 @@ HEADLINES = [
     "falkon-nycflights-narrow",
     "free-512",
     "epsilon",
+    "local-kin40k",
 ]
 CORES = (2, 16, 64)
 #: Seconds for which the interpreter is assumed to be held: by each task, and to wake each thread.
@@ -110,17 +111,16 @@ def main():
     table.preamble()
     projected = [f"projected on {cores}" for cores in CORES]
     shares = "serial share", "longest chain"
-    table.header("row", "one thread", "measured on 2", *shares, *projected, "idle on 16, by cause")
+    table.header("row", "one thread", f"measured on {config.n_threads()}", *shares, *projected, "idle on 16, by cause")
     for name in names:
         try:
             (row := ROWS[name]).setup()
         except Unavailable as error:
             table.line(name, f"skipped: {error}")
             continue
-        with rf.config_context(n_threads=2):
-            on_two = min(timed(row.ours).seconds for _ in range(2))
+        on_all = min(timed(row.ours).seconds for _ in range(2))
         total, loops = trace(row.ours)
-        table.line(name, duration(total), f"{total / on_two:.1f}", *cells(total, loops))
+        table.line(name, duration(total), f"{total / on_all:.1f}", *cells(total, loops))
 
 
 if __name__ == "__main__":

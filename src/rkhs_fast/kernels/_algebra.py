@@ -260,7 +260,9 @@ class Nested(Kernel):
         X = arrays.as_points(X, name, numeric=self._trusted)
         # Numeric data is checked by now, so the parts need only its shape. Other data, such as
         # strings, must be checked by each part, in the columns that the part sees.
-        start = np.empty((0, X.shape[1])) if X.dtype.kind in "fiub" else X
+        if (is_numeric := X.dtype.kind in "fiub") and X.shape[1] in self._checked_widths:
+            return X
+        start = np.empty((0, X.shape[1])) if is_numeric else X
 
         def enter(whole: Nested, _: str, seen: tuple[Points, str]) -> tuple[Points, str]:
             inner = whole._checked_for_parts(*seen)
@@ -269,7 +271,14 @@ class Nested(Kernel):
         for kernel, seen in walk(self, (start, name), enter):
             if not kernel._parts:
                 kernel._check_part(*seen)
+        if is_numeric:
+            self._checked_widths.add(X.shape[1])
         return X
+
+    @cached_property
+    def _checked_widths(self) -> set[int]:
+        """The numbers of features that the parts have been found to take."""
+        return set()
 
     def _diagonal(self, X: Points) -> Array:
         if math.isfinite(self._diagonal_bound):
