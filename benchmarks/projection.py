@@ -1,4 +1,4 @@
-"""Measure the speed-up of some rows of `peers.py` on this machine's cores, and project it on more.
+"""Measure the speed-up of some rows of `peers.py` on all cores, and project it on more.
 
 A row runs on one thread, which times every task of every parallel loop. The loops are then replayed
 on a number of cores. Memory's bandwidth is not modelled.
@@ -111,7 +111,14 @@ def main():
     table.preamble()
     projected = [f"projected on {cores}" for cores in CORES]
     shares = "serial share", "longest chain"
-    table.header("row", "one thread", f"measured on {config.n_threads()}", *shares, *projected, "idle on 16, by cause")
+    table.header(
+        "row",
+        "one thread",
+        f"measured on {config.n_threads()}",
+        *shares,
+        *projected,
+        "idle on 16, by cause",
+    )
     for name in names:
         try:
             (row := ROWS[name]).setup()

@@ -115,7 +115,7 @@ class Until(Row):
 
 ROWS = {
     "matrix-128": Matrix("kin40k", 128, at_most(0.09), at_most(0.08)),
-    "matrix-256": Matrix("kin40k", 256, at_most(0.067), at_most(0.055), 4),
+    "matrix-256": Matrix("kin40k", 256, at_most(0.067), at_most(0.055), 3),
     "matrix-hurried": Hurried("kin40k", 256, at_most(0.105), at_most(0.105)),
     "matrix-pol": Matrix("pol", 32, at_most(0.098), at_most(0.085), 0.5),
     "auto-letter": Softmax("letter", 256, at_least(0.96), at_least(0.975), 5),

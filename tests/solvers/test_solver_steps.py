@@ -12,6 +12,7 @@ from rkhs_fast._native.lbfgs import Point, lbfgs
 from rkhs_fast._solvers.exact import working_set
 from rkhs_fast._solvers.exact.newton_step import JointFactor
 from rkhs_fast._solvers.exact.system import KernelSystem
+from rkhs_fast._solvers.exact.vecchia import VecchiaFactor
 from rkhs_fast._solvers.exact.working_set import KernelRows, by_active_set
 
 KERNEL = rf.Gaussian(1.0)
@@ -74,7 +75,8 @@ def test_the_joint_factor_is_exact_where_every_entry_matters(rng):
     np.testing.assert_allclose(np.ptp(left, axis=1), 0, atol=1e-9)  # a multiplier for each row
 
 
-def test_the_low_rank_preconditioner_spends_its_rank_on_the_heavy_rows(rng):
+def test_the_low_rank_preconditioner_spends_its_rank_on_the_heavy_rows(rng, monkeypatch):
+    monkeypatch.setattr(VecchiaFactor, "cost", lambda *_: np.inf)
     X, y = reference.make_data(rng, 1500, 6)
     weight = np.where(np.arange(1500) < 100, 1.0, 1e-7)
     info = rf.fit_exact(X, y, KERNEL, reg=1e-6, sample_weight=weight, solver="cg").info

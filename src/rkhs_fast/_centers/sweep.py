@@ -34,7 +34,7 @@ _BATCH_TOLERANCE = 1e-6
 #: doubles the number of steps so far.
 _STAGE_STEPS = 40
 #: The steps are doubled only if they then cost no more than this many solves on all the rows.
-_MAX_COST = 32
+_MAX_COST = 64
 #: The steps are doubled only if the last stage lowered E by this share of it.
 _MIN_STAGE_GAIN = 0.1
 #: A smaller gain suffices if the kernel is learned too, since such a fit goes on gaining for

@@ -14,7 +14,7 @@ from . import dense
 
 #: Each pair is (order, height): a matrix above that order has bands of that many rows. Taller bands
 #: run gemm faster, but more bands share better between threads. A smaller matrix is one band.
-_BAND_HEIGHTS = ((14000, 1152), (7000, 768), (2500, 384), (640, 256))
+_BAND_HEIGHTS = ((14000, 1152), (7000, 576), (2500, 384), (640, 256))
 #: Right-hand sides are shared between threads in multiples of this, so that gemm stays efficient.
 _RHS_PER_TASK = 128
 #: This smaller multiple applies if there are few right-hand sides and the triangle is large.
@@ -24,7 +24,7 @@ _LARGE_ORDER = 1000
 #: A large triangle solves up to this many right-hand sides one by one, because gemm would copy it.
 _MAX_SEPARATE_RHS = 4
 #: The product of one right-hand side with a block of more entries than this is run in parallel.
-_MAX_SERIAL_GEMV_ENTRIES = 1 << 21
+_MAX_SERIAL_GEMV_ENTRIES = 1 << 19
 #: Bands of added rows are merged up to this height. It is low, because each merger copies them.
 _MAX_MERGED_HEIGHT = 128
 #: Multiplying by a block's inverse magnifies the error of substitution by up to the block's

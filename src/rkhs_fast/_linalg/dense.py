@@ -12,7 +12,7 @@ TILE = 512
 #: One call in `add_squares` sums over at most this many rows.
 _MAX_SUMMED_ROWS = 8192
 #: Reading an entry costs this many multiply-adds, which matters with few columns.
-_READ_COST = 8
+_READ_COST = 32
 #: A product is split along its inner axis if that is this many times as long as the others.
 _INNER_SPLIT_RATIO = 16
 

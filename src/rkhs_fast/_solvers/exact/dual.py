@@ -52,6 +52,8 @@ _MAX_STEPS_PER_ROW = 4
 _MAX_FLOAT32_SET = 5000
 #: That set is left once its violation has fallen to this share.
 _FLOAT32_REDUCTION = 1e-4
+#: It is also left after this many steps for each row: few at first, since shrinking may follow.
+_FLOAT32_STEPS_PER_ROW = 2, 8
 
 #: The interior-point method takes at least this many rows, if there are so many.
 _MIN_INTERIOR_ROWS = 1000
@@ -235,7 +237,8 @@ class Decomposition:
         rows, K = self._K.float32_block(active)
         local = self.dual.take(rows)
         centred = local._replace(residuals=local.residuals - b)
-        weights, steps = by_pairs(K, centred, goal, _MAX_STEPS_PER_ROW * len(rows))
+        steps_per_row = _FLOAT32_STEPS_PER_ROW[bool(local.weights.any())]
+        weights, steps = by_pairs(K, centred, goal, steps_per_row * len(rows))
         change = self._product(rows, rows, weights - local.weights)
         solved = local._replace(weights=weights, residuals=local.residuals - change)
         self._trusts_float32 = centred.gain(solved._replace(residuals=solved.residuals - b)) > 0
@@ -273,7 +276,7 @@ class Decomposition:
             self._squared_changes += dot(change, change)
             part.weights[chosen] = weights
             recent = fresh
-            self._spend(len(K) ** 2 + len(active) * np.count_nonzero(change), steps, len(K))
+            self._spend(len(K) ** 2 + len(active) * int(np.count_nonzero(change)), steps, len(K))
         self._recent = active[recent]
 
     def _solve_interior(self, chosen: Array) -> None:

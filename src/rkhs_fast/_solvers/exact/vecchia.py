@@ -108,7 +108,7 @@ def _earlier_neighbours(images: Array) -> Array:
     near[:, -1], stop = np.arange(len(images)), len(images)
 
     def fill(rows: Array) -> None:
-        found = tree.query(images[rows], min(2 * _NEIGHBOURS + 2, tree.n))[1]
+        found = np.asarray(tree.query(images[rows], min(2 * _NEIGHBOURS + 2, tree.n))[1])
         found[found >= rows[:, None]] = -1
         first = np.argsort(found < 0, axis=1, kind="stable")[:, :_NEIGHBOURS]
         near[rows, : first.shape[1]] = np.take_along_axis(found, first, axis=1)

@@ -26,7 +26,7 @@ from ...kernels._columns import Columns, Products
 from ...losses import Loss, Square
 
 #: Up to this many multiply-adds, one thread solves a problem before Python could share it out.
-_MAX_SMALL_WORK = 4e7
+_MAX_SMALL_WORK = 1e8
 #: An entry of K costs at least this many multiply-adds.
 _MIN_ENTRY_COST = 16
 #: An unpivoted factor is trusted while each squared pivot keeps this share of its diagonal entry.

@@ -41,6 +41,8 @@ _MIN_ROWS_TO_SPLIT_PRODUCT = 4 * _ROW_MULTIPLE
 _SET_UP_ROWS = 256
 #: With dense centres, such a task needs this many more rows for each feature.
 _SET_UP_ROWS_PER_FEATURE = 8
+#: It also holds the interpreter for a while, which this many multiply-adds repay.
+_SET_UP_WORK = 3e7
 
 #: Below this order, using each entry of a symmetric K both ways does not repay the extra sums.
 _SYMMETRIC_MIN_ORDER = 2048
@@ -305,7 +307,7 @@ class Columns(ABC):
         """
         if self._is_small(X, 2 * work):
             return term(slice(0, X.shape[0]))
-        least = _SET_UP_ROWS
+        least = _SET_UP_ROWS + int(_SET_UP_WORK / (2 * work * max(self.n, 1)))
         if is_dense(self.Z):
             least += _SET_UP_ROWS_PER_FEATURE * X.shape[1]
         tasks = self._split_rows(X, 2 * work, least=least)
