@@ -34,7 +34,7 @@ def for_trees(X, y, X_test, y_test):
             whole[name] = (column - column.min()).dt.total_seconds() / 86400
             whole[f"{name}_weekday"] = column.dt.weekday
         elif column.dtype.kind == "O":
-            whole[name] = column.astype(str).astype("category")
+            whole[name] = column.astype(object).fillna("missing").astype(str).astype("category")
     return whole[: len(X)], y, whole[len(X) :], y_test
 
 
