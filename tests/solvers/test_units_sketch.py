@@ -23,8 +23,8 @@ def fit(X, y, centers, kernel=KERNEL, reg=REG, **options):
 
 
 def least_objective(*arguments, **options):
-    """So few iterations rule out a sketch."""
-    info = fit(*arguments, max_iter=3, **options).info
+    """So few iterations rule out a sketch. The default tol may take one more, by rounding."""
+    info = fit(*arguments, max_iter=3, tol=1e-12, **options).info
     assert info.solver != "cg"
     return info.objective
 

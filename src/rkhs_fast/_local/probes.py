@@ -17,10 +17,11 @@ from .._selection.leave_one_out import LeftOut, of_records
 from .._selection.records import Records, class_members
 from .._selection.search import SAMPLE_ROWS
 
-#: This share of the points is held out, within the next two bounds.
+#: This share of the points is held out, within the next two bounds. At the upper one, a gain of 1%
+#: in the loss stands out from the probes' own noise.
 HELD_SHARE = 1 / 16
 _MIN_PROBES = 512
-_MAX_PROBES = 4096
+_MAX_PROBES = 16384
 #: The lower bound gives way where it would hold out more than this share.
 _MAX_HELD_SHARE = 1 / 4
 #: Within that share, each class has this many probes.

@@ -95,8 +95,10 @@ class Judge(ABC):
 
     def beats(self, challenger: Candidate, incumbent: Candidate, margin: float = 1.0) -> bool:
         """Whether the challenger's loss is lower by more than `margin` standard errors."""
-        rows, gains = self.rows, self._losses(incumbent) - self._losses(challenger)
-        return z_score(gains, rows.p, rows.counts, rows.group if rows.grouped else None) > margin
+        rows, old, new = self.rows, self._losses(incumbent), self._losses(challenger)
+        group = rows.group if rows.grouped else None
+        with np.errstate(invalid="ignore"):  # nothing wins where a row cannot be left out
+            return z_score(old - new, rows.p, rows.counts, group) > margin
 
     def at_best_reg(
         self, start: Candidate, margin: float = 0.0, stride: int = 2, output: int | None = None
