@@ -86,6 +86,34 @@ def test_the_norm_bounds_values_and_differences(kernel, k, rng):
     )
 
 
+@pytest.mark.parametrize("degree", [1, 2])
+def test_the_bounds_count_a_trend(degree, rng):
+    X = rng.random((30, 2))
+    y = np.sin(9 * X) + [100, -30] * X[:, :1]
+    model = rf.fit_exact(X, y, rf.Gaussian(), reg=1e-2, trend=degree)
+    f = model.predict(X) - model.intercept
+    gaps = np.linalg.norm(f[:, None] - f, axis=2)
+    assert (gaps <= theory.difference_bound(model, X)).all()
+    assert (gaps[:, :4] <= theory.difference_bound(model, X, X[:4])).all()
+    assert (np.linalg.norm(f, axis=1) <= theory.uniform_bound(model, X)).all()
+    assert theory.uniform_bound(model) == np.inf
+    steepest = np.linalg.norm(model.predict_gradient(X), 2, axis=(1, 2)).max()
+    assert steepest <= theory.lipschitz_bound(model) <= (1.1 * steepest if degree == 1 else np.inf)
+
+
+@pytest.mark.parametrize("kernel", [rf.Polyharmonic(), rf.Multiquadric()], ids=name_of)
+def test_a_seminorm_gives_no_bounds(kernel, rng):
+    model = rf.fit_exact(X := rng.random((30, 2)), X[:, 0] ** 2, kernel, reg=1e-6)
+    for call, *arguments in [
+        (theory.uniform_bound, model, X),
+        (theory.difference_bound, model, X),
+        (theory.lipschitz_bound, model),
+        (theory.kernel_distance, kernel, X),
+    ]:
+        with pytest.raises(ValueError, match="conditionally positive definite"):
+            call(*arguments)
+
+
 @pytest.mark.parametrize("kernel", KERNELS, ids=name_of)
 def test_the_bounds_are_attained(kernel, rng):
     X = rng.normal(size=(2, 2))

@@ -1,12 +1,15 @@
 """How the RKHS norm limits the size of a function and how fast it can vary.
 
 The bounds follow from the reproducing property f(x) = <f, K(., x)> and the Cauchy-Schwarz
-inequality. The kernel's Fourier transform shows the same limits, frequency by frequency.
+inequality. The norm does not count a polynomial trend, so the trend's own part is added to each
+bound. The kernel's Fourier transform shows the same limits, frequency by frequency.
 """
 
+import math
 from typing import Any
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from .._model import KernelModel, as_model
 from .._native.types import Array
@@ -45,13 +48,14 @@ def kernel_distance(kernel: Kernel, X: Any, Z: Any = None) -> Array:
     >>> rf.theory.kernel_distance(rf.Linear(), [[0.0, 0.0]], [[3.0, 4.0]])
     array([[5.]])
     """
-    return _distances(as_kernel(kernel), X, Z, 0.0)
+    return _distances(_definite(as_kernel(kernel)), X, Z, 0.0)
 
 
 def difference_bound(model: KernelModel, X: Any, Z: Any = None) -> Array:
     """Bound ``|f(x) - f(z)|`` for each pair of rows: the norm times :func:`kernel_distance`.
 
-    With several outputs, this and the other bounds are on the Euclidean norm over the outputs.
+    With several outputs, this and the other bounds are on the Euclidean norm over the outputs. Each
+    adds the part of a polynomial trend, if the model has one.
 
     Parameters
     ----------
@@ -72,7 +76,15 @@ def difference_bound(model: KernelModel, X: Any, Z: Any = None) -> Array:
     array([[2., 6.]])
     """
     X, Z = as_model(model, "model")._ordered(X), model._ordered(Z, "Z")
-    return times(model.rkhs_norm(), _distances(model.kernel, X, Z, _ROUNDING_ALLOWANCE))
+    bounds = times(
+        model.rkhs_norm(), _distances(_definite(model.kernel), X, Z, _ROUNDING_ALLOWANCE)
+    )
+    if model.trend is not None:
+        at_X, at_Z = (
+            model.trend._values(model._queries(each)) for each in (X, X if Z is None else Z)
+        )
+        bounds += cdist(at_X, at_Z)
+    return bounds
 
 
 def lipschitz_bound(model: KernelModel) -> float:
@@ -80,7 +92,8 @@ def lipschitz_bound(model: KernelModel) -> float:
 
     The distance is Euclidean, in the units of X. The result is inf where the norm sets no such
     limit, or none is known: for a kernel with a cusp, a polynomial of degree above 1, a custom
-    kernel, a nested kernel with such a part, or a product with a linear one.
+    kernel, a nested kernel with such a part, or a product with a linear one, and for a trend of
+    degree above 1.
 
     Parameters
     ----------
@@ -96,8 +109,14 @@ def lipschitz_bound(model: KernelModel) -> float:
     >>> rf.theory.lipschitz_bound(rf.KernelModel(rf.Gaussian(length_scale=2.0), [[0.0]], [3.0]))
     1.5
     """
-    norm = as_model(model, "model").rkhs_norm()
-    return norm * model.kernel._lipschitz if norm else 0.0
+    norm, trend = as_model(model, "model").rkhs_norm(), model.trend
+    bound = float(times(norm, _definite(model.kernel)._lipschitz))
+    if trend is None:
+        return bound
+    if trend.degree > 1:
+        return math.inf
+    slopes = np.einsum("dr,ro->do", trend.axes, arrays.as_matrix(trend.coefficients))
+    return bound + float(np.linalg.norm(slopes, 2))
 
 
 def uniform_bound(model: KernelModel, X: Any = None) -> Any:
@@ -108,7 +127,8 @@ def uniform_bound(model: KernelModel, X: Any = None) -> Any:
     model : KernelModel
     X : array-like or sparse matrix of shape (q, d), optional
         Gives one bound for each row. Without it the result is one number for all inputs, which
-        is inf for linear, polynomial and custom kernels, and for those with such a part.
+        is inf for linear, polynomial and custom kernels, for those with such a part, and with a
+        polynomial trend.
 
     Returns
     -------
@@ -120,9 +140,12 @@ def uniform_bound(model: KernelModel, X: Any = None) -> Any:
     >>> rf.theory.uniform_bound(rf.KernelModel(rf.Gaussian(), [[0.0]], [-3.0]))
     3.0
     """
-    kernel = as_model(model, "model").kernel
-    diagonals = kernel._diagonal_bound if X is None else kernel._diagonal(model._queries(X))
-    return unwrap(times(model.rkhs_norm(), np.sqrt(diagonals)))
+    kernel, trend = _definite(as_model(model, "model").kernel), model.trend
+    diagonals = kernel._diagonal_bound if X is None else kernel._diagonal(X := model._queries(X))
+    bounds = times(model.rkhs_norm(), np.sqrt(diagonals))
+    if trend is not None:
+        bounds += math.inf if X is None else np.linalg.norm(trend._values(X), axis=1)
+    return unwrap(bounds)
 
 
 def fourier_transform(kernel: Kernel, frequencies: Any) -> Array:
@@ -151,6 +174,15 @@ def fourier_transform(kernel: Kernel, frequencies: Any) -> Array:
     frequencies = as_kernel(kernel)._points(as_real(frequencies, "frequencies"), "frequencies")
     # Logarithms, since in many dimensions the factors overflow long before their product.
     return np.asarray(np.exp(kernel._log_transform(frequencies)))
+
+
+def _definite(kernel: Kernel) -> Kernel:
+    if kernel._trend_degree >= 0:
+        raise ValueError(
+            f"{kernel} is only conditionally positive definite, so it gives no distance, and its "
+            "seminorm bounds no value"
+        )
+    return kernel
 
 
 def _distances(kernel: Kernel, X: Any, Z: Any, rounding: float) -> Array:
