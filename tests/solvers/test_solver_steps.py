@@ -36,6 +36,16 @@ def absolute_dual(rng, m, bound):
     return X, K, working_set.Dual(np.zeros(m), y, -box, box, 0.0, True)
 
 
+def test_a_noisy_fit_needs_only_a_small_factor(rng, factored):
+    X, y = reference.make_data(rng, 6000, 5)
+    model = rf.fit_exact(X, y, kernel := rf.Gaussian(2.5), reg=1e-3)
+    assert (model.info.solver, model.info.converged) == ("cg", True)
+    assert model.info.n_iter <= 20
+    assert max(order for order, _ in factored) <= 512
+    residual = y[:50] - reference.gram(kernel, X[:50], X) @ model.weights
+    np.testing.assert_allclose(residual, 6000 * 1e-3 * model.weights[:50], atol=1e-8)
+
+
 @pytest.mark.parametrize("unit", [1e-4, 1e4])
 def test_lbfgs_learns_the_scale_so_that_most_steps_take_one_evaluation(rng, unit):
     curvatures, tried = unit * np.geomspace(1, 100, 200), []

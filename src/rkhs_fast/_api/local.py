@@ -58,7 +58,7 @@ def fit_local(
         The degree of a polynomial that is not penalised. Above 0 it needs the square loss. "auto"
         follows ``intercept``, or gives a conditionally positive definite kernel what it needs.
     n_units : int or "auto"
-        The number of units in the coarse model. "auto" is at most 1000.
+        The number of units in the coarse model. "auto" is at most 1024.
     cell_size : int or "auto"
         The number of distinct rows for each cell. A cell holds about three times as many, and the
         time for each row grows as the square of this. "auto" is 64, 128 or 256.

@@ -23,13 +23,14 @@ from .._model.cells import blended
 from .._native.cells import BLENDED
 from .._native.types import Array, Points
 from .._runtime import threads
-from .._runtime.arrays import clean, distinct_rows
+from .._runtime.arrays import clean
 from .._runtime.deferred import cached_property
 from .._runtime.sampling import evenly_spaced
 from ..kernels import Kernel
 from ..kernels._gram import diagonal_slopes
 from .factorization import require_covariance
 from .posterior import ExactPosterior
+from .process import equal_groups
 
 #: The doubt about a polynomial trend is that which this many of the points leave.
 _TREND_POINTS = 512
@@ -37,9 +38,8 @@ _TREND_POINTS = 512
 
 def noise_groups(noise: Array, k: int) -> list[tuple[Array, Array]]:
     """Each distinct column of the noise, after the indices of those of k outputs that have it."""
-    columns = clean(noise.T)
-    first, group = distinct_rows(columns) if len(columns) > 1 else ([0], np.zeros(k))
-    return [(np.flatnonzero(group == at), columns[own]) for at, own in enumerate(first)]
+    groups = equal_groups(noise) if noise.shape[1] > 1 else [np.arange(k)]
+    return [(outputs, clean(noise[:, outputs[0]])) for outputs in groups]
 
 
 @dataclass(frozen=True)

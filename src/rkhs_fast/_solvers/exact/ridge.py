@@ -22,7 +22,7 @@ from ..._runtime import memory
 from ..._runtime.arrays import FLOAT32, FLOAT64, distinct_rows
 from ..refinement import Checked, refine
 from .finite_rank import ENTRY_BYTES, solve_finite_rank, solve_singular
-from .system import USUAL_STEPS, KernelSystem, balanced_weights, counted_rows, require_room
+from .system import KernelSystem, balanced_weights, counted_rows, require_room
 from .vecchia import VecchiaFactor
 
 #: By default the relative residual must fall to this.
@@ -183,7 +183,8 @@ def _methods(system: KernelSystem, solver: str, settings: Settings) -> Iterator[
             precisions[0], 'Use solver="cg", which never stores the matrix, or fit_units.'
         )
     precisions = [t for t in precisions if solver != "cg" and memory.fits(system.cholesky_bytes(t))]
-    rank = system.affordable_rank()
+    by_factor = system.cholesky_cost(precisions[0]) if precisions else math.inf
+    rank, expected = system.quickest_rank(settings.rng, 0 if solver == "cholesky" else by_factor)
 
     def low_rank(steps: float) -> _Preconditioner:
         min_bytes = system.low_rank_bytes(min(system.m, _MIN_RANK))
@@ -192,11 +193,10 @@ def _methods(system: KernelSystem, solver: str, settings: Settings) -> Iterator[
 
     if solver != "cholesky":
         # An iterative method gives way once it has taken as long as a rival would.
-        by_factor = system.cholesky_cost(precisions[0]) if precisions else math.inf
-        by_low_rank, vecchia = system.low_rank_cost(rank), VecchiaFactor(system)
+        by_low_rank, vecchia = system.low_rank_cost(rank, expected), VecchiaFactor(system)
         by_neighbours = vecchia.cost(min(by_factor, _MAX_LOW_RANK_STEPS * system.product_cost))
         if by_low_rank < min(by_neighbours, by_factor) < math.inf:
-            yield low_rank(USUAL_STEPS * min(_PATIENCE * by_neighbours, by_factor) / by_low_rank)
+            yield low_rank(expected * min(_PATIENCE * by_neighbours, by_factor) / by_low_rank)
         if by_neighbours < math.inf:
             steps = int(_PATIENCE * by_neighbours / system.product_cost)
             yield _Preconditioner(vecchia.inverse(settings.rng), steps, True)

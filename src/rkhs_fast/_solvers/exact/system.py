@@ -24,8 +24,13 @@ from ...kernels import Kernel
 from ...kernels._columns import MIN_COST_TO_STORE, Columns, TiledColumns
 from ..pivoted_cholesky import PivotedCholesky, woodbury
 
-#: Conjugate gradients usually need this many steps with a preconditioner of the default rank.
+#: Conjugate gradients seldom need more steps than this with a preconditioner of the default rank.
 USUAL_STEPS = 80
+#: If a factor leaves t as the trace of residual / noise for each unit of its rank, they need about
+#: the first of these numbers of steps, plus the second times the root of t.
+_MIN_STEPS, _STEPS_PER_ROOT = 5, 25
+#: That trace is measured at this rank and at half of it.
+_PROBED_RANK = 128
 #: In a product, an entry of K that is computed costs this many times `Columns.cost`.
 _COMPUTED_ENTRY_COST = 0.7
 #: In a product, an entry of K that is stored costs this much to fetch.
@@ -250,9 +255,30 @@ class KernelSystem:
         share = _FLOAT32_TIME_SHARE if self._factor_type == FLOAT32 else 1
         return share * (_FACTOR_BUILD_COST * self.m * rank**2 + steps * step)
 
+    def quickest_rank(self, rng: np.random.Generator, budget: float) -> tuple[int, int]:
+        """The rank for the quickest whole solve, and the steps that it is predicted to take.
+
+        Where noise hides most of K's spectrum, a small factor is enough. A probe shows how quickly
+        the residual's trace falls, unless no solve could cost less than the `budget` anyway.
+        """
+        most, rank = self.affordable_rank(), _PROBED_RANK
+        plans = [(most, USUAL_STEPS)]
+        if most > rank and 2 * self.low_rank_cost(rank, _MIN_STEPS) < budget:
+            factor = PivotedCholesky(self.kernel, self.X, rank, 1 / self._resolved_noise)
+            early, late = (factor.grow(rng, rank=rank // part).trace for part in (2, 1))
+            while rank < 2 * most:
+                steps = _MIN_STEPS + _STEPS_PER_ROOT * math.sqrt(late / rank)
+                plans += [(min(rank, most), int(steps))] if steps < USUAL_STEPS else []
+                rank, early, late = 2 * rank, late, late * late / (early or 1)
+        return min(plans, key=lambda plan: self.low_rank_cost(*plan))
+
+    @property
+    def _resolved_noise(self) -> Array:
+        return np.maximum(self.noise, _MIN_PRECONDITIONER_NOISE * (self.diagonal.sum() or 1))
+
     def low_rank_inverse(self, rank: int, rng: np.random.Generator) -> Operator:
         """A Nystrom preconditioner for M, from a pivoted Cholesky factor of at most this rank."""
-        noise = np.maximum(self.noise, _MIN_PRECONDITIONER_NOISE * (self.diagonal.sum() or 1))
+        noise = self._resolved_noise
         factor = PivotedCholesky(self.kernel, self.X, rank, 1 / noise, self._factor_type)
         if self._factor_type == FLOAT32:
             early, late = (factor.grow(rng, rank=rank // part).trace for part in (8, 4))
