@@ -100,8 +100,13 @@ def process_of(folder):
     """A process that imports the library from this folder."""
     sys.path.insert(0, str(folder))  # a spawned process starts with its parent's path
     release = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    release.submit(int).result()
+    if not (found := release.submit(_location).result()).is_relative_to(folder.resolve()):
+        sys.exit(f"the library in {found} hides the one in {folder}; is it an editable install?")
     return release
+
+
+def _location():
+    return Path(rf.__file__).resolve()
 
 
 def cases(fits, names, sizes):
