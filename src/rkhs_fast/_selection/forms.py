@@ -23,7 +23,7 @@ from ..kernels import Exponential, Gaussian, Kernel, LaplacianL1, Matern, Transf
 from ..kernels._scaling import suited
 from .blocks import some_blocks
 from .judge import Candidate, Judge
-from .learner import NOISE_RATIOS, KernelLearner, StoppingRule, likeliest, peaks
+from .learner import NOISE_RATIOS, KernelLearner, StoppingRule, likeliest, peaks, scan_factors
 from .likelihood import Hypothesis, MarginalLikelihood
 from .prior import WIDTHS, Prior
 from .records import Records
@@ -135,9 +135,8 @@ class Forms:
         self, learner: KernelLearner, family: Callable[[Array], Kernel]
     ) -> list[Hypothesis]:
         """The peaks of a scan of one shared scale, from the rows' radius down to their spacing."""
-        # The rows may lie near a curve or a plane, so their spacing assumes at most two dimensions.
-        count = math.ceil(math.log(2 * (self._m / self._points.share) ** (1 / min(self._d, 2)), 3))
-        kernels = [family(2 * self.radius / 3**step) for step in range(max(count, 2))]
+        factors = scan_factors(self._m / self._points.share, self._d)
+        kernels = [family(2 * self.radius * factor) for factor in factors]
         return peaks(learner.scanned(kernels, self._fixed_noise))
 
     def of_one_scale(self, family: Callable[[Array], Kernel]) -> Hypothesis:

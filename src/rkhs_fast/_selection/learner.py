@@ -358,6 +358,15 @@ def likeliest(hypotheses: Iterable[Hypothesis]) -> Hypothesis:
     return max(hypotheses, key=lambda each: each.log_likelihood)
 
 
+def scan_factors(m: float, d: int) -> list[float]:
+    """The length scales of a scan, from the radius of m rows down to their spacing, as its shares.
+
+    The rows may lie near a curve or a plane, so their spacing assumes at most two dimensions.
+    """
+    count = math.ceil(math.log(2 * m ** (1 / min(d, 2)), 3))
+    return [3.0**-step for step in range(max(count, 2))]
+
+
 def peaks(scan: Sequence[Hypothesis]) -> list[Hypothesis]:
     """The hypotheses that are likelier than their neighbours in a scan, likeliest first.
 

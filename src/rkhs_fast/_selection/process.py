@@ -55,6 +55,7 @@ from .learner import (
     likeliest,
     peaks,
     run_ascent,
+    scan_factors,
 )
 from .likelihood import ExactTerm, Hypothesis, MarginalLikelihood, SlopeTerm
 from .prior import Belief, Prior
@@ -382,8 +383,9 @@ class _ProcessSearch:
         starts = learner.scanned([kernel], noise) if self._options.given else []
         if self._adapts:
             (block,) = cast(list[ExactTerm], learner.likelihood.terms)
+            factors = scan_factors(_SAMPLE_ROWS, self._typical.shape[1])
             scans = [
-                learner.scanned([self._start(form, 3.0**-step) for step in range(4)], noise)
+                learner.scanned([self._start(form, factor) for factor in factors], noise)
                 for form in (kernel, *with_periods(kernel, block.X, block.y))
             ]
             best = max(scans, key=lambda scan: likeliest(scan).log_likelihood)

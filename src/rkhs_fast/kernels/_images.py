@@ -14,14 +14,17 @@ _EXAMINED_ROWS = 256
 _ANCHORS = 16
 
 
-def images_of(kernel: Kernel, X: Points, p: Array) -> Array:
-    """The rows, in coordinates whose Euclidean distance is about the kernel's distance."""
+def images_of(kernel: Kernel, X: Points, p: Array, *, clip: bool = True) -> Array:
+    """The rows, in coordinates whose Euclidean distance is about the kernel's distance.
+
+    With `clip`, extreme entries are pulled in. They then set no direction, but they may tie.
+    """
     if not (kernel._differentiable and is_dense(X)):
         return kernel._columns(X[evenly_spaced(len(p), _ANCHORS)]).gram(X)
     some, (inner, matrix) = evenly_spaced(len(p), _EXAMINED_ROWS), kernel._unmapped()
-    clipped = winsorised(X[some], p[some])
-    images = (clean(X) - quantiles(clean(X[some]), p[some], 0.5)).clip(
-        clipped.min(0), clipped.max(0)
-    )
+    images = clean(X) - quantiles(clean(X[some]), p[some], 0.5)
+    if clip:
+        typical = winsorised(X[some], p[some])
+        images = images.clip(typical.min(0), typical.max(0))
     images = images if matrix is None else matmul(images, matrix)
     return clean(images / local_lengths(inner, images.shape[1]))

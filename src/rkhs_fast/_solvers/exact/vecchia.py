@@ -46,7 +46,7 @@ class VecchiaFactor:
     @cached_property
     def _images(self) -> Array:
         system = self._system
-        return images_of(system.kernel, system.X, np.full(system.m, 1 / system.m))
+        return images_of(system.kernel, system.X, np.full(system.m, 1 / system.m), clip=False)
 
     def cost(self, budget: float) -> float:
         """The predicted cost of a whole solve. It is infinite where that must exceed `budget`."""
