@@ -495,3 +495,10 @@ def test_a_guided_search_reaches_the_maximum_in_few_steps(rng, kernel):
     usual, strict = (rf.fit_gp(X, y, kernel, prior=None, tol=tol) for tol in (None, 1e-11))
     assert usual.log_likelihood > strict.log_likelihood - 0.1
     assert usual.model.info.n_iter < 15
+
+
+def test_a_short_season_is_found_beside_a_drift(rng):
+    t = rng.permutation(1500)[:, None] * 1.0
+    f = np.sin(2 * np.pi * t[:, 0] / 20) + t[:, 0] / 150
+    gp = rf.fit_gp(t[:1000], f[:1000] + 0.5 * rng.normal(size=1000))
+    assert np.std(gp.predict(t[1000:]) - f[1000:]) < 0.35

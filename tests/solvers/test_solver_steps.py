@@ -36,6 +36,15 @@ def absolute_dual(rng, m, bound):
     return X, K, working_set.Dual(np.zeros(m), y, -box, box, 0.0, True)
 
 
+def test_rows_far_from_the_rest_get_their_own_neighbours(rng):
+    X = rng.random((6000, 1))
+    X[1:150] += 1000
+    system = KernelSystem(rf.Exponential(0.1), X, np.full(6000, 1e-6))
+    y = rng.normal(size=(6000, 1))
+    solved = VecchiaFactor(system).inverse(rng)(y)
+    assert np.linalg.norm(system.apply(solved) - y) < 1e-2 * np.linalg.norm(y)
+
+
 def test_a_noisy_fit_needs_only_a_small_factor(rng, factored):
     X, y = reference.make_data(rng, 6000, 5)
     model = rf.fit_exact(X, y, kernel := rf.Gaussian(2.5), reg=1e-3)

@@ -19,7 +19,7 @@ from .._linalg.statistics import deviations, winsorised
 from .._model import KernelModel
 from .._native.types import Array
 from .._runtime.arrays import distinct_rows, is_dense
-from ..kernels import Exponential, Gaussian, Kernel, LaplacianL1, Matern, Transformed
+from ..kernels import Exponential, Gaussian, Kernel, LaplacianL1, Matern, Sum, Transformed
 from ..kernels._scaling import suited
 from .blocks import some_blocks
 from .judge import Candidate, Judge
@@ -184,7 +184,10 @@ class Forms:
             best = learner.from_starts([each._replace(width=width) for each in starts], self.prior)
             starts = [learner.informed(best, self.prior)]
             found += starts
-        found.insert(1, self._by_relevance(found[0])._replace(freedom=found[1].freedom))
+        # It has about as much freedom as the second, so forms that start from it get that prior.
+        found.insert(
+            1, self._by_relevance(found[0])._replace(freedom=found[1].freedom, width=found[1].width)
+        )
         return found, learner
 
     def other_forms(
@@ -198,8 +201,8 @@ class Forms:
         if not self._dense:
             return [self.of_one_scale(family) for family in (Gaussian, Exponential)[: 2 - smooth]]
         best, *others = self._compare_forms(start, judge, smooth, matrix)
-        if self._points.labels:  # their likelihood favours non-smooth kernels; their loss may not
-            return [best, *(each for each in others if isinstance(each.kernel, Gaussian))]
+        if self._points.labels:  # their likelihood underrates these forms, beside their loss
+            return [best, *(each for each in others if isinstance(each.kernel, Gaussian | Sum))]
         if self._m > 2 * _FINAL_STAGE.size:
             stage = FINAL_STAGE_FOR_CELLS if self._survey else _FINAL_STAGE
             best = self.learner(best.kernel, stage).learn(best, self._prior_of(best.kernel))

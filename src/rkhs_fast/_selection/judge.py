@@ -135,7 +135,8 @@ class Judge(ABC):
         )
 
     def _min_gain(self, candidate: Candidate) -> float:
-        return 1e-3 * self.loss(candidate)
+        """For classes it is also at least one unit of log likelihood, over all the rows."""
+        return max(1e-3 * self.loss(candidate), self.rows.labels / self._n)
 
     def adjusted(self, start: Candidate, margin: float, *, with_reg: bool) -> Candidate:
         """The candidate after a local search of its kernel's width and, `with_reg`, of its reg."""
