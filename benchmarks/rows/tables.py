@@ -20,7 +20,8 @@ def _has_labels(y):
 
 def error(fitted, X, y):
     if _has_labels(y):
-        return log_loss(y, fitted.predict_proba(X), labels=fitted.classes_)
+        order = np.argsort(fitted.classes_)  # CatBoost sorts labels of digits as numbers
+        return log_loss(y, fitted.predict_proba(X)[:, order], labels=fitted.classes_[order])
     return float(np.sqrt(np.mean((fitted.predict(X) - y) ** 2)))
 
 
