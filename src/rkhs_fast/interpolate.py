@@ -65,7 +65,7 @@ class RBFInterpolator:
 
     Attributes
     ----------
-    y, d, d_shape, d_dtype, neighbors, smoothing, kernel, epsilon, powers
+    y, d, d_shape, d_dtype, neighbors, smoothing, epsilon, powers, kernel
         As in SciPy. After "auto", ``smoothing`` holds the value chosen.
 
     Raises

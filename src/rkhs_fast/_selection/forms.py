@@ -41,9 +41,11 @@ class Stage(NamedTuple):
 FIRST_STAGE = Stage(128, 768)
 #: The forms are compared on these blocks.
 _COMPARISON_STAGE = Stage(128, 2048)
-#: The likeliest form is refined on these blocks. Labels and sparse rows use them from the start.
-_FINAL_STAGE = Stage(256, 3072)
-#: A block at the real density covers little of the data, so a local model takes more blocks.
+#: Labels and sparse rows use these blocks from the start.
+_ONLY_STAGE = Stage(256, 3072)
+#: The likeliest form is refined on these blocks.
+_FINAL_STAGE = Stage(256, 6144)
+#: A block at the real density covers little of the data, so a local model takes more, smaller ones.
 FINAL_STAGE_FOR_CELLS = Stage(128, 6144)
 #: The kernel of a local model is chosen on these patches of neighbours.
 PATCHES = Stage(2048, 32768)
@@ -140,7 +142,7 @@ class Forms:
         return peaks(learner.scanned(kernels, self._fixed_noise))
 
     def of_one_scale(self, family: Callable[[Array], Kernel]) -> Hypothesis:
-        return self._scan_scales(self.learner(family(self.radius), _FINAL_STAGE), family)[0]
+        return self._scan_scales(self.learner(family(self.radius), _ONLY_STAGE), family)[0]
 
     def learn_materns(self) -> tuple[list[Hypothesis], KernelLearner]:
         """Matérn kernels with a scale for each feature, and their learner.
@@ -178,7 +180,7 @@ class Forms:
         The likelihood of labels overstates what they say about the scales. So the judge gets
         kernels learned under ever wider priors, and one whose scales follow the gradients of a fit.
         """
-        learner, found = self.learner(Matern(self.radius), _FINAL_STAGE), list[Hypothesis]()
+        learner, found = self.learner(Matern(self.radius), _ONLY_STAGE), list[Hypothesis]()
         starts = self._scan_scales(learner, Matern)[:2]
         for width in WIDTHS[:-1]:
             best = learner.from_starts([each._replace(width=width) for each in starts], self.prior)

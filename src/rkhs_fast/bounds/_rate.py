@@ -121,7 +121,7 @@ class Rate(BaseRate):
         The method of :func:`rate` that gave the bound.
     u, v, shift : float
         The constants of the bound.
-    kernel, loss, reg, intercept
+    loss, reg, intercept, kernel
         The problem that the bound is about.
     """
 

@@ -75,7 +75,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):  # type: ignore[misc]
         positive for the second class. For more, or for "softmax", it has one output per class.
         With "ovo" it has one output per pair (0, 1), (0, 2), ..., which is positive for the second
         class of the pair, and it has no ``info``.
-    kernel_, reg_, encoder_, ignored_columns_, feature_importances_
+    reg_, encoder_, ignored_columns_, feature_importances_, kernel_
         As in :class:`KernelRegressor`.
     n_iter_, n_features_in_, feature_names_in_
         As in :class:`KernelRegressor`.
